@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint setup bench clean
+
+demo: .venv/.has-report
+	mkdir -p out
+	$(BIN)/ctr train data/synthetic-train.csv.gz --label click -o out/model.ctr
+	$(BIN)/ctr predict out/model.ctr data/synthetic-test.csv.gz --id id --name click -o out/submission.csv
+	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz
+
+test: .venv/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/.has-lint .venv/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every extra. Some benchmark peers build from source, with cmake and a C++ compiler.
+setup: .venv/.has-test .venv/.has-lint .venv/.has-bench
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf .venv out
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

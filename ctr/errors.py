@@ -1,0 +1,42 @@
+"""Errors that a user can act on. The command line prints them and exits 2."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class CTRError(ValueError):
+    """A mistake in the data, the settings or the environment."""
+
+
+class DataError(CTRError):
+    """Input that cannot be read or learned from."""
+
+
+class SettingError(CTRError):
+    """A setting that is unknown, out of range or inapplicable."""
+
+
+class ModelFileError(CTRError):
+    """A model file that is damaged, foreign or too new."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or the first few."""
+    names = {candidate.casefold(): candidate for candidate in known}
+    if close := get_close_matches(name.casefold(), names, n=1):
+        return f"did you mean {names[close[0]]!r}?"
+    shown = [repr(candidate[:40]) for candidate in list(names.values())[:12]]
+    return "there are " + ", ".join(shown) + (", ..." if len(names) > len(shown) else "")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise CTRError(
+            f"this needs the '{extra}' extra ({error}). "
+            f'In your copy of ctr-stack, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,49 @@
+"""Output files that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ctr.errors import CTRError
+
+StrPath = str | os.PathLike[str]
+
+
+def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse, before any work is done, an output that cannot be written or would replace an input."""
+    target = Path(path)
+    if target.is_dir():
+        raise CTRError(f"{target}: the output is a folder; name a file")
+    if not target.parent.is_dir():
+        raise CTRError(f"{target}: the folder {target.parent} does not exist")
+    if target.is_file() and any(os.path.exists(source) and target.samefile(source) for source in inputs):
+        raise CTRError(f"{target}: the output is also an input; choose another name")
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Write beside `path`, then rename. On any failure the old file stays and nothing is left behind."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device must not be replaced
+        with open(path, "wb") as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
+        raise CTRError(f"{path}: cannot write: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,50 @@
+"""Ordered work on threads. Kernels release the GIL, and no result depends on the thread count."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each thread holds a chunk or two in flight, so more would cost memory for little gain.
+_MOST_BY_DEFAULT = 16
+
+
+def default_threads() -> int:
+    """The cores that this process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_BY_DEFAULT)
+
+
+def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Like `map`, on `threads` threads, never more than a few items ahead of the consumer."""
+    if threads <= 1:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def ahead(items: Iterable[Item], threads: int) -> Iterator[Item]:
+    """Produce the next item on another thread while the consumer works on this one."""
+    if threads <= 1:
+        yield from items
+        return
+    source = iter(items)
+    with ThreadPoolExecutor(1) as pool:
+        upcoming = pool.submit(next, source, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = pool.submit(next, source, None)
+            yield item
