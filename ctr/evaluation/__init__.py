@@ -1,0 +1,1 @@
+"""Offline evaluation of click probabilities, from this library's models or any other tool."""
