@@ -85,6 +85,7 @@ class FactorSettings(LearnerSettings):
     linear_step: float = _between(0.05, 1e-9)
     l2: float = _between(1e-4, 0)
     spread: float = _between(0.05, 1e-9)
+    xgain: float = 1.0
 
 
 @dataclass(frozen=True)
