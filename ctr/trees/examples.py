@@ -45,6 +45,15 @@ def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: A
     return Examples(X[order], y[order], None if weight is None else weight[order], sizes)
 
 
+def check_stopping(train: Examples, held_out: Examples) -> None:
+    """Check what stopping early needs of the two sets together."""
+    if held_out.X.shape[1] != train.X.shape[1]:
+        raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
+    if train.sizes is not None:
+        for rows in (train, held_out):
+            _check_grades(rows.y, "stopping early by NDCG")
+
+
 def _numbers(values: Any, name: str, rows: int) -> np.ndarray:
     try:
         numbers = np.array(values, np.float64)
@@ -67,8 +76,12 @@ def _check_labels(y: np.ndarray, objective: Objective) -> None:
     elif objective == "multiclass":
         _refuse(y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ...")
     elif objective == "lambdarank":
-        wrong = (y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)
-        _refuse(y, wrong, f"lambdarank needs whole grades from 0 to {_MOST_GRADE} (gbrank takes any)")
+        _check_grades(y, "lambdarank, unlike gbrank,")
+
+
+def _check_grades(y: np.ndarray, user: str) -> None:
+    if len(wrong := y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]):
+        raise DataError(f"{user} needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}")
 
 
 def _gather(groups: Any, rows: int, objective: Objective) -> tuple[np.ndarray, np.ndarray]:

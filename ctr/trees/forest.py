@@ -1,10 +1,10 @@
 """A tree ensemble of any origin, as flat arrays."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -19,6 +19,10 @@ _MASK_ROWS = 24
 # A unanimous forest still gets a finite logit.
 _LEAST_SHARE = 1e-6
 
+Floats = Annotated[np.ndarray, np.float64, 1]
+Offsets = Annotated[np.ndarray, np.int64, 1]
+Indices = Annotated[np.ndarray, np.int32, 1]
+
 
 class Link(IntEnum):
     """What the sums of leaf values mean."""
@@ -29,10 +33,6 @@ class Link(IntEnum):
     SHARES = 3  # probabilities, as in a random forest
 
 
-def _array(dtype: type, dimensions: int = 1, **default: Any) -> Any:
-    return field(metadata={"dtype": dtype, "dimensions": dimensions}, **default)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Forest:
     """Trees that give each row its leaves and its score.
@@ -41,26 +41,34 @@ class Forest:
     hold one tree after another. `ctr.trees.traversal` explains the rules of splits.
     """
 
-    n_features: int = _array(np.int64, 0)
-    link: int = _array(np.int64, 0)
-    start: np.ndarray = _array(np.float64)  # (outputs,) the sums before any tree
-    leaf_offsets: np.ndarray = _array(np.int64)  # (trees + 1,)
+    n_features: Annotated[int, np.int64, 0]  # each field gives its dtype and its number of dimensions
+    link: Annotated[int, np.int64, 0]
+    start: Floats  # (outputs,) the sums before any tree
+    leaf_offsets: Offsets  # (trees + 1,)
     # (leaves, outputs), or (leaves, 1) where trees serve the outputs in turns
-    values: np.ndarray = _array(np.float64, 2)
-    node_ids: np.ndarray = _array(np.int32)  # (leaves,) each leaf's number in the source library
-    feature: np.ndarray = _array(np.int32)  # (splits,), like the next three
-    threshold: np.ndarray = _array(np.float64)
-    rule: np.ndarray = _array(np.uint8)
-    gain: np.ndarray = _array(np.float64)
-    children: np.ndarray = _array(np.int32, 2)  # (splits, 2): a split of the same tree, or ~leaf
+    values: Annotated[np.ndarray, np.float64, 2]
+    node_ids: Indices  # (leaves,) each leaf's number in the source library
+    feature: Indices  # (splits,), like the next three
+    threshold: Floats
+    gain: Floats
+    rule: Annotated[np.ndarray, np.uint8, 1]
+    children: Annotated[np.ndarray, np.int32, 2]  # (splits, 2): a split of the same tree, or ~leaf
     # Set i of the categorical splits is categories[set_offsets[i]:set_offsets[i + 1]], ascending.
-    set_offsets: np.ndarray = _array(np.int64, default_factory=partial(np.zeros, 1))
-    categories: np.ndarray = _array(np.float64, default_factory=partial(np.zeros, 0))
+    set_offsets: Offsets
+    categories: Floats
 
     def __post_init__(self) -> None:
-        for part in fields(self):
-            array = np.array(getattr(self, part.name), part.metadata["dtype"], order="C")
-            object.__setattr__(self, part.name, array if array.ndim else int(array))
+        for name, (dtype, _) in _LAYOUT.items():
+            array = np.array(getattr(self, name), dtype, order="C")
+            object.__setattr__(self, name, array if array.ndim else int(array))
+
+    @classmethod
+    def constant(cls, n_features: int, link: Link, start: np.ndarray) -> "Forest":
+        """One tree of one leaf, which scores every row `start`."""
+        parts: dict[str, Any] = {name: [] for name in _LAYOUT}
+        parts |= {"leaf_offsets": [0, 1], "values": [[0]], "node_ids": [0], "set_offsets": [0]}
+        parts |= {"n_features": n_features, "link": link, "start": start, "children": np.zeros((0, 2))}
+        return cls(**parts)
 
     def __len__(self) -> int:
         return len(self.leaf_offsets) - 1
@@ -115,22 +123,17 @@ class Forest:
         return np.bincount(self.feature, self.gain, self.n_features).astype(np.float64)
 
     def state(self) -> dict[str, np.ndarray]:
-        return {
-            part.name: np.asarray(getattr(self, part.name), part.metadata["dtype"]) for part in fields(self)
-        }
+        return {name: np.asarray(getattr(self, name), dtype) for name, (dtype, _) in _LAYOUT.items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, np.ndarray]) -> "Forest":
         """The inverse of `state`. Kernels check no bounds, so all that they rely on is checked here."""
-        for part in fields(cls):
-            array = state.get(part.name)
+        arrays: dict[str, Any] = {name: state.get(name) for name in _LAYOUT}
+        for name, array in arrays.items():
             _require(
-                isinstance(array, np.ndarray)
-                and array.dtype == part.metadata["dtype"]
-                and array.ndim == part.metadata["dimensions"],
-                f"'{part.name}' is absent or of the wrong type",
+                isinstance(array, np.ndarray) and (array.dtype, array.ndim) == _LAYOUT[name],
+                f"'{name}' is absent or of the wrong type",
             )
-        arrays: dict[str, Any] = {part.name: state[part.name] for part in fields(cls)}
         forest = cls(**arrays)
         _check_sizes(forest)
         _check_splits(forest)
@@ -206,6 +209,9 @@ class Forest:
         """The same trees over only the features that they use: all that a sparse matrix must spell out."""
         used, feature = np.unique(self.feature, return_inverse=True)
         return replace(self, n_features=len(used), feature=feature)
+
+
+_LAYOUT = {name: kind.__metadata__ for name, kind in Forest.__annotations__.items()}
 
 
 def as_matrix(X: Any) -> Any:

@@ -12,7 +12,7 @@ from ctr import progress
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.spec import Objective, TreeSettings
 from ctr.trees import objectives
-from ctr.trees.examples import RANKING, Examples, examples
+from ctr.trees.examples import RANKING, Examples, check_stopping, examples
 from ctr.trees.forest import Forest, Link
 from ctr.trees.from_lightgbm import from_lightgbm
 from ctr.trees.objectives import Loss
@@ -60,8 +60,8 @@ def grow(
     _check_choices(settings, objective, valid is not None)
     train = examples(objective, X, y, weight, groups)
     held_out = examples(objective, *valid) if valid is not None else None
-    if held_out and held_out.X.shape[1] != train.X.shape[1]:
-        raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
+    if held_out:
+        check_stopping(train, held_out)
     classes = _count_classes(train, held_out) if objective == "multiclass" else 1
     loss = _own_loss(settings, objective, train, classes)
     native, metric = _NATIVE[objective]
@@ -71,6 +71,9 @@ def grow(
         "num_class": classes,
     }
     booster = _booster(parameters, train, held_out)
+    if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
+        # With a loss from outside, LightGBM fails if every feature is constant.
+        return Forest.constant(train.X.shape[1], loss.link, loss.start)
     forest = from_lightgbm(booster, _boost(booster, loss, settings, held_out is not None))
     if loss:
         scale = classes / len(forest) if settings.kind == "forest" else 1
@@ -121,6 +124,7 @@ def _parameters(settings: TreeSettings, train: Examples, seed: int, threads: int
         "num_leaves": min(settings.leaves, max(len(train.y), 2)),
         "learning_rate": 1.0 if bagged else settings.learning_rate,
         "min_data_in_leaf": min(settings.min_rows, len(train.y)),
+        "min_sum_hessian_in_leaf": 1e-3 * (1 if train.weight is None else train.weight.mean()),
         "min_data_in_bin": min(settings.min_rows, 3),
         # A sample of a few rows could come out empty.
         "bagging_fraction": min(max(row_sample, 20 / len(train.y)), 1),
@@ -166,7 +170,8 @@ def _boost(booster: Any, loss: Loss | None, settings: TreeSettings, stops_early:
     """Add trees; return the number of rounds to keep."""
 
     def derivatives(scores: np.ndarray, _: Any) -> Any:
-        return loss and loss.derivatives(scores.reshape(len(scores), -1))
+        assert loss
+        return [part.reshape(scores.shape) for part in loss.derivatives(scores.reshape(len(scores), -1))]
 
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
     best_error, best_round = math.inf, 1
