@@ -42,6 +42,7 @@ _RENEWED_ABOVE = 100  # a column with fewer values keeps them under drift
 # Values are read off a table of quantiles, as a power function for each would take most of the time.
 _KNOT_BITS = 12
 _KNOTS = np.linspace(0, 1, (1 << _KNOT_BITS) + 1)
+_FOUR_DIGITS = np.frombuffer(b"".join(b"%04d" % number for number in range(10_000)), "<u4")
 
 
 def draw(world: Draws, dice: Draws, row: Array, turns: Array) -> tuple[dict[str, pa.Array], Array]:
@@ -179,10 +180,8 @@ def _spell(numbers: Array, ids: Array, rows: int, separator: int, text: Array) -
             width = (value >= 0) + (value > 9) + (value > 99) + (value > 999)
             width += (value > 9_999) + (value > 99_999) + (value > 999_999)
             # Eight digits always, less the leading zeros: a loop over the width would be mispredicted.
-            rest, digits = np.uint32(value), np.uint64(0)
-            for _ in range(8):
-                digits = digits << np.uint64(8) | np.uint64(48 + rest % np.uint32(10))
-                rest = np.uint32(rest // np.uint32(10))
+            high, low = divmod(np.uint32(max(value, 0)), np.uint32(10_000))
+            digits = np.uint64(_FOUR_DIGITS[high]) | np.uint64(_FOUR_DIGITS[low]) << np.uint64(32)
             _put(text, at, digits >> np.uint64(-8 * width & 63))
             text[np.uint64(at + width)] = separator
             at += width + 1
