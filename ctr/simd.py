@@ -16,7 +16,7 @@ _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatT
 
 
 class Floats(types.Type):
-    """A fixed number of float32 lanes, with `+`, `-` and `*`."""
+    """A fixed number of float32 lanes, with `+`, `+=`, `-` and `*`."""
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
@@ -108,6 +108,7 @@ def _define_operator(python_operator: Callable[..., Any], instruction: str) -> N
 
 
 _define_operator(operator.add, "fadd")
+_define_operator(operator.iadd, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 

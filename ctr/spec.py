@@ -42,6 +42,19 @@ class _Checked:
 
 
 @dataclass(frozen=True)
+class FeatureSettings(_Checked):
+    """How columns become tokens for the learners and numbers for the trees."""
+
+    min_count: int = _between(2, 1)
+    bins: int = _between(32, 2, 1024)
+    prior: float = _between(10.0, 1e-6)
+    crosses: tuple[tuple[str, ...], ...] = ()
+    auto_crosses: int = _between(24, 0, 1024)
+    item_columns: int = _between(256, 0, 100_000)
+    headroom: float = _between(0.25, 0, 1000)
+
+
+@dataclass(frozen=True)
 class TreeSettings(_Checked):
     """One ensemble of trees."""
 

@@ -1,7 +1,7 @@
 """What every online learner offers."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,12 @@ class Learner(ABC):
 
     def __init__(self, settings: Any, layout: Layout, seed: int = 0) -> None:
         self.settings = settings
-        self.layout = replace(layout, slots=0)
+        self.layout = layout
         self.seed = seed
         self.intercept = self._new_intercept()
-        self.tables = {name: _aligned(0, width) for name, width in self.widths(settings, layout).items()}
-        self.grow(layout.slots)
+        widths = self.widths(settings, layout)
+        self.tables = {name: _aligned(layout.slots, width) for name, width in widths.items()}
+        self.reset(np.arange(layout.slots))
 
     @staticmethod
     @abstractmethod
@@ -72,15 +73,6 @@ class Learner(ABC):
         if not np.isfinite(logits).all():
             raise DivergedError(f"{type(self).__name__} diverged; lower its step size")
         return logits
-
-    def grow(self, slots: int) -> None:
-        """Add untrained slots at the end, up to `slots` in all."""
-        had = self.layout.slots
-        for name, table in self.tables.items():
-            self.tables[name] = _aligned(slots, table.shape[1])
-            self.tables[name][:had] = table
-        self.layout = replace(self.layout, slots=slots)
-        self.reset(np.arange(had, slots))
 
     def state(self) -> State:
         """The live arrays, by name."""

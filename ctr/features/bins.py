@@ -1,0 +1,54 @@
+"""Quantile bins, which let linear and factor models use numbers of any scale."""
+
+import numpy as np
+
+from ctr.jit import kernel
+from ctr.rows import KEY, NUMBER, Array
+
+_TILE = 256
+_MOST_ROWS = 100_000
+
+
+def fit_edges(numbers: Array, bins: int) -> Array:
+    """Upper edges, shape (columns, bins - 1), padded with infinity. A common value gets a bin to itself."""
+    edges = np.full((numbers.shape[1], bins - 1), np.inf, NUMBER)
+    for column, values in enumerate(numbers[:: len(numbers) // _MOST_ROWS + 1].T):
+        distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        if len(distinct) > bins:
+            # Capping the counts leaves more bins for the tail when one value is most of the column.
+            ranks = np.cumsum(np.minimum(counts, max(counts.sum() // bins, 1)))
+            cuts = np.unique(np.searchsorted(ranks, np.arange(1, bins + 1) * ranks[-1] / bins))
+            distinct = distinct[cuts]
+        edges[column, : max(len(distinct) - 1, 0)] = distinct[:-1]
+    return edges
+
+
+def bin_counts(edges: Array) -> Array:
+    """How many bins each column has, the one for missing values included."""
+    return np.isfinite(edges).sum(axis=1) + 2
+
+
+def find_bins(numbers: Array, edges: Array) -> Array:
+    """0 for a missing number, else 1 more than the count of edges below it."""
+    bins = np.empty(numbers.shape, KEY)
+    _find_bins(numbers, edges, np.empty(_TILE, NUMBER), np.empty(_TILE, np.int32), bins)
+    return bins
+
+
+@kernel
+def _find_bins(numbers: Array, edges: Array, tile: Array, below: Array, bins: Array) -> None:
+    # Comparing a tile of rows with every edge vectorises, and beats a binary search for each.
+    for start in range(0, len(numbers), _TILE):
+        size = min(_TILE, len(numbers) - start)
+        for column in range(numbers.shape[1]):
+            for row in range(size):
+                tile[row] = numbers[np.uint64(start + row), column]
+                below[row] = tile[row] == tile[row]
+            for edge in range(edges.shape[1]):
+                limit = edges[column, edge]
+                if limit == np.inf:
+                    break
+                for row in range(size):
+                    below[row] += tile[row] > limit
+            for row in range(size):
+                bins[np.uint64(start + row), column] = below[row]

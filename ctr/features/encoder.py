@@ -1,0 +1,229 @@
+"""The fitted step from `Rows` to tokens and the trees' matrix."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ctr.features import history
+from ctr.features.bins import bin_counts, find_bins
+from ctr.features.crosses import MOST_PARTS, cross_keys
+from ctr.features.ids import NO_SLOT, Ids, IdTable, Mode
+from ctr.features.tokens import Block, column_slots, item_values
+from ctr.rows import MISSING_KEY, NUMBER, SLOT, Array, Rows
+from ctr.schema import Schema
+from ctr.spec import FeatureSettings
+from ctr.state import State, checked, ensure, nest, part
+
+GROUPS = ("columns", "crosses", "items")
+_BASE_RATE, _TRAINED_ROWS, _FADED_ROWS, _FRESH_ROWS, _PINNED = range(5)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows as the members see them."""
+
+    blocks: dict[str, Block]
+    matrix: Array  # (rows, features) NUMBER; no features when no trees need them
+    label: Array | None
+    weight: Array | None
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+
+class Encoder:
+    """Bin edges, crosses, and an id table for each of GROUPS."""
+
+    def __init__(
+        self, schema: Schema, settings: FeatureSettings, edges: Array, crosses: Array, tables: dict[str, IdTable],
+        totals: Array,
+    ) -> None:  # fmt: skip
+        self.schema = schema
+        self.settings = settings
+        self.edges = edges
+        self.crosses = crosses  # (crosses, MOST_PARTS) positions in column_names
+        self.tables = tables
+        self.totals = totals
+
+    @staticmethod
+    def totals_for(base_rate: float, rows: int) -> Array:
+        """The running totals of an encoder whose tables will count this many rows."""
+        return np.array([base_rate, rows, rows, 0, 0], np.float64)
+
+    @property
+    def base_rate(self) -> float:
+        return float(self.totals[_BASE_RATE])
+
+    @property
+    def has_history(self) -> bool:
+        return self.tables["columns"].has_history
+
+    @cached_property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """The columns of each group."""
+        columns = column_names(self.schema)
+        crosses = tuple(" x ".join(columns[at] for at in cross if at >= 0) for cross in self.crosses)
+        return {"columns": columns, "crosses": crosses, "items": self.schema.item_names}
+
+    @cached_property
+    def features(self) -> tuple[tuple[str, str], ...]:
+        """The (column, statistic) behind each feature of the trees' matrix."""
+        if not self.has_history:
+            return ()
+        ids = (*self.schema.key_names, *self.names["crosses"])
+        return (
+            *((name, "value") for name in self.schema.number_names),
+            *((name, statistic) for name in ids for statistic in history.ID_STATISTICS),
+            *((name, statistic) for name in self.schema.item_names for statistic in history.ITEM_STATISTICS),
+            *((self.schema.item_names[at], "item") for at in self.tables["items"].columns_of(self._pinned)),
+        )
+
+    def slots(self, group: str) -> int:
+        """How many slots the tokens of a group use: pooled ones first, then one for each frequent id."""
+        return self._pooled[group] + self.tables[group].slots
+
+    def pin_items(self) -> None:
+        """Make the commonest items features of the trees, for good."""
+        table = self.tables["items"]
+        self.totals[_PINNED] = min(self.settings.item_columns, table.slots - table.free[0])
+
+    def ids(self, rows: Rows, bins: Array | None = None) -> dict[str, Ids]:
+        """The ids of each group that has any."""
+        ids = {"columns": Ids.dense(rows.keys)}
+        if len(self.crosses):
+            bins = find_bins(rows.numbers, self.edges) if bins is None else bins
+            ids["crosses"] = Ids.dense(cross_keys(codes(self.schema, rows, bins), self.crosses))
+        if rows.items:
+            ids["items"] = Ids(rows.items.offsets, rows.items.key, rows.items.column)
+        return ids
+
+    def encode(self, rows: Rows, mode: Mode = Mode.FROZEN) -> Encoded:
+        """No row's own label reaches its features, in any mode."""
+        bins = find_bins(rows.numbers, self.edges)
+        weight = None if mode == Mode.FROZEN else rows.weights
+        matrix = np.empty((len(rows), len(self.features)), NUMBER)
+        if self.has_history:
+            matrix[:, : rows.numbers.shape[1]] = rows.numbers
+        smoothing = (self._count_scale(len(rows), mode), self.base_rate, self.settings.prior)
+        blocks, start = {}, rows.numbers.shape[1]
+        for group, ids in self.ids(rows, bins).items():
+            table = self.tables[group]
+            slots, past = table.look_up(ids, mode, rows.label, weight, self.settings.min_count)
+            if rows.items and group == "items":
+                if self.has_history:
+                    history.write_items(rows.items, slots, past, *smoothing, table.columns, matrix, start)
+                slots = np.where(slots == NO_SLOT, rows.items.column, slots + SLOT(table.columns))
+                blocks[group] = Block(slots, replace(rows.items, value=item_values(rows.items, table.columns)))
+                continue
+            if self.has_history:
+                history.write_ids(past, *smoothing, matrix, start)
+                start += len(history.ID_STATISTICS) * table.columns
+            slots = slots.reshape(len(rows), table.columns)
+            blocks[group] = Block(column_slots(slots, bins, self._sources[group], self._pooled[group]))
+        return Encoded(blocks, matrix, rows.label, weight)
+
+    def coverage(self, rows: Rows) -> dict[str, tuple[int, int, int]]:
+        """For each column: how many values these rows have, how many are unseen, and how many missing."""
+        schema, size = self.schema, len(rows)
+        absent = np.isnan(rows.numbers).sum(axis=0)
+        found = {name: (size, 0, int(n)) for name, n in zip(schema.number_names, absent, strict=True)}
+        ids = self.ids(rows)
+        missing = rows.keys == MISSING_KEY
+        unseen = ~self.tables["columns"].knows(ids["columns"]).reshape(missing.shape) & ~missing
+        for name, new, empty in zip(schema.key_names, unseen.sum(axis=0), missing.sum(axis=0), strict=True):
+            found[name] = (size, int(new), int(empty))
+        if rows.items:  # a row counts once: as unseen if any of its items is
+            cell = np.repeat(np.arange(size), np.diff(rows.items.offsets)) * len(schema.item_names)
+            cell += rows.items.column
+            filled, novel = (
+                np.bincount(np.unique(cells) % len(schema.item_names), minlength=len(schema.item_names))
+                for cells in (cell, cell[~self.tables["items"].knows(ids["items"])])
+            )
+            for name, new, present in zip(schema.item_names, novel, filled, strict=True):
+                found[name] = (size, int(new), size - int(present))
+        return found
+
+    def forget_labels(self) -> None:
+        for table in self.tables.values():
+            table.forget_labels()
+
+    def fade(self, keep: float) -> None:
+        """Keep this share of every count and click."""
+        self.totals[_FADED_ROWS] = (self.totals[_FADED_ROWS] + self.totals[_FRESH_ROWS]) * keep
+        self.totals[_FRESH_ROWS] = 0
+        for table in self.tables.values():
+            table.fade(keep)
+
+    def reclaim(self) -> dict[str, Array]:
+        """Make room for new ids, and return the slots of each group that have lost their owner."""
+        return {
+            group: self._pooled[group] + table.reclaim(self._pinned if group == "items" else 0)
+            for group, table in self.tables.items()
+        }
+
+    def state(self) -> State:
+        tables = nest({group: table.state() for group, table in self.tables.items()})
+        return {"edges": np.minimum(self.edges, _PADDING), "parts": self.crosses, "totals": self.totals, **tables}
+
+    @staticmethod
+    def from_state(schema: Schema, settings: FeatureSettings, has_history: bool, state: State) -> "Encoder":
+        edges = checked(state, "edges", NUMBER, len(schema.number_names), None)
+        edges = np.where(edges == _PADDING, NUMBER(np.inf), edges)
+        ensure((edges[:, 1:] >= edges[:, :-1]).all(), "bin edges are out of order")
+        crosses = checked(state, "parts", np.int64, None, MOST_PARTS)
+        ensure(((crosses >= -1) & (crosses < len(column_names(schema)))).all(), "a cross names no column")
+        widths = (len(schema.key_names), len(crosses), len(schema.item_names))
+        tables = {
+            group: IdTable.from_state(part(state, group), width, has_history)
+            for group, width in zip(GROUPS, widths, strict=True)
+        }
+        totals = checked(state, "totals", np.float64, 5)
+        possible = 0 < totals[_BASE_RATE] < 1 and totals.min() >= 0 and totals[_FADED_ROWS] > 0
+        ensure(possible and totals[_PINNED] <= tables["items"].slots, "the encoder's totals are impossible")
+        return Encoder(schema, settings, edges, crosses, tables, totals)
+
+    @property
+    def _pinned(self) -> int:
+        return int(self.totals[_PINNED])
+
+    @cached_property
+    def _sources(self) -> dict[str, Array]:
+        """For each column of the dense groups: its key column, its number column, its first pooled slot."""
+        numbers = {name: at for at, name in enumerate(self.schema.number_names)}
+        sizes, columns, first = bin_counts(self.edges), [], 0
+        for at, name in enumerate(self.names["columns"]):
+            columns.append((at if at < len(self.schema.key_names) else -1, numbers.get(name, -1), first))
+            first += sizes[numbers[name]] if name in numbers else 1
+        crosses = [(at, -1, at) for at in range(len(self.crosses))]
+        sources = {"columns": columns, "crosses": crosses}
+        return {group: np.array(rows, np.int64).reshape(-1, 3) for group, rows in sources.items()}
+
+    @cached_property
+    def _pooled(self) -> dict[str, int]:
+        rare = len(self.names["columns"]) - len(self.schema.number_names)
+        pooled = (rare + int(bin_counts(self.edges).sum()), len(self.crosses), len(self.schema.item_names))
+        return dict(zip(GROUPS, pooled, strict=True))
+
+    def _count_scale(self, rows: int, mode: Mode) -> Array:
+        """What keeps each row's counts in the range that the trees saw, however long a stream runs."""
+        _, trained, faded, fresh, _ = self.totals.tolist()
+        if mode != Mode.LIVE:
+            return np.full(rows, trained / (faded + fresh), NUMBER)
+        self.totals[_FRESH_ROWS] += rows
+        return (trained / (faded + (fresh + np.arange(rows)))).astype(NUMBER)
+
+
+_PADDING = np.finfo(NUMBER).max  # stands for infinity in stored edges
+
+
+def column_names(schema: Schema) -> tuple[str, ...]:
+    """The columns that give one token a row: those with keys, then the plain numbers."""
+    return tuple(dict.fromkeys((*schema.key_names, *schema.number_names)))
+
+
+def codes(schema: Schema, rows: Rows, bins: Array) -> Array:
+    """A key or a bin for each of `column_names`. Plain numbers are found among the number columns."""
+    keyed = set(schema.key_names)
+    plain = [at for at, name in enumerate(schema.number_names) if name not in keyed]
+    return np.concatenate((rows.keys, bins.take(plain, axis=1)), axis=1) if plain else rows.keys
