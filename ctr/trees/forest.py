@@ -15,7 +15,7 @@ from ctr.trees.traversal import CATEGORICAL, MISSING_RIGHT, SPLIT, LeafMasks
 # Leaves and densified values are held for this many cells at a time.
 _BLOCK_CELLS = 1 << 20
 # Below this many rows, walking beats filling a tile.
-_MASK_ROWS = 24
+_MASK_ROWS = 16
 # A unanimous forest still gets a finite logit.
 _LEAST_SHARE = 1e-6
 
@@ -110,12 +110,12 @@ class Forest:
         sums = self._sums(X)
         if self.link == Link.SIGMOID:
             shares = np.exp(-np.logaddexp(0, -sums))
+        elif self.link == Link.SOFTMAX:
+            shares = np.exp(sums - sums.max(1, keepdims=True))
         else:
-            shares = (
-                np.exp(sums - sums.max(1, keepdims=True)) if self.link == Link.SOFTMAX else sums.clip(0, 1)
-            )
-            if shares.shape[1] > 1:
-                shares /= shares.sum(1, keepdims=True)
+            shares = sums.clip(np.finfo(np.float64).tiny, 1)  # trees that serve one class each may all say 0
+        if self.link != Link.SIGMOID and shares.shape[1] > 1:
+            shares /= shares.sum(1, keepdims=True)
         return shares[:, 0] if shares.shape[1] == 1 else shares
 
     def importance(self) -> np.ndarray:
@@ -152,8 +152,10 @@ class Forest:
         if len(X) >= _MASK_ROWS and X.dtype == np.float32 and self._masks:
             self._masks.find(X, leaves)
         else:
-            walking = np.empty(trees, np.uint32)
-            traversal.walk(X, self._roots, self._splits, self.set_offsets, self.categories, walking, leaves)
+            walkers = np.empty((2, trees), np.int32)
+            traversal.walk(
+                X, self._roots, self._splits, self.set_offsets, self.categories, self._plain, walkers, leaves
+            )
         return leaves
 
     def _leaf_blocks(self, X: Any) -> Iterator[np.ndarray]:
@@ -199,8 +201,12 @@ class Forest:
         return splits
 
     @cached_property
+    def _plain(self) -> bool:
+        return bool((self.rule <= MISSING_RIGHT).all())
+
+    @cached_property
     def _masks(self) -> LeafMasks | None:
-        if np.diff(self.leaf_offsets).max() > traversal.MASK_LEAVES or (self.rule > MISSING_RIGHT).any():
+        if np.diff(self.leaf_offsets).max() > traversal.MASK_LEAVES or not self._plain:
             return None
         return LeafMasks(self._splits, self._split_offsets)
 
@@ -223,7 +229,7 @@ def as_matrix(X: Any) -> Any:
         try:
             X = np.asarray(X)
             if not (X.dtype == np.float32 and X.flags.carray):
-                X = np.require(X, np.float32 if X.dtype == np.float32 else np.float64, "CAW")
+                X = np.require(X, np.float32 if X.dtype == np.float32 else np.float64, ("C", "A", "W"))
         except (TypeError, ValueError) as error:
             raise DataError(f"trees need a matrix of numbers: {error}") from None
     if X.ndim != 2:

@@ -12,7 +12,7 @@ from ctr.simd import lowest_bit
 
 # A split sends a value right if it is above the threshold. The bits of its rule add:
 MISSING_RIGHT = 1  # NaN goes right, not left
-ZERO_IS_MISSING = 2  # so does anything within ZERO of 0
+ZERO_IS_MISSING = 2  # anything within ZERO of 0 goes the way of NaN
 CATEGORICAL = 4  # the threshold numbers a set; all values outside that set go the way of NaN
 TRUNCATED = 8  # a category's fraction is dropped first
 
@@ -33,32 +33,39 @@ def walk(
     splits: np.ndarray,
     set_offsets: np.ndarray,
     categories: np.ndarray,
-    walking: np.ndarray,
+    plain: bool,
+    walkers: np.ndarray,
     leaves: np.ndarray,
 ) -> None:
-    """Take one step in every unfinished tree, and repeat.
+    """Take one step in every unfinished tree, drop those that reached a leaf, and repeat.
 
     Steps in different trees are independent and need no branch, so the processor overlaps them.
+    `plain` says that no rule is above MISSING_RIGHT. `walkers` has room for a tree and a node, per tree.
     """
     for row in range(len(X)):
-        count = 0
-        for tree in range(len(roots)):
-            leaves[row, tree] = ~roots[tree]
-            walking[uint64(count)] = tree
-            count += roots[tree] >= 0
+        count = len(roots)
+        for tree in range(count):
+            walkers[0, tree], walkers[1, tree] = tree, roots[tree]
         while count:
-            unfinished, count = count, 0
-            for at in range(unfinished):
-                walker = walking[at]
-                split = splits[uint64(~leaves[row, walker])]
-                value, rule = X[row, split.feature], split.rule
-                right = (value > split.threshold) | ((value != value) & (rule == MISSING_RIGHT))
-                if rule > MISSING_RIGHT:
-                    right = _goes_right(value, split.threshold, rule, set_offsets, categories)
-                child = split.children[uint64(right)]
-                leaves[row, walker] = ~child
-                walking[uint64(count)] = walker
-                count += child >= 0
+            walking, count = count, 0
+            for at in range(walking):
+                walker, node = walkers[0, at], walkers[1, at]
+                leaves[row, uint64(walker)] = ~node
+                walkers[0, uint64(count)], walkers[1, uint64(count)] = walker, node
+                count += node >= 0
+            if plain:
+                for at in range(count):
+                    split = splits[uint64(walkers[1, at])]
+                    value = X[row, split.feature]
+                    right = (value > split.threshold) | ((value != value) & split.rule)
+                    walkers[1, at] = split.children[uint64(right)]
+            else:
+                for at in range(count):
+                    split = splits[uint64(walkers[1, at])]
+                    turn = _goes_right(
+                        X[row, split.feature], split.threshold, split.rule, set_offsets, categories
+                    )
+                    walkers[1, at] = split.children[uint64(turn)]
 
 
 @inline
@@ -67,9 +74,10 @@ def _goes_right(
 ) -> bool:
     missing_right = (rule & MISSING_RIGHT) != 0
     if not rule & CATEGORICAL:
-        return value > threshold if abs(value) > ZERO else missing_right
+        missing = (value != value) | (((rule & ZERO_IS_MISSING) != 0) & (abs(value) <= ZERO))
+        return (missing & missing_right) | ((not missing) & (value > threshold))
     category = np.trunc(value) if rule & TRUNCATED else value
-    low, high = set_offsets[uint64(threshold)], set_offsets[uint64(threshold + 1)]
+    low, high = set_offsets[int(threshold)], set_offsets[int(threshold) + 1]
     listed = False
     while low < high:
         middle = (low + high) >> 1
@@ -175,4 +183,4 @@ def _strike(
                 for row in range(_TILE):
                     alive[row] &= if_right if keys[tested, row] > limit else if_left
             for row in range(rows):
-                leaves[uint64(first + row), tree] = lowest_bit(alive[row])
+                leaves[uint64(first + row), tree] = lowest_bit(alive[row])  # type: ignore[call-arg]
