@@ -1,16 +1,16 @@
 """Every setting of a model, frozen; read from and written to TOML."""
 
-import math
+import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from numbers import Integral, Real
+from dataclasses import asdict, dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, get_args
 
 import tomli_w
 
+from ctr.checking import Checked, between, build
 from ctr.errors import SettingError, suggest
 from ctr.output import StrPath
 from ctr.schema import ReadOptions, Roles
@@ -21,71 +21,54 @@ Inputs = Literal["raw", "leaves", "both"]
 Objective = Literal["logistic", "squared", "multiclass", "gbrank", "lambdarank"]
 TREE_MEMBERS: tuple[str, ...] = get_args(TreeKind)
 
-Record = TypeVar("Record")
-
-
-def _between(default: Any, low: float, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
-
-
-class _Checked:
-    """Checks the type and range of each field of a dataclass when it is made."""
-
-    def __post_init__(self: Any) -> None:
-        for setting in fields(self):
-            value = _convert(setting.type, getattr(self, setting.name), setting.name)
-            object.__setattr__(self, setting.name, value)
-            low, high = setting.metadata.get("range", (None, None))
-            if low is not None and value is not None and not low <= value <= high:
-                bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-                raise SettingError(f"{setting.name} must be {bounds}, not {value!r}")
+_LEAST_MEMORY = 64 << 20
 
 
 @dataclass(frozen=True)
-class FeatureSettings(_Checked):
+class FeatureSettings(Checked):
     """How columns become tokens for the learners and numbers for the trees."""
 
-    min_count: int = _between(2, 1)
-    bins: int = _between(32, 2, 1024)
-    prior: float = _between(10.0, 1e-6)
+    min_count: int = between(2, 1)
+    bins: int = between(32, 2, 1024)
+    prior: float = between(10.0, 1e-6)
     crosses: tuple[tuple[str, ...], ...] = ()
-    auto_crosses: int = _between(24, 0, 1024)
-    item_columns: int = _between(256, 0, 100_000)
-    headroom: float = _between(0.25, 0, 1000)
+    auto_crosses: int = between(24, 0, 1024)
+    item_columns: int = between(256, 0, 100_000)
+    headroom: float = between(0.25, 0, 1000)
 
 
 @dataclass(frozen=True)
-class TreeSettings(_Checked):
+class TreeSettings(Checked):
     """One ensemble of trees."""
 
     kind: TreeKind = "gbdt"
-    trees: int = _between(300, 1, 100_000)
-    leaves: int = _between(16, 2, 65_536)
-    learning_rate: float = _between(0.05, 1e-6, 10)
-    min_rows: int = _between(20, 1)
-    row_sample: float = _between(1.0, 1e-3, 1)
-    column_sample: float = _between(1.0, 1e-3, 1)
-    l1: float = _between(0.0, 0)
-    l2: float = _between(0.0, 0)
-    bins: int = _between(255, 2, 65_535)
+    trees: int = between(300, 1, 100_000)
+    leaves: int = between(16, 2, 65_536)
+    learning_rate: float = between(0.05, 1e-6, 10)
+    min_rows: int = between(20, 1)
+    row_sample: float = between(1.0, 1e-3, 1)
+    column_sample: float = between(1.0, 1e-3, 1)
+    l1: float = between(0.0, 0)
+    l2: float = between(0.0, 0)
+    bins: int = between(255, 2, 65_535)
     random_splits: bool = False
 
 
 @dataclass(frozen=True)
-class LearnerSettings(_Checked):
+class LearnerSettings(Checked):
     """What all online learners share."""
 
     inputs: Inputs = "both"
-    epochs: int = _between(1, 1, 10_000)
+    epochs: int = between(1, 1, 10_000)
 
 
 @dataclass(frozen=True)
 class FTRLSettings(LearnerSettings):
-    alpha: float = _between(0.05, 1e-9)
-    leaf_alpha: float = _between(0.01, 1e-9)
-    beta: float = _between(1.0, 1e-9)
-    l1: float = _between(0.1, 0)
-    l2: float = _between(1.0, 0)
+    alpha: float = between(0.05, 1e-9)
+    leaf_alpha: float = between(0.01, 1e-9)
+    beta: float = between(1.0, 1e-9)
+    l1: float = between(0.1, 0)
+    l2: float = between(1.0, 0)
     per_coordinate: bool = True
 
 
@@ -93,66 +76,154 @@ class FTRLSettings(LearnerSettings):
 class FactorSettings(LearnerSettings):
     """A factorization machine, plain or field-aware."""
 
-    factors: int = _between(16, 1, 1024)
-    step: float = _between(0.05, 1e-9)
-    linear_step: float = _between(0.05, 1e-9)
-    l2: float = _between(1e-4, 0)
-    spread: float = _between(0.05, 1e-9)
+    factors: int = between(16, 1, 1024)
+    step: float = between(0.05, 1e-9)
+    linear_step: float = between(0.05, 1e-9)
+    l2: float = between(1e-4, 0)
+    spread: float = between(0.05, 1e-9)
     xgain: float = 1.0
 
 
 @dataclass(frozen=True)
 class ProbitSettings(LearnerSettings):
-    variance: float = _between(0.01, 1e-9)
-    leaf_variance: float = _between(0.001, 1e-9)
+    variance: float = between(0.01, 1e-9)
+    leaf_variance: float = between(0.001, 1e-9)
 
 
 @dataclass(frozen=True)
-class Spec(_Checked):
-    """All that `ctr train` is told."""
+class Spec(Checked):
+    """All that decides a model. Settings that the user leaves alone may be settled by a search.
+
+    >>> spec = Spec().updated({"columns.label": "click", "ftrl": {"alpha": 0.1}})
+    >>> spec.ftrl.alpha, spec.is_open("ftrl.alpha"), spec.is_open("ftrl.l2")
+    (0.1, False, True)
+    """
 
     columns: Roles = field(default_factory=Roles)
     reading: ReadOptions = field(default_factory=ReadOptions)
     members: tuple[Member, ...] = ("gbdt", "ftrl", "fm", "ffm")
-    seed: int = _between(0, 0, 2**31 - 1)
+    seed: int = between(0, 0, 2**31 - 1)
+    search: bool = True
+    negative_rate: float = between(1.0, 1e-6, 1)
+    memory: str = "2GB"
+    lock_free: bool = False
+    half_life: int | None = between(None, 100)
+    features: FeatureSettings = FeatureSettings()
+    leaves: TreeSettings = TreeSettings(trees=30, leaves=12, learning_rate=0.15, column_sample=0.3, l2=10, bins=63)
+    gbdt: TreeSettings = TreeSettings(trees=300, leaves=16, min_rows=50, column_sample=0.3, l2=30, bins=63)
+    forest: TreeSettings = TreeSettings("forest", trees=100, leaves=256, column_sample=0.3, bins=63)
+    adaboost: TreeSettings = TreeSettings("adaboost", trees=200, leaves=4, learning_rate=0.3, bins=63)
+    ftrl: FTRLSettings = FTRLSettings()
+    fm: FactorSettings = FactorSettings()
+    ffm: FactorSettings = FactorSettings(inputs="raw", factors=4)
+    probit: ProbitSettings = ProbitSettings()
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The dotted names of the settings that the user has set."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.members or len(set(self.members)) < len(self.members):
+            raise SettingError(f"members must name each member once, not {list(self.members)}")
+        if self.memory_bytes < _LEAST_MEMORY:
+            raise SettingError(f"memory must be at least 64MB, not {self.memory!r}")
+        for name in TREE_MEMBERS:
+            if getattr(self, name).kind != name:
+                raise SettingError(f"{name}.kind cannot change; choose members, or set leaves.kind")
+
+    @property
+    def memory_bytes(self) -> int:
+        size = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([MGT])(?:I?B)?\s*", self.memory.upper())
+        if not size:
+            raise SettingError(f"memory must be a size such as 500MB or 4GB, not {self.memory!r}")
+        return int(float(size[1]) * 1024 ** (2 + "MGT".index(size[2])))
+
+    @property
+    def tree_members(self) -> tuple[str, ...]:
+        return tuple(name for name in self.members if name in TREE_MEMBERS)
+
+    @property
+    def learners(self) -> dict[str, LearnerSettings]:
+        """The settings of each online member."""
+        return {name: getattr(self, name) for name in self.members if name not in TREE_MEMBERS}
+
+    @property
+    def uses_leaves(self) -> bool:
+        return any(settings.inputs != "raw" for settings in self.learners.values())
+
+    def value(self, name: str) -> Any:
+        """A setting by its dotted name."""
+        return attrgetter(name)(self)
+
+    def is_open(self, name: str) -> bool:
+        """Whether a search may change this setting."""
+        return self.search and name not in self.given and self.value(name) == _DEFAULTS.value(name)
+
+    def updated(self, settings: Mapping[str, Any]) -> "Spec":
+        """A copy with the user's settings, as nested tables or by dotted names."""
+        changes = _flatten(settings)
+        return replace(self.settled(changes), given=self.given | changes.keys())
+
+    def settled(self, changes: Mapping[str, Any]) -> "Spec":
+        """A copy with settings, by dotted names, that training has chosen."""
+        tables = self._tables()
+        for name, value in changes.items():
+            section, _, key = name.partition(".")
+            if section not in tables:
+                raise SettingError(f"unknown setting {section!r}; {suggest(section, tables)}")
+            if key and not isinstance(tables[section], dict):
+                raise SettingError(f"{section} is one value, not a table")
+            tables[section] = tables[section] | {key: value} if key else value
+        return build(Spec, tables | {"given": self.given})
+
+    def with_epochs(self, epochs: int) -> "Spec":
+        """Exactly this many passes for every learner, and no search."""
+        if not self.learners:
+            raise SettingError("epochs applies to online members, and there is none; set the number of trees")
+        return self.updated({"search": False} | {f"{name}.epochs": epochs for name in self.learners})
+
+    def check_applicable(self) -> None:
+        """Refuse settings that would have no effect with these members."""
+        for name in sorted(self.given):
+            if name.partition(".")[0] in get_args(Member) and name.partition(".")[0] not in self.members:
+                raise SettingError(f"{name} is set, but the members are {', '.join(self.members)}")
+            if name.startswith("leaves.") and not (self.tree_members and self.uses_leaves):
+                raise SettingError(f"{name} is set, but no learner takes leaves from a tree member")
+            if name.endswith(".inputs") and self.value(name) != "raw" and not self.tree_members:
+                raise SettingError(f"{name} asks for leaves; add a tree member such as gbdt")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that apply to these members, as plain tables."""
+        unused = set(get_args(Member)) - set(self.members)
+        unused |= set() if self.tree_members and self.uses_leaves else {"leaves"}
+        return _without_none({name: table for name, table in self._tables().items() if name not in unused})
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.to_dict())
+
+    @staticmethod
+    def read(path: StrPath) -> "Spec":
+        """The spec in a TOML file."""
+        try:
+            return Spec().updated(tomllib.loads(Path(path).read_text("utf-8-sig")))
+        except OSError as error:
+            raise SettingError(f"{path}: {error.strerror}") from error
+        except ValueError as error:
+            raise SettingError(f"{path}: {error}") from error
+
+    def _tables(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "given"}
 
 
-def build(kind: type[Record], values: Any, name: str = "") -> Record:
-    """A dataclass from plain data, as TOML and JSON hold it. Unknown names and wrong types are errors."""
-    return _convert(kind, values, name)
+def _flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in tables.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
 
 
-def _convert(kind: Any, value: Any, name: str) -> Any:
-    origin, options = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        wanted = next(option for option in options if option is not NoneType)
-        return None if value is None else _convert(wanted, value, name)
-    if origin is Literal:
-        if value not in options:
-            raise SettingError(f"{name} cannot be {value!r}; {suggest(str(value), options)}")
-        return value
-    if origin in (tuple, frozenset) and isinstance(value, list | tuple | frozenset):
-        return origin(_convert(options[0], item, name) for item in value)
-    if is_dataclass(kind) and isinstance(kind, type):
-        if isinstance(value, kind):
-            return value
-        if isinstance(value, Mapping):
-            return _convert_table(kind, value, f"{name}." if name else "")
-    accepted = {int: Integral, float: Real, str: str, bool: bool}.get(kind)
-    is_plain = accepted and isinstance(value, accepted) and (kind is bool or not isinstance(value, bool))
-    if is_plain and (kind is not float or math.isfinite(value)):
-        return kind(value)
-    words = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
-    wanted = words.get(kind, "a list" if origin else "a table")
-    raise SettingError(f"{name} must be {wanted}, not {value!r}")
+def _without_none(tables: dict[str, Any]) -> dict[str, Any]:
+    present = ((name, value) for name, value in tables.items() if value is not None)
+    return {name: _without_none(value) if isinstance(value, dict) else value for name, value in present}
 
 
-def _convert_table(kind: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    known = {setting.name: setting.type for setting in fields(kind)}
-    for name in values.keys() - known:
-        raise SettingError(f"unknown setting '{prefix}{name}'; {suggest(name, known)}")
-    converted = {name: _convert(known[name], value, prefix + name) for name, value in values.items()}
-    try:
-        return kind(**converted)
-    except SettingError as error:
-        raise SettingError(f"{prefix}{error}") from None
+_DEFAULTS = Spec()

@@ -19,8 +19,10 @@ def default_threads() -> int:
     return min(cores or 1, _MOST_BY_DEFAULT)
 
 
-def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """Like `map`, on `threads` threads, never more than a few items ahead of the consumer."""
+def ordered_map(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int | None = None
+) -> Iterator[Result]:
+    """Like `map`, on `threads` threads, at most `ahead` items ahead of the consumer (two a thread)."""
     if threads <= 1:
         yield from map(work, items)
         return
@@ -29,7 +31,7 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: 
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > 2 * threads:
+            if len(pending) > (ahead or 2 * threads):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -37,7 +39,7 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: 
         pool.shutdown(cancel_futures=True)
 
 
-def ahead(items: Iterable[Item], threads: int) -> Iterator[Item]:
+def in_background(items: Iterable[Item], threads: int) -> Iterator[Item]:
     """Produce the next item on another thread while the consumer works on this one."""
     if threads <= 1:
         yield from items

@@ -1,0 +1,60 @@
+"""Which tokens each learner is given, and where they lie in its tables."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ctr.features import Encoded, Encoder
+from ctr.features.tokens import Block, Placement, join
+from ctr.learners import LEARNERS, Layout, Learner
+from ctr.rows import FIELD, SLOT, Batch
+from ctr.spec import LearnerSettings, Spec
+from ctr.stack import logit
+from ctr.trees import Forest
+
+# FFM's cost grows with the square of its fields, so beyond this many, columns share them.
+MOST_FIELDS = 48
+LEAF_FIELDS = 2
+# Rows with more tokens than this have them scaled down, so that the same steps suit any width.
+_USUAL_TOKENS = 64
+_TAKE_CROSSES = ("ftrl", "probit")
+
+
+class Feed:
+    """Joins encoded rows into the batches of one learner."""
+
+    def __init__(self, name: str, settings: LearnerSettings, spec: Spec, encoder: Encoder) -> None:
+        self.name, self.settings, self.seed = name, settings, spec.seed
+        self.placements: dict[str, Placement] = {}
+        slots = fields = 0
+        if settings.inputs != "raw":
+            trees = spec.leaves.trees
+            self.placements["leaves"] = Placement(0, np.arange(trees, dtype=FIELD) % LEAF_FIELDS)
+            slots, fields = trees * spec.leaves.leaves, LEAF_FIELDS
+        leaf_slots = slots
+        groups = ("columns", "items", *(["crosses"] if name in _TAKE_CROSSES else []))
+        widths = {group: len(encoder.names[group]) for group in groups if settings.inputs != "leaves"}
+        value = math.sqrt(_USUAL_TOKENS / max(sum(widths.values()), _USUAL_TOKENS))
+        for group, width in widths.items():
+            if width:
+                own_fields = (fields + np.arange(width, dtype=FIELD)) % MOST_FIELDS
+                self.placements[group] = Placement(slots, own_fields, value)
+                slots, fields = slots + encoder.slots(group), fields + width
+        self.layout = Layout(slots, min(fields, MOST_FIELDS), leaf_slots, logit(encoder.base_rate))
+
+    def learner(self) -> Learner:
+        """An untrained learner that fits this feed."""
+        return LEARNERS[self.name](self.settings, self.layout, self.seed)
+
+    def batch(self, encoded: Encoded) -> Batch:
+        blocks = [encoded.blocks[group] for group in self.placements]
+        return join(blocks, list(self.placements.values()), encoded.label, encoded.weight)
+
+
+def with_leaves(encoded: Encoded, forest: Forest | None, spec: Spec) -> Encoded:
+    """Add leaf tokens. Each tree has room for its most leaves, so that regrown trees fit the same slots."""
+    if forest is None:
+        return encoded
+    slots = forest.leaves(encoded.matrix) + np.arange(len(forest), dtype=SLOT) * SLOT(spec.leaves.leaves)
+    return replace(encoded, blocks={**encoded.blocks, "leaves": Block(slots)})

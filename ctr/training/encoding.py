@@ -1,0 +1,143 @@
+"""Fits the encoder: sizes its tables to the data and the memory budget, counts ids and gives them slots."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ctr.errors import SettingError, suggest
+from ctr.features import Encoder
+from ctr.features.bins import fit_edges
+from ctr.features.crosses import MOST_PARTS, as_parts
+from ctr.features.encoder import GROUPS, column_names
+from ctr.features.ids import Ids, IdTable
+from ctr.learners import LEARNERS
+from ctr.members import Feed
+from ctr.rows import NUMBER, Array, Rows
+from ctr.schema import Schema
+from ctr.spec import Spec
+from ctr.threads import ordered_map
+
+# Shares of the memory budget. The rest is for the row cache, the samples and chunks in flight.
+ID_SHARE, LEARNER_SHARE = 0.3, 0.25
+_LOAD = 0.4
+_CHUNK_ROWS = 8192
+# Room for a stream to learn new ids, even after training on a few rows.
+_SPARE_ENTRIES = 1 << 16
+_SPARE_SLOT_BYTES, _MOST_SPARE_SLOTS = 2 << 20, 1 << 14
+
+
+def plan_encoder(schema: Schema, spec: Spec, sample: Rows, rows: int, base_rate: float) -> Encoder:
+    """An encoder with empty tables, large enough for `rows` rows that are like `sample`."""
+    history = bool(spec.tree_members)
+    edges = fit_edges(sample.numbers, spec.features.bins)
+    crosses = as_parts([_cross_columns(cross, schema) for cross in spec.features.crosses])
+    widths = dict(zip(GROUPS, (len(schema.key_names), len(crosses), len(schema.item_names)), strict=True))
+    encoder = Encoder(schema, spec.features, edges, crosses, {}, Encoder.totals_for(base_rate, rows))
+    sizes = {group: np.zeros(0) for group in GROUPS}
+    for group, ids in encoder.ids(sample).items():
+        distinct = np.array([_distinct(keys, rows / len(sample)) for keys in _by_column(ids, widths[group])])
+        sizes[group] = (distinct / _LOAD + _SPARE_ENTRIES / max(widths[group], 1)) * _roominess(spec)
+    budget = ID_SHARE * spec.memory_bytes / IdTable.entry_bytes(history)
+    cap = _water_level(np.concatenate(list(sizes.values())), budget)
+    encoder.tables = {group: IdTable.empty(np.minimum(size, cap), history) for group, size in sizes.items()}
+    return encoder
+
+
+def count_ids(encoder: Encoder, chunks: Iterable[Rows], threads: int) -> None:
+    for rows in chunks:
+
+        def count(share: int, rows: Rows = rows) -> None:
+            for piece in rows.chunks(_CHUNK_ROWS):
+                for group, ids in encoder.ids(piece).items():
+                    encoder.tables[group].count(ids, share, threads)
+
+        list(ordered_map(count, range(threads), threads))
+
+
+def assign_slots(encoder: Encoder, spec: Spec) -> None:
+    """Give slots to the ids that are frequent enough; under a tight budget, to the commonest of them."""
+    costs, fixed = _slot_costs(encoder, spec)
+    budget = LEARNER_SHARE * spec.memory_bytes
+    settings = spec.features
+    groups = [group for group in GROUPS if encoder.tables[group].columns]
+    frequent = np.array([encoder.tables[group].frequent(settings.min_count) for group in groups])
+    cost = np.array([max(costs[group], 1) for group in groups])
+    spare = np.minimum(_SPARE_SLOT_BYTES // cost, _MOST_SPARE_SLOTS)
+    least = fixed + (np.minimum(frequent, 1024) * (1 + settings.headroom) + spare) @ cost
+    if least > budget:
+        raise SettingError(
+            f"the learners' tables need at least {least / 2**20:,.0f} MB, and get {LEARNER_SHARE:.0%} of "
+            f"--memory {spec.memory}; raise it, or lower the members' factors or features.headroom"
+        )
+    cap = _water_level(frequent * (1 + settings.headroom) * cost, budget - fixed - spare @ cost)
+    used = np.minimum(frequent, cap / (1 + settings.headroom) / cost).astype(int)
+    for group, count, room in zip(groups, used, used * (1 + settings.headroom) + spare, strict=True):
+        encoder.tables[group].assign_slots(settings.min_count, int(count), int(room))
+    encoder.pin_items()
+
+
+def fit_encoder(schema: Schema, spec: Spec, rows: Rows, threads: int = 1) -> Encoder:
+    """All three steps, for rows that are in memory."""
+    encoder = plan_encoder(schema, spec, rows, len(rows), click_rate(rows))
+    count_ids(encoder, [rows], threads)
+    assign_slots(encoder, spec)
+    return encoder
+
+
+def click_rate(rows: Rows) -> float:
+    """The weighted share of clicks, kept off 0 and 1 by half a row."""
+    weights = rows.weights.astype(np.float64)
+    return float(((weights * rows.labels).sum() + 0.5) / (weights.sum() + 1))
+
+
+def _roominess(spec: Spec) -> float:
+    """The usual load leaves room for the default headroom; more than that enlarges the id tables too."""
+    return max((1 + spec.features.headroom) / 1.25, 1)
+
+
+def _cross_columns(cross: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
+    names = column_names(schema)
+    if not 2 <= len(set(cross)) == len(cross) <= MOST_PARTS:
+        raise SettingError(f"a cross joins 2 to {MOST_PARTS} different columns, not {list(cross)}")
+    for name in cross:
+        if name not in names:
+            raise SettingError(f"{name!r} is not a category or number to cross; {suggest(name, names)}")
+    return tuple(names.index(name) for name in cross)
+
+
+def _by_column(ids: Ids, columns: int) -> Iterable[Array]:
+    if ids.column is None:
+        return ids.key.reshape(len(ids.offsets) - 1, columns).T
+    ends = np.cumsum(np.bincount(ids.column, minlength=columns))
+    return np.split(ids.key[np.argsort(ids.column)], ends[:-1])
+
+
+def _distinct(keys: Array, growth: float) -> float:
+    """Distinct ids among `growth` times as many rows, by Heaps' law with the Good-Turing slope."""
+    if not len(keys):
+        return 0
+    _, counts = np.unique(keys, return_counts=True)
+    return len(counts) * growth ** float(np.mean(counts == 1))
+
+
+def _water_level(wants: Array, budget: float) -> float:
+    """The highest cap under which the wants fit the budget: small ones are met, large ones share the rest."""
+    for met, want in enumerate(np.sort(wants)):
+        if want * (len(wants) - met) > budget:
+            return budget / (len(wants) - met)
+        budget -= want
+    return np.inf
+
+
+def _slot_costs(encoder: Encoder, spec: Spec) -> tuple[dict[str, int], int]:
+    """The bytes that one slot of each group costs over all learners, and the bytes of the fixed slots."""
+    costs, fixed = dict.fromkeys(GROUPS, 0), 0
+    for name, settings in spec.learners.items():
+        # Whether a learner takes leaves may be open, and must not change which ids have slots.
+        feed = Feed(name, replace(settings, inputs="both"), spec, encoder)
+        cost = sum(LEARNERS[name].widths(settings, feed.layout).values()) * NUMBER().itemsize
+        fixed += cost * feed.layout.slots
+        for group in feed.placements.keys() & costs.keys():
+            costs[group] += cost
+    return costs, fixed
