@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 Kind = Literal["category", "number", "integer", "time", "list", "sparse", "ignore"]
+Clock = Literal["auto", "yymmddhh", "epoch", "elapsed"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Column:
     kind: Kind
     separator: str = ","
     """What stands between the items of a `list` written as text."""
+    clock: Clock = "auto"
+    """How to read a `time` written as a bare number that fits several spellings, such as 20101112."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,11 @@ class Schema:
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """The columns of these kinds, in order."""
         return tuple(column.name for column in self.columns if column.kind in kinds)
+
+    @cached_property
+    def all_names(self) -> tuple[str, ...]:
+        """Every column of the training data, with the label and the weight."""
+        return (*(column.name for column in self.columns), self.label, *filter(None, [self.weight]))
 
     @cached_property
     def key_names(self) -> tuple[str, ...]:

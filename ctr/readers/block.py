@@ -1,0 +1,111 @@
+"""What every kind of input provides: a header, and blocks of rows that can be parsed on any thread."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ctr.errors import DataError, suggest
+from ctr.readers import limits
+from ctr.readers.cells import Table
+from ctr.rows import Array
+from ctr.schema import Schema
+
+POSITIONAL = "column_{}"
+
+
+class Fault(NamedTuple):
+    at: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Header:
+    """The names of an input's columns."""
+
+    names: tuple[str, ...]
+    positional: bool = False
+    """The input has no header, so the names are made up."""
+    open: bool = False
+    """Rows may have further columns, as JSON objects do."""
+    sparse: bool = False
+    """The rows are sparse features, and these columns only stand beside them."""
+
+    def __post_init__(self) -> None:
+        if len(self.names) > limits.COLUMNS:
+            raise DataError(f"there are {len(self.names):,} columns, and the limit is {limits.COLUMNS:,}")
+
+    def find(self, name: str, taken: Sequence[str] = ()) -> int | None:
+        """A column's position: by its name, or else in another letter case unless that is `taken`."""
+        name = name.strip()
+        if not self._places:
+            for position, own in enumerate(self.names):
+                self._places.setdefault(own.casefold(), []).append(position)
+        alike = self._places.get(name.casefold(), [])
+        found = [at for at in alike if self.names[at] == name]
+        found = found or [at for at in alike if self.names[at] not in taken]
+        if len(found) > 1:
+            raise DataError(f"columns {found[0] + 1} and {found[1] + 1} are both named {name!r}: rename one")
+        return found[0] if found else None
+
+    def position(self, name: str, taken: Sequence[str] = (), role: str = "column") -> int:
+        if (position := self.find(name, taken)) is not None:
+            return position
+        if self.positional:
+            raise DataError(
+                f"there is no {role} {name!r}: the table has no header, so its columns are "
+                f"{self.names[0]} to {self.names[-1]}. Name them with --names"
+            )
+        others = [own for own in self.names if own not in taken] or self.names
+        raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}")
+
+    _places: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+
+@dataclass
+class Block:
+    """Parsed rows. Positions are bytes into `text` if there is any, and rows otherwise."""
+
+    table: Table
+    origin: Array
+    faults: list[Fault] = field(default_factory=list)
+    text: Array | None = None
+    seen: frozenset[str] = frozenset()
+    """Which columns of an open header some row had."""
+
+
+class Piece(NamedTuple):
+    parse: Callable[[], Block]
+    size: int
+    """Its share of the input's size."""
+
+
+class Part:
+    """One file or in-memory table, or a stretch of one."""
+
+    name: str
+    size: int | None = None
+    unit = "row"
+    first = 1
+    """The number of its first line or row."""
+    whole = True
+
+    def header(self, schema: Schema | None = None) -> Header:
+        raise NotImplementedError
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        """The rows in order, laid out by `header`. A peek starts at the top and uses up nothing."""
+        raise NotImplementedError
+
+    def cut(self, count: int) -> list["Part"]:
+        """At most `count` consecutive stretches."""
+        return [self]
+
+
+def column_names(names: Sequence[object]) -> tuple[str, ...]:
+    """Trimmed names, with pandas' name for a column that has none."""
+    return tuple(str(name).strip() or f"Unnamed: {position}" for position, name in enumerate(names))
+
+
+def shown(text: str) -> str:
+    """A value as a message quotes it."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,208 @@
+"""Parquet files, frames and arrays, read column by column through Arrow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from ctr.errors import DataError
+from ctr.readers.block import Block, Header, Part, Piece, column_names
+from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, padded
+from ctr.readers.files import File
+from ctr.readers.lists import ITEM, LIST
+from ctr.readers.values import spell
+from ctr.rows import KEY, NUMBER, Array
+from ctr.schema import Schema
+
+_TEXT = pa.large_string()
+
+
+class Columns:
+    """A table whose Arrow columns are fetched only if they are read."""
+
+    def __init__(self, rows: int, fetch: Callable[[int], Any]) -> None:
+        self.rows, self.array = rows, cache(lambda position: _plain(fetch(int(position))))
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def column(self, position: int) -> Cells:
+        array = _as_text(self.array(position)).fill_null("")
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + self.rows + 1]
+        if bounds[-1] - bounds[0] > np.iinfo(POSITION).max:
+            raise DataError(f"column {position + 1} holds over 2 GB in {self.rows:,} rows")
+        text = padded(memoryview(data or b"")[bounds[0] : bounds[-1]])
+        bounds = (bounds - bounds[0]).astype(POSITION)[:, None]
+        return Cells(text, bounds[:-1], bounds[1:])
+
+    def keys(self, columns: Array) -> Array:
+        keys = np.empty((len(columns), self.rows), KEY)
+        for out, position in enumerate(columns):
+            keys[out] = self.column(position).keys()[:, 0]
+        return np.ascontiguousarray(keys.T)
+
+    def numbers(self, columns: Array) -> Numbers:
+        double = np.empty((len(columns), self.rows))
+        form = np.empty(double.shape, np.uint8)
+        for out, position in enumerate(columns):
+            array = self.array(position)
+            if types.is_integer(array.type) or types.is_floating(array.type):
+                double[out] = values = array.to_numpy(zero_copy_only=False) + 0.0
+                whole = np.isfinite(values) & (values == np.floor(values))
+                form[out] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
+            else:
+                read = self.column(position).numbers(FIRST)
+                double[out], form[out] = read.double[:, 0], read.form[:, 0]
+        with np.errstate(over="ignore"):
+            single = np.ascontiguousarray(double.T, NUMBER)
+        return Numbers(single, double.T, form.T, bool((form > CODE).any()))
+
+
+def _plain(array: Any) -> Any:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+
+
+def _as_text(array: Any) -> Any:
+    """Each value as Python would write it, so that a frame and its CSV file give the same keys."""
+    kind = array.type
+    if types.is_floating(kind):
+        values = array.to_numpy(zero_copy_only=False)
+        wide = values.astype(np.float64)
+        whole = (np.abs(wide) < 1e16) & (wide == np.floor(wide))
+        text = pa.array(np.where(whole, wide, 0).astype(np.int64), mask=~whole).cast(_TEXT)
+        rest = ~whole & ~np.isnan(wide)
+        distinct, index = np.unique(values[rest], return_inverse=True)
+        return pc.replace_with_mask(text, rest, pa.array(map(str, distinct), _TEXT).take(index))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        if not types.is_nested(kind.value_type):
+            offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy()))
+            items = pa.LargeListArray.from_arrays(offsets, _as_text(_plain(array.flatten())).fill_null(""))
+            joined = pc.binary_join(items, pa.scalar(ITEM, _TEXT))
+            return pc.binary_join_element_wise(pa.scalar(LIST, _TEXT), joined, pa.scalar("", _TEXT))
+    elif types.is_map(kind):
+        return pa.array([spell(pairs and dict(pairs)) for pairs in array.to_pylist()], _TEXT)
+    try:
+        return array.cast(_TEXT)
+    except pa.ArrowException:
+        return pa.array(map(spell, array.to_pylist()), _TEXT)
+
+
+def _to_arrow(values: Any) -> Any:
+    """A pandas column or a numpy vector. Python objects are spelt one by one unless all are text."""
+    try:
+        return pa.array(values, _TEXT if values.dtype == object else None, from_pandas=True)
+    except (pa.ArrowException, UnicodeError):
+        return pa.array([spell(value).encode(errors="replace") for value in values], _TEXT)
+
+
+def _block_rows(width: int) -> int:
+    return min(max(4_000_000 // max(width, 1), 64), 32_768)
+
+
+def _block(rows: int, fetch: Callable[[int], Any]) -> Block:
+    return Block(Columns(rows, fetch), np.arange(rows))
+
+
+@dataclass
+class Frame(Part):
+    """A pandas frame, an Arrow table or a 2-D array."""
+
+    data: Any
+    first: int = 1
+    name = "the data"
+
+    def header(self, schema: Schema | None = None) -> Header:
+        if isinstance(self.data, np.ndarray):
+            return Header(tuple(f"x{position}" for position in range(self.data.shape[1])))
+        return Header(
+            column_names(self.data.schema.names if isinstance(self.data, pa.Table) else self.data.columns)
+        )
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        step = _block_rows(len(header.names))
+        for start in range(0, len(self.data), step):
+            rows = self._slice(start, start + step)
+            yield Piece(partial(_block, len(rows), partial(_column_of, rows)), 0)
+
+    def cut(self, count: int) -> list[Part]:
+        step = max(-(-len(self.data) // count), 1)
+        starts = range(0, len(self.data), step)
+        return [Frame(self._slice(start, start + step), self.first + start) for start in starts] or [self]
+
+    def _slice(self, start: int, stop: int) -> Any:
+        return (self.data.iloc if _is_pandas(self.data) else self.data)[start:stop]
+
+
+def _is_pandas(data: Any) -> bool:
+    return hasattr(data, "iloc")
+
+
+def _column_of(data: Any, position: int) -> Any:
+    if isinstance(data, pa.Table):
+        return data.column(position)
+    return _to_arrow((data.iloc if _is_pandas(data) else data)[:, position])
+
+
+@dataclass
+class ParquetFile(Part):
+    file: File
+    groups: range | None = None
+    size: int | None = None
+    first: int = 1
+
+    def __post_init__(self) -> None:
+        self.name = self.file.name
+        if self.groups is None:
+            self.size = self.file.size
+
+    def header(self, schema: Schema | None = None) -> Header:
+        with self._open() as parquet:
+            return Header(column_names(parquet.schema_arrow.names))
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        with self._open() as parquet:
+            groups = range(parquet.num_row_groups) if peek or self.groups is None else self.groups
+            total = sum(parquet.metadata.row_group(group).num_rows for group in groups)
+            done, size = 0, self.size or 0
+            # One group at a time, since Arrow reads ahead through all that it is given.
+            for group in groups:
+                for batch in parquet.iter_batches(_block_rows(len(header.names)), [group], use_threads=False):
+                    share = size * (done + len(batch)) // total - size * done // total
+                    done += len(batch)
+                    yield Piece(partial(_block, len(batch), batch.column), share)
+
+    def cut(self, count: int) -> list[Part]:
+        with self._open() as parquet:
+            rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        if self.groups is not None or not sum(rows):
+            return [self]
+        runs = [range(run[0], run[-1] + 1) for run in np.array_split(range(len(rows)), min(count, len(rows)))]
+        share = (self.size or 0) / sum(rows)
+        return [
+            replace(
+                self,
+                groups=run,
+                first=1 + sum(rows[: run.start]),
+                size=round(share * sum(rows[run.start : run.stop])),
+            )
+            for run in runs
+        ]
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        from pyarrow import parquet
+
+        try:
+            with self.file.open() as stream:
+                yield parquet.ParquetFile(stream)
+        except (OSError, pa.ArrowException) as error:
+            raise DataError(f"it cannot be read as Parquet: {error}") from error

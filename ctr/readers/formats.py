@@ -1,0 +1,71 @@
+"""Telling the text formats apart."""
+
+import codecs
+from dataclasses import replace
+
+import numpy as np
+
+from ctr.errors import DataError
+from ctr.readers import limits
+from ctr.readers.block import Block, Fault, Header
+from ctr.readers.cells import PADDING
+from ctr.readers.delimited import Delimited
+from ctr.rows import Array
+from ctr.schema import ReadOptions, Schema
+
+Format = Delimited
+NOT_UTF8 = "the text is not UTF-8: give its encoding with --encoding, such as cp1252 or utf-16"
+_NOT_TEXT = {
+    b"PK\x03\x04": "it is an Excel workbook or a zip archive: save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "it is an Excel workbook: save the sheet as CSV",
+    b"\x1f\x8b": "it is compressed: unpack it, or end its name with .gz",
+    b"PAR1\x15": "it is Parquet, which must be a file whose name ends with .parquet",
+    b"ARROW1": "it is an Arrow file: save it as Parquet",
+}
+
+
+def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None) -> Format:
+    """The format of the text that begins with the whole lines of `head`."""
+    for magic, advice in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise DataError(advice)
+    if len(head) > limits.RECORD_BYTES and head.count(b"\n", 0, limits.RECORD_BYTES) == 0:
+        raise DataError(f"its first line is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
+    if b"\0" in head[:100]:
+        raise DataError(NOT_UTF8)
+    body = head.removeprefix(codecs.BOM_UTF8)
+    found = Delimited.sniff(body, options, schema)
+    if "\ufffd" in "".join(found.names) and "\ufffd".encode() not in body:
+        raise DataError(NOT_UTF8)
+    return replace(found, skip=found.skip + len(head) - len(body))
+
+
+def parse_text(spelling: Format, text: Array, header: Header) -> Block:
+    """Parse padded text that ends with a line break."""
+    undecodable = _undecodable(text)
+    block = spelling.parse(text, header)
+    if undecodable:
+        starts = np.sort(np.append(block.origin, [fault.at for fault in block.faults])).astype(int)
+        records = np.searchsorted(starts, undecodable, side="right") - 1
+        block.faults[:0] = [Fault(int(at), NOT_UTF8) for at in starts[records[records >= 0]]]
+    return block
+
+
+def _undecodable(text: Array) -> list[int]:
+    """Where the lines that are not UTF-8 start."""
+    if text.max() < 128 or _is_utf8(text.data):
+        return []
+    at, starts = 0, []
+    for line in text[:-PADDING].tobytes().split(b"\n"):
+        if not _is_utf8(line):
+            starts.append(at)
+        at += len(line) + 1
+    return starts
+
+
+def _is_utf8(data: bytes | memoryview) -> bool:
+    try:
+        str(data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    return True

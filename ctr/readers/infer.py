@@ -1,0 +1,306 @@
+"""Working out what each column is, from the first rows."""
+
+import logging
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+import numpy as np
+
+from ctr.errors import DataError, SettingError
+from ctr.readers.block import Header, shown
+from ctr.readers.cells import AMBIGUOUS, CODE, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells, Table
+from ctr.readers.lists import ITEM, LIST, MAPPING
+from ctr.readers.quantity import is_quantity
+from ctr.readers.times import find_clock, read_times
+from ctr.rows import MISSING_KEY, Array
+from ctr.schema import Column, Kind, Roles, Schema
+
+_GLANCE = 1000  # filled cells that are looked at as text
+_MOSTLY = 0.9
+_FEWEST_ROWS_FOR_IDS = 200
+_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_ID_WORDS = {
+    "id",
+    "ids",
+    "uid",
+    "uuid",
+    "guid",
+    "idx",
+    "index",
+    "key",
+    "code",
+    "hash",
+    "zip",
+    "userid",
+    "itemid",
+}
+_TIME_WORD = re.compile(
+    r"(time|timestamp|date|stamp)$|^(ts|dt|at|hour|day|epoch|created|updated|when|utc|t)$"
+)
+
+
+class Sample:
+    """The first rows of the data, as tables with the position in each of every column."""
+
+    def __init__(self, header: Header, tables: list[tuple[Table, Array]]) -> None:
+        self.header, self.tables = header, tables
+        self.rows = sum(len(table) for table, _ in tables)
+
+    def numbers(self, columns: list[int]) -> tuple[Array, Array]:
+        """Values and forms, each (columns, rows)."""
+        values = np.empty((len(columns), self.rows))
+        form, at = np.empty(values.shape, np.uint8), 0
+        for table, places in self.tables:
+            read, rows = table.numbers(places[columns]), slice(at, at + len(table))
+            values[:, rows], form[:, rows], at = read.double.T, read.form.T, rows.stop
+        return values, form
+
+    def keys(self, column: int) -> Array:
+        return np.concatenate([table.keys(places[[column]])[:, 0] for table, places in self.tables])
+
+    def cells(self, column: int) -> Iterator[Cells]:
+        return (table.column(places[column]) for table, places in self.tables)
+
+    def glance(self, column: int) -> Cells:
+        """Some filled cells, spread over the first table that has any."""
+        for cells in self.cells(column):
+            filled = np.flatnonzero((cells.keys()[:, 0] != MISSING_KEY) | _native(cells))
+            if len(filled):
+                break
+        return cells.take(filled[:: len(filled) // _GLANCE + 1])
+
+
+def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
+    """`labels`, if given, stand in for a label column."""
+    header = sample.header
+    label, weight, time = (
+        None if name is None else header.names[header.position(name, role=f"{role} column")]
+        for role, name in (
+            ("label", roles.label if labels is None else None),
+            ("weight", roles.weight),
+            ("time", roles.time),
+        )
+    )
+    if label is not None:
+        labels = sample.numbers([header.position(label)])[0][0]
+    elif labels is None:
+        raise SettingError(
+            f"name the label column with --label; the columns are {_listed(header.names[:50])}"
+        )
+    else:
+        label = roles.label or "label"
+        while not roles.label and header.find(label) is not None:
+            label += "_"
+    declared = _declared_kinds(header, roles, {label: "--label", weight: "--weight"})
+    if time in (label, weight) and time is not None:
+        raise SettingError(f"column {time!r} cannot be the time as well as the label or weight")
+    places = [at for at, name in enumerate(header.names) if name not in (label, weight)]
+    for at in places:
+        if declared.get(header.names[at]) != "ignore":
+            header.position(header.names[at])  # Refuses a name that is used twice.
+    columns = _infer_columns(sample, places, declared, time, labels[: sample.rows])
+    if all(column.kind == "ignore" for column in columns):
+        raise DataError(
+            f"there is no column to learn from among {_listed(header.names[:50])}; see --separator and --categorical"
+        )
+    timed = (
+        column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
+    )
+    return Schema(tuple(columns), label, weight, time or next(timed, None))
+
+
+def _orders_rows(sample: Sample, at: int, column: Column) -> bool:
+    return column.kind == "time" and bool(sample.keys(at).all())
+
+
+def _declared_kinds(header: Header, roles: Roles, reserved: dict[str | None, str]) -> dict[str, Kind]:
+    options: list[tuple[str, Kind, Sequence[str]]] = [
+        ("--ignore", "ignore", roles.ignore),
+        ("--categorical", "category", roles.categorical),
+        ("--numeric", "number", roles.numeric),
+        ("--list", "list", roles.lists),
+    ]
+    kinds, given_to = {}, dict(reserved)
+    for option, kind, names in options:
+        for name in names:
+            if name not in header.names:
+                name = header.names[header.position(name, role=f"{option} column")]
+            if given_to.setdefault(name, option) != option:
+                raise SettingError(f"column {name!r} is given to both {given_to[name]} and {option}")
+            kinds[name] = kind
+    return kinds
+
+
+def _infer_columns(
+    sample: Sample, places: list[int], declared: dict[str, Kind], time: str | None, labels: Array
+) -> list[Column]:
+    columns, numeric = {}, []
+    for at in places:
+        name = sample.header.names[at]
+        kind = declared.get(name)
+        if name == time:
+            if kind not in (None, "ignore"):
+                raise SettingError(f"column {name!r} is given to --time, so it cannot also be a {kind}")
+            columns[at] = Column(name, kind or "time", clock=find_clock(name, sample.numbers([at])[0][0])[0])
+        elif kind == "list":
+            columns[at] = Column(name, kind, _list_separator(sample.glance(at).texts(), declared=True) or ",")
+        elif kind:
+            columns[at] = Column(name, kind)
+        elif column := _text_column(sample, at):
+            columns[at] = column
+        else:
+            numeric.append(at)
+    for first in range(0, len(numeric), 32):
+        batch = numeric[first : first + 32]
+        for at, values, form in zip(batch, *sample.numbers(batch), strict=True):
+            columns[at] = _numeric_column(sample, at, values, form, labels)
+    return [columns[at] for at in places]
+
+
+def _native(cells: Cells) -> Array:
+    first = cells.text[cells.start[:, 0]]
+    return ((first == ord(LIST)) | (first == ord(MAPPING))) & (cells.end > cells.start)[:, 0]
+
+
+def _text_column(sample: Sample, at: int) -> Column | None:
+    """What a column is, unless it is mostly numbers."""
+    name, cells = sample.header.names[at], sample.glance(at)
+    if _native(cells).any():
+        return Column(name, "sparse" if any(text[0] == MAPPING for text in cells.texts()) else "list")
+    form = cells.numbers().form[:, 0]
+    if (form <= CODE).all():
+        return None
+    texts = cells.texts()
+    if np.isin(form, (GROUPED, AMBIGUOUS)).any() and not (form == TEXT).any():
+        # 101,102,103 is a list, but no list has short items in first place alone.
+        if "." in "".join(texts) or any(re.match(r"\s*-?\d\d?,", text) for text in texts):
+            return None
+    elif _is_time(name, cells):
+        return Column(name, "time")
+    if separator := _list_separator(texts):
+        return Column(name, "list", separator)
+    if (form < TRUTH).mean() >= _MOSTLY:
+        return None
+    distinct = len(np.unique(cells.keys())) >= 0.99 * len(cells)
+    return Column(name, "ignore" if distinct and _identifies_rows(sample.keys(at)) else "category")
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def _named_as_time(name: str) -> bool:
+    return any(_TIME_WORD.search(word) for word in _words(name))
+
+
+def _is_time(name: str, cells: Cells) -> bool:
+    few = cells.take(np.arange(min(len(cells), 50)))
+    readings = read_times(few)
+    read = (np.isfinite(readings.dmy) | np.isfinite(readings.mdy)) & (few.numbers().form[:, 0] == TEXT)
+    # 10.2.11 is more often a version than a date.
+    versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in few.texts())
+    return read.mean() >= _MOSTLY and (not versions or _named_as_time(name))
+
+
+def _list_separator(texts: list[str], declared: bool = False) -> str | None:
+    texts = [text.strip() for text in texts]
+    bracketed = [text for text in texts if text[:1] + text[-1:] in ("[]", "{}") and '":' not in text]
+    if texts and len(bracketed) >= _MOSTLY * len(texts):
+        spaced = not any("," in text for text in texts) and any(
+            re.search(r"[\d'] +[\d']", text) for text in texts
+        )
+        return " " if spaced else ","
+    joined = ITEM.join(texts)
+    for separator in sorted(",|;^ ", key=lambda mark: (mark == " ", -joined.count(mark))):
+        if separator not in joined:
+            continue
+        if declared:
+            return separator
+        cells = [[item.strip() for item in text.split(separator)] for text in texts]
+        items = [item for cell in cells for item in cell]
+        lengths = {len(cell) for cell in cells}
+        if separator == " ":
+            if len(lengths) > 2 and all(item.isdigit() for item in items):
+                return separator
+            continue
+        # Prose has spaces within its parts; names such as "Paris, TX" always have as many parts.
+        terse = sum(item.count(" ") for item in items) <= 0.5 * len(items)
+        varied = len(lengths) > 1 or min(lengths) > 2 or all(item.isdigit() for item in items)
+        several = sum(len(cell) > 1 for cell in cells) >= 0.02 * len(cells)
+        if terse and varied and several and (max(lengths) > 2 or f"{separator} " not in joined):
+            return separator
+    return None
+
+
+def _identifies_rows(keys: Array) -> bool:
+    if len(keys) < _FEWEST_ROWS_FOR_IDS or not keys.all():
+        return False
+    return np.count_nonzero(np.diff(np.sort(keys))) >= 0.99 * len(keys)
+
+
+def _numeric_column(sample: Sample, at: int, values: Array, form: Array, labels: Array) -> Column:
+    name = sample.header.names[at]
+    counts = np.bincount(form, minlength=TEXT + 1)
+    filled, stray = len(form) - counts[EMPTY], counts[TEXT] + counts[TRUTH]
+    if _INDEX.fullmatch(name) and not counts[FRACTION]:
+        return Column(name, "ignore")
+    if not filled:
+        return Column(name, "integer")
+    finite = values[np.isfinite(values)]
+    if _named_as_time(name) and stray <= 0.01 * filled:
+        clock, plausible = find_clock(name, finite)
+        if plausible:
+            return Column(name, "time", clock=clock)
+    fractional = bool((finite != np.floor(finite)).any()) or counts[AMBIGUOUS] > 0
+    huge = np.count_nonzero(np.abs(finite) >= 2**31) > 0.1 * filled
+    named = bool(_ID_WORDS.intersection(_words(name)[-1:])) or _words(name)[:1] == ["id"]
+    if stray > (1 - _MOSTLY) * filled or (not fractional and (huge or named or counts[CODE] > 0.01 * filled)):
+        return Column(name, "ignore" if _identifies_rows(sample.keys(at)) else "category")
+    if stray:
+        _warn_of_text(sample, at, form)
+        return Column(name, "integer")
+    if fractional:
+        return Column(name, "number")
+    if _counts_rows(values):
+        return Column(name, "ignore")
+    return Column(name, "number" if is_quantity(values, labels) else "integer")
+
+
+def _counts_rows(values: Array) -> bool:
+    """Whether whole numbers number the rows, in order or shuffled, rather than measure something."""
+    if len(values) < _FEWEST_ROWS_FOR_IDS or not np.isfinite(values).all():
+        return False
+    if np.count_nonzero(np.diff(values) == 1) > 0.9 * len(values):
+        return True
+    # Measurements that lie this close together would often coincide.
+    if len(np.unique(values[:1000])) < len(values[:1000]):
+        return False
+    gaps = np.diff(np.sort(values))
+    return bool(gaps.all() and np.count_nonzero(gaps == 1) > 20)
+
+
+def _warn_of_text(sample: Sample, at: int, form: Array) -> None:
+    stray = np.flatnonzero((form == TEXT) | (form == TRUTH))
+    example = [text for cells in sample.cells(at) for text in cells.texts()][stray[0]]
+    logging.getLogger("ctr").warning(
+        f"Column {sample.header.names[at]!r} holds numbers, and text such as {shown(example)} in "
+        f"{len(stray):,} of the first {len(form):,} rows. The text is read as a category with no number."
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(shown(name) for name in names)
+
+
+def describe(schema: Schema) -> str:
+    """A schema in a few lines, one for each role and kind."""
+    groups = {"label": [schema.label], "weight": [schema.weight] if schema.weight else []}
+    groups |= {kind: list(schema.names(kind)) for kind in get_args(Kind)}
+    groups["order by"] = [schema.time] if schema.time else []
+    lines = []
+    for title, names in groups.items():
+        listed = ", ".join(names[:40]) + (f" and {len(names) - 40:,} more" if len(names) > 40 else "")
+        lines += textwrap.wrap(listed, 100, initial_indent=f"{title:<10}", subsequent_indent=" " * 10)
+    return "\n".join(lines)

@@ -1,0 +1,222 @@
+"""A source of rows: any number of inputs, read in order."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ctr.errors import DataError
+from ctr.progress import Advance
+from ctr.readers.block import Block, Fault, Header, Part, Piece
+from ctr.readers.cells import PADDING, Table
+from ctr.readers.files import STDIN, File, find_files
+from ctr.readers.infer import Sample, infer_schema
+from ctr.readers.layout import Layout, labels_of
+from ctr.readers.split import count_lines
+from ctr.readers.text import TextFile
+from ctr.rows import Array, Rows
+from ctr.schema import ReadOptions, Roles, Schema
+from ctr.threads import ordered_map
+
+Data: TypeAlias = Any
+"""A path, folder, glob, URL or "-", a list of them, a frame, an array, a list of dicts, or a `Source`."""
+
+Chunk = TypeVar("Chunk")
+_SAMPLE_ROWS = 100_000
+_SAMPLE_CELLS = 8_000_000
+_SAMPLE_BYTES = 64 << 20
+_SKIPS_LOGGED = 5
+_log = logging.getLogger("ctr")
+
+
+class Source:
+    """Rows that can be read again and again, unless they come from a pipe."""
+
+    def __init__(self, parts: list[Part], options: ReadOptions) -> None:
+        self.parts, self.options = parts, options
+        self.skipped = 0
+        """The bad rows that the latest pass left out."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names in the first input."""
+        with _blaming(self.parts[0]):
+            return self.parts[0].header().names
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The local files that are read."""
+        files: list[File] = [part.file for part in self.parts if hasattr(part, "file")]
+        return tuple(dict.fromkeys(file.path for file in files if not file.system and file.path != STDIN))
+
+    @property
+    def size(self) -> int | None:
+        """The stored bytes, if all inputs are files."""
+        sizes = [part.size for part in self.parts if part.size is not None]
+        return sum(sizes) if len(sizes) == len(self.parts) else None
+
+    def infer(self, roles: Roles, labels: Any = None) -> Schema:
+        """The schema that the first rows suggest. `labels` are for data that has no label column."""
+        labels = None if labels is None else labels_of(labels)
+        sample = self._sample()
+        with _blaming(self.parts[0]):
+            if labels is not None and len(labels) < sample.rows:
+                raise DataError(f"there are more rows than the {len(labels):,} labels")
+            return infer_schema(sample, roles, labels)
+
+    def rows(
+        self,
+        schema: Schema,
+        *,
+        labelled: bool,
+        keep: Sequence[str] = (),
+        graded: bool = False,
+        threads: int = 1,
+        progress: Advance | None = None,
+    ) -> Iterator[Rows]:
+        """The rows in order, in chunks that are never empty. `graded` labels are any real numbers."""
+
+        def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
+            header = part.header(schema)
+            layout = Layout(schema, header, labelled, keep, graded)
+            layout.settle_date_order(self.options.date_order, lambda: _top(part, header))
+            return header, layout.convert
+
+        return self._read(prepare, Rows.take, threads, progress)
+
+    def _read(
+        self,
+        prepare: Callable[[Part], tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]],
+        take: Callable[[Chunk, Array], Chunk],
+        threads: int,
+        progress: Advance | None,
+    ) -> Iterator[Chunk]:
+        self.skipped = 0
+        for part in self.parts:
+            with _blaming(part):
+                header, convert = prepare(part)
+
+            def work(piece: Piece, convert: Any = convert) -> tuple[Block, Chunk, int, int]:
+                block = piece.parse()
+                chunk, faults = convert(block.table)
+                block.faults += [Fault(int(block.origin[row]), reason) for row, reason in faults]
+                return block, chunk, _extent(block), piece.size
+
+            first = part.first
+            for block, chunk, extent, size in _blamed(part, ordered_map(work, part.pieces(header), threads)):
+                rows = len(block.origin)
+                if block.faults:
+                    self._report(part, first, block)
+                    good = np.flatnonzero(~np.isin(block.origin, [fault.at for fault in block.faults]))
+                    chunk, rows = take(chunk, good), len(good)
+                first += extent
+                if progress:
+                    progress(size)
+                if rows:
+                    yield chunk
+        if self.skipped:
+            _log.warning(f"Skipped {self.skipped:,} bad {'row' if self.skipped == 1 else 'rows'}.")
+
+    def _report(self, part: Part, first: int, block: Block) -> None:
+        reasons = dict(reversed(block.faults))
+        for at in sorted(reasons)[: max(_SKIPS_LOGGED - self.skipped, 0)]:
+            number = first + (at if block.text is None else count_lines(block.text, at))
+            message = f"{part.name}, {part.unit} {number}: {reasons[at]}"
+            if not self.options.skip_bad_rows:
+                raise DataError(f"{message} (--skip-bad-rows leaves such rows out)")
+            _log.warning(f"Skipping {message}")
+        self.skipped += len(reasons)
+
+    def _sample(self) -> Sample:
+        tables: list[tuple[Table, Array]] = []
+        rows = size = 0
+        top = None
+        for part in self.parts:
+            with _blaming(part):
+                header = part.header()
+                top = top or header
+                found = range(len(top.names)) if header.names == top.names else map(header.find, top.names)
+                places = np.array([-1 if at is None else at for at in found], np.int64)
+                if (places < 0).any():
+                    continue  # Whether it lacks anything needed comes out when it is read.
+                first = part.first
+            for piece in _blamed(part, part.pieces(header, peek=True)):
+                block = piece.parse()
+                if block.faults and not self.options.skip_bad_rows:
+                    self._report(part, first, block)
+                tables += [(block.table, places)] if len(block.origin) else []
+                first, rows = first + _extent(block), rows + len(block.origin)
+                size += 0 if block.text is None else len(block.text)
+                if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
+                    rows and size > _SAMPLE_BYTES
+                ):
+                    return Sample(top, tables)
+        if top is None or not rows:
+            raise DataError(f"{self.parts[0].name}: there are no rows")
+        return Sample(top, tables)
+
+
+def _extent(block: Block) -> int:
+    """The lines or rows of the input that a block covers."""
+    return len(block.origin) if block.text is None else count_lines(block.text, len(block.text) - PADDING)
+
+
+def _top(part: Part, header: Header) -> Table | None:
+    return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
+
+
+@contextmanager
+def _blaming(part: Part) -> Iterator[None]:
+    """Put the input's name before the message of any error about it."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{part.name}: {error}") from error.__cause__
+
+
+def _blamed(part: Part, items: Iterator[Chunk]) -> Iterator[Chunk]:
+    with _blaming(part):
+        yield from items
+
+
+def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # noqa: B008 - frozen
+    """Data of any kind as a `Source`. Files are found now and read later."""
+    return data if isinstance(data, Source) else Source(_parts(data, options), options)
+
+
+def _parts(data: Data, options: ReadOptions) -> list[Part]:
+    if isinstance(data, str | os.PathLike):
+        return [_file_part(file, options) for file in find_files(data)]
+    if isinstance(data, list | tuple) and data:
+        return [part for item in data for part in _parts(item, options)]
+    if hasattr(data, "iloc") or isinstance(data, np.ndarray):
+        if data.ndim != 2:
+            raise DataError(f"expected a table with rows and columns, not an array of shape {data.shape}")
+    elif hasattr(data, "__arrow_c_stream__"):
+        import pyarrow as pa
+
+        data = data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+    else:
+        raise DataError(f"expected files, a frame, an array or a list of dicts, not {type(data).__name__}")
+    from ctr.readers.columnar import Frame
+
+    return [Frame(data)]
+
+
+def _file_part(file: File, options: ReadOptions) -> Part:
+    if options.format == "parquet" or (not options.format and _is_parquet(file)):
+        from ctr.readers.columnar import ParquetFile
+
+        return ParquetFile(file)
+    return TextFile(file, options)
+
+
+def _is_parquet(file: File) -> bool:
+    if file.suffix in (".parquet", ".pq") or file.suffix in (".csv", ".tsv") or file.size is None:
+        return file.suffix in (".parquet", ".pq")
+    with suppress(OSError), file.open() as stream:
+        return stream.read(5) == b"PAR1\x15"
+    return False
