@@ -1,0 +1,217 @@
+"""`evaluate`: from labels and scores to the whole summary."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ctr import progress
+from ctr.errors import SettingError
+from ctr.evaluation import grouped, inputs, losses, slices
+from ctr.evaluation.inputs import Coded
+from ctr.evaluation.intervals import Statistic, verdict_of
+from ctr.evaluation.ranking import Ranking
+from ctr.evaluation.reliability import reliability
+from ctr.evaluation.sample import Sample
+from ctr.evaluation.summary import MIN_POSITIVES, Comparison, Evaluation, Member, Shift
+
+Column = ArrayLike | str
+Categories = Column | Coded
+
+
+def evaluate(
+    labels: Column,
+    scores: Column,
+    *,
+    data: Any = None,
+    weight: Column | None = None,
+    against: Column | None = None,
+    groups: Categories | None = None,
+    cluster: Categories | None = None,
+    by: Categories | list[str] | Mapping[str, Categories] | None = None,
+    time: Column | None = None,
+    window: float | str | timedelta | None = None,
+    k: int | None = None,
+    name: str | None = None,
+    against_name: str | None = None,
+    members: Mapping[str, tuple[Column, float]] | None = None,
+    importance: Mapping[str, float] | None = None,
+    shift: Iterable[Shift] = (),
+) -> Evaluation:
+    """Measure click probabilities against what happened, with 95% intervals.
+
+    Each column is an array, a series, or the name of a column of `data`.
+
+    Args:
+        labels: 0/1, -1/1, true/false or yes/no.
+        scores: Probabilities of the positive class.
+        data: A pandas or polars frame, an Arrow table, or a dict of arrays.
+        weight: Sampling or importance weights. Only their ratios matter.
+        against: Another model's probabilities, for a paired comparison.
+        groups: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
+        cluster: Rows that share this value may depend on each other. Defaults to `groups`.
+        by: Columns to slice by: one, a list of names, or a mapping from titles to columns.
+        time: Each row's time, for metrics in windows.
+        window: Seconds, a timedelta, or text such as "6h". By default, a round length that suits the rows.
+        name, against_name: What to call the two models. By default, their columns' names.
+        members: For a stack, each member's probabilities and its weight in the stack.
+        importance, shift: Each column's share of importance, and its shift since training, to be reported.
+
+    >>> rng = np.random.default_rng(0)
+    >>> truth = rng.beta(1, 9, 5000)
+    >>> result = evaluate(rng.random(5000) < truth, truth, against=np.full(5000, 0.1))
+    >>> result.comparison.verdict
+    'better'
+    >>> result.metrics["auc"].low < result.auc < result.metrics["auc"].high
+    True
+    """
+    if window is not None and time is None:
+        raise SettingError("window needs a time column")
+    if k is not None and groups is None:
+        raise SettingError("k is the depth of NDCG, which needs groups")
+    table = _Table.read(data, labels, weight)
+    score, rival = (
+        table.scores(scores, "scores"),
+        None if against is None else table.scores(against, "against"),
+    )
+    group = table.identities(groups, "groups")
+    sample = table.sample(group if cluster is None else table.identities(cluster, "cluster"))
+    splits = {title: slices.by_value(values) for title, values in table.slicings(by)}
+    windows = [] if time is None else [slices.by_time(table.seconds(time), window, sample.positives)]
+    k = grouped.DEFAULT_K if k is None and group is not None else k
+
+    with progress.step("Evaluating"):
+        name = name or inputs.column(data, scores, "model")[1]
+        result, ours = _measure(name, sample, score, group, k)
+        comparison = None
+        if rival is not None:
+            against_name = against_name or inputs.column(data, against, "baseline")[1]
+            against_name += " (baseline)" if against_name == name else ""
+            comparison = _compare(table, ours, *_measure(against_name, sample, rival, group, k))
+        loss = ours["log_loss"]
+        del ours  # frees the ranks, before slices sort again
+        sliced = slices.evaluate_slices(sample, score, rival, [*splits.values(), *windows])
+        return replace(
+            table.counted(result),
+            comparison=comparison,
+            slices=dict(zip(splits, sliced, strict=False)),
+            windows=sliced[-1] if windows else (),
+            members=tuple(
+                _member(title, table.scores(values, title), share, loss)
+                for title, (values, share) in (members or {}).items()
+            ),
+            importance=dict(sorted((importance or {}).items(), key=lambda pair: -pair[1])),
+            shift=tuple(sorted(shift, key=lambda column: -column.change)),
+        )
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Reads and checks the caller's columns, leaving out rows of weight 0."""
+
+    data: Any
+    label: np.ndarray
+    weight: np.ndarray | None
+    kept: np.ndarray | slice
+
+    @staticmethod
+    def read(data: Any, labels: Column, weight: Column | None) -> "_Table":
+        label = inputs.labels(*inputs.column(data, labels, "labels"))
+        values, name = inputs.column(data, weight, "weight")
+        weights = inputs.weights(values, len(label), name)
+        return _Table(data, label, weights, slice(None) if weights is None or weights.all() else weights > 0)
+
+    def sample(self, cluster: np.ndarray | None) -> Sample:
+        return Sample(self.label[self.kept], None if self.weight is None else self.weight[self.kept], cluster)
+
+    def scores(self, given: Column, role: str) -> np.ndarray:
+        return inputs.probabilities(*inputs.column(self.data, given, role), len(self.label))[self.kept]
+
+    def seconds(self, given: Column) -> np.ndarray:
+        return inputs.seconds(*inputs.column(self.data, given, "time"), len(self.label))[self.kept]
+
+    def identities(self, given: Categories | None, role: str) -> np.ndarray | None:
+        if given is None:
+            return None
+        codes = inputs.identities(*inputs.column(self.data, given, role), len(self.label))
+        return inputs.without_gaps(codes[self.kept])
+
+    def slicings(self, by: Any) -> Iterator[tuple[str, Coded]]:
+        if isinstance(by, list | tuple) and (self.data is not None or not by):
+            by = {name: name for name in by}
+        elif hasattr(by, "columns"):
+            by = {str(name): by[name] for name in getattr(by, "column_names", by.columns)}
+        elif not isinstance(by, Mapping):
+            by = {} if by is None else {inputs.column(self.data, by, "by")[1]: by}
+        for title, given in by.items():
+            found = inputs.coded(inputs.column(self.data, given, "by")[0], title, len(self.label))
+            yield title, replace(found, codes=found.codes[self.kept])
+
+    def counted(self, result: Evaluation) -> Evaluation:
+        """With the counts of the rows as they were given."""
+        if isinstance(self.kept, slice):
+            return result
+        note = f"Rows of weight 0 are left out of every metric and slice: {len(self.label) - result.rows:,}."
+        return replace(
+            result, rows=len(self.label), positives=int(self.label.sum()), notes=(*result.notes, note)
+        )
+
+
+def _measure(
+    name: str, sample: Sample, score: np.ndarray, group: np.ndarray | None, k: int | None
+) -> tuple[Evaluation, dict[str, Statistic]]:
+    bins, error = reliability(sample, score)
+    within = {} if group is None or k is None else grouped.statistics(sample, score, group, k)
+    loss, ranking = losses.log_loss(sample, score), Ranking(sample, score)
+    statistics = {
+        "log_loss": loss,
+        "normalized_entropy": losses.normalized_entropy(loss),
+        "auc": ranking.auc(),
+        "calibration": losses.calibration(sample, score),
+        "pr_auc": ranking.pr_auc(),
+        "brier": losses.brier(sample, score),
+        "lift": ranking.lift(),
+    } | within
+    result = Evaluation(
+        {metric: statistic.estimate() for metric, statistic in statistics.items()}
+        | {"calibration_error": error},
+        name,
+        len(sample),
+        sample.positives,
+        sample.click_rate,
+        sample.too_few,
+        clusters=None if sample.cluster is None else sample.units,
+        groups=None if group is None else int(group.max()) + 1,
+        k=k,
+        notes=tuple(_notes(sample, score)),
+        bins=bins,
+        curve=ranking.curve(),
+    )
+    return result, statistics
+
+
+def _compare(
+    table: _Table, ours: dict[str, Statistic], other: Evaluation, theirs: dict[str, Statistic]
+) -> Comparison:
+    differences = {metric: statistic.minus(theirs[metric]) for metric, statistic in ours.items()}
+    loss = differences["log_loss"]
+    return Comparison(verdict_of(loss, loss.p_value), differences, table.counted(other))
+
+
+def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic) -> Member:
+    loss = losses.log_loss(stack_loss.sample, score)
+    return Member(slices.main_metrics(loss, score), name, float(stack_weight), loss.minus(stack_loss))
+
+
+def _notes(sample: Sample, score: np.ndarray) -> Iterator[str]:
+    if sample.positives in (0, len(sample)):
+        kind = "positive" if sample.positives else "negative"
+        yield f"Every row is {kind}, so the metrics that need both classes are undefined."
+    elif sample.too_few:
+        units = "rows" if sample.cluster is None else "clusters"
+        yield f"Intervals need at least {MIN_POSITIVES} {units} with positives, and as many with negatives."
+    if certain := np.count_nonzero(np.where(sample.label, score == 0, score == 1)):
+        yield f"Scores of exactly 0 or 1 that proved wrong: {certain:,}. Each counts as a log loss of 36."

@@ -1,0 +1,178 @@
+"""What an evaluation found, as plain frozen records. An undefined number is NaN here and null in JSON."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+CONFIDENCE = 0.95
+MIN_POSITIVES = 10
+"""With fewer positives, negatives or clusters than this, no interval is given and nothing is claimed."""
+LIFT_DEPTH = 0.1
+"""Lift is the click rate in this share of rows with the highest scores, over the overall click rate."""
+
+Verdict = Literal["better", "worse", "tie", "too few"]
+Bias = Literal["over", "under", "none", "too few"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number and its 95% interval."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def has_interval(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    """This model's metric minus another's, paired on the same rows."""
+
+    p_value: float = math.nan
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Holds metrics by name. `result.auc` is short for `result.metrics["auc"].value`."""
+
+    metrics: dict[str, Estimate]
+
+    def __getattr__(self, name: str) -> float:
+        if name not in vars(self).get("metrics", ()):
+            raise AttributeError(f"{type(self).__name__} has no {name!r}")
+        return self.metrics[name].value
+
+
+@dataclass(frozen=True)
+class Bin:
+    """Rows with neighbouring scores: one point of the reliability curve."""
+
+    lowest: float
+    highest: float
+    rows: int
+    positives: int
+    predicted: float
+    observed: Estimate
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Taking rows from the highest score down: the shares of all rows, positives and negatives taken."""
+
+    rows: tuple[float, ...]
+    positives: tuple[float, ...]
+    negatives: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Slice(Scored):
+    """The rows that share a value or a time window.
+
+    Each interval stands alone. `bias` and `verdict` are corrected for the number of slices tested.
+    """
+
+    value: str
+    rows: int
+    positives: int
+    click_rate: float
+    too_few: bool
+    bias: Bias = "too few"
+    """Whether the model predicts more clicks than happened (`over`) or fewer (`under`)."""
+    against: Scored | None = None
+    log_loss_difference: Difference | None = None
+    verdict: Verdict | None = None
+    start: float | None = None
+    """Where a time window starts, in epoch seconds."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """This model beside another. The verdict rests on log loss alone, so that it is one test."""
+
+    verdict: Verdict
+    differences: dict[str, Difference]
+    against: "Evaluation"
+
+
+@dataclass(frozen=True)
+class Member(Scored):
+    """One member of a stack. The difference is its log loss minus the stack's."""
+
+    name: str
+    stack_weight: float
+    log_loss_difference: Difference
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A column's shares of unseen and missing values, in these rows and in training. NaN where unknown."""
+
+    column: str
+    unseen: float = math.nan
+    missing: float = math.nan
+    training_unseen: float = math.nan
+    training_missing: float = math.nan
+
+    @property
+    def change(self) -> float:
+        """The larger of the rise in unseen values and the move, either way, in missing ones."""
+        unseen, missing = np.nan_to_num(
+            [self.unseen - np.nan_to_num(self.training_unseen), self.missing - self.training_missing]
+        )
+        return float(max(unseen, abs(missing)))
+
+
+@dataclass(frozen=True)
+class Evaluation(Scored):
+    """The result of `evaluate`."""
+
+    name: str
+    rows: int
+    positives: int
+    click_rate: float
+    too_few: bool
+    clusters: int | None = None
+    groups: int | None = None
+    k: int | None = None
+    """The depth of NDCG."""
+    notes: tuple[str, ...] = ()
+    comparison: Comparison | None = None
+    bins: tuple[Bin, ...] = field(default=(), repr=False)
+    slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)
+    windows: tuple[Slice, ...] = field(default=(), repr=False)
+    members: tuple[Member, ...] = field(default=(), repr=False)
+    importance: dict[str, float] = field(default_factory=dict, repr=False)
+    shift: tuple[Shift, ...] = field(default=(), repr=False)
+    curve: Curve | None = field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that strict JSON can hold. Each metric is a number, with its interval in `intervals`."""
+        return _plain(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+
+def _plain(item: Any) -> Any:
+    if is_dataclass(item):
+        parts = {part.name: getattr(item, part.name) for part in fields(item) if part.name != "curve"}
+        metrics = parts.pop("metrics", None)
+        if metrics is not None:
+            counts = {name: parts[name] for name in ("name", "value", "rows", "positives") if name in parts}
+            values = {name: metric.value for name, metric in metrics.items()}
+            ends = {name: (m.low, m.high) if m.has_interval else None for name, m in metrics.items()}
+            parts = counts | values | {"intervals": ends} | parts
+        return _plain(parts)
+    if isinstance(item, dict):
+        return {name: _plain(value) for name, value in item.items()}
+    if isinstance(item, tuple):
+        return [_plain(value) for value in item]
+    if isinstance(item, np.generic):
+        item = item.item()
+    return None if isinstance(item, float) and not math.isfinite(item) else item

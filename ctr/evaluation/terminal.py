@@ -1,0 +1,59 @@
+"""An evaluation as text for a terminal."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ctr.evaluation import wording
+from ctr.evaluation.summary import Evaluation
+
+_STYLES = {"good": "green", "bad": "red", "plain": "", "muted": "dim"}
+# Short enough for a table of slices to fit 80 columns.
+_SHORT = {"Normalized entropy": "NE", "Calibration": "Calib.", "Log loss difference": "Loss diff."}
+
+
+def render_terminal(result: Evaluation) -> RenderableType:
+    """For `rich.console.Console.print`. The bins and curves are left to the JSON form and the report."""
+    verdict = wording.headline(result)
+    parts: list[RenderableType] = [
+        _text(verdict.title, f"bold {_STYLES[verdict.tone]}"),
+        _text(verdict.reason),
+        *(_text(finding.text, _STYLES[finding.tone]) for finding in wording.findings(result)),
+        "",
+        _text(wording.extent(result), "dim"),
+        _table(_with_last_interval(wording.metric_table(result))),
+    ]
+    tables = [wording.slice_table(column, slices, 20) for column, slices in result.slices.items()]
+    if result.windows:
+        tables.append(wording.slice_table("From (UTC)", result.windows, 40))
+    if result.members:
+        tables.append(wording.member_table(result))
+    if result.shift:
+        tables.append(wording.shift_table(result, 8))
+    for table in tables:
+        parts += ["", _table(table)]
+        if table.footnote:
+            parts.append(_text(table.footnote, "dim"))
+    return Group(*parts)
+
+
+def _with_last_interval(table: wording.Table) -> wording.Table:
+    """A line has room for one interval: that of the metric or, in a comparison, of the difference."""
+    rows = [[*row, wording.Cell(row[-1].interval, tone="muted")] for row in table.rows]
+    return wording.Table([*table.header, "95% interval"], rows, ends_in_words=True)
+
+
+def _table(source: wording.Table) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for at, title in enumerate(source.header):
+        words = at == 0 or (source.ends_in_words and at == len(source.header) - 1)
+        heading = _text(_SHORT.get(title, title) if at else title)
+        table.add_column(heading, justify="left" if words else "right", overflow="fold")
+    for row in source.rows:
+        table.add_row(*(Text(wording.printable(cell.text, 40), _STYLES[cell.tone]) for cell in row))
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(wording.printable(text, 500), style)
