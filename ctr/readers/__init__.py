@@ -1,7 +1,10 @@
 """Files, frames and records as `Rows`."""
 
+from ctr.readers.exact import Values
 from ctr.readers.infer import describe
 from ctr.readers.layout import labels_of
+from ctr.readers.lines import LineParser
+from ctr.readers.records import from_records
 from ctr.readers.source import Data, Source, open_source
 
-__all__ = ["Data", "Source", "describe", "labels_of", "open_source"]
+__all__ = ["Data", "LineParser", "Source", "Values", "describe", "from_records", "labels_of", "open_source"]

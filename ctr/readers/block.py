@@ -1,6 +1,7 @@
 """What every kind of input provides: a header, and blocks of rows that can be parsed on any thread."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Header:
         if len(self.names) > limits.COLUMNS:
             raise DataError(f"there are {len(self.names):,} columns, and the limit is {limits.COLUMNS:,}")
 
-    def find(self, name: str, taken: Sequence[str] = ()) -> int | None:
+    def find(self, name: str, taken: Container[str] = ()) -> int | None:
         """A column's position: by its name, or else in another letter case unless that is `taken`."""
         name = name.strip()
         if not self._places:
@@ -47,7 +48,7 @@ class Header:
             raise DataError(f"columns {found[0] + 1} and {found[1] + 1} are both named {name!r}: rename one")
         return found[0] if found else None
 
-    def position(self, name: str, taken: Sequence[str] = (), role: str = "column") -> int:
+    def position(self, name: str, taken: Container[str] = (), role: str = "column") -> int:
         if (position := self.find(name, taken)) is not None:
             return position
         if self.positional:
@@ -55,6 +56,8 @@ class Header:
                 f"there is no {role} {name!r}: the table has no header, so its columns are "
                 f"{self.names[0]} to {self.names[-1]}. Name them with --names"
             )
+        if not self.names:
+            raise DataError(f"there is no {role} {name!r}")
         others = [own for own in self.names if own not in taken] or self.names
         raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}")
 
@@ -69,8 +72,8 @@ class Block:
     origin: Array
     faults: list[Fault] = field(default_factory=list)
     text: Array | None = None
-    seen: frozenset[str] = frozenset()
-    """Which columns of an open header some row had."""
+    unknown: dict[str, None] = field(default_factory=dict)
+    """The columns that some row had and an open header lacks, in order."""
 
 
 class Piece(NamedTuple):
@@ -87,7 +90,6 @@ class Part:
     unit = "row"
     first = 1
     """The number of its first line or row."""
-    whole = True
 
     def header(self, schema: Schema | None = None) -> Header:
         raise NotImplementedError
@@ -99,6 +101,26 @@ class Part:
     def cut(self, count: int) -> list["Part"]:
         """At most `count` consecutive stretches."""
         return [self]
+
+
+def block_rows(width: int) -> int:
+    """How many rows of an in-memory or columnar table go into a block."""
+    return min(max(2_000_000 // max(width, 1), 16), 32_768)
+
+
+def runs(rows: int, count: int) -> list[slice]:
+    """At most `count` consecutive runs of nearly equal length, and at least one."""
+    count = max(min(count, rows), 1)
+    return [slice(rows * run // count, rows * (run + 1) // count) for run in range(count)]
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put an input's name before the message of any error about it."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{name}: {error}") from error.__cause__
 
 
 def column_names(names: Sequence[object]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ctr.errors import DataError
-from ctr.readers.block import Block, Header, Part, Piece, column_names
+from ctr.readers.block import Block, Header, Part, Piece, block_rows, column_names, runs
 from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, padded
 from ctr.readers.files import File
 from ctr.readers.lists import ITEM, LIST
@@ -104,10 +104,6 @@ def _to_arrow(values: Any) -> Any:
         return pa.array([spell(value).encode(errors="replace") for value in values], _TEXT)
 
 
-def _block_rows(width: int) -> int:
-    return min(max(4_000_000 // max(width, 1), 64), 32_768)
-
-
 def _block(rows: int, fetch: Callable[[int], Any]) -> Block:
     return Block(Columns(rows, fetch), np.arange(rows))
 
@@ -128,15 +124,16 @@ class Frame(Part):
         )
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        step = _block_rows(len(header.names))
+        step = block_rows(len(header.names))
         for start in range(0, len(self.data), step):
             rows = self._slice(start, start + step)
             yield Piece(partial(_block, len(rows), partial(_column_of, rows)), 0)
 
     def cut(self, count: int) -> list[Part]:
-        step = max(-(-len(self.data) // count), 1)
-        starts = range(0, len(self.data), step)
-        return [Frame(self._slice(start, start + step), self.first + start) for start in starts] or [self]
+        return [
+            Frame(self._slice(run.start, run.stop), self.first + run.start)
+            for run in runs(len(self.data), count)
+        ]
 
     def _slice(self, start: int, stop: int) -> Any:
         return (self.data.iloc if _is_pandas(self.data) else self.data)[start:stop]
@@ -175,7 +172,7 @@ class ParquetFile(Part):
             done, size = 0, self.size or 0
             # One group at a time, since Arrow reads ahead through all that it is given.
             for group in groups:
-                for batch in parquet.iter_batches(_block_rows(len(header.names)), [group], use_threads=False):
+                for batch in parquet.iter_batches(block_rows(len(header.names)), [group], use_threads=False):
                     share = size * (done + len(batch)) // total - size * done // total
                     done += len(batch)
                     yield Piece(partial(_block, len(batch), batch.column), share)
@@ -185,16 +182,12 @@ class ParquetFile(Part):
             rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         if self.groups is not None or not sum(rows):
             return [self]
-        runs = [range(run[0], run[-1] + 1) for run in np.array_split(range(len(rows)), min(count, len(rows)))]
-        share = (self.size or 0) / sum(rows)
+        share, groups = (self.size or 0) / sum(rows), range(len(rows))
         return [
             replace(
-                self,
-                groups=run,
-                first=1 + sum(rows[: run.start]),
-                size=round(share * sum(rows[run.start : run.stop])),
+                self, groups=groups[run], first=1 + sum(rows[: run.start]), size=round(share * sum(rows[run]))
             )
-            for run in runs
+            for run in runs(len(rows), count)
         ]
 
     @contextmanager

@@ -47,6 +47,9 @@ class Delimited:
             raise DataError("it is empty")
         known = {name.casefold() for name in (*options.names, *(schema.all_names if schema else ()))}
         top = _header_row(records, known)
+        expected = options.names or (schema and POSITIONAL.format(1).casefold() in known)
+        if top is not None and expected and not _is_header(records[top:], known, doubt=False):
+            top = None
         if top is None:
             width, skip = _usual_width(records)[0], 0
             names = tuple(POSITIONAL.format(number + 1) for number in range(width))
@@ -140,7 +143,8 @@ def _header_row(records: list[Record], known: set[str]) -> int | None:
     return 0 if _is_header(records, known) else None
 
 
-def _is_header(records: list[Record], known: set[str]) -> bool:
+def _is_header(records: list[Record], known: set[str], doubt: bool = True) -> bool:
+    """Whether the first record is a header; `doubt` is the answer if nothing speaks either way."""
     top = [cell.strip() for cell in records[0][1]]
     if 2 * sum(cell.casefold() in known for cell in top) > len(top):
         return True
@@ -159,7 +163,11 @@ def _is_header(records: list[Record], known: set[str]) -> bool:
     if named.any() and len(rows) > 10 and len(set(top)) == len(top) and 2 * len(counted) > len(top):
         return True
     # A header that is repeated further down is still a header.
-    return not like_data.any() or named.sum() > like_data.sum() or (not counted and rows.count(rows[0]) > 1)
+    return (
+        (doubt and not like_data.any())
+        or named.sum() > like_data.sum()
+        or (not counted and rows.count(rows[0]) > 1)
+    )
 
 
 def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> tuple[str, ...]:

@@ -1,19 +1,23 @@
 """Telling the text formats apart."""
 
 import codecs
+import re
 from dataclasses import replace
 
 import numpy as np
 
-from ctr.errors import DataError
+from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Block, Fault, Header
 from ctr.readers.cells import PADDING
 from ctr.readers.delimited import Delimited
+from ctr.readers.jsonlines import JsonLines
+from ctr.readers.sparse import SparseText, sparse_format
 from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
-Format = Delimited
+Format = Delimited | JsonLines | SparseText
+_TOP_LINES = 200
 NOT_UTF8 = "the text is not UTF-8: give its encoding with --encoding, such as cp1252 or utf-16"
 _NOT_TEXT = {
     b"PK\x03\x04": "it is an Excel workbook or a zip archive: save the sheet as CSV, or unpack the archive",
@@ -34,10 +38,40 @@ def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None)
     if b"\0" in head[:100]:
         raise DataError(NOT_UTF8)
     body = head.removeprefix(codecs.BOM_UTF8)
-    found = Delimited.sniff(body, options, schema)
-    if "\ufffd" in "".join(found.names) and "\ufffd".encode() not in body:
-        raise DataError(NOT_UTF8)
+    lines = [line for line in body.split(b"\n", _TOP_LINES)[:_TOP_LINES] if line.strip()]
+    name = options.format or _format_name(lines, suffix, options)
+    found: Format
+    if name == "jsonl":
+        if body.lstrip().startswith(b"["):
+            raise DataError("it is a JSON array: save it as JSON Lines, one object a line")
+        found = JsonLines.sniff([*lines, body] if lines and lines[0].strip() == b"{" else lines)
+    elif name == "csv":
+        found = Delimited.sniff(body, options, schema)
+        if "\ufffd" in "".join(found.names) and "\ufffd".encode() not in body:
+            raise DataError(NOT_UTF8)
+    elif name == "parquet":
+        raise DataError("Parquet cannot be read as a stream")
+    else:
+        found = SparseText(name, queries=any(b"qid:" in line for line in lines))
     return replace(found, skip=found.skip + len(head) - len(body))
+
+
+def _format_name(lines: list[bytes], suffix: str, options: ReadOptions) -> str:
+    objects = sum(bool(re.match(rb'\s*(\[\s*)?\{\s*("|$)', line)) for line in lines)
+    if suffix in (".json", ".jsonl", ".ndjson") or 2 * objects > len(lines) or lines[:1] == [b"{"]:
+        return "jsonl"
+    if suffix in (".csv", ".tsv") or options.separator or options.names:
+        return "csv"
+    return sparse_format(lines, suffix) or "csv"
+
+
+def encoding_of(options: ReadOptions) -> str:
+    """The codec's own name."""
+    try:
+        "".encode(options.encoding or "utf-8")  # Also refuses codecs that are not for text.
+    except LookupError:
+        raise SettingError(f"--encoding {options.encoding!r} is not a known encoding") from None
+    return codecs.lookup(options.encoding or "utf-8").name.removesuffix("-sig")
 
 
 def parse_text(spelling: Format, text: Array, header: Header) -> Block:

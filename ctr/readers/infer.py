@@ -9,10 +9,12 @@ from typing import get_args
 import numpy as np
 
 from ctr.errors import DataError, SettingError
+from ctr.readers import limits
 from ctr.readers.block import Header, shown
 from ctr.readers.cells import AMBIGUOUS, CODE, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells, Table
 from ctr.readers.lists import ITEM, LIST, MAPPING
 from ctr.readers.quantity import is_quantity
+from ctr.readers.sparse import SparseTable
 from ctr.readers.times import find_clock, read_times
 from ctr.rows import MISSING_KEY, Array
 from ctr.schema import Column, Kind, Roles, Schema
@@ -75,6 +77,8 @@ class Sample:
 def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     """`labels`, if given, stand in for a label column."""
     header = sample.header
+    if header.sparse:
+        return _sparse_schema(sample, roles)
     label, weight, time = (
         None if name is None else header.names[header.position(name, role=f"{role} column")]
         for role, name in (
@@ -109,6 +113,32 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
         column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
     )
     return Schema(tuple(columns), label, weight, time or next(timed, None))
+
+
+def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
+    if (
+        roles.time
+        or roles.categorical
+        or roles.numeric
+        or roles.lists
+        or roles.weight not in (None, "weight")
+    ):
+        raise SettingError(
+            "--time, --weight, --categorical, --numeric and --list do not apply to sparse formats"
+        )
+    tables = [table for table, _ in sample.tables if isinstance(table, SparseTable)]
+    names = list(dict.fromkeys(name for table in tables for name in table.namespaces()))
+    if len(names) > limits.FIELDS:
+        raise DataError(f"there are {len(names):,} fields or namespaces, and the limit is {limits.FIELDS:,}")
+    if all(name.isdecimal() for name in names):
+        names.sort(key=lambda name: (len(name), name))
+    spaces = Header(tuple(names))
+    ignored = {names[spaces.position(name, role="namespace or field")] for name in roles.ignore}
+    if len(ignored) == len(names):
+        raise DataError("there are no features to learn from")
+    weighted = "weight" in sample.header.names and sample.keys(sample.header.position("weight")).any()
+    columns = tuple(Column(name, "ignore" if name in ignored else "sparse") for name in names)
+    return Schema(columns, roles.label or "label", "weight" if weighted else None)
 
 
 def _orders_rows(sample: Sample, at: int, column: Column) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.block import Fault, Header, shown
-from ctr.readers.cells import AMBIGUOUS, GROUPED, TEXT, TRUTH, Cells, Numbers, Table
+from ctr.readers.cells import AMBIGUOUS, EMPTY, GROUPED, TEXT, TRUTH, Cells, Numbers, Table
 from ctr.readers.lists import ITEM, LIST, MAPPING, split_items
 from ctr.readers.times import read_times
 from ctr.readers.values import spell
@@ -35,15 +35,20 @@ class Reading:
                 self.faults.append(Fault(row, prefix + reason.format(shown(_as_written(text)))))
 
     def label(self, position: int, graded: bool) -> Array:
-        values = self.table.numbers(np.array([position])).double[:, 0]
+        read = self.table.numbers(np.array([position]))
+        values = read.double[:, 0]
         if graded:
-            self.refuse(~np.isfinite(values), position, "the label {} is not a number")
-            return values
+            self.refuse(~np.isfinite(read.single[:, 0]), position, "the label {} is not a number")
+            return read.single[:, 0]
         self.refuse(_not_labels(values), position, f"the label {{}} is not one of {_LABELS}")
-        return values > 0
+        return (values > 0).astype(NUMBER)
 
     def weight(self, position: int) -> Array:
-        values = self.table.numbers(np.array([position])).single[:, 0]
+        read = self.table.numbers(np.array([position]))
+        values = read.single[:, 0]
+        self.check_numbers(read, 0, position, None)
+        if self.header.sparse:
+            values[read.form[:, 0] == EMPTY] = 1
         self.refuse(
             ~(np.isfinite(values) & (values >= 0)), position, "the weight {} is not a number from 0 up"
         )
@@ -97,6 +102,7 @@ class Reading:
         if mapping.any():
             second = np.flatnonzero(mapping[row] & ((np.arange(len(row)) - offsets[row]) % 2 == 1))
             value[second - 1], key[second] = items.take(second).numbers().single[:, 0], MISSING_KEY
+            key[second - 1] = np.maximum(key[second - 1], 1)  # A feature may be named "null".
         kept = (key != MISSING_KEY) & (value != 0) & ~np.isnan(value)
         return row[kept], key[kept], value[kept]
 
@@ -125,12 +131,11 @@ class Layout:
         ragged = [column for column in schema.columns if column.kind in ("list", "sparse")]
         self.lists = [] if header.sparse else [(place(column.name), column) for column in ragged]
         self.label = self.weight = None
-        if labelled:
-            self.label = 0 if header.sparse else place(schema.label, "label column")
-            if header.sparse:
-                self.weight = header.find("weight") if schema.weight else None
-            elif schema.weight:
-                self.weight = place(schema.weight, "weight column")
+        if labelled and header.sparse:
+            self.label, self.weight = header.position("label"), header.position("weight")
+        elif labelled:
+            self.label = place(schema.label, "label column")
+            self.weight = place(schema.weight, "weight column") if schema.weight else None
         self.keep = {name: header.position(name) for name in keep}
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
@@ -143,8 +148,10 @@ class Layout:
     def convert(self, table: Any) -> tuple[Rows, list[Fault]]:
         """All the rows of a table, and the faults of those that must not be used."""
         reading = Reading(table, self.header)
-        label = None if self.label is None else reading.label(self.label, self.graded).astype(NUMBER)
+        label = None if self.label is None else reading.label(self.label, self.graded)
         weight = None if self.weight is None else reading.weight(self.weight)
+        if weight is not None and not self.schema.weight and (weight == 1).all():
+            weight = None
         keys, read = table.keys(self.keys), table.numbers(self.numbers)
         if read.irregular:
             self._mend(reading, read, keys)

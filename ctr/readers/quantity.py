@@ -29,7 +29,7 @@ def _spikes(distinct: Array, counts: Array) -> float:
     before, after = np.append(0, counts[:-1] * adjacent), np.append(counts[1:] * adjacent, 0)
     # The lowest and highest values have one side only, and counts often fall steeply from zero.
     before[0], after[-1] = counts[0], counts[-1]
-    spike = (counts > 3 * np.maximum(before, after) + 5) | (counts > 12 * np.minimum(before, after) + 5)
+    spike = (counts > 3 * np.maximum(before, after) + 10) | (counts > 12 * np.minimum(before, after) + 10)
     weight = np.sqrt(counts)
     return float(weight[spike].sum() / weight.sum())
 
@@ -49,5 +49,5 @@ def _rate_is_smooth(counts: Array, clicks: Array) -> bool:
     pair_counts = 1 / (1 / bin_counts[1:] + 1 / bin_counts[:-1])
     steps = (pair_counts * np.diff(rates) ** 2).sum() / variance - (len(rates) - 1)
     noise = _SIGNIFICANT * np.sqrt(2 * len(rates))
-    trend = between > noise and steps < 0.6 * between
+    trend = between > noise and steps < (0.5 + 1.2 / len(rates)) * between
     return bool(trend and within < _SIGNIFICANT * np.sqrt(2 * freedom + 1) + 0.1 * between)

@@ -2,19 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ctr.errors import DataError
 from ctr.progress import Advance
-from ctr.readers.block import Block, Fault, Header, Part, Piece
+from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
 from ctr.readers.cells import PADDING, Table
+from ctr.readers.exact import Selection, Values
 from ctr.readers.files import STDIN, File, find_files
 from ctr.readers.infer import Sample, infer_schema
 from ctr.readers.layout import Layout, labels_of
+from ctr.readers.records import Records
+from ctr.readers.sidefiles import TextWithSideFiles, has_side_files
+from ctr.readers.sparse import Matrix
 from ctr.readers.split import count_lines
 from ctr.readers.text import TextFile
 from ctr.rows import Array, Rows
@@ -43,8 +48,8 @@ class Source:
     @property
     def columns(self) -> tuple[str, ...]:
         """The names in the first input."""
-        with _blaming(self.parts[0]):
-            return self.parts[0].header().names
+        with blaming(self.parts[0].name):
+            return _widened(self.parts[0], self.parts[0].header(), None).names
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -62,7 +67,7 @@ class Source:
         """The schema that the first rows suggest. `labels` are for data that has no label column."""
         labels = None if labels is None else labels_of(labels)
         sample = self._sample()
-        with _blaming(self.parts[0]):
+        with blaming(self.parts[0].name):
             if labels is not None and len(labels) < sample.rows:
                 raise DataError(f"there are more rows than the {len(labels):,} labels")
             return infer_schema(sample, roles, labels)
@@ -79,13 +84,52 @@ class Source:
     ) -> Iterator[Rows]:
         """The rows in order, in chunks that are never empty. `graded` labels are any real numbers."""
 
+        needed = [column.name for column in schema.columns if column.kind != "ignore"]
+        needed += [*keep, *(schema.all_names[len(schema.columns) :] if labelled else ())]
+
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
-            header = part.header(schema)
+            header = _widened(part, part.header(schema), needed)
             layout = Layout(schema, header, labelled, keep, graded)
             layout.settle_date_order(self.options.date_order, lambda: _top(part, header))
             return header, layout.convert
 
         return self._read(prepare, Rows.take, threads, progress)
+
+    def table(
+        self,
+        *,
+        numbers: Sequence[str] = (),
+        times: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        label: str | None = None,
+        weight: str | None = None,
+        graded: bool = False,
+        threads: int = 1,
+        progress: Advance | None = None,
+    ) -> Iterator[Values]:
+        """Named columns in chunks, with no schema. An empty cell among `numbers` makes a bad row."""
+        selection = Selection(numbers, times, keep, label, weight, graded)
+
+        def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Values, list[Fault]]]]:
+            header = _widened(part, part.header(), selection.names)
+            return header, selection.reader(header, self.options.date_order, lambda: _top(part, header))
+
+        return self._read(prepare, Values.take, threads, progress)
+
+    def shards(self, count: int) -> list["Source"]:
+        """At most `count` picklable sources of similar size, which hold these rows in order."""
+        sizes = [max(part.size or 1, 1) for part in self.parts]
+        total, parts = sum(sizes), []
+        for part, size in zip(self.parts, sizes, strict=True):
+            with blaming(part.name):
+                stretches = part.cut(-(-count * size // total))
+            parts += [(stretch, size / len(stretches)) for stretch in stretches]
+        shards: dict[int, list[Part]] = {}
+        done = 0.0
+        for part, share in parts:
+            shards.setdefault(int((done + share / 2) / total * count), []).append(part)
+            done += share
+        return [Source(shard, self.options) for shard in shards.values()]
 
     def _read(
         self,
@@ -96,7 +140,7 @@ class Source:
     ) -> Iterator[Chunk]:
         self.skipped = 0
         for part in self.parts:
-            with _blaming(part):
+            with blaming(part.name):
                 header, convert = prepare(part)
 
             def work(piece: Piece, convert: Any = convert) -> tuple[Block, Chunk, int, int]:
@@ -135,8 +179,8 @@ class Source:
         rows = size = 0
         top = None
         for part in self.parts:
-            with _blaming(part):
-                header = part.header()
+            with blaming(part.name):
+                header = _widened(part, part.header(), None)
                 top = top or header
                 found = range(len(top.names)) if header.names == top.names else map(header.find, top.names)
                 places = np.array([-1 if at is None else at for at in found], np.int64)
@@ -149,7 +193,7 @@ class Source:
                     self._report(part, first, block)
                 tables += [(block.table, places)] if len(block.origin) else []
                 first, rows = first + _extent(block), rows + len(block.origin)
-                size += 0 if block.text is None else len(block.text)
+                size += _bytes(block)
                 if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
                     rows and size > _SAMPLE_BYTES
                 ):
@@ -168,17 +212,33 @@ def _top(part: Part, header: Header) -> Table | None:
     return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
 
 
-@contextmanager
-def _blaming(part: Part) -> Iterator[None]:
-    """Put the input's name before the message of any error about it."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{part.name}: {error}") from error.__cause__
+def _widened(part: Part, header: Header, needed: Sequence[str] | None) -> Header:
+    """An open header with the columns of later rows: until all the `needed` are in, or else of a sample."""
+    if not header.open or (needed is not None and _has_all(header, needed)):
+        return header
+    wide, rows, size = header, 0, 0
+    for piece in part.pieces(header, peek=True):
+        block = piece.parse()
+        wide = replace(wide, names=tuple(dict.fromkeys([*wide.names, *block.unknown])))
+        rows, size = rows + len(block.origin), size + _bytes(block)
+        if needed is not None and _has_all(wide, needed):
+            break
+        # What is peeked from a pipe stays in memory.
+        if (needed is None or part.size is None) and (rows >= _SAMPLE_ROWS or size > _SAMPLE_BYTES):
+            break
+    return wide
+
+
+def _has_all(header: Header, names: Sequence[str]) -> bool:
+    return all(header.find(name) is not None for name in names)
+
+
+def _bytes(block: Block) -> int:
+    return 0 if block.text is None else len(block.text)
 
 
 def _blamed(part: Part, items: Iterator[Chunk]) -> Iterator[Chunk]:
-    with _blaming(part):
+    with blaming(part.name):
         yield from items
 
 
@@ -190,7 +250,13 @@ def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # 
 def _parts(data: Data, options: ReadOptions) -> list[Part]:
     if isinstance(data, str | os.PathLike):
         return [_file_part(file, options) for file in find_files(data)]
-    if isinstance(data, list | tuple) and data:
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+        return [Records(data)]
+    if hasattr(data, "tocsr"):
+        return [Matrix(data.tocsr())]
+    if isinstance(data, list | tuple):
+        if not data:
+            raise DataError("there are no rows: the list is empty")
         return [part for item in data for part in _parts(item, options)]
     if hasattr(data, "iloc") or isinstance(data, np.ndarray):
         if data.ndim != 2:
@@ -211,7 +277,7 @@ def _file_part(file: File, options: ReadOptions) -> Part:
         from ctr.readers.columnar import ParquetFile
 
         return ParquetFile(file)
-    return TextFile(file, options)
+    return (TextWithSideFiles if has_side_files(file) else TextFile)(file, options)
 
 
 def _is_parquet(file: File) -> bool:

@@ -15,6 +15,8 @@ U = np.uint64
 NEWLINE, QUOTE = 10, 34
 # What an opening quote comes to when it has no proper closing one.
 LITERAL, BROKEN, UNFINISHED = -1, -2, -3
+# Bounds how long an unclosed quote can hold up a stream.
+MULTILINE_BYTES = 1 << 20
 
 
 def split(text: Array, separator: int, width: int) -> tuple[Array, Array, Array, Array]:
@@ -54,6 +56,8 @@ def _closing_quote(text: Array, opening: int, size: int, separator: int) -> int:
         return LITERAL
     at, plain = opening + 1, True
     while at < size and text[at] != 0:
+        if text[at] == NEWLINE and at - opening > MULTILINE_BYTES:
+            return BROKEN
         if text[at] != QUOTE:
             plain &= text[at] != separator and text[at] != NEWLINE
             at += 1

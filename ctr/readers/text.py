@@ -1,29 +1,29 @@
 """Text files, read as blocks of whole records."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
 
-from ctr.errors import DataError, SettingError
+from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.block import Header, Part, Piece
-from ctr.readers.cells import PADDING
+from ctr.readers.cells import PADDING, padded
 from ctr.readers.files import File
-from ctr.readers.formats import Format, parse_text, sniff
+from ctr.readers.formats import Format, encoding_of, parse_text, sniff
 from ctr.readers.split import NEWLINE, count_lines, record_ends
 from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
 BLOCK_BYTES = 2 << 20
+_MOST_CELLS = 4_000_000
 _NO_ENDS = np.empty(0, np.int64)
 
-Chunk = tuple[bytes | Array, int]  # UTF-8, and the stored bytes that it took
+Chunk = tuple[bytes, int]  # UTF-8, and the stored bytes that it took
 
 
 @dataclass
@@ -36,23 +36,19 @@ class TextFile(Part):
     unit = "line"
 
     def __post_init__(self) -> None:
-        self.name, self.whole = self.file.name, self.span is None
+        self.name, self._encoding = self.file.name, encoding_of(self.options)
         self.size = self.span[1] - self.span[0] if self.span else self.file.size
         self._format: Format
         self._head: bytes | None = None
         self._pipe: Iterator[Chunk] | None = None
-        self._peeked: list[Chunk] = []
+        self._peeked: list[Chunk] | None = []
         self._verbatim = not self.file.compression and self.file.size is not None
-        try:
-            self._encoding = codecs.lookup(self.options.encoding or "utf-8").name
-        except LookupError:
-            raise SettingError(f"--encoding {self.options.encoding!r} is not a known encoding") from None
 
     def header(self, schema: Schema | None = None) -> Header:
         head = b""
         with closing(self._chunks(peek=True)) as chunks:
             for data, _ in chunks:
-                head += bytes(data)
+                head += data
                 if head.count(b"\n", 0, limits.RECORD_BYTES) > 2 or len(head) > limits.RECORD_BYTES:
                     head = head[: head.rfind(b"\n") + 1] if len(data) >= BLOCK_BYTES else head
                     break
@@ -63,9 +59,14 @@ class TextFile(Part):
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         parse = partial(parse_text, self._format, header=header)
         for text, size in self._blocks(peek):
-            yield Piece(partial(parse, text), size)
+            # A short JSON line still takes a cell for every column.
+            for part in _in_parts(text, _MOST_CELLS // (len(header.names) + 1)) if header.open else [text]:
+                yield Piece(partial(parse, part), size)
+                size = 0
 
     def cut(self, count: int) -> list[Part]:
+        if self.size is None:
+            raise DataError("it is a pipe, which cannot be shared out: save it to a file")
         self.header()
         if count == 1 or self.span or not self._verbatim or not self.size:
             return [self]
@@ -89,12 +90,10 @@ class TextFile(Part):
             text = np.concatenate([rest, fresh, np.zeros(PADDING, np.uint8)])
             filled = len(text) - PADDING
             end = record_ends(text, filled, self._format.separator, _NO_ENDS)
-            if len(rest) + BLOCK_BYTES > limits.RECORD_BYTES and not end:
-                # An unclosed quote costs its own line alone.
-                end = int(np.argmax(text == NEWLINE))
-                if text[end] != NEWLINE:
-                    raise DataError(f"a line is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
-                end += 1
+            if filled > limits.RECORD_BYTES and not record_ends(
+                text, limits.RECORD_BYTES, self._format.separator, _NO_ENDS
+            ):
+                raise DataError(f"a line is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
             rest = text[end:filled].copy()
             if end:
                 text[end : end + PADDING] = 0
@@ -110,7 +109,7 @@ class TextFile(Part):
                 data = stream.read(min(BLOCK_BYTES, stop - at))
                 yield data, len(data)
 
-    def _chunks(self, peek: bool) -> Any:
+    def _chunks(self, peek: bool) -> Generator[Chunk, None, None]:
         if self.file.size is not None:
             yield from self._read()
             return
@@ -141,6 +140,14 @@ class TextFile(Part):
                 at = done + len(data) if self.file.size is None else stored.tell()
                 yield data, at - done
                 done = at
+
+
+def _in_parts(text: Array, lines: int) -> list[Array]:
+    """Padded text as padded parts of at most so many lines."""
+    if count_lines(text, len(text) - PADDING) <= lines:
+        return [text]
+    ends = np.flatnonzero(text == NEWLINE)[:-1][lines - 1 :: lines] + 1
+    return [padded(part.data) for part in np.split(text[:-PADDING], ends)]
 
 
 def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

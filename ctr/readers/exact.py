@@ -1,0 +1,89 @@
+"""Chosen columns at full precision, with no schema."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctr.readers.block import Fault, Header
+from ctr.readers.cells import FRACTION, WHOLE, Cells, Table
+from ctr.readers.layout import Reading
+from ctr.readers.times import find_clock, read_times
+from ctr.rows import Array
+from ctr.schema import Column
+
+
+@dataclass(frozen=True)
+class Values:
+    """Consecutive rows of some columns, under the names that were asked for."""
+
+    numbers: dict[str, Array]  # float64, never NaN
+    times: dict[str, Array]  # float64 epoch seconds; NaN where empty
+    text: dict[str, Array]  # object arrays of str
+    label: Array | None = None
+    weight: Array | None = None
+
+    def take(self, index: Array) -> "Values":
+        numbers, times, text = (
+            {name: values[index] for name, values in columns.items()}
+            for columns in (self.numbers, self.times, self.text)
+        )
+        label, weight = (None if values is None else values[index] for values in (self.label, self.weight))
+        return Values(numbers, times, text, label, weight)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The columns to read, by role."""
+
+    numbers: Sequence[str]
+    times: Sequence[str]
+    keep: Sequence[str]
+    label: str | None
+    weight: str | None
+    graded: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.numbers, *self.times, *self.keep, *filter(None, [self.label, self.weight])]
+
+    def reader(
+        self, header: Header, date_order: str | None, top: Callable[[], Table | None]
+    ) -> Callable[[Table], tuple[Values, list[Fault]]]:
+        """What converts the tables of one input, whose `top` shows how it spells times."""
+        place = {name: header.position(name) for name in self.names}
+        spellings = {name: (Column(name, "time"), date_order) for name in self.times}
+        if self.times and (first := top()):
+            for name in self.times:
+                cells = first.column(place[name])
+                column = Column(name, "time", clock=find_clock(name, cells.numbers().double[:, 0])[0])
+                spellings[name] = column, date_order or read_times(cells, column.clock).order()
+
+        def convert(table: Table) -> tuple[Values, list[Fault]]:
+            reading = Reading(table, header)
+            values = Values(
+                {name: _exact(reading, place[name]) for name in self.numbers},
+                {name: reading.seconds(place[name], *spellings[name]) for name in self.times},
+                {name: reading.texts(place[name]) for name in self.keep},
+                reading.label(place[self.label], self.graded) if self.label else None,
+                reading.weight(place[self.weight]) if self.weight else None,
+            )
+            return values, reading.faults
+
+        return convert
+
+
+def _exact(reading: Reading, position: int) -> Array:
+    read = reading.table.numbers(np.array([position]))
+    values = read.double[:, 0]
+    reading.check_numbers(read, 0, position, None)
+    reading.refuse(np.isnan(values), position, "{} is not a number")
+    if isinstance(reading.table, Cells):
+        # The kernel can be a unit off in the last place, which would make or break ties.
+        plain = np.flatnonzero(np.isin(read.form[:, 0], (WHOLE, FRACTION)))
+        texts = reading.table.column(position).take(plain).texts()
+        values[plain] = [float(text.strip(_BLANKS).replace(",", ".")) for text in texts]
+    return values
+
+
+_BLANKS = "".join(map(chr, range(33)))

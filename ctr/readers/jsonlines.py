@@ -1,0 +1,196 @@
+"""JSON Lines. A kernel splits flat objects; `json` takes any line with an escape, nesting or a surprise."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Number
+
+import numpy as np
+
+from ctr.errors import DataError
+from ctr.jit import inline, kernel
+from ctr.readers import limits
+from ctr.readers.block import Block, Fault, Header
+from ctr.readers.cells import PADDING, POSITION, Cells
+from ctr.readers.split import count_lines
+from ctr.readers.values import spell
+from ctr.rows import Array
+from ctr.schema import Schema
+from ctr.simd import load_word, lowest_bit, match64
+
+U = np.uint64
+_NEWLINE, _QUOTE, _COMMA, _COLON, _BACKSLASH, _OPEN, _CLOSE = b'\n",:\\{}'
+_NULL, _TRUE, _FALSE = (U(int.from_bytes(word, "little")) for word in (b"null", b"true", b"false"))
+
+
+@Number.register
+class _Numeral(str):
+    """A number as it was written, so that no digit of an id is lost."""
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    record = {name.strip(): value for name, value in pairs}
+    if len(record) < len(pairs):
+        raise DataError("a key is repeated")
+    return record
+
+
+_DECODER = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, object_pairs_hook=_without_repeats)
+
+
+def _decode(line: bytes) -> dict[str, object]:
+    try:
+        record = _DECODER.decode(line.decode(errors="replace"))
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"it is not JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        ) from None
+    except RecursionError:
+        raise DataError(f"a value is nested deeper than the limit of {limits.NESTING}") from None
+    if not isinstance(record, dict):
+        raise DataError("it is not a JSON object")
+    return record
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    names: tuple[str, ...]
+    """The keys of the first lines."""
+    skip: int = 0
+    separator = -1
+
+    @staticmethod
+    def sniff(lines: list[bytes]) -> "JsonLines":
+        names: dict[str, object] = {}
+        for line in lines:
+            with suppress(DataError):
+                names |= _decode(line)
+        return JsonLines(tuple(names))
+
+    def header(self, schema: Schema | None) -> Header:
+        return Header(self.names, open=True)
+
+    def parse(self, text: Array, header: Header) -> Block:
+        size, width = len(text) - PADDING, len(header.names)
+        lines, names = count_lines(text, size), Cells.of(list(header.names))
+        start, end = np.zeros((lines, width), POSITION), np.zeros((lines, width), POSITION)
+        spans, flat = np.empty((lines, 2), np.int64), np.empty(lines, np.bool_)
+        rows = _split_objects(text, size, names.text, names.start, names.end, start, end, spans, flat)
+        block = Block(Cells(text, start[:rows], end[:rows]), spans[:rows, 0], text=text)
+        texts: list[str] = []
+        known = set(header.names)
+        for first, last in spans[:rows][~flat[:rows]].tolist():
+            try:
+                record = _decode(text[first:last].tobytes())
+                texts += [spell(record.get(name)) for name in header.names]
+            except DataError as error:
+                block.faults.append(Fault(first, str(error)))
+                texts += [""] * width
+            else:
+                if not known.issuperset(record):
+                    block.unknown |= {name: None for name in record if name not in known}
+        if texts:
+            extra, rest = Cells.of(texts, width), np.flatnonzero(~flat[:rows])
+            start[rest], end[rest] = extra.start + len(text), extra.end + len(text)
+            block.table = Cells(np.concatenate([text, extra.text]), start[:rows], end[:rows])
+        return block
+
+
+@inline
+def _after_spaces(text: Array, at: int) -> int:
+    while text[U(at)] == 32 or text[U(at)] == 9 or text[U(at)] == 13:
+        at += 1
+    return at
+
+
+@inline
+def _string_end(text: Array, at: int) -> int:
+    """The closing quote of a plain string, or whatever else cuts it short."""
+    while text[U(at)] >= 32 and text[U(at)] != _QUOTE and text[U(at)] != _BACKSLASH:
+        at += 1
+    return at
+
+
+@inline
+def _digits_end(text: Array, at: int) -> int:
+    while 48 <= text[U(at)] <= 57:
+        at += 1
+    return at
+
+
+@inline
+def _scalar_end(text: Array, first: int) -> int:
+    """The end of the longest number, true, false or null at `first`."""
+    word, digits = load_word(text, first), first + (text[U(first)] == 45)
+    at = digits + 1 if text[U(digits)] == 48 else _digits_end(text, digits)
+    if at == digits:
+        short = word & U(0xFFFFFFFF)
+        at = first + (4 if short in (_NULL, _TRUE) else 5 if word & U(0xFFFFFFFFFF) == _FALSE else 0)
+    else:
+        if text[U(at)] == 46 and 48 <= text[U(at + 1)] <= 57:
+            at = _digits_end(text, at + 1)
+        if text[U(at)] | 32 == 101:
+            digits = at + 1 + (text[U(at + 1)] == 43 or text[U(at + 1)] == 45)
+            at = _digits_end(text, digits) if 48 <= text[U(digits)] <= 57 else at
+    return at
+
+
+@kernel
+def _split_objects(
+    text: Array,
+    size: int,
+    names: Array,
+    name_start: Array,
+    name_end: Array,
+    start: Array,
+    end: Array,
+    spans: Array,
+    flat: Array,
+) -> int:
+    at = row = 0
+    width = len(name_start)
+    while at < size:
+        first = at
+        while text[U(at)] <= 32 and text[U(at)] != _NEWLINE:
+            at += 1
+        if text[U(at)] == _NEWLINE:
+            at += 1
+            continue
+        # Keys mostly come in one order, so the search for each starts after the last one found.
+        column, patience, done, mark = 0, 8 * width + 2000, False, _OPEN
+        while width and text[U(at)] == mark:
+            key = _after_spaces(text, at + 1) + 1
+            if text[U(key - 1)] != _QUOTE:
+                break
+            at = _string_end(text, key)
+            found, tries = False, min(width, patience)
+            while tries and not found:
+                found = name_end[column, 0] - name_start[column, 0] == at - key
+                offset = 0
+                while found and offset < at - key:
+                    found = text[U(key + offset)] == names[U(name_start[column, 0] + offset)]
+                    offset += 1
+                if not found:
+                    column, tries, patience = (column + 1) % width, tries - 1, patience - 1
+            if not found or text[U(at)] != _QUOTE or end[row, column]:
+                break
+            at = _after_spaces(text, at + 1)
+            if text[U(at)] != _COLON:
+                break
+            value = _after_spaces(text, at + 1)
+            quoted = text[U(value)] == _QUOTE
+            at = _string_end(text, value + 1) if quoted else _scalar_end(text, value)
+            if at == value or (quoted and text[U(at)] != _QUOTE):
+                break
+            start[row, column], end[row, column] = (at if text[U(value)] == 110 else value + quoted), at
+            at, mark = _after_spaces(text, at + quoted), _COMMA
+            column = column + 1 if column + 1 < width else 0
+            if text[U(at)] == _CLOSE:
+                at = _after_spaces(text, at + 1)
+                done = text[U(at)] == _NEWLINE
+                break
+        while text[U(at)] != _NEWLINE:
+            at += lowest_bit(match64(text, at, _NEWLINE))
+        spans[row, 0], spans[row, 1], flat[row] = first, at, done
+        at, row = at + 1, row + 1
+    return row

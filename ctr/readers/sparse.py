@@ -1,0 +1,225 @@
+"""Rows of sparse features: libsvm, libffm and Vowpal Wabbit text, and scipy matrices."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from ctr.errors import DataError
+from ctr.readers import limits, tokens
+from ctr.readers.block import Block, Fault, Header, Part, Piece, runs, shown
+from ctr.readers.cells import CODE, EMPTY, FIRST, TRUTH, Cells, Numbers
+from ctr.readers.tokens import BASE, LABEL, NAME, VALUE, WEIGHT, Tokens
+from ctr.rows import FIELD, NUMBER, OFFSET, Array, Items, offsets_of
+from ctr.schema import Schema
+
+DEFAULT_NAMESPACE = "features"
+_DIALECTS = {"libsvm": tokens.LIBSVM, "libffm": tokens.LIBFFM, "vw": tokens.VW}
+_FEATURE = {"libsvm": "index:value", "libffm": "field:index:value", "vw": "name or name:value"}
+_SUFFIXES = {".vw": "vw", ".libsvm": "libsvm", ".svm": "libsvm", ".ffm": "libffm", ".libffm": "libffm"}
+_START = rb"\s*((?i:[-+]?[\d.]+(,\d+)*|true|false|yes|no)\s+)?(qid:\S+\s+)?"
+_LOOKS = {
+    "libffm": re.compile(_START + rb"\d+:\d+:[-+\w.]+(\s|$)"),
+    "libsvm": re.compile(_START + rb"\d+:[-+\w.]+(\s|$)"),
+    "vw": re.compile(rb" *(([-+]?[\d.][^\s|;]*|shared)( +[^\s|]+){0,3} +[^\s|]*|'[^\s|]* *)?\|"),
+}
+_MATRIX_ITEMS = 1 << 19
+
+
+def sparse_format(lines: list[bytes], suffix: str) -> str | None:
+    """The sparse format that most of these lines, or else the extension, suggest."""
+    lines = [line for line in lines if not line.startswith(b"#") and len(line.split(maxsplit=1)) > 1] or lines
+    for name, look in _LOOKS.items():
+        if 2 * sum(bool(look.match(line[:1000])) for line in lines) > len(lines):
+            return name
+    return _SUFFIXES.get(suffix)
+
+
+@dataclass
+class SparseTable:
+    """Sparse features, beside the cells of each row's label, weight, and tag or query."""
+
+    beside: list[Cells]
+    offsets: Array
+    key: Array
+    value: Array
+    group: Array | None = None
+    """Each feature's row of `groups`. None puts all in the default namespace."""
+    groups: Cells | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def column(self, position: int) -> Cells:
+        return self.beside[position]
+
+    def keys(self, columns: Array) -> Array:
+        return self._cells(columns).keys(FIRST[: len(columns)])
+
+    def numbers(self, columns: Array) -> Numbers:
+        return self._cells(columns).numbers(FIRST[: len(columns)])
+
+    def _cells(self, columns: Array) -> Cells:
+        if len(columns) > 1:
+            raise DataError("a sparse format has no columns to read as categories or numbers")
+        return self.beside[columns[0] if len(columns) else LABEL]
+
+    def namespaces(self) -> list[str]:
+        """The namespaces or fields, in the order in which they first appear."""
+        if self.groups is None or self.group is None:
+            return [DEFAULT_NAMESPACE]
+        used = self.group[np.diff(self.group, prepend=-1) > 0]
+        first = np.sort(np.unique(self.groups.keys()[used, 0], return_index=True)[1])
+        return [name or DEFAULT_NAMESPACE for name in self.groups.take(used[first]).column(NAME).texts()]
+
+    def items(self, schema: Schema) -> Items | None:
+        if not schema.item_names:
+            return None
+        known, places = _namespace_table(schema.columns)
+        default = Cells.of([DEFAULT_NAMESPACE]).keys()[0]
+        space, group = default, np.zeros(len(self.key), np.intp)
+        if self.groups is not None and self.group is not None:
+            named = self.groups.start[:, NAME] < self.groups.end[:, NAME]
+            space, group = np.where(named, self.groups.keys()[:, 0], default), self.group
+        found = np.minimum(np.searchsorted(known, space), len(known) - 1)
+        column, key, foreign = places[found], self.key, known[found] != space
+        if foreign.any():
+            # Under keys of their own they can still be learned, without disturbing other features.
+            column[foreign] = len(schema.item_names) - 1
+            key = np.where(foreign[group], np.maximum(key * np.uint32(2654435761) ^ space[group], 1), key)
+            if foreign[group].any():
+                _warn_of_namespaces(schema.item_names[-1])
+        column = column[group]
+        kept = (column >= 0) & (self.value != 0) & ~np.isnan(self.value)
+        if kept.all():
+            return Items(self.offsets, column, key, self.value)
+        return Items(offsets_of(kept)[self.offsets], column[kept], key[kept], self.value[kept])
+
+
+@lru_cache(maxsize=4)
+def _namespace_table(columns: Any) -> tuple[Array, Array]:
+    """Sorted keys of the schema's namespaces, and the item column of each; -1 for an ignored one."""
+    keys = Cells.of([column.name for column in columns]).keys()[:, 0]
+    used = np.array([column.kind in ("list", "sparse") for column in columns])
+    order = np.argsort(keys)
+    return keys[order], np.where(used, np.cumsum(used) - 1, -1).astype(FIELD)[order]
+
+
+@cache
+def _warn_of_namespaces(host: str) -> None:
+    logging.getLogger("ctr").warning(
+        f"Some features are in namespaces or fields that the schema lacks; they are read as part of {host!r}."
+    )
+
+
+@dataclass(frozen=True)
+class SparseText:
+    """One of the sparse text formats."""
+
+    name: str
+    queries: bool
+    skip: int = 0
+    separator = -1
+
+    def header(self, schema: Schema | None) -> Header:
+        if schema and schema.key_names + schema.number_names:
+            raise DataError(f"it is {self.name} text, but the model reads a table with named columns")
+        spaces = [column.name for column in schema.columns] if schema else []
+        if spaces and self.name != "vw" and (DEFAULT_NAMESPACE in spaces) == (self.name == "libffm"):
+            raise DataError(f"it is {self.name} text, but the model was trained on another format")
+        last = ("tag",) if self.name == "vw" else ("qid",) if self.queries else ()
+        return Header(("label", "weight", *last), sparse=True)
+
+    def parse(self, text: Array, header: Header) -> Block:
+        found = Tokens(text, _DIALECTS[self.name])
+        rows, features, groups = (Cells(text, *spans) for spans in (found.rows, found.features, found.groups))
+        faults = list(self._flaws(text, found))
+
+        def refuse(wrong: Array, cells: Cells, cell: int, reason: str) -> None:
+            culprits = cells.take(np.flatnonzero(wrong)).column(cell)
+            lines = np.searchsorted(found.origin, culprits.start[:, 0], side="right") - 1
+            for line, written in zip(lines, culprits.texts(), strict=True):
+                faults.append(Fault(int(found.origin[line]), reason.format(shown(written))))
+
+        before = rows.numbers(np.array([LABEL, WEIGHT, BASE]))
+        odd = (before.form > CODE) & (before.form != TRUTH)
+        refuse(odd[:, 0], rows, LABEL, "the label {} is not a number; " + _OTHER_LABELS)
+        refuse(
+            odd[:, 1], rows, WEIGHT, "the weight {} is not a number; a tag must start with ' or touch the bar"
+        )
+        based = (before.form[:, 2] != EMPTY) & (before.double[:, 2] != 0)
+        refuse(based, rows, BASE, "a base (initial prediction) is not supported, and this row has {}")
+        value, wrong = _values(features, words=self.name == "vw")
+        refuse(wrong, features, VALUE, "the value {} is not a number")
+        if self.name == "vw":
+            scale, wrong = _values(groups, words=False)
+            refuse(wrong, groups, VALUE, "the namespace's scale {} is not a number")
+            with np.errstate(over="ignore", invalid="ignore"):
+                value *= scale[found.group]
+        beside = [rows.column(cell) for cell in range(BASE)]
+        table = SparseTable(beside, found.offsets, np.maximum(features.keys()[:, 0], 1), value)
+        if self.name != "libsvm":
+            table.group, table.groups = found.group, groups
+        return Block(table, found.origin, faults, text)
+
+    def _flaws(self, text: Array, found: Tokens) -> Iterator[Fault]:
+        for row in np.flatnonzero(found.flaws[:, 0]):
+            flaw, first, last = found.flaws[row]
+            token = shown(text[first:last].tobytes().decode(errors="replace"))
+            reason = {
+                tokens.BAD_FEATURE: f"{token} is not a supported {self.name} feature ({_FEATURE[self.name]})",
+                tokens.NO_BAR: "there is no | before the features",
+                tokens.CROWDED: f"only a label, a weight and a tag may come before the first |, not {token}",
+            }[flaw]
+            yield Fault(int(found.origin[row]), reason)
+        for row in np.flatnonzero(np.diff(found.offsets) > limits.ITEMS):
+            yield Fault(int(found.origin[row]), f"there are more features than the limit of {limits.ITEMS:,}")
+
+
+_OTHER_LABELS = "multi-label, cost-sensitive, contextual-bandit and shared examples are not supported"
+
+
+def _values(pairs: Cells, words: bool) -> tuple[Array, Array]:
+    """The value of each name:value, 1 by default, and which are wrong. `words` makes x:red one name."""
+    read = pairs.numbers(np.array([VALUE]))
+    value, wrong = read.single[:, 0], read.form[:, 0] > CODE
+    value[pairs.start[:, VALUE] == pairs.end[:, VALUE]] = 1
+    if words and read.irregular:
+        worded = wrong & ~np.isin(pairs.text[pairs.start[:, VALUE]], list(b"+-.0123456789"))
+        pairs.end[worded, NAME], value[worded] = pairs.end[worded, VALUE], 1
+        wrong &= ~worded
+    return value, wrong
+
+
+@dataclass
+class Matrix(Part):
+    """A scipy matrix in CSR form. Column j is the libsvm feature j."""
+
+    matrix: Any
+    first: int = 1
+    name: str = field(default="the matrix", repr=False)
+
+    def header(self, schema: Schema | None = None) -> Header:
+        return replace(SparseText("libsvm", queries=False).header(schema), names=())
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        rows = self.matrix.shape[0]
+        step = max(min(_MATRIX_ITEMS * rows // (self.matrix.nnz + 1), 1 << 16), 1)
+        return (Piece(partial(self._block, start, start + step), 0) for start in range(0, rows, step))
+
+    def cut(self, count: int) -> list[Part]:
+        return [Matrix(self.matrix[run], self.first + run.start) for run in runs(self.matrix.shape[0], count)]
+
+    def _block(self, start: int, stop: int) -> Block:
+        part = self.matrix[start:stop]
+        part.sum_duplicates()
+        used, index = np.unique(part.indices, return_inverse=True)
+        keys = Cells.of(list(map(str, used.tolist()))).keys()[index, 0]
+        with np.errstate(over="ignore"):
+            values = part.data.astype(NUMBER)
+        blank = Cells.of([""] * part.shape[0])
+        return Block(SparseTable([blank], part.indptr.astype(OFFSET), keys, values), np.arange(part.shape[0]))
