@@ -1,1 +1,1 @@
-"""Benchmarks beside other tools. Each module's `run(quick)` returns Markdown; see `python -m benchmarks -h`."""
+"""Benchmarks beside other tools. Each `run(quick)` returns Markdown; see `python -m benchmarks -h`."""

@@ -87,6 +87,16 @@ def evaluate(model: Path, data: Path) -> dict[str, Any]:
     return json.loads(run_ctr("evaluate", model, data, "--json").stdout)
 
 
+@cache
+def warm_up() -> None:
+    """Compile the default stack's kernels, so that no timing includes it."""
+    with scratch() as folder:
+        for shape in ("ads", "criteo"):
+            run_ctr(
+                "train", simulated(Simulation(5_000, shape=shape)), "--label", "click", "-o", folder / "m"
+            )
+
+
 def isolated(
     function: Callable[..., Result], *arguments: object, env: Mapping[str, str] | None = None
 ) -> tuple[Result, Usage]:

@@ -59,11 +59,12 @@ def delimited(table: pa.Table, separator: str) -> pa.Buffer:
     # Rows of a power-of-two length would all compete for the same sets of the CPU's cache.
     numbers = np.empty((len(whole), len(table) + 16), np.int32)
     ids = np.empty((len(hashed), len(table) + 8), np.uint64)
-    for target, column in zip(numbers, whole, strict=True):
-        target[: len(table)] = column.fill_null(-1)
-    for target, column in zip(ids, hashed, strict=True):
+    for at, column in enumerate(whole):
+        numbers[at, : len(table)] = column.fill_null(-1)
+    for at, column in enumerate(hashed):
         validity, _, digits = column.buffers()
-        target[: len(table)] = pa.Array.from_buffers(pa.uint64(), len(table), [validity, digits]).fill_null(0)
+        words = pa.Array.from_buffers(pa.uint64(), len(table), [validity, digits])
+        ids[at, : len(table)] = words.fill_null(0)
     text = np.empty(len(table) * (8 * len(whole) + 9 * len(hashed)), np.uint8)
     return pa.py_buffer(text[: _spell(numbers, ids, len(table), ord(separator), text)])
 
@@ -79,12 +80,12 @@ def _counts(world: Draws, dice: Draws, row: Array, turns: Array) -> tuple[dict[s
         height = np.log(value.astype(np.float32) + 1) / float(np.log1p(quantiles[-2]))
         waves[number] = np.sin(2 * np.pi * (height + offset + (0.2 + 0.2 * speed) * age)) * present
     steps = sum(np.sign(waves[left] * waves[right]) for left, right in _COUNT_PAIRS)
-    return columns, 0.2 * sum(waves.values()) + 0.2 * steps
+    return columns, 0.2 * np.sum(list(waves.values()), axis=0) + 0.2 * steps
 
 
 def _categories(world: Draws, dice: Draws, row: Array, turns: Array) -> tuple[dict[str, pa.Array], Array]:
     columns, traits = {}, {}
-    gaps, offsets = dice.uniform("category gaps", row), np.arange(0, 8 * len(row) + 1, 8, np.int32)
+    gaps, offsets = dice.uniform("category gaps", row), np.arange(0, 8 * len(row) + 1, 8, dtype=np.int32)
     logit = np.zeros(len(row), np.float32)
     for number, (missing, count, commonest) in enumerate(_CATEGORIES, 1):
         name, present = f"C{number}", gaps >= missing

@@ -109,7 +109,7 @@ def _csv(table: pa.Table, separator: str) -> pa.Buffer:
 
 def _json(table: pa.Table, opening: str = "{") -> pa.Array:
     """A line for each row. No simulated text needs escaping."""
-    parts = []
+    parts: list[str | pa.Array] = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         text = column.combine_chunks().cast(pa.string())
         if column.type == pa.string():

@@ -1,0 +1,60 @@
+"""Our defaults on real logs, beside CatBoost's defaults and a tuned LightGBM."""
+
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import log_loss
+
+from benchmarks import peers
+from benchmarks.harness import datasets, evaluate, isolated, megabytes, run_ctr, scratch, table, warm_up
+from benchmarks.peers import Dataset
+
+DATASETS = (
+    Dataset("criteo", "click", numbers=tuple(f"I{number}" for number in range(1, 14))),
+    Dataset("avazu", "click", ids=("id",), time=("hour", slice(6, 8))),
+    Dataset("amazon", "ACTION"),
+    Dataset("open-bandit", "click", numbers=("propensity_score",), time=("timestamp", slice(11, 13))),
+)
+QUICK_ROWS, QUICK_TREES = 2_000, 20
+
+
+def run(quick: bool) -> str:
+    root = datasets()
+    if root is None:
+        return "Skipped: set CTR_DATASETS to a folder of real data sets (see data/README.md)."
+    warm_up()
+    losses, costs = zip(*(_compare(dataset, root / dataset.name, quick) for dataset in DATASETS), strict=True)
+    return "\n\n".join(
+        [
+            "Test log loss. We are told only the label; the peers get the column types, with ids dropped "
+            "and times cut to the hour of day. LightGBM is tuned on the last 15% of the training rows.",
+            table(("Data", "Base rate", "ctr", "CatBoost", "LightGBM", "ctr against the best peer"), losses),
+            "Training, as a whole process from file to saved model.",
+            table(("Data", "ctr, s", "CatBoost, s", "Ratio", "Our peak memory", "Our model file"), costs),
+        ]
+    )
+
+
+def _compare(dataset: Dataset, source: Path, quick: bool) -> tuple[list[str], list[str]]:
+    """This set's row in each table."""
+    train, test = source / "train.csv", source / "test.csv"
+    with scratch() as folder:
+        if quick:
+            with train.open() as whole:
+                train = folder / "head.csv"
+                train.write_text("".join(islice(whole, QUICK_ROWS + 1)))
+        model, their_model = folder / "model.ctr", folder / "model.cbm"
+        ours = run_ctr("train", train, "--label", dataset.label, "-o", model)
+        our_loss, size = evaluate(model, test)["log_loss"], model.stat().st_size
+        _, theirs = isolated(peers.fit_catboost, dataset, train, their_model, QUICK_TREES if quick else None)
+        labels = dataset.read(test)[1]
+        base = log_loss(labels, np.full(len(labels), dataset.read(train)[1].mean()))
+        catboost = log_loss(labels, peers.predict_catboost(dataset, their_model, test))
+        lightgbm = log_loss(labels, isolated(peers.fit_lightgbm, dataset, train, test)[0])
+    losses = [f"{loss:.5f}" for loss in (base, our_loss, catboost, lightgbm)]
+    times = [f"{figure:.1f}" for figure in (ours.wall, theirs.wall, theirs.wall / ours.wall)]
+    return (
+        [dataset.name, *losses, f"{our_loss / min(catboost, lightgbm) - 1:+.2%}"],
+        [dataset.name, *times, megabytes(ours.peak_memory), megabytes(size)],
+    )

@@ -1,0 +1,175 @@
+"""Other tools, each on input prepared in its own format.
+
+The `fit_` functions are meant for `harness.isolated`. They import their library themselves, and this
+module imports nothing of ours, so that no peer is charged for another's start-up.
+"""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# Each is the best of a few trials on validation rows of the Criteo-shaped log, after training on
+# 1,000,000 rows (Vowpal Wabbit) or 400,000.
+VOWPAL_WABBIT = ("--ftrl", "--ftrl_alpha", 0.1, "--ftrl_beta", 1, "--l1", 1, "--l2", 1, "-b", 22)
+LIBFFM = {"k": 4, "eta": 0.4, "lambda": 2e-5, "normalization": True}
+XLEARN = {"k": 16, "lr": 0.2, "lambda": 2e-5}
+LIBFFM_EPOCHS, XLEARN_EPOCHS = 3, 4
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What the tree peers are told about a real set. Every other column is a category."""
+
+    name: str
+    label: str
+    numbers: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+    time: tuple[str, slice] | None = None
+    """A time column, and where its text holds the hour of day, which is all that is kept."""
+
+    def read(self, path: Path) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+        """Features, labels and the names of the categories."""
+        rows = pd.read_csv(path, dtype=str).drop(columns=list(self.ids))
+        labels = rows.pop(self.label).astype(int).to_numpy()
+        if self.time:
+            rows[self.time[0]] = rows[self.time[0]].str[self.time[1]]
+        categories = [name for name in rows if name not in self.numbers]
+        rows[categories] = rows[categories].fillna("")
+        return rows.astype(dict.fromkeys(self.numbers, float)), labels, categories
+
+
+def fit_catboost(dataset: Dataset, train: Path, model: Path, iterations: int | None = None) -> None:
+    """From file to saved model, on default settings."""
+    from catboost import CatBoostClassifier
+
+    rows, labels, categories = dataset.read(train)
+    classifier = CatBoostClassifier(iterations, verbose=False, allow_writing_files=False)
+    classifier.fit(rows, labels, cat_features=categories).save_model(str(model))
+
+
+def predict_catboost(dataset: Dataset, model: Path, test: Path) -> np.ndarray:
+    from catboost import CatBoostClassifier
+
+    return CatBoostClassifier().load_model(str(model)).predict_proba(dataset.read(test)[0])[:, 1]
+
+
+def fit_lightgbm(dataset: Dataset, train: Path, test: Path) -> np.ndarray:
+    """Test probabilities, after a search on the last 15% of the training rows and a refit on all."""
+    import lightgbm
+
+    rows, labels, categories = dataset.read(train)
+    rows = rows.astype(dict.fromkeys(categories, "category"))
+    cut, trials = int(0.85 * len(rows)), []
+    for leaves, (smoothing, group) in product((8, 48), ((2, 5), (50, 100), (200, 400))):
+        settings = {"objective": "binary", "learning_rate": 0.05, "feature_fraction": 0.4, "verbosity": -1}
+        settings |= {"num_leaves": leaves, "cat_smooth": smoothing, "min_data_per_group": group}
+        head = lightgbm.Dataset(rows[:cut], labels[:cut])
+        tail, stop = head.create_valid(rows[cut:], labels[cut:]), lightgbm.early_stopping(30, verbose=False)
+        booster = lightgbm.train(settings, head, 1000, [tail], callbacks=[stop])
+        trials.append((booster.best_score["valid_0"]["binary_logloss"], booster.best_iteration, settings))
+    _, trees, settings = min(trials, key=lambda trial: trial[0])
+    booster = lightgbm.train(settings, lightgbm.Dataset(rows, labels), trees)
+    return booster.predict(dataset.read(test)[0].astype(dict.fromkeys(categories, "category")))
+
+
+def binned(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Counts as a few dozen bins of equal width on a log scale; categories as they are."""
+    if column.type == pa.string():
+        return column
+    return pc.floor(pc.multiply(pc.log1p(column), 3 / math.log(2))).cast(pa.int32())
+
+
+def write_vowpal_wabbit(tables: Iterable[pa.Table], path: Path) -> None:
+    """The shortest text that keeps columns apart: one namespace, and a letter before each value."""
+    with path.open("w") as file:
+        for table in tables:
+            features = zip(ascii_letters, table.drop_columns("click").columns, strict=False)
+            words = [_joined(f" {letter}", binned(column).cast(pa.string())) for letter, column in features]
+            label = pc.if_else(pc.equal(table["click"], 1), "1 |", "-1 |")
+            file.writelines(_joined(label, *(word.fill_null("") for word in words), "\n").to_pylist())
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Rows with one token of value 1 in each field, which we and the factorization peers all get."""
+
+    slot: np.ndarray  # (rows, fields) int32
+    label: np.ndarray  # (rows,) float32
+    field_of_slot: np.ndarray  # (slots,) int32
+
+    def matrix(self) -> Any:
+        from scipy.sparse import csr_matrix
+
+        offsets = np.arange(0, self.slot.size + 1, self.slot.shape[1], np.int32)
+        values = np.ones(self.slot.size, np.float32)
+        return csr_matrix((values, self.slot.ravel(), offsets), (len(self.slot), len(self.field_of_slot)))
+
+    def write_libsvm(self, path: Path) -> None:
+        words = [_joined(" ", pa.array(column).cast(pa.string()), ":1") for column in self.slot.T]
+        with path.open("w") as file:
+            file.writelines(_joined(pa.array(self.label).cast(pa.string()), *words, "\n").to_pylist())
+
+
+def fit_libffm(train: Tokens, folder: Path, epochs: int, test: Tokens | None = None) -> float:
+    """CPU seconds of training from libffm's binary file. With `test`, libffm prints each epoch's loss.
+
+    That is the only way to a loss here: under NumPy 2, pylibffm 0.4.1 predicts 0.5 for every row.
+    """
+    import pylibffm
+
+    def binary(tokens: Tokens) -> str:
+        return pylibffm.make_bin(folder, tokens.matrix(), tokens.label, tokens.field_of_slot)[0]
+
+    files, s = (binary(train), binary(test) if test else ""), LIBFFM
+    started = time.process_time()
+    pylibffm.wrapper.train_on_disk(*files, s["eta"], s["lambda"], epochs, s["k"], s["normalization"], False)
+    return time.process_time() - started
+
+
+def libffm_loss(printed: str) -> float:
+    """The last epoch's loss, from lines of epoch, training loss, test loss and time."""
+    return float(printed.split()[-2])
+
+
+def fit_xlearn(train: Tokens, folder: Path, epochs: int) -> float:
+    """CPU seconds of training an FM on one thread from xLearn's binary file."""
+    import xlearn
+
+    text = folder / "train"
+    if not text.exists():
+        train.write_libsvm(text)
+        fit_xlearn(train, folder, 1)  # leaves the binary file that later fits read
+    learner = xlearn.create_fm()
+    learner.setTrain(str(text))
+    learner.setQuiet()
+    learner.disableEarlyStop()
+    fixed = {"task": "binary", "nthread": 1, "epoch": epochs, "log": str(folder / "log")}
+    started = time.process_time()
+    learner.fit(XLEARN | fixed, str(folder / "model"))
+    return time.process_time() - started
+
+
+def predict_xlearn(test: Tokens, folder: Path) -> np.ndarray:
+    """Probabilities from the last model that was fitted in this folder."""
+    import xlearn
+
+    test.write_libsvm(folder / "test")
+    learner = xlearn.create_fm()
+    learner.setTest(str(folder / "test"))
+    learner.setSigmoid()
+    learner.predict(str(folder / "model"), str(folder / "scores"))
+    return np.loadtxt(folder / "scores")
+
+
+def _joined(*parts: object) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, "")
