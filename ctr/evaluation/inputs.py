@@ -125,19 +125,26 @@ def without_gaps(codes: np.ndarray) -> np.ndarray:
 
 
 def seconds(values: Any, name: str, rows: int) -> np.ndarray:
-    """Epoch seconds, NaN where missing, from epoch seconds, datetimes or ISO 8601 text."""
-    import pandas as pd
+    """Epoch seconds, NaN where missing, from datetimes or any spelling that a file may use."""
+    if getattr(getattr(values, "dtype", None), "tz", None):
+        values = np.asarray(values, "datetime64[us]")  # in UTC, rather than as an object a row
+    array = _vector(values, name, rows)
+    if array.dtype.kind == "M":
+        return (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    from ctr.readers.cells import Cells
+    from ctr.readers.times import find_clock, read_times
 
-    array = values if isinstance(values, pd.Series) else _vector(values, name, rows)
     if array.dtype.kind in "iuf":
-        array = _vector(array, name, rows).astype(np.float64, copy=False)
-        _refuse(np.abs(array) > 1e10, array, name, "is not in epoch seconds; convert the column to datetimes")
-        return array
-    times = pd.to_datetime(pd.Series(array), utc=True, format="ISO8601", errors="coerce")
-    unread = np.asarray(times.isna()) & np.asarray(pd.notna(array))
-    if unread.any():
-        _refuse(unread, np.asarray(array), name, "is not an ISO 8601 time; convert the column to datetimes")
-    return _vector((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds(), name, rows)
+        clock, _ = find_clock(name, array[:: rows // 10_000 + 1].astype(np.float64))
+        if clock in ("epoch", "elapsed") and not (np.abs(array) >= 1e10).any():
+            return array.astype(np.float64, copy=False)
+    distinct = coded(array, name, rows)
+    cells = Cells.of([*map(str, distinct.names), ""])
+    readings = read_times(cells, find_clock(name, cells.numbers().double[:, 0])[0])
+    times = readings.seconds(readings.order())
+    fault = "is no time, or could have its day or month first; write it as 2024-01-31 12:00"
+    _refuse((readings.filled & np.isnan(times))[distinct.codes], array, name, fault)
+    return times[distinct.codes]
 
 
 def _vector(values: Any, name: str, rows: int | None) -> np.ndarray:

@@ -73,9 +73,13 @@ class Ranking:
     def _statistic(
         self, value: float, on_negative: np.ndarray, on_positive: np.ndarray, ceiling: float = 1.0
     ) -> Statistic:
-        table = np.stack([on_negative, on_positive], axis=1, dtype=np.float32).ravel()
-        key = self.key  # the statistic must not keep the cells' masses alive
-        return Statistic(self.sample, min(max(value, 0.0), ceiling), lambda part: table[key[part]], ceiling)
+        key, mass = self.key, self.sample.mass  # the statistic must not keep the cells alive
+        # Times the total weight, an influence fits float32 whatever the scale of the weights.
+        table = np.empty(2 * len(on_negative), np.float32)
+        np.multiply(on_negative, mass, out=table[0::2])
+        np.multiply(on_positive, mass, out=table[1::2])
+        value = min(max(value, 0.0), ceiling)
+        return Statistic(self.sample, value, lambda part: table[key[part]] / np.float64(mass), ceiling)
 
 
 def changes(values: np.ndarray) -> np.ndarray:
@@ -94,7 +98,7 @@ def _keys(label: np.ndarray, score: np.ndarray) -> tuple[np.ndarray, int]:
     clicked[level[ranked]] = True
     clicked[0] = True  # stands before the first score, so that this opens a cell
     opens &= (clicked | np.roll(clicked, 1))[level]
-    cell = np.cumsum(opens, dtype=kind, out=level)
+    cell: np.ndarray = np.cumsum(opens, dtype=kind, out=level)
     cells = int(cell[-1])
     cell *= 2
     cell -= 2

@@ -103,9 +103,11 @@ def _error_estimate(
     Instead, scale the observed gaps up and down, and keep each true error that could have produced the
     observed one. A bin's absolute gap is then a folded normal. A calibrated model's interval reaches 0.
     """
-    gaps = observed - predicted if error > 0 else np.ones(len(shares))
-    noise = float(np.sqrt((observed + 1 / sizes) / sizes) @ shares)
-    truths = np.linspace(max(error - 5 * noise, 0.0), error + 5 * noise, 501)
+    noise = np.sqrt((np.maximum(observed, predicted) + 1 / sizes) / sizes)
+    # A gap that is near 0 by chance would stay there at any scale, so none is taken as less than its noise.
+    gaps = np.copysign(np.hypot(observed - predicted, noise), observed - predicted)
+    reach = 5 * float(noise @ shares)
+    truths = np.linspace(max(error - reach, 0.0), error + reach, 501)
     gaps = np.outer(truths, gaps / (np.abs(gaps) @ shares))
     rates = np.clip(predicted + gaps, EPSILON, 1 - EPSILON)
     variance = rates * (1 - rates) / sizes

@@ -81,7 +81,7 @@ def evaluate_slices(
     gaps = holm([one.log_loss_difference.p_value if one.log_loss_difference else 1 for _, one, _ in found])
     judged: list[list[Slice]] = [[] for _ in splits]
     for (number, one, _), bias, gap in zip(found, biases, gaps, strict=True):
-        verdict = one.log_loss_difference and verdict_of(one.log_loss_difference, gap)
+        verdict = verdict_of(one.log_loss_difference, gap) if one.log_loss_difference else None
         judged[number].append(replace(one, bias=_bias(one, bias), verdict=verdict))
     return [tuple(slices) for slices in judged]
 

@@ -102,7 +102,7 @@ def findings(result: Evaluation) -> Iterator[Cell]:
     for bias, amount in (("over", "many"), ("under", "few")):
         if biased := [name for name, one in named if one.bias == bias]:
             yield Cell(f"It predicts too {amount} clicks for {_listed(biased)}.", tone="bad")
-    if moved := [shift.column for shift in result.shift if shift.change >= NOTABLE_SHIFT]:
+    if moved := [f"column {shift.column}" for shift in result.shift if shift.change >= NOTABLE_SHIFT]:
         yield Cell(f"Unseen or missing values differ from training in {_listed(moved)}.", tone="bad")
     yield from (Cell(note, tone="muted") for note in result.notes)
 

@@ -76,7 +76,7 @@ def test_arrays_and_every_kind_of_frame_agree(log):
 
 def test_row_order_and_the_scale_of_weights_do_not_matter(log):
     log = log.assign(good=log.good.round(2))
-    other = log.sample(frac=1, random_state=0).assign(weight=lambda frame: frame.weight * 1000)
+    other = log.sample(frac=1, random_state=0).assign(weight=lambda frame: frame.weight * 1e-60)
     first, second = (evaluate("click", "good", data=d, weight="weight", groups="user") for d in (log, other))
     np.testing.assert_allclose(values(first), values(second), rtol=1e-5)
 
@@ -127,7 +127,7 @@ def test_one_class_gives_nulls_and_says_why(label):
         ({"window": "1h"}, "needs a time column"),
         ({"time": [0, 9], "window": "soon"}, "window must be"),
         ({"time": [0, 1e9], "window": "1s"}, "choose a longer one"),
-        ({"time": ["01/02/2024", "02/02/2024"]}, "not an ISO 8601 time"),
+        ({"time": ["01/02/2024", "02/02/2024"]}, "day or month first"),
         ({"k": 5}, "needs groups"),
         ({"k": 0, "groups": [1, 1]}, "k must be"),
     ],

@@ -64,7 +64,7 @@ def test_the_page_stands_alone_and_names_stay_text(report):
     links = [v for _, found in page.tags for k, v in found.items() if k.endswith(("href", "src"))]
     assert {link.removeprefix("#") for link in links} <= set(page.ids())
     assert f"good is better than {MARKUP}" in page.texts
-    assert f"Unseen or missing values differ from training in {MARKUP}." in page.texts
+    assert f"Unseen or missing values differ from training in column {MARKUP}." in page.texts
 
 
 def test_chromium_shows_every_section_and_chart(report, tmp_path):

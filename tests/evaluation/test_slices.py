@@ -69,7 +69,15 @@ def test_windows_from_every_spelling_of_time(log):
     expected = log.groupby(log.time.dt.strftime("%Y-%m-%d")).click.sum().to_dict()
     zoned = log.time.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
     epoch = (log.time - pd.Timestamp(0)).dt.total_seconds()
-    for time, window in ((log.time, "1d"), (zoned, "24H"), (zoned.astype(str), timedelta(1)), (epoch, 86400)):
+    for time, window in (
+        (log.time, "1d"),
+        (zoned, "24H"),
+        (zoned.dt.floor("s").astype(str), timedelta(1)),
+        (epoch, 86400),
+        ((epoch * 1000).astype(int), "1d"),
+        (log.time.dt.strftime("%y%m%d%H").astype(int), "1d"),
+        (log.time.dt.date, "1d"),
+    ):
         windows = evaluate(log.click, log.good, time=time, window=window).windows
         assert {one.value: one.positives for one in windows} == expected
 
