@@ -4,7 +4,7 @@ Saved models depend on the hash and on the rules for missing values here: neithe
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -73,15 +73,23 @@ class Cells:
     def keys(self, columns: Array = FIRST) -> Array:
         """The hash of each cell's trimmed text; MISSING_KEY for a missing value."""
         keys = np.empty((len(self.start), len(columns)), KEY)
-        _hash_cells(self.text, self.start, self.end, columns, self.decimal, keys)
+        if len(columns):
+            _hash_cells(self.text, self.start, self.end, columns, self.decimal, keys.ravel())
         return keys
 
     def numbers(self, columns: Array = FIRST) -> Numbers:
         """Doubles are exact up to 15 digits, and within a few units in the last place beyond."""
         shape = len(self.start), len(columns)
         single, double, form = np.empty(shape, NUMBER), np.empty(shape), np.empty(shape, np.uint8)
-        irregular = _read_numbers(
-            self.text, self.start, self.end, columns, self.decimal, single, double, form
+        irregular = len(columns) > 0 and _read_numbers(
+            self.text,
+            self.start,
+            self.end,
+            columns,
+            self.decimal,
+            single.ravel(),
+            double.ravel(),
+            form.ravel(),
         )
         return Numbers(single, double, form, irregular)
 
@@ -117,7 +125,6 @@ def _word(text: str) -> np.uint64:
 U = np.uint64
 _ONES = U(0x0101010101010101)
 _ZEROS, _HIGH, _LOWER = _ONES * U(0x30), _ONES * U(0x80), _ONES * U(0x20)
-_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], U)
 _POWERS = np.array([float(f"1e{power}") for power in range(309)])
 _MISSING_IN_ANY_CASE = tuple(map(_word, ("na", "n/a", "nan", "null", "<na>", "#n/a")))
 _MISSING_AS_WRITTEN = tuple(map(_word, ("None", "NaT", "\\N")))
@@ -147,21 +154,16 @@ def _join_cells(text: Array, start: Array, end: Array, joined: Array) -> None:
         size += 1
 
 
-@inline
+@kernel
 def _mix(state: np.uint64) -> np.uint64:
     state *= U(0xFF51AFD7ED558CCD)
     state = (state ^ (state >> U(32))) * U(0xC4CEB9FE1A85EC53)
     return state ^ (state >> U(32))
 
 
-@inline
-def _seed(length: int) -> np.uint64:
-    return U(length) * U(0x9E3779B97F4A7C15)
-
-
-@inline
-def _key(state: np.uint64) -> np.uint64:
-    return max(state >> U(32), U(1))
+@kernel
+def _seed(length: np.uint64) -> np.uint64:
+    return length * U(0x9E3779B97F4A7C15)
 
 
 @kernel
@@ -175,45 +177,108 @@ def _is_missing(word: np.uint64) -> bool:
     return word == 0 or _lower(word) in _MISSING_IN_ANY_CASE or word in _MISSING_AS_WRITTEN
 
 
+# Nearly all cells are at most eight plain bytes. A tile of cells is gathered into words, which a loop
+# with no branches converts with vector instructions. It marks the rest for a general routine.
+_TILE = 1024
+_UNHASHED, _UNREAD = U(0xFFFFFFFF), 255
+
+
+@kernel
+def _gather(
+    text: Array, start: Array, end: Array, columns: Array, top: int, rows: int, words: Array, lengths: Array
+) -> int:
+    count = 0
+    for row in range(top, min(top + rows, len(start))):
+        for column in columns:
+            first = start[U(row), U(column)]
+            words[U(count)], lengths[U(count)] = load_word(text, first), end[U(row), U(column)] - first
+            count += 1
+    return count
+
+
+@kernel
+def _mask(length: np.uint64) -> Any:
+    """Ones over the first bytes of a word. Two shifts, as one by 64 is undefined."""
+    half = min(length, U(8)) * U(4)
+    return ~((~U(0) << half) << half)
+
+
+@kernel
+def _hash_words(words: Array, lengths: Array, count: int, keys: Array, base: int) -> int:
+    left = 0
+    for cell in range(count):
+        length, mask = U(lengths[cell]), _mask(lengths[cell])
+        word = words[cell] & mask
+        filled = word | (_ZEROS & ~mask)
+        punctuated = (filled - _ZEROS) & ~filled & _HIGH != 0
+        odd = (length > U(8)) | punctuated | ((length <= U(5)) & (word & U(0xFF) > U(57)))
+        key = max(_mix(_seed(length) ^ word) >> U(32), min(length, U(1)))
+        keys[U(base + cell)] = _UNHASHED if odd else key
+        left += odd
+    return left
+
+
 @kernel
 def _hash_cells(text: Array, start: Array, end: Array, columns: Array, decimal: int, keys: Array) -> None:
-    for row in range(len(start)):
-        for out in range(len(columns)):
-            first, last = np.int64(start[row, U(columns[out])]), np.int64(end[row, U(columns[out])])
-            length = last - first
-            mask = _MASKS[U(min(length, 8))]
-            word = load_word(text, first) & mask
-            # Most cells are short, and have no space or point, nor the look of a special word.
-            filled = word | (_ZEROS & ~mask)
-            punctuated = (filled - _ZEROS) & ~filled & _HIGH != 0
-            if not ((length > 8) | punctuated | ((length <= 5) & (word & U(0xFF) > U(57)))):
-                keys[row, out] = _key(_mix(_seed(length) ^ word)) * U(length > 0)
-                continue
-            while first < last and text[U(first)] <= 32:
-                first += 1
-            while first < last and text[U(last - 1)] <= 32:
-                last -= 1
-            point = last - 1
-            while point > first and text[U(point)] == 48:
-                point -= 1
-            if first < point < last - 1 and (
-                text[point] == POINT or (text[point] == COMMA and decimal != POINT)
-            ):
-                at = first + (text[first] == 45)
-                while at < point and 48 <= text[at] <= 57:
-                    at += 1
-                if at == point:
-                    last = point
-            state = _seed(last - first)
-            if last - first <= 5:
-                word = load_word(text, first) & _MASKS[last - first]
-                if _lower(word) == _TRUE or _lower(word) == _FALSE:
-                    word = _lower(word)
-                keys[row, out] = U(0) if _is_missing(word) else _key(_mix(state ^ word))
-                continue
-            for at in range(first, last, 8):
-                state = _mix(state ^ (load_word(text, at) & _MASKS[U(min(last - at, 8))]))
-            keys[row, out] = _key(state)
+    width = len(columns)
+    rows = min(_TILE // width, len(start)) + 1
+    words, lengths = np.empty(rows * width, U), np.empty(rows * width, U)
+    for top in range(0, len(start), rows):
+        count = _gather(text, start, end, columns, top, rows, words, lengths)
+        if not _hash_words(words, lengths, count, keys, top * width):
+            continue
+        for row in range(top, min(top + rows, len(start))):
+            for out in range(width):
+                if keys[U(row * width + out)] == _UNHASHED:
+                    first, last = np.int64(start[row, columns[out]]), np.int64(end[row, columns[out]])
+                    keys[U(row * width + out)] = _hash_cell(text, first, last, decimal)
+
+
+@inline
+def _hash_cell(text: Array, first: Any, last: Any, decimal: int) -> Any:
+    while first < last and text[U(first)] <= 32:
+        first += 1
+    while first < last and text[U(last - 1)] <= 32:
+        last -= 1
+    point = last - 1
+    while point > first and text[U(point)] == 48:
+        point -= 1
+    if first < point < last - 1 and (text[point] == POINT or (text[point] == COMMA and decimal != POINT)):
+        at = first + (text[first] == 45)
+        while at < point and 48 <= text[at] <= 57:
+            at += 1
+        if at == point:
+            last = point
+    state, word = _seed(U(last - first)), load_word(text, first) & _mask(U(last - first))
+    short = last - first <= 5
+    if short and (_lower(word) == _TRUE or _lower(word) == _FALSE):
+        word = _lower(word)
+    state = _mix(state ^ word)
+    for at in range(first + 8, last, 8):
+        state = _mix(state ^ (load_word(text, at) & _mask(U(last - at))))
+    return U(0) if short and _is_missing(word) else max(state >> U(32), U(1))
+
+
+@kernel
+def _read_words(
+    words: Array, lengths: Array, count: int, single: Array, double: Array, form: Array, base: int
+) -> int:
+    left = 0
+    for cell in range(count):
+        negative = U((words[cell] & U(0xFF) == U(45)) & (lengths[cell] > U(1)))
+        word, length = words[cell] >> (negative * U(8)), lengths[cell] - negative
+        digits = ((word ^ _ZEROS) & _mask(length)) << ((U(64) - U(8) * length) & U(63))
+        other = (digits | (digits + _ONES * U(0x76))) & _HIGH != 0
+        odd = (lengths[cell] > U(8)) | other | ((word & U(0xFF) == U(48)) & (length > U(1)))
+        # Neighbouring digits are summed into pairs, then fours, then the eight.
+        digits = (digits * U(2561) >> U(8)) & U(0x00FF00FF00FF00FF)
+        digits = (digits * U(6553601) >> U(16)) & U(0x0000FFFF0000FFFF)
+        whole = np.int32(digits * U(42949672960001) >> U(32))
+        value = np.float64(np.int32(-whole if negative else whole)) if length else np.nan
+        single[U(base + cell)], double[U(base + cell)] = value, value
+        form[U(base + cell)] = _UNREAD if odd else WHOLE if length else EMPTY
+        left += odd
+    return left
 
 
 @kernel
@@ -227,30 +292,22 @@ def _read_numbers(
     double: Array,
     form: Array,
 ) -> bool:
-    irregular = False
-    for row in range(len(start)):
-        for out in range(len(columns)):
-            first, last = np.int64(start[row, U(columns[out])]), np.int64(end[row, U(columns[out])])
-            # Up to eight digits are converted at once, with no branch on length, sign or emptiness.
-            negative = np.int64((text[U(first)] == 45) & (last - first > 1))
-            length = last - first - negative
-            word = load_word(text, first + negative)
-            digits = ((word ^ _ZEROS) & _MASKS[U(min(length, 8))]) << U((64 - 8 * length) & 63)
-            other = (digits | (digits + _ONES * U(0x76))) & _HIGH != 0
-            if (length > 8) | other | ((word & U(0xFF) == U(48)) & (length > 1)):
-                value, kind = _read_number(text, first, last, mark)
-                irregular |= kind > CODE
-            else:
-                digits = (digits * U(2561) >> U(8)) & U(0x00FF00FF00FF00FF)
-                digits = (digits * U(6553601) >> U(16)) & U(0x0000FFFF0000FFFF)
-                whole = np.int64(digits * U(42949672960001) >> U(32)) * (1 - 2 * negative)
-                kind = np.int64(length > 0)
-                value = whole + _NAN_IF_EMPTY[U(kind)]
-            single[row, out], double[row, out], form[row, out] = value, value, kind
+    width, irregular = len(columns), False
+    rows = min(_TILE // width, len(start)) + 1
+    words, lengths = np.empty(rows * width, U), np.empty(rows * width, U)
+    for top in range(0, len(start), rows):
+        count = _gather(text, start, end, columns, top, rows, words, lengths)
+        if not _read_words(words, lengths, count, single, double, form, top * width):
+            continue
+        for row in range(top, min(top + rows, len(start))):
+            for out in range(width):
+                cell = U(row * width + out)
+                if form[cell] == _UNREAD:
+                    first, last = np.int64(start[row, columns[out]]), np.int64(end[row, columns[out]])
+                    value, kind = _read_number(text, first, last, mark)
+                    single[cell], double[cell], form[cell] = value, value, kind
+                    irregular |= kind > CODE
     return irregular
-
-
-_NAN_IF_EMPTY = np.array([np.nan, 0.0])
 
 
 @kernel
@@ -273,7 +330,7 @@ def _scaled(mantissa: np.uint64, exponent: int) -> float:
 
 
 @inline
-def _read_number(text: Array, first: int, last: int, mark: int) -> tuple[float, int]:
+def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, int]:
     while first < last and text[U(first)] <= 32:
         first += 1
     while first < last and text[U(last - 1)] <= 32:
@@ -321,5 +378,5 @@ def _read_number(text: Array, first: int, last: int, mark: int) -> tuple[float, 
         elif unsure:
             value, kind = np.nan, AMBIGUOUS
     elif last - first <= 8 and digits == 0:
-        value, kind = _read_word(load_word(text, first) & _MASKS[last - first])
+        value, kind = _read_word(load_word(text, first) & _mask(U(last - first)))
     return sign * value + 0.0, kind

@@ -100,7 +100,7 @@ def _end_of_line(head: bytes, at: int) -> int:
 
 def _top_records(head: bytes, separator: str) -> list[Record]:
     """The first records that are not blank, each as wide as it happens to be."""
-    lines = [match for match in islice(re.finditer(rb".*\n|.+", head), 10 * _TOP_RECORDS)]
+    lines = list(islice(re.finditer(rb".*\n|.+", head), 10 * _TOP_RECORDS))
     texts = (line[0].decode(errors="replace").replace("\r", "") for line in lines)
     reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
     records: list[Record] = []
@@ -198,7 +198,7 @@ def _decimal_mark(body: bytes, separator: str, width: int) -> int:
         (by_comma <= few) & (by_point > by_comma),
     )
     if separator in ",\t|":  # Here "3,4" is as likely to be a list.
-        for column in np.flatnonzero(for_comma):
+        for column in np.flatnonzero(for_comma).tolist():
             texts = Cells(text, start, end).column(column).texts()
             lengths = {len(part) for cell in texts if "," in cell for part in cell.split(",")}
             for_comma[column] = any(_SURE_DECIMAL_COMMA.fullmatch(cell.strip()) for cell in texts) or (

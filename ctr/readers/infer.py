@@ -107,7 +107,7 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     columns = _infer_columns(sample, places, declared, time, labels[: sample.rows])
     if all(column.kind == "ignore" for column in columns):
         raise DataError(
-            f"there is no column to learn from among {_listed(header.names[:50])}; see --separator and --categorical"
+            f"there is nothing to learn from in {_listed(header.names[:50])}; see --separator and --categorical"
         )
     timed = (
         column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
@@ -235,6 +235,8 @@ def _is_time(name: str, cells: Cells) -> bool:
 
 
 def _list_separator(texts: list[str], declared: bool = False) -> str | None:
+    if "".join(texts).isalnum():
+        return None
     texts = [text.strip() for text in texts]
     bracketed = [text for text in texts if text[:1] + text[-1:] in ("[]", "{}") and '":' not in text]
     if texts and len(bracketed) >= _MOSTLY * len(texts):
@@ -267,7 +269,7 @@ def _list_separator(texts: list[str], declared: bool = False) -> str | None:
 def _identifies_rows(keys: Array) -> bool:
     if len(keys) < _FEWEST_ROWS_FOR_IDS or not keys.all():
         return False
-    return np.count_nonzero(np.diff(np.sort(keys))) >= 0.99 * len(keys)
+    return bool(np.count_nonzero(np.diff(np.sort(keys))) >= 0.99 * len(keys))
 
 
 def _numeric_column(sample: Sample, at: int, values: Array, form: Array, labels: Array) -> Column:

@@ -10,9 +10,9 @@ from ctr.readers import limits
 from ctr.readers.block import Fault, Header, shown
 from ctr.readers.cells import AMBIGUOUS, EMPTY, GROUPED, TEXT, TRUTH, Cells, Numbers, Table
 from ctr.readers.lists import ITEM, LIST, MAPPING, split_items
-from ctr.readers.times import read_times
+from ctr.readers.times import read_times, with_time_parts
 from ctr.readers.values import spell
-from ctr.rows import FIELD, KEY, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
+from ctr.rows import FIELD, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
 from ctr.schema import Column, Schema
 
 _LABELS = "0/1, -1/1, true/false or yes/no"
@@ -160,7 +160,7 @@ class Layout:
             seconds = reading.seconds(position, column, self.orders.get(column.name))
             time = seconds if column.name == self.schema.time else time
             if column.kind == "time":
-                keys, numbers = _with_time(keys, numbers, seconds)
+                keys, numbers = with_time_parts(keys, numbers, seconds)
         items = (
             table.items(self.schema) if self.header.sparse else self._items(reading) if self.lists else None
         )
@@ -186,13 +186,6 @@ class Layout:
         order = np.argsort(row, kind="stable")
         offsets = offsets_of(np.bincount(row, minlength=len(reading.table)))
         return Items(offsets, column[order], key[order], value[order])
-
-
-def _with_time(keys: Array, numbers: Array, seconds: Array) -> tuple[Array, Array]:
-    hours = np.floor(seconds / 3600)
-    # The epoch fell on a Thursday, and Monday is 1.
-    parts = np.fmax(np.stack([hours % 24 + 1, (hours // 24 + 3) % 7 + 1], axis=1), MISSING_KEY).astype(KEY)
-    return np.hstack([keys, parts]), np.hstack([numbers, (hours % 24).astype(NUMBER)[:, None]])
 
 
 def _as_written(text: str) -> str:

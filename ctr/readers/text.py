@@ -19,7 +19,7 @@ from ctr.readers.split import NEWLINE, count_lines, record_ends
 from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 1 << 20  # With its cells, about what a core has in cache.
 _MOST_CELLS = 4_000_000
 _NO_ENDS = np.empty(0, np.int64)
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Readings(NamedTuple):
 
     def seconds(self, order: str | None) -> Array:
         """NaN where a cell is empty, is no time, or could be either of two."""
-        if order:
+        if order or self.dmy is self.mdy:
             return self.dmy if order == "dmy" else self.mdy
         earlier = np.fmin(self.dmy, self.mdy)
         return np.where(earlier == np.fmax(self.dmy, self.mdy), earlier, np.nan)
@@ -42,10 +42,21 @@ class Readings(NamedTuple):
 def read_times(cells: Cells, clock: Clock = "auto") -> Readings:
     numbers = cells.numbers()
     dmy, mdy = np.empty(len(cells)), np.empty(len(cells))
-    if _read_times(cells.text, cells.start, cells.end, numbers.double, _CLOCKS.index(clock), dmy, mdy):
+    clock_number = _CLOCKS.index(clock)
+    unread, twofold = _read_times(cells.text, cells.start, cells.end, numbers.double, clock_number, dmy, mdy)
+    if unread:
         rest = np.flatnonzero((numbers.form[:, 0] == TEXT) & np.isnan(dmy) & np.isnan(mdy))
         dmy[rest] = mdy[rest] = [_spelt_out(text) for text in cells.take(rest).texts()]
-    return Readings(dmy, mdy, numbers.form[:, 0] != EMPTY)
+    return Readings(dmy, mdy if twofold else dmy, numbers.form[:, 0] != EMPTY)
+
+
+def with_time_parts(keys: Array, numbers: Array, seconds: Array) -> tuple[Array, Array]:
+    """Keys with two more columns, the hour and the weekday from 1, and numbers with one, the hour."""
+    more_keys = np.empty((len(keys), keys.shape[1] + 2), keys.dtype)
+    more_numbers = np.empty((len(keys), numbers.shape[1] + 1), numbers.dtype)
+    more_keys[:, :-2], more_numbers[:, :-1] = keys, numbers
+    _fill_time_parts(seconds, more_keys, more_numbers)
+    return more_keys, more_numbers
 
 
 def find_clock(name: str, values: Array) -> tuple[Clock, bool]:
@@ -89,6 +100,21 @@ def _named_zone(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
         raise ValueError(name)
     return offset
+
+
+@kernel
+def _fill_time_parts(seconds: Array, keys: Array, numbers: Array) -> None:
+    for row in range(len(seconds)):
+        if np.isnan(seconds[row]):
+            keys[row, -2], keys[row, -1], numbers[row, -1] = 0, 0, np.nan
+        else:
+            hours = int(np.floor(seconds[row] / 3600))
+            # The epoch fell on a Thursday, and Monday is 1.
+            keys[row, -2], keys[row, -1], numbers[row, -1] = (
+                hours % 24 + 1,
+                (hours // 24 + 3) % 7 + 1,
+                hours % 24,
+            )
 
 
 @kernel
@@ -147,7 +173,7 @@ def _bare_time(value: float, clock: int) -> float:
 
 
 @kernel
-def _digits(text: Array, at: int, last: int, most: int) -> tuple[int, int]:
+def _digits(text: Array, at: int, last: int, most: Any) -> tuple[int, int]:
     """The number of up to `most` digits at `at`, or -1, and where it ends."""
     value, first = 0, at
     while at < min(last, first + most) and 48 <= text[at] <= 57:
@@ -179,7 +205,7 @@ def _time_of_day(text: Array, at: int, last: int) -> float:
     elif at + 2 < last and (text[at] * 256 + text[at + 1]) * 256 + text[at + 2] in (0x555443, 0x474D54):
         at += 3
     if at + 1 < last and (text[at] == 43 or text[at] == 45):
-        sign = 44 - np.int64(text[at])
+        sign = 1 if text[at] == 43 else -1
         hours, at = _digits(text, at + 1, last, two)
         minutes, at = _digits(text, at + (at < last and text[at] == 58), last, two)
         if not 0 <= hours <= 23:
@@ -189,7 +215,7 @@ def _time_of_day(text: Array, at: int, last: int) -> float:
 
 
 @inline
-def _written_time(text: Array, first: int, last: int) -> tuple[float, float]:
+def _written_time(text: Array, first: Any, last: Any) -> tuple[float, float]:
     while first < last and text[first] <= 32:
         first += 1
     while first < last and text[last - 1] <= 32:
@@ -218,12 +244,13 @@ def _written_time(text: Array, first: int, last: int) -> tuple[float, float]:
 @kernel
 def _read_times(
     text: Array, start: Array, end: Array, bare: Array, clock: int, dmy: Array, mdy: Array
-) -> int:
-    unread = 0
+) -> tuple[int, int]:
+    unread = twofold = 0
     for row in range(len(start)):
         if np.isnan(bare[row, 0]) or text[start[row, 0]] > 57:
             dmy[row], mdy[row] = _written_time(text, np.int64(start[row, 0]), np.int64(end[row, 0]))
         else:
             dmy[row] = mdy[row] = _bare_time(bare[row, 0], clock)
         unread += np.isnan(dmy[row]) and np.isnan(mdy[row])
-    return unread
+        twofold += dmy[row] != mdy[row] and not (np.isnan(dmy[row]) and np.isnan(mdy[row]))
+    return unread, twofold

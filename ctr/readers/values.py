@@ -24,7 +24,7 @@ def spell(value: object) -> str:
         return MAPPING + ITEM.join(_features(value, "", 1))
     if isinstance(value, set | frozenset):
         return LIST + ITEM.join(sorted(_items(list(value), 1)))
-    if isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1):
+    if isinstance(value, _SEQUENCES) and getattr(value, "shape", None) != ():
         return LIST + ITEM.join(_items(value, 1))
     return str(value)
 
