@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 Kind = Literal["category", "number", "integer", "time", "list", "sparse", "ignore"]
-Clock = Literal["auto", "yymmddhh", "epoch", "elapsed"]
+Clock = Literal["auto", "calendar", "yymmddhh", "epoch", "elapsed"]
 
 
 @dataclass(frozen=True)

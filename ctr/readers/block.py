@@ -31,9 +31,11 @@ class Header:
     sparse: bool = False
     """The rows are sparse features, and these columns only stand beside them."""
 
+    features_only: bool = False
+    """There is no label or id, so a row of empty cells is a row to score rather than a blank line."""
+
     def __post_init__(self) -> None:
-        if len(self.names) > limits.COLUMNS:
-            raise DataError(f"there are {len(self.names):,} columns, and the limit is {limits.COLUMNS:,}")
+        check_width(len(self.names))
 
     def find(self, name: str, taken: Container[str] = ()) -> int | None:
         """A column's position: by its name, or else in another letter case unless that is `taken`."""
@@ -78,7 +80,9 @@ class Block:
 
 class Piece(NamedTuple):
     parse: Callable[[], Block]
-    size: int
+    first: int
+    """The number of its first line or row."""
+    size: int = 0
     """Its share of the input's size."""
 
 
@@ -88,8 +92,6 @@ class Part:
     name: str
     size: int | None = None
     unit = "row"
-    first = 1
-    """The number of its first line or row."""
 
     def header(self, schema: Schema | None = None) -> Header:
         raise NotImplementedError
@@ -101,6 +103,11 @@ class Part:
     def cut(self, count: int) -> list["Part"]:
         """At most `count` consecutive stretches."""
         return [self]
+
+
+def check_width(columns: int) -> None:
+    if columns > limits.COLUMNS:
+        raise DataError(f"there are {columns:,} columns, and the limit is {limits.COLUMNS:,}")
 
 
 def block_rows(width: int) -> int:

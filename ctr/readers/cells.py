@@ -323,6 +323,12 @@ def _read_word(word: np.uint64) -> tuple[float, int]:
 
 
 @kernel
+def _no_break_space(word: np.uint64) -> int:
+    """The length of the no-break space that a word starts with, as between thousands; 0 if none."""
+    return 2 if word & U(0xFFFF) == U(0xA0C2) else 3 if word & U(0xFFFFFF) == U(0xAF80E2) else 0
+
+
+@kernel
 def _scaled(mantissa: np.uint64, exponent: int) -> float:
     if exponent >= 0:
         return mantissa * _POWERS[min(exponent, 308)] * (1.0 if exponent <= 308 else 10.0)
@@ -350,6 +356,12 @@ def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, 
                 exponent += not pointed
             digits += 1
             run += 1
+        elif byte > 127 and not pointed:
+            space = _no_break_space(load_word(text, at))
+            if not 0 < space < last - at:
+                break
+            valid &= run == 3 if groups else 1 <= run <= 3
+            groups, run, at = groups + 1, 0, at + space - 1
         elif pointed or (byte != POINT and byte != COMMA):
             break
         elif mark == UNKNOWN_MARK or byte == mark:
@@ -360,7 +372,7 @@ def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, 
             groups, run = groups + 1, 0
         at += 1
     valid &= digits > 0 and (pointed or groups == 0 or run == 3)
-    unsure = mark == UNKNOWN_MARK and pointed and run == 3 and 4 <= digits <= 6 and at == last
+    unsure = mark == UNKNOWN_MARK and pointed and not groups and run == 3 and 4 <= digits <= 6 and at == last
     if valid and at + 1 < last and text[U(at)] | 32 == 101:
         down = text[U(at + 1)] == 45
         at += 2 if at + 2 < last and (down or text[U(at + 1)] == 43) else 1

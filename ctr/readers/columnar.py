@@ -100,7 +100,7 @@ def _to_arrow(values: Any) -> Any:
     """A pandas column or a numpy vector. Python objects are spelt one by one unless all are text."""
     try:
         return pa.array(values, _TEXT if values.dtype == object else None, from_pandas=True)
-    except (pa.ArrowException, UnicodeError):
+    except (pa.ArrowException, UnicodeError, TypeError):
         return pa.array([spell(value).encode(errors="replace") for value in values], _TEXT)
 
 
@@ -127,7 +127,7 @@ class Frame(Part):
         step = block_rows(len(header.names))
         for start in range(0, len(self.data), step):
             rows = self._slice(start, start + step)
-            yield Piece(partial(_block, len(rows), partial(_column_of, rows)), 0)
+            yield Piece(partial(_block, len(rows), partial(_column_of, rows)), self.first + start)
 
     def cut(self, count: int) -> list[Part]:
         return [
@@ -174,8 +174,8 @@ class ParquetFile(Part):
             for group in groups:
                 for batch in parquet.iter_batches(block_rows(len(header.names)), [group], use_threads=False):
                     share = size * (done + len(batch)) // total - size * done // total
+                    yield Piece(partial(_block, len(batch), batch.column), self.first + done, share)
                     done += len(batch)
-                    yield Piece(partial(_block, len(batch), batch.column), share)
 
     def cut(self, count: int) -> list[Part]:
         with self._open() as parquet:

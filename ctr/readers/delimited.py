@@ -10,7 +10,8 @@ from itertools import islice
 import numpy as np
 
 from ctr.errors import DataError, SettingError
-from ctr.readers.block import POSITIONAL, Block, Fault, Header, column_names
+from ctr.readers import limits
+from ctr.readers.block import POSITIONAL, Block, Fault, Header, check_width, column_names
 from ctr.readers.cells import AMBIGUOUS, COMMA, EMPTY, FRACTION, POINT, TEXT, UNKNOWN_MARK, Cells, padded
 from ctr.readers.split import split
 from ctr.rows import Array
@@ -19,10 +20,11 @@ from ctr.schema import ReadOptions, Schema
 _SEPARATORS = "\t,;|\x01 "
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _TOP_RECORDS = 100
+_DECIMAL_BYTES = 1 << 18
 _MOST_TITLE_ROWS = 20
 _SURE_DECIMAL_COMMA = re.compile(r"-?0,\d+|-\d+,\d+|\d+,0\d*")
 
-Record = tuple[int, list[str]]  # where it starts, and its cells
+Record = tuple[int, list[str]]  # where it ends, and its cells
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Delimited:
         records = _top_records(head, separator)
         if not records:
             raise DataError("it is empty")
+        check_width(max(_usual_width(records)[0], len(records[0][1])))
         known = {name.casefold() for name in (*options.names, *(schema.all_names if schema else ()))}
         top = _header_row(records, known)
         expected = options.names or (schema and POSITIONAL.format(1).casefold() in known)
@@ -55,31 +58,36 @@ class Delimited:
             names = tuple(POSITIONAL.format(number + 1) for number in range(width))
         else:
             names, below = column_names(records[top][1]), records[top + 1 :]
-            width, skip = len(names), below[0][0] if below else _end_of_line(head, records[top][0])
+            width, skip = len(names), records[top][0]
             if len(below) > 1 and all(
                 len(cells) == width + 1 and not cells[-1].strip() for _, cells in below
             ):
                 width += 1  # Every row ends with a separator.
         if options.names:
             names = _given_names(options.names, len(names), schema)
-        Header(names)
         mark = ord(options.decimal) if options.decimal else _decimal_mark(head[skip:], separator, width)
         return Delimited(ord(separator), names, top is None and not options.names, width, mark, skip)
 
     def header(self, schema: Schema | None) -> Header:
-        if not (self.positional and schema):
+        if not schema:
             return Header(self.names, self.positional)
+        names = self._by_position(schema) if self.positional else self.names
+        features = {column.name.casefold() for column in schema.columns if column.kind != "ignore"}
+        return Header(names, self.positional, features_only=features.issuperset(map(str.casefold, names)))
+
+    def _by_position(self, schema: Schema) -> tuple[str, ...]:
+        """A model trained with no header also reads a table that lacks only the label."""
         trained = [POSITIONAL.format(number + 1) for number in range(len(schema.all_names))]
         if set(trained) != set(schema.all_names):
-            return Header(self.names, positional=True)
+            return self.names
         if self.width == len(trained) - 1:
             trained.remove(schema.label)
         if self.width != len(trained):
             raise DataError(f"it has no header and {self.width} columns, where the model has {len(trained)}")
-        return Header(tuple(trained), positional=True)
+        return tuple(trained)
 
     def parse(self, text: Array, header: Header) -> Block:
-        start, end, origin, bad = split(text, self.separator, self.width)
+        start, end, origin, bad = split(text, self.separator, self.width, header.features_only)
         faults = [
             Fault(at, f"expected {self.width} cells, found {cells}" if cells else "a quote is not closed")
             for at, cells in bad.tolist()
@@ -94,20 +102,16 @@ def _chosen_separator(given: str | None) -> str | None:
     return separator
 
 
-def _end_of_line(head: bytes, at: int) -> int:
-    return head.find(b"\n", at) + 1 or len(head)
-
-
 def _top_records(head: bytes, separator: str) -> list[Record]:
     """The first records that are not blank, each as wide as it happens to be."""
     lines = list(islice(re.finditer(rb".*\n|.+", head), 10 * _TOP_RECORDS))
     texts = (line[0].decode(errors="replace").replace("\r", "") for line in lines)
     reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
     records: list[Record] = []
-    while len(records) < _TOP_RECORDS and (line := reader.line_num) < len(lines):
+    while len(records) < _TOP_RECORDS and reader.line_num < len(lines):
         with suppress(csv.Error):  # A cell too long for this module says nothing about the dialect.
             if "".join(cells := next(reader)).strip():
-                records.append((lines[line].start(), cells))
+                records.append((lines[reader.line_num - 1].end(), cells))
     return records
 
 
@@ -124,7 +128,7 @@ def _fitness(head: bytes, separator: str) -> tuple[bool, bool, float, int]:
     if width == 1:
         # With nothing better, the comma stands, and the table has one column.
         return separator == ",", False, 0.0, 0
-    top = _header_row(records, set())
+    top = _header_row(records, set()) if max(width, len(records[0][1])) <= limits.COLUMNS else None
     headed = top is not None and len(records[top][1]) == width
     if separator == " ":
         return share == 1, False, share / 2, 0
@@ -181,7 +185,7 @@ def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> t
 
 def _decimal_mark(body: bytes, separator: str, width: int) -> int:
     """The mark that the columns of numbers use, or UNKNOWN_MARK if they leave it open."""
-    body = body[: _end_of_line(body, 1 << 18)]
+    body = body[: body.find(b"\n", _DECIMAL_BYTES) + 1 or len(body)]
     if separator != ";" and (b'"' if separator == "," else b",") not in body:
         return POINT
     text = padded(body + b"\n")

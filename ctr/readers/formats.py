@@ -34,8 +34,8 @@ def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None)
         if head.startswith(magic):
             raise DataError(advice)
     if len(head) > limits.RECORD_BYTES and head.count(b"\n", 0, limits.RECORD_BYTES) == 0:
-        raise DataError(f"its first line is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
-    if b"\0" in head[:100]:
+        raise DataError(f"line 1 is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
+    if b"\0" in head[:6]:
         raise DataError(NOT_UTF8)
     body = head.removeprefix(codecs.BOM_UTF8)
     lines = [line for line in body.split(b"\n", _TOP_LINES)[:_TOP_LINES] if line.strip()]

@@ -23,6 +23,7 @@ _GLANCE = 1000  # filled cells that are looked at as text
 _MOSTLY = 0.9
 _FEWEST_ROWS_FOR_IDS = 200
 _INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_WITH_UNIT = re.compile(r"\s*-?([$€£¥] ?[\d.,]+|[\d.,]+( ?[$€£¥%]| [A-Za-z]{1,4}))\s*")
 _ID_WORDS = {
     "id",
     "ids",
@@ -173,7 +174,9 @@ def _infer_columns(
         if name == time:
             if kind not in (None, "ignore"):
                 raise SettingError(f"column {name!r} is given to --time, so it cannot also be a {kind}")
-            columns[at] = Column(name, kind or "time", clock=find_clock(name, sample.numbers([at])[0][0])[0])
+            values = sample.numbers([at])[0][0]
+            clock = find_clock(name, values)[0] if np.isfinite(values).any() else "calendar"
+            columns[at] = Column(name, kind or "time", clock=clock)
         elif kind == "list":
             columns[at] = Column(name, kind, _list_separator(sample.glance(at).texts(), declared=True) or ",")
         elif kind:
@@ -205,15 +208,20 @@ def _text_column(sample: Sample, at: int) -> Column | None:
     texts = cells.texts()
     if np.isin(form, (GROUPED, AMBIGUOUS)).any() and not (form == TEXT).any():
         # 101,102,103 is a list, but no list has short items in first place alone.
-        if "." in "".join(texts) or any(re.match(r"\s*-?\d\d?,", text) for text in texts):
+        if any(re.search(r"^\s*-?\d\d?,|[.\xa0\u202f]", text) for text in texts):
             return None
     elif _is_time(name, cells):
-        return Column(name, "time")
+        return Column(name, "time", clock="calendar")
     if separator := _list_separator(texts):
         return Column(name, "list", separator)
     if (form < TRUTH).mean() >= _MOSTLY:
         return None
-    distinct = len(np.unique(cells.keys())) >= 0.99 * len(cells)
+    values = len(np.unique(cells.keys()))
+    if values > 20 and all(map(_WITH_UNIT.fullmatch, texts)):
+        logging.getLogger("ctr").warning(
+            f"Column {name!r} holds text such as {shown(texts[0])}. To use it as a number, leave the unit out."
+        )
+    distinct = values >= 0.99 * len(cells)
     return Column(name, "ignore" if distinct and _identifies_rows(sample.keys(at)) else "category")
 
 
@@ -221,8 +229,12 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
+def _named_as_id(name: str) -> bool:
+    return bool(_ID_WORDS.intersection(_words(name)[-1:])) or _words(name)[:1] == ["id"]
+
+
 def _named_as_time(name: str) -> bool:
-    return any(_TIME_WORD.search(word) for word in _words(name))
+    return not _named_as_id(name) and any(_TIME_WORD.search(word) for word in _words(name))
 
 
 def _is_time(name: str, cells: Cells) -> bool:
@@ -287,8 +299,9 @@ def _numeric_column(sample: Sample, at: int, values: Array, form: Array, labels:
             return Column(name, "time", clock=clock)
     fractional = bool((finite != np.floor(finite)).any()) or counts[AMBIGUOUS] > 0
     huge = np.count_nonzero(np.abs(finite) >= 2**31) > 0.1 * filled
-    named = bool(_ID_WORDS.intersection(_words(name)[-1:])) or _words(name)[:1] == ["id"]
-    if stray > (1 - _MOSTLY) * filled or (not fractional and (huge or named or counts[CODE] > 0.01 * filled)):
+    if stray > (1 - _MOSTLY) * filled or (
+        not fractional and (huge or _named_as_id(name) or counts[CODE] > 0.01 * filled)
+    ):
         return Column(name, "ignore" if _identifies_rows(sample.keys(at)) else "category")
     if stray:
         _warn_of_text(sample, at, form)

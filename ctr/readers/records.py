@@ -102,7 +102,7 @@ class Records(Part):
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         step = block_rows(len(self.keys))
         for start in range(0, len(self.records), step):
-            yield Piece(partial(self._block, self.records[start : start + step]), 0)
+            yield Piece(partial(self._block, self.records[start : start + step]), self.first + start)
 
     def cut(self, count: int) -> list[Part]:
         return [

@@ -52,7 +52,7 @@ class TextWithSideFiles(TextFile):
                 block.table.beside[WEIGHT] = Cells.of(
                     list(map(str, weights.take(rows, mode="clip").tolist()))
                 )
-            yield Piece(partial(_parsed, block), piece.size)
+            yield piece._replace(parse=partial(_parsed, block))
         if ends is not None and ends[-1] != done:
             raise DataError(
                 f"it has {done:,} rows, but the sizes in its .query file add up to {ends[-1]:,.0f}"

@@ -12,7 +12,7 @@ import numpy as np
 from ctr.errors import DataError
 from ctr.progress import Advance
 from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
-from ctr.readers.cells import PADDING, Table
+from ctr.readers.cells import Table
 from ctr.readers.exact import Selection, Values
 from ctr.readers.files import STDIN, File, find_files
 from ctr.readers.infer import Sample, infer_schema
@@ -143,22 +143,20 @@ class Source:
             with blaming(part.name):
                 header, convert = prepare(part)
 
-            def work(piece: Piece, convert: Any = convert) -> tuple[Block, Chunk, int, int]:
+            def work(piece: Piece, convert: Any = convert) -> tuple[Piece, Block, Chunk]:
                 block = piece.parse()
                 chunk, faults = convert(block.table)
                 block.faults += [Fault(int(block.origin[row]), reason) for row, reason in faults]
-                return block, chunk, _extent(block), piece.size
+                return piece, block, chunk
 
-            first = part.first
-            for block, chunk, extent, size in _blamed(part, ordered_map(work, part.pieces(header), threads)):
+            for piece, block, chunk in _blamed(part, ordered_map(work, part.pieces(header), threads)):
                 rows = len(block.origin)
                 if block.faults:
-                    self._report(part, first, block)
+                    self._report(part, piece.first, block)
                     good = np.flatnonzero(~np.isin(block.origin, [fault.at for fault in block.faults]))
                     chunk, rows = take(chunk, good), len(good)
-                first += extent
                 if progress:
-                    progress(size)
+                    progress(piece.size)
                 if rows:
                     yield chunk
         if self.skipped:
@@ -186,13 +184,12 @@ class Source:
                 places = np.array([-1 if at is None else at for at in found], np.int64)
                 if (places < 0).any():
                     continue  # Whether it lacks anything needed comes out when it is read.
-                first = part.first
             for piece in _blamed(part, part.pieces(header, peek=True)):
                 block = piece.parse()
                 if block.faults and not self.options.skip_bad_rows:
-                    self._report(part, first, block)
+                    self._report(part, piece.first, block)
                 tables += [(block.table, places)] if len(block.origin) else []
-                first, rows = first + _extent(block), rows + len(block.origin)
+                rows += len(block.origin)
                 size += _bytes(block)
                 if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
                     rows and size > _SAMPLE_BYTES
@@ -201,11 +198,6 @@ class Source:
         if top is None or not rows:
             raise DataError(f"{self.parts[0].name}: there are no rows")
         return Sample(top, tables)
-
-
-def _extent(block: Block) -> int:
-    """The lines or rows of the input that a block covers."""
-    return len(block.origin) if block.text is None else count_lines(block.text, len(block.text) - PADDING)
 
 
 def _top(part: Part, header: Header) -> Table | None:
@@ -269,7 +261,7 @@ def _parts(data: Data, options: ReadOptions) -> list[Part]:
         raise DataError(f"expected files, a frame, an array or a list of dicts, not {type(data).__name__}")
     from ctr.readers.columnar import Frame
 
-    return [Frame(data)]
+    return [Frame(np.asarray(data) if isinstance(data, np.ndarray) else data)]
 
 
 def _file_part(file: File, options: ReadOptions) -> Part:
@@ -281,8 +273,10 @@ def _file_part(file: File, options: ReadOptions) -> Part:
 
 
 def _is_parquet(file: File) -> bool:
-    if file.suffix in (".parquet", ".pq") or file.suffix in (".csv", ".tsv") or file.size is None:
-        return file.suffix in (".parquet", ".pq")
+    if file.suffix in (".parquet", ".pq"):
+        return True
+    if file.suffix in (".csv", ".tsv") or file.size is None:
+        return False
     with suppress(OSError), file.open() as stream:
         return stream.read(5) == b"PAR1\x15"
     return False

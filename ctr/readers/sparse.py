@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -201,7 +201,7 @@ class Matrix(Part):
 
     matrix: Any
     first: int = 1
-    name: str = field(default="the matrix", repr=False)
+    name = "the matrix"
 
     def header(self, schema: Schema | None = None) -> Header:
         return replace(SparseText("libsvm", queries=False).header(schema), names=())
@@ -209,7 +209,10 @@ class Matrix(Part):
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         rows = self.matrix.shape[0]
         step = max(min(_MATRIX_ITEMS * rows // (self.matrix.nnz + 1), 1 << 16), 1)
-        return (Piece(partial(self._block, start, start + step), 0) for start in range(0, rows, step))
+        return (
+            Piece(partial(self._block, start, start + step), self.first + start)
+            for start in range(0, rows, step)
+        )
 
     def cut(self, count: int) -> list[Part]:
         return [Matrix(self.matrix[run], self.first + run.start) for run in runs(self.matrix.shape[0], count)]

@@ -19,11 +19,14 @@ LITERAL, BROKEN, UNFINISHED = -1, -2, -3
 MULTILINE_BYTES = 1 << 20
 
 
-def split(text: Array, separator: int, width: int) -> tuple[Array, Array, Array, Array]:
+def split(
+    text: Array, separator: int, width: int, keep_empty: bool = False
+) -> tuple[Array, Array, Array, Array]:
     """Split padded text that ends with a line break, undoing doubled quotes in place.
 
     Returns the cells' starts and ends, each row's position, and for each bad record its position
-    and its number of cells, which is 0 for an unclosed quote.
+    and its number of cells, which is 0 for an unclosed quote. A row of empty cells counts as a blank line
+    unless `keep_empty`.
     """
     size = len(text) - PADDING
     lines = count_lines(text, size)
@@ -33,7 +36,7 @@ def split(text: Array, separator: int, width: int) -> tuple[Array, Array, Array,
         np.empty(len(start), np.int64),
         np.empty((lines, 2), int),
     )
-    rows, faults = _split(text, size, separator, width, start.ravel(), end.ravel(), origin, bad)
+    rows, faults = _split(text, size, separator, width, keep_empty, start.ravel(), end.ravel(), origin, bad)
     return start[:rows], end[:rows], origin[:rows], bad[:faults]
 
 
@@ -121,7 +124,15 @@ def _unquote(text: Array, first: int, closing: int) -> int:
 
 @kernel
 def _split(
-    text: Array, size: int, separator: int, width: int, start: Array, end: Array, origin: Array, bad: Array
+    text: Array,
+    size: int,
+    separator: int,
+    width: int,
+    keep_empty: bool,
+    start: Array,
+    end: Array,
+    origin: Array,
+    bad: Array,
 ) -> tuple[int, int]:
     at = rows = faults = record = first = cell = 0
     limit = width  # `cell` counts through the flat arrays, in which this row ends at `limit`
@@ -165,7 +176,7 @@ def _split(
             if broken or (filled < found and cell != limit):
                 bad[faults, 0], bad[faults, 1] = record, 0 if broken else cell - limit + width
                 faults += 1
-            elif filled < found:
+            elif filled < found or (keep_empty and cell == limit and (width > 1 or text[record] == QUOTE)):
                 origin[rows] = record
                 rows, limit = rows + 1, limit + width
             cell, record = limit - width, first

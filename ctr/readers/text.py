@@ -39,7 +39,7 @@ class TextFile(Part):
         self.name, self._encoding = self.file.name, encoding_of(self.options)
         self.size = self.span[1] - self.span[0] if self.span else self.file.size
         self._format: Format
-        self._head: bytes | None = None
+        self._top_line = 1
         self._pipe: Iterator[Chunk] | None = None
         self._peeked: list[Chunk] | None = []
         self._verbatim = not self.file.compression and self.file.size is not None
@@ -49,20 +49,20 @@ class TextFile(Part):
         with closing(self._chunks(peek=True)) as chunks:
             for data, _ in chunks:
                 head += data
-                if head.count(b"\n", 0, limits.RECORD_BYTES) > 2 or len(head) > limits.RECORD_BYTES:
+                if head.count(b"\n") > 2 or len(head) > limits.RECORD_BYTES:
                     head = head[: head.rfind(b"\n") + 1] if len(data) >= BLOCK_BYTES else head
                     break
         self._format = sniff(head, self.file.suffix, self.options, schema)
-        self.first = self.span[2] if self.span else 1 + head.count(b"\n", 0, self._format.skip)
+        self._top_line = 1 + head.count(b"\n", 0, self._format.skip)
         return self._format.header(schema)
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         parse = partial(parse_text, self._format, header=header)
-        for text, size in self._blocks(peek):
+        for text, line, size in self._blocks(peek):
             # A short JSON line still takes a cell for every column.
-            for part in _in_parts(text, _MOST_CELLS // (len(header.names) + 1)) if header.open else [text]:
-                yield Piece(partial(parse, part), size)
-                size = 0
+            most = _MOST_CELLS // (len(header.names) + 1)
+            for number, part in enumerate(_in_parts(text, most) if header.open else [text]):
+                yield Piece(partial(parse, part), line + number * most, 0 if number else size)
 
     def cut(self, count: int) -> list[Part]:
         if self.size is None:
@@ -70,21 +70,22 @@ class TextFile(Part):
         self.header()
         if count == 1 or self.span or not self._verbatim or not self.size:
             return [self]
-        at, line = self._format.skip, self.first
-        starts = [(at, line)]
-        for text, _ in self._blocks(peek=True):
+        at = self._format.skip
+        starts = [(at, self._top_line)]
+        for text, line, _ in self._blocks(peek=True):
             size = len(text) - PADDING
             while len(starts) < count and (goal := self.size * len(starts) // count - at) < size:
                 end = record_ends(text, max(goal, 0), self._format.separator, _NO_ENDS)
                 starts.append((at + end, line + count_lines(text, end)))
-            at, line = at + size, line + count_lines(text, size)
-        bounds = pairwise([*starts, (self.size, line)])
+            at += size
+        bounds = pairwise([*starts, (self.size, 0)])
         return [replace(self, span=(a, b, line)) for (a, line), (b, _) in bounds if b > a] or [self]
 
-    def _blocks(self, peek: bool) -> Iterator[tuple[Array, int]]:
-        """Padded texts that end where a record does."""
+    def _blocks(self, peek: bool) -> Iterator[tuple[Array, int, int]]:
+        """Padded texts that end where a record does, each with its first line and its stored size."""
         stretch = None if peek else self.span
-        skip, rest, owed = 0 if stretch else self._format.skip, np.empty(0, np.uint8), 0
+        skip, line = (0, stretch[2]) if stretch else (self._format.skip, self._top_line)
+        rest, owed = np.empty(0, np.uint8), 0
         for data, size in self._stretch(*stretch[:2]) if stretch else self._chunks(peek):
             fresh, skip, owed = np.frombuffer(data, np.uint8)[skip:], max(skip - len(data), 0), owed + size
             text = np.concatenate([rest, fresh, np.zeros(PADDING, np.uint8)])
@@ -93,14 +94,15 @@ class TextFile(Part):
             if filled > limits.RECORD_BYTES and not record_ends(
                 text, limits.RECORD_BYTES, self._format.separator, _NO_ENDS
             ):
-                raise DataError(f"a line is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
+                raise DataError(f"line {line} is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
             rest = text[end:filled].copy()
             if end:
                 text[end : end + PADDING] = 0
-                yield text[: end + PADDING], owed
-                owed = 0
+                lines = count_lines(text, end)
+                yield text[: end + PADDING], line, owed
+                line, owed = line + lines, 0
         if len(rest) or owed:
-            yield np.concatenate([rest, np.frombuffer(b"\n" + bytes(PADDING), np.uint8)]), owed
+            yield np.concatenate([rest, np.frombuffer(b"\n" + bytes(PADDING), np.uint8)]), line, owed
 
     def _stretch(self, start: int, stop: int) -> Iterator[Chunk]:
         with self.file.unpacked() as (stream, _):

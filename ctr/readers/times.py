@@ -1,10 +1,9 @@
 """Times in their many spellings, as epoch seconds. A time with no zone is UTC."""
 
 import re
-import warnings
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -13,8 +12,11 @@ from ctr.readers.cells import EMPTY, TEXT, Cells
 from ctr.rows import Array
 from ctr.schema import Clock
 
-_CLOCKS: tuple[Clock, ...] = ("auto", "yymmddhh", "epoch", "elapsed")
-_AUTO, _YYMMDDHH, _EPOCH, _ELAPSED = range(4)
+# What a bare number may be. auto: a date in digits or an epoch time. calendar: those or a spreadsheet's
+# day number, but no small count. yymmddhh and epoch settle 8 and 10 digits. elapsed: never a date in digits.
+_CLOCKS: tuple[Clock, ...] = get_args(Clock)
+_AUTO, _CALENDAR, _YYMMDDHH, _EPOCH, _ELAPSED = range(5)
+_SHEET_EPOCH, _SHEET_2000, _SHEET_2050 = 25569, 36526, 54789  # as spreadsheets number those New Year's Days
 _MONTH_NAME = re.compile(r"(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.IGNORECASE)
 _LAST_SECOND = 253402300800.0
 
@@ -72,6 +74,11 @@ def find_clock(name: str, values: Array) -> tuple[Clock, bool]:
         return "yymmddhh", True
     if as_dates >= 0.99:
         return "auto", True
+    if (
+        re.search("date|day|when", name, re.IGNORECASE)
+        and _SHEET_2000 <= values.min() <= values.max() < _SHEET_2050
+    ):
+        return "calendar", True
     typical = float(np.median(values))
     if typical < 1e8:
         return "elapsed", False
@@ -86,12 +93,11 @@ def _spelt_out(text: str) -> float:
     from dateutil import parser
 
     try:
-        with warnings.catch_warnings(action="error"):
-            one, other = (
-                parser.parse(text, default=datetime(2000 + n, n, n), tzinfos=_named_zone) for n in (1, 3)
-            )
+        one, other = (
+            parser.parse(text, default=datetime(2000 + n, n, n), tzinfos=_named_zone) for n in (1, 3)
+        )
         return one.replace(tzinfo=one.tzinfo or UTC).timestamp() if one == other else np.nan
-    except (ValueError, ArithmeticError, Warning):
+    except (ValueError, ArithmeticError):
         return np.nan
 
 
@@ -166,6 +172,8 @@ def _bare_time(value: float, clock: int) -> float:
         for seconds in (_yyyymmdd(value), _yymmddhh(value)):
             if not np.isnan(seconds):
                 return seconds
+    if clock == _CALENDAR and size < 1e8:
+        return np.rint((value - _SHEET_EPOCH) * 86400) if _SHEET_2000 <= value < _SHEET_2050 else np.nan
     micros = (
         value * 1e6 if size < 1e11 else value * 1e3 if size < 1e14 else value if size < 1e17 else value / 1e3
     )
