@@ -183,6 +183,15 @@ def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> t
     return names
 
 
+def _are_decimals(texts: list[str]) -> bool:
+    """Whether cells such as 12,5 are numbers rather than pairs, whose two sides would look alike."""
+    if any(_SURE_DECIMAL_COMMA.fullmatch(text.strip()) for text in texts):
+        return True
+    pairs = [text.strip().split(",") for text in texts if "," in text]
+    before, after = ({len(pair[side]) for pair in pairs} for side in (0, -1))
+    return len(pairs) > 10 and max(before) != max(after)
+
+
 def _decimal_mark(body: bytes, separator: str, width: int) -> int:
     """The mark that the columns of numbers use, or UNKNOWN_MARK if they leave it open."""
     body = body[: body.find(b"\n", _DECIMAL_BYTES) + 1 or len(body)]
@@ -203,11 +212,7 @@ def _decimal_mark(body: bytes, separator: str, width: int) -> int:
     )
     if separator in ",\t|":  # Here "3,4" is as likely to be a list.
         for column in np.flatnonzero(for_comma).tolist():
-            texts = Cells(text, start, end).column(column).texts()
-            lengths = {len(part) for cell in texts if "," in cell for part in cell.split(",")}
-            for_comma[column] = any(_SURE_DECIMAL_COMMA.fullmatch(cell.strip()) for cell in texts) or (
-                separator != "," and len(lengths) > 1 and all("," in cell for cell in texts if cell)
-            )
+            for_comma[column] = _are_decimals(Cells(text, start, end).column(column).texts())
     if for_point.any() or for_comma.any():
         return COMMA if for_comma.sum() > for_point.sum() else POINT
     doubtful = (either == AMBIGUOUS) & (comma == FRACTION)

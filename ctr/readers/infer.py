@@ -98,6 +98,8 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
         label = roles.label or "label"
         while not roles.label and header.find(label) is not None:
             label += "_"
+    if weight == label:
+        raise SettingError(f"column {label!r} is given to both --label and --weight")
     declared = _declared_kinds(header, roles, {label: "--label", weight: "--weight"})
     if time in (label, weight) and time is not None:
         raise SettingError(f"column {time!r} cannot be the time as well as the label or weight")
@@ -271,7 +273,9 @@ def _list_separator(texts: list[str], declared: bool = False) -> str | None:
             continue
         # Prose has spaces within its parts; names such as "Paris, TX" always have as many parts.
         terse = sum(item.count(" ") for item in items) <= 0.5 * len(items)
-        varied = len(lengths) > 1 or min(lengths) > 2 or all(item.isdigit() for item in items)
+        distinct = set(map(tuple, cells))
+        recombined = len(distinct) > 20 or len(set(items)) < sum(map(len, distinct))
+        varied = (recombined and (len(lengths) > 1 or min(lengths) > 2)) or all(map(str.isdigit, items))
         several = sum(len(cell) > 1 for cell in cells) >= 0.02 * len(cells)
         if terse and varied and several and (max(lengths) > 2 or f"{separator} " not in joined):
             return separator

@@ -1,0 +1,121 @@
+"""Any input gives well-formed rows or a clear error.
+
+For a longer run: CTR_FUZZ_EXAMPLES=5000 NUMBA_BOUNDSCHECK=1 pytest tests/readers/test_fuzz.py
+"""
+
+import json
+import os
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ctr.errors import CTRError
+from ctr.readers import LineParser, from_records, open_source
+from ctr.rows import Rows
+from ctr.schema import ReadOptions, Roles
+from tests.readers.reading import assert_same, infer, read, schema_of
+
+fuzz = settings(max_examples=int(os.environ.get("CTR_FUZZ_EXAMPLES", 100)))
+SEEDS = {
+    "csv": b'click,a,n,t,l\n1,x,1.5,2024-01-02 03:04:05+01:00,"p,q,r"\n0,"y ""z""",-2e3,25/12/2024 1:00 PM,[p]\n',
+    "jsonl": b'{"click":1,"a":"x","n":-1.5e2,"t":1700000000}\n{"click":false,"a":null,"l":["p\\n"],"m":{"k":1}}\n',
+    "libsvm": b"1 qid:1 1:0.5 02:1 # note\n-1 qid:1 3:1e-3\n",
+    "libffm": b"1 0:1:0.5 1:2:1\n0 2:3:1\n",
+    "vw": b"1 2 'tag |a:2 x y:0.5 |b z:red\n-1 | 05\n",
+}
+PIECES = [bytes([byte]) for byte in b"\0\t\n\r \"'#,-.09:;[\\]e{|}\x1d\x1e\x1f\xff"]
+PIECES += [
+    b"1e999",
+    b"9" * 25,
+    b"nan",
+    b"qid:",
+    b"\xc2\xa0",
+    b"\\ud800",
+    b"Jan",
+    b'""',
+    b"x" * 70,
+    b"\xc2\xb2",
+]
+JUNK = st.lists(st.sampled_from(PIECES) | st.binary(max_size=2), max_size=5).map(b"".join)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=5
+)
+
+
+@st.composite
+def damaged(draw, data):
+    for _ in range(draw(st.integers(0, 4))):
+        at = draw(st.sampled_from(range(len(data) + 1)))
+        data = data[:at] + draw(JUNK) + data[at + draw(st.sampled_from([0, 0, 1, 3, 20, 999])) :]
+    return data
+
+
+def assert_well_formed(rows, schema):
+    assert rows.keys.shape == (len(rows), len(schema.key_names))
+    assert rows.numbers.shape == (len(rows), len(schema.number_names))
+    assert rows.label is None or set(rows.label.tolist()) <= {0, 1}
+    assert (np.isfinite(rows.weights) & (rows.weights >= 0)).all()
+    assert (rows.items is not None) == bool(schema.item_names)
+    if items := rows.items:
+        assert items.offsets[[0, -1]].tolist() == [0, len(items.key)]
+        assert len(items.offsets) == len(rows) + 1
+        assert (np.diff(items.offsets) >= 0).all()
+        assert items.key.all()
+        assert not np.isnan(items.value).any()
+        assert ((items.column >= 0) & (items.column < len(schema.item_names))).all()
+
+
+@pytest.mark.parametrize("name", SEEDS)
+@fuzz
+@given(data=st.data(), skip=st.booleans(), told=st.booleans())
+def test_damaged_files(name, write, data, skip, told):
+    schema = infer(write(SEEDS[name], "seed"))
+    options = ReadOptions(format=name if told else None, skip_bad_rows=skip)
+    source = open_source(write(data.draw(damaged(SEEDS[name] * 2)), "damaged"), options)
+    for choose in (lambda: schema, lambda: source.infer(Roles(label="click"))):
+        with suppress(CTRError):
+            chosen = choose()
+            for rows in source.rows(chosen, labelled=True):
+                assert_well_formed(rows, chosen)
+
+
+@pytest.mark.parametrize("name", SEEDS)
+@fuzz
+@given(data=st.data())
+def test_damaged_messages_are_read_alike_alone_and_together(name, write, data):
+    schema = infer(write(SEEDS[name], "seed"))
+    parser = LineParser(schema, ReadOptions(), SEEDS[name], "topic")
+    lines = SEEDS[name].splitlines()[-2:] * 2
+    messages = [data.draw(damaged(line)) for line in lines]
+    rows, bad = parser.parse(messages, labelled=True)
+    alone = [parser.parse([message], labelled=True) for message in messages]
+    assert_well_formed(rows, schema)
+    assert_same(rows, Rows.concat([part for part, _ in alone]))
+    assert bad == [(index, faults[0][1]) for index, (_, faults) in enumerate(alone) if faults]
+    assert len(rows) + len(bad) == len(messages)
+    buffer = b"\n".join(messages)
+    assert buffer.rstrip() == b"".join(parser.cut(buffer, final=True)).rstrip()
+
+
+@fuzz
+@given(damaged(b'{"a": "x", "b": -10.5e+2, "c": true, "d":null}'))
+def test_json_is_accepted_only_if_python_accepts_it(line):
+    parser = LineParser(schema_of(a="category"), ReadOptions(), b'{"a":1,"b":1,"c":1,"d":1}', "topic")
+    rows, bad = parser.parse([line], labelled=False, keep=["a"])
+    if not bad:
+        value = json.loads(line.decode().strip("".join(map(chr, range(33))))).get("a")
+        assert not isinstance(value, str) or rows.text["a"][0] == value.encode(errors="replace").decode()
+
+
+@fuzz
+@given(st.lists(st.fixed_dictionaries({"click": st.booleans(), "a": VALUES}), min_size=1, max_size=4))
+def test_any_values(records):
+    for kind in ("category", "number", "integer", "time", "list", "sparse"):
+        with suppress(CTRError):
+            assert_well_formed(from_records(records, schema_of(a=kind), labelled=True), schema_of(a=kind))
+    with suppress(CTRError):
+        assert_well_formed(read(records), infer(records))

@@ -1,0 +1,118 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from ctr.errors import DataError, SettingError
+from ctr.readers import describe, open_source
+from ctr.schema import Roles
+from tests.readers.reading import infer, items_of, keys_of, read
+
+ROWS = 5000
+RANDOM = np.random.default_rng(0)
+COUNTS = RANDOM.geometric(0.08, ROWS)
+CLICKS = RANDOM.random(ROWS) < COUNTS / (COUNTS + 20)
+
+
+def drawn(*values):
+    return RANDOM.choice(np.array(values, object), ROWS)
+
+
+CASES = {
+    "site": (drawn("a", "b", None), "category"),
+    "flag": (drawn(True, False), "category"),
+    "price": (drawn("1.5", "2", "NA", "inf"), "number"),
+    "reading": (RANDOM.random(ROWS), "number"),
+    "visits": (COUNTS, "number"),
+    "visits_relabelled": (RANDOM.permutation(1000)[COUNTS], "integer"),
+    "noise": (RANDOM.integers(0, 50, ROWS), "integer"),
+    "bytes": (RANDOM.integers(0, 2**30, ROWS), "integer"),
+    "dirty": (np.where(np.arange(ROWS) % 100, RANDOM.random(ROWS).astype(str), "?"), "integer"),
+    "empty": (drawn(None), "integer"),
+    "user_id": (COUNTS, "category"),
+    "userId": (COUNTS, "category"),
+    "candidate_id": (COUNTS + 1_700_000_000, "category"),
+    "huge": (COUNTS + 2**40, "category"),
+    "padded": (drawn("007", "012", "120"), "category"),
+    "hex": (drawn("12345e67", "00123456", "68fd1e64"), "category"),
+    "version": (drawn("10.2.11", "11.1.10"), "category"),
+    "counter": (np.arange(ROWS), "ignore"),
+    "shuffled": (RANDOM.permutation(ROWS), "ignore"),
+    "request": ([f"r{n:x}" for n in range(ROWS)], "ignore"),
+    "created_at": (COUNTS + 1_700_000_000, "time"),
+    "hour": (RANDOM.integers(0, 24, ROWS), "integer"),
+    "anything": (drawn("2024-01-02T03:04:05"), "time"),
+    "tags": (drawn("10129,10024", "10024", "1,2,3"), "list"),
+    "triples": (drawn("101,102,103", "104,105", "106"), "list"),
+    "genres": (drawn("Action|Film Noir", "Drama", "Drama|War|Sci-Fi"), "list"),
+    "bracketed": (drawn("['a', 'b']", "[]"), "list"),
+    "city": (drawn("Paris, TX", "Rome, GA", "London"), "category"),
+    "prose": (drawn("Well, it is a fine day, is it not", "Buy now, pay later"), "category"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kinds(name, write):
+    values, kind = CASES[name]
+    frame = pd.DataFrame({"click": CLICKS, name: values, "other": 0.5})
+    assert infer(frame).columns[0].kind == kind
+    assert infer(write(frame.to_csv(index=False))) == infer(frame)
+
+
+def test_a_tiny_sample_has_no_row_ids():
+    assert infer([{"click": n % 2, "site": f"s{n}"} for n in range(20)]).names("category") == ("site",)
+
+
+def test_declared_roles_win(log):
+    roles = {"ignore": ("site",), "categorical": ("PRICE",), "numeric": ("slot",), "lists": ("mobile",)}
+    schema = infer(log.assign(w=2), label="Click", weight="w", **roles)
+    assert [column.kind for column in schema.columns] == [
+        "ignore",
+        "number",
+        "category",
+        "list",
+        "time",
+        "list",
+    ]
+    assert (schema.label, schema.weight, schema.time) == ("click", "w", "seen")
+    assert "ignore    site" in describe(schema)
+    assert len(read(log.drop(columns="site"), schema, labelled=False)) == len(log)
+
+
+@pytest.mark.parametrize(
+    ("roles", "error", "message"),
+    [
+        ({"label": "clik"}, DataError, "no label column 'clik'; did you mean 'click'"),
+        ({"label": None}, SettingError, "--label"),
+        ({"ignore": ("sight",)}, DataError, "no --ignore column 'sight'"),
+        ({"ignore": ("site",), "numeric": ("site",)}, SettingError, "both --ignore and --numeric"),
+        ({"weight": "click"}, SettingError, "--weight"),
+    ],
+)
+def test_impossible_roles(roles, error, message, log):
+    with pytest.raises(error, match=message):
+        infer(log, **roles)
+
+
+def test_labels_given_apart():
+    schema = open_source(pd.DataFrame({"label": COUNTS})).infer(Roles(), labels=CLICKS)
+    assert (schema.label, schema.names("number")) == ("label_", ("label",))
+
+
+@pytest.mark.parametrize(
+    "cell", ["1,b", " 1 , b,", '[1, "b"]', "['1', 'b']", "{1,b}", [1.0, None, "b"], (1, "b")]
+)
+def test_a_list_gives_one_token_an_item(cell):
+    data = [{"click": 1, "tags": cell}, {"click": 0, "tags": None}]
+    rows = read(data, infer(data, lists=("tags",)))
+    assert items_of(rows) == [[(0, key, 1) for key in keys_of("1", "b")], []]
+
+
+def test_real_logs(datasets):
+    criteo = infer(datasets / "criteo/train.csv")
+    assert criteo.names("number") == tuple(f"I{n}" for n in range(1, 14))
+    assert len(criteo.names("category")) == 26
+    avazu = infer(datasets / "avazu/train.csv")
+    assert (avazu.names("ignore"), avazu.time, avazu.names("number")) == (("id",), "hour", ())
+    assert len(infer(datasets / "amazon/train.csv", "ACTION").key_names) == 9
+    ipinyou = infer(datasets / "ipinyou/train.csv", "IsClick")
+    assert (ipinyou.names("ignore"), ipinyou.names("list")) == (("BidID",), ("UserTag",))
