@@ -24,6 +24,9 @@ _MOSTLY = 0.9
 _FEWEST_ROWS_FOR_IDS = 200
 _INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _WITH_UNIT = re.compile(r"\s*-?([$€£¥] ?[\d.,]+|[\d.,]+( ?[$€£¥%]| [A-Za-z]{1,4}))\s*")
+_TIME_LOOK = re.compile(
+    r"\d\d?[-/.:]\d|\d{8}[T ]|\d[A-Z][A-Za-z]{2}\d{4}|\d[-/ ,]+[A-Za-z]{3}|[A-Za-z]{3}\.? \d"
+)
 _ID_WORDS = {
     "id",
     "ids",
@@ -110,7 +113,7 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     columns = _infer_columns(sample, places, declared, time, labels[: sample.rows])
     if all(column.kind == "ignore" for column in columns):
         raise DataError(
-            f"there is nothing to learn from in {_listed(header.names[:50])}; see --separator and --categorical"
+            f"nothing in {_listed(header.names[:50])} is a feature; see --separator and --categorical"
         )
     timed = (
         column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
@@ -221,7 +224,7 @@ def _text_column(sample: Sample, at: int) -> Column | None:
     values = len(np.unique(cells.keys()))
     if values > 20 and all(map(_WITH_UNIT.fullmatch, texts)):
         logging.getLogger("ctr").warning(
-            f"Column {name!r} holds text such as {shown(texts[0])}. To use it as a number, leave the unit out."
+            f"Column {name!r} holds text such as {shown(texts[0])}. Drop the unit to make it a number."
         )
     distinct = values >= 0.99 * len(cells)
     return Column(name, "ignore" if distinct and _identifies_rows(sample.keys(at)) else "category")
@@ -241,10 +244,13 @@ def _named_as_time(name: str) -> bool:
 
 def _is_time(name: str, cells: Cells) -> bool:
     few = cells.take(np.arange(min(len(cells), 50)))
+    texts = few.texts()
+    if sum(bool(_TIME_LOOK.search(text)) for text in texts) < _MOSTLY * len(texts):
+        return False
     readings = read_times(few)
     read = (np.isfinite(readings.dmy) | np.isfinite(readings.mdy)) & (few.numbers().form[:, 0] == TEXT)
     # 10.2.11 is more often a version than a date.
-    versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in few.texts())
+    versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in texts)
     return read.mean() >= _MOSTLY and (not versions or _named_as_time(name))
 
 

@@ -4,6 +4,9 @@ A quote opens a cell only at its start, and never reaches past a NUL, which both
 stands between the messages of a stream.
 """
 
+# The type checker sees the typing context that numba passes to an intrinsic.
+# mypy: disable-error-code="call-arg, var-annotated"
+
 import numpy as np
 
 from ctr.jit import kernel

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctr.jit import inline, kernel
+from ctr.jit import kernel
 from ctr.readers.cells import PADDING, POSITION
 from ctr.readers.split import count_lines
 from ctr.rows import OFFSET, Array
@@ -21,10 +21,12 @@ class Tokens:
 
     def __init__(self, text: Array, dialect: int) -> None:
         size = len(text) - PADDING
-        lines, most = count_lines(text, size), size // 2 + 1
+        # Every token ends at a blank, a bar or a hash, and no line has two that end at a hash.
+        lines = count_lines(text, size)
+        most = lines + np.count_nonzero(text <= 32) + np.count_nonzero(text == _BAR)
         rows = np.zeros((2, lines, 4), POSITION)
         features = np.empty((2, most, 2), POSITION)
-        groups = np.empty((2, size if dialect != LIBSVM else 0, 2), POSITION)
+        groups = np.empty((2, most if dialect != LIBSVM else 0, 2), POSITION)
         group, offsets = np.empty(most, POSITION), np.zeros(lines + 1, OFFSET)
         origin, flaws = np.empty(lines, np.int64), np.zeros((lines, 3), np.int64)
         count, group_count = _tokenise(
@@ -36,27 +38,6 @@ class Tokens:
         """The namespace or field that each feature stands in."""
         self.flaws = flaws[:count]
         """For each row, what is wrong with it, if anything, and the span of the token at fault."""
-
-
-@inline
-def _mark(spans: Array, row: int, cell: int, first: int, last: int) -> None:
-    spans[0, U(row), cell], spans[1, U(row), cell] = first, last
-
-
-@inline
-def _digits_end(text: Array, at: int) -> int:
-    while 48 <= text[U(at)] <= 57:
-        at += 1
-    return at
-
-
-@inline
-def _unpadded(text: Array, first: int, last: int) -> int:
-    """Where a name starts. One of digits alone is a number, so 05 is 5."""
-    if text[U(first)] == 48 and _digits_end(text, first) == last:
-        while first < last - 1 and text[U(first)] == 48:
-            first += 1
-    return first
 
 
 @kernel
@@ -72,6 +53,28 @@ def _tokenise(
     origin: Array,
     flaws: Array,
 ) -> tuple[int, int]:
+    # Closures, because a helper that is passed an array counts references, which doubles the time here.
+    def digits_end(at: int) -> int:
+        while 48 <= text[U(at)] <= 57:
+            at += 1
+        return at
+
+    def unpadded(first: int, last: int) -> int:
+        """Where a name starts. One of digits alone is a number, so 05 is 5."""
+        if text[U(first)] == 48 and digits_end(first) == last:
+            while first < last - 1 and text[U(first)] == 48:
+                first += 1
+        return first
+
+    def mark_row(row: int, cell: int, first: int, last: int) -> None:
+        rows[0, U(row), cell], rows[1, U(row), cell] = first, last
+
+    def mark_group(index: int, cell: int, first: int, last: int) -> None:
+        groups[0, U(index), cell], groups[1, U(index), cell] = first, last
+
+    def mark_feature(index: int, cell: int, first: int, last: int) -> None:
+        features[0, U(index), cell], features[1, U(index), cell] = first, last
+
     at = row = count = group_count = 0
     stop = _BAR if dialect == VW else _HASH
     while at < size:
@@ -94,37 +97,37 @@ def _tokenise(
             name_end, value, flaw = (colon, colon + 1, 0) if colons else (at, at, 0)
             tokens += 1
             if opens:
-                _mark(groups, group_count, NAME, first, name_end)
-                _mark(groups, group_count, VALUE, value, at)
+                mark_group(group_count, NAME, first, name_end)
+                mark_group(group_count, VALUE, value, at)
                 group_count, barred = group_count + 1, True
                 flaw = BAD_FEATURE if colons > 1 else 0
             elif dialect == VW and not barred:
                 tagged = text[first] == _APOSTROPHE
                 if tagged or text[at] == _BAR:
-                    _mark(rows, row, TAG, first + tagged, at)
+                    mark_row(row, TAG, first + tagged, at)
                 elif tokens <= 3 and rows[1, row, TAG] == 0:
-                    _mark(rows, row, BASE if tokens == 3 else tokens - 1, first, at)
+                    mark_row(row, BASE if tokens == 3 else tokens - 1, first, at)
                 else:
                     flaw = CROWDED
             elif dialect != VW and tokens == 1 and not colons:
-                _mark(rows, row, LABEL, first, at)
+                mark_row(row, LABEL, first, at)
             elif dialect != VW and name_end == first + 3 and text[first] == 113 and text[first + 1] == 105:
-                _mark(rows, row, TAG, value, at)
+                mark_row(row, TAG, value, at)
                 flaw = 0 if colons and text[first + 2] == 100 else BAD_FEATURE
             else:
                 name = first
                 valid = colons <= 1
                 if dialect == LIBFFM:
-                    name = _digits_end(text, first) + 1
+                    name = digits_end(first) + 1
                     valid = colons == 2 and name > first + 1 and text[U(name - 1)] == _COLON
-                    _mark(groups, group_count, NAME, _unpadded(text, first, name - 1), name - 1)
-                    _mark(groups, group_count, VALUE, at, at)
+                    mark_group(group_count, NAME, unpadded(first, name - 1), name - 1)
+                    mark_group(group_count, VALUE, at, at)
                     group_count += 1
                 if dialect != VW:
-                    valid &= colons > 0 and _digits_end(text, name) == name_end
+                    valid &= colons > 0 and digits_end(name) == name_end
                 if valid and name < name_end and not (colons and value == at):
-                    _mark(features, count, NAME, _unpadded(text, name, name_end), name_end)
-                    _mark(features, count, VALUE, value, at)
+                    mark_feature(count, NAME, unpadded(name, name_end), name_end)
+                    mark_feature(count, VALUE, value, at)
                     group[U(count)] = group_count - 1
                     count += 1
                 else:

@@ -20,8 +20,10 @@ from tests.readers.reading import assert_same, infer, read, schema_of
 
 fuzz = settings(max_examples=int(os.environ.get("CTR_FUZZ_EXAMPLES", 100)))
 SEEDS = {
-    "csv": b'click,a,n,t,l\n1,x,1.5,2024-01-02 03:04:05+01:00,"p,q,r"\n0,"y ""z""",-2e3,25/12/2024 1:00 PM,[p]\n',
-    "jsonl": b'{"click":1,"a":"x","n":-1.5e2,"t":1700000000}\n{"click":false,"a":null,"l":["p\\n"],"m":{"k":1}}\n',
+    "csv": b'click,a,n,t,l\n1,x,1.5,2024-01-02 03:04:05+01:00,"p,q,r"\n'
+    b'0,"y ""z""",-2e3,25/12/2024 1:00 PM,[p]\n',
+    "jsonl": b'{"click":1,"a":"x","n":-1.5e2,"t":1700000000}\n'
+    b'{"click":false,"a":null,"l":["p\\n"],"m":{"k":1}}\n',
     "libsvm": b"1 qid:1 1:0.5 02:1 # note\n-1 qid:1 3:1e-3\n",
     "libffm": b"1 0:1:0.5 1:2:1\n0 2:3:1\n",
     "vw": b"1 2 'tag |a:2 x y:0.5 |b z:red\n-1 | 05\n",
