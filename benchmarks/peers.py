@@ -167,6 +167,7 @@ def predict_xlearn(test: Tokens, folder: Path) -> np.ndarray:
     learner = xlearn.create_fm()
     learner.setTest(str(folder / "test"))
     learner.setSigmoid()
+    learner._set_Param({"log": str(folder / "log")})  # or it leaves log files in /tmp
     learner.predict(str(folder / "model"), str(folder / "scores"))
     return np.loadtxt(folder / "scores")
 
