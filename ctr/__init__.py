@@ -10,9 +10,11 @@ _HOMES = {
     "CTRError": "ctr.errors",
     "Model": "ctr.model",
     "Spec": "ctr.spec",
+    "evaluate": "ctr.evaluation",
     "load": "ctr.store",
     "save": "ctr.store",
     "train": "ctr.training",
+    "train_folds": "ctr.training",
 }
 __all__ = list(_HOMES)
 

@@ -35,9 +35,9 @@ def fast_kernel(function: Function) -> Function:
     return _compile(function, fastmath=_FAST_MATH)
 
 
-def inline(function: Function) -> Function:
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """A helper that is pasted into its callers, which spares the reference counting of its arrays."""
-    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+    return numba.njit(inline="always", error_model="numpy")(function)
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:

@@ -10,7 +10,6 @@ from ctr.features.tokens import Block, Placement, join
 from ctr.learners import LEARNERS, Layout, Learner
 from ctr.rows import FIELD, SLOT, Batch
 from ctr.spec import LearnerSettings, Spec
-from ctr.stack import logit
 from ctr.trees import Forest
 
 # FFM's cost grows with the square of its fields, so beyond this many, columns share them.
@@ -41,7 +40,7 @@ class Feed:
                 own_fields = (fields + np.arange(width, dtype=FIELD)) % MOST_FIELDS
                 self.placements[group] = Placement(slots, own_fields, value)
                 slots, fields = slots + encoder.slots(group), fields + width
-        self.layout = Layout(slots, min(fields, MOST_FIELDS), leaf_slots, logit(encoder.base_rate))
+        self.layout = Layout(slots, min(fields, MOST_FIELDS), leaf_slots, encoder.base_logit)
 
     def learner(self) -> Learner:
         """An untrained learner that fits this feed."""
@@ -50,6 +49,13 @@ class Feed:
     def batch(self, encoded: Encoded) -> Batch:
         blocks = [encoded.blocks[group] for group in self.placements]
         return join(blocks, list(self.placements.values()), encoded.label, encoded.weight)
+
+    @staticmethod
+    def batches(feeds: dict[str, "Feed"], encoded: Encoded) -> dict[str, Batch]:
+        """A batch for each feed; those that take the same tokens share one."""
+        distinct = {tuple(feed.placements): feed for feed in feeds.values()}
+        made = {groups: feed.batch(encoded) for groups, feed in distinct.items()}
+        return {name: made[tuple(feed.placements)] for name, feed in feeds.items()}
 
 
 def with_leaves(encoded: Encoded, forest: Forest | None, spec: Spec) -> Encoded:

@@ -29,8 +29,8 @@ class FeatureSettings(Checked):
     """How columns become tokens for the learners and numbers for the trees."""
 
     min_count: int = between(2, 1)
-    bins: int = between(32, 2, 1024)
-    prior: float = between(10.0, 1e-6)
+    bins: int = between(16, 2, 1024)
+    prior: float = between(5.0, 1e-6)
     crosses: tuple[tuple[str, ...], ...] = ()
     auto_crosses: int = between(24, 0, 1024)
     item_columns: int = between(256, 0, 100_000)
@@ -65,7 +65,7 @@ class LearnerSettings(Checked):
 @dataclass(frozen=True)
 class FTRLSettings(LearnerSettings):
     alpha: float = between(0.05, 1e-9)
-    leaf_alpha: float = between(0.01, 1e-9)
+    leaf_alpha: float = between(0.003, 1e-9)
     beta: float = between(1.0, 1e-9)
     l1: float = between(0.1, 0)
     l2: float = between(1.0, 0)
@@ -77,17 +77,16 @@ class FactorSettings(LearnerSettings):
     """A factorization machine, plain or field-aware."""
 
     factors: int = between(16, 1, 1024)
-    step: float = between(0.05, 1e-9)
-    linear_step: float = between(0.05, 1e-9)
-    l2: float = between(1e-4, 0)
-    spread: float = between(0.05, 1e-9)
-    xgain: float = 1.0
+    step: float = between(0.015, 1e-9)
+    linear_step: float = between(0.01, 1e-9)
+    l2: float = between(0.05, 0)
+    spread: float = between(0.02, 1e-9)
 
 
 @dataclass(frozen=True)
 class ProbitSettings(LearnerSettings):
-    variance: float = between(0.01, 1e-9)
-    leaf_variance: float = between(0.001, 1e-9)
+    variance: float = between(0.006, 1e-9)
+    leaf_variance: float = between(0.0001, 1e-9)
 
 
 @dataclass(frozen=True)
@@ -109,16 +108,23 @@ class Spec(Checked):
     lock_free: bool = False
     half_life: int | None = between(None, 100)
     features: FeatureSettings = FeatureSettings()
-    leaves: TreeSettings = TreeSettings(trees=30, leaves=12, learning_rate=0.15, column_sample=0.3, l2=10, bins=63)
-    gbdt: TreeSettings = TreeSettings(trees=300, leaves=16, min_rows=50, column_sample=0.3, l2=30, bins=63)
+    leaves: TreeSettings = TreeSettings(
+        trees=30, leaves=12, learning_rate=0.15, column_sample=0.3, l2=10, bins=63
+    )
+    bags: int = between(1, 1, 100)
+    gbdt: TreeSettings = TreeSettings(
+        trees=200, learning_rate=0.06, min_rows=50, column_sample=0.3, l2=30, bins=63
+    )
     forest: TreeSettings = TreeSettings("forest", trees=100, leaves=256, column_sample=0.3, bins=63)
-    adaboost: TreeSettings = TreeSettings("adaboost", trees=200, leaves=4, learning_rate=0.3, bins=63)
+    adaboost: TreeSettings = TreeSettings("adaboost", trees=100, leaves=4, learning_rate=0.1, l2=30, bins=63)
     ftrl: FTRLSettings = FTRLSettings()
     fm: FactorSettings = FactorSettings()
-    ffm: FactorSettings = FactorSettings(inputs="raw", factors=4)
+    ffm: FactorSettings = FactorSettings(inputs="raw", factors=4, step=0.16, l2=0.006)
     probit: ProbitSettings = ProbitSettings()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The dotted names of the settings that the user has set."""
+    origin: str | None = field(default=None, compare=False, repr=False)
+    """The file that it was read from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,20 +166,19 @@ class Spec(Checked):
 
     def updated(self, settings: Mapping[str, Any]) -> "Spec":
         """A copy with the user's settings, as nested tables or by dotted names."""
-        changes = _flatten(settings)
-        return replace(self.settled(changes), given=self.given | changes.keys())
+        return replace(self.settled(settings), given=self.given.union(_flatten(settings)))
 
     def settled(self, changes: Mapping[str, Any]) -> "Spec":
-        """A copy with settings, by dotted names, that training has chosen."""
+        """A copy with settings that training has chosen."""
         tables = self._tables()
-        for name, value in changes.items():
+        for name, value in _flatten(changes).items():
             section, _, key = name.partition(".")
             if section not in tables:
                 raise SettingError(f"unknown setting {section!r}; {suggest(section, tables)}")
             if key and not isinstance(tables[section], dict):
                 raise SettingError(f"{section} is one value, not a table")
             tables[section] = tables[section] | {key: value} if key else value
-        return build(Spec, tables | {"given": self.given})
+        return build(Spec, tables | {"given": self.given, "origin": self.origin})
 
     def with_epochs(self, epochs: int) -> "Spec":
         """Exactly this many passes for every learner, and no search."""
@@ -188,6 +193,8 @@ class Spec(Checked):
                 raise SettingError(f"{name} is set, but the members are {', '.join(self.members)}")
             if name.startswith("leaves.") and not (self.tree_members and self.uses_leaves):
                 raise SettingError(f"{name} is set, but no learner takes leaves from a tree member")
+            if name == "bags" and self.bags > 1 and "gbdt" not in self.members:
+                raise SettingError("bags applies to the gbdt member, which is not among the members")
             if name.endswith(".inputs") and self.value(name) != "raw" and not self.tree_members:
                 raise SettingError(f"{name} asks for leaves; add a tree member such as gbdt")
 
@@ -204,18 +211,18 @@ class Spec(Checked):
     def read(path: StrPath) -> "Spec":
         """The spec in a TOML file."""
         try:
-            return Spec().updated(tomllib.loads(Path(path).read_text("utf-8-sig")))
+            return Spec(origin=str(path)).updated(tomllib.loads(Path(path).read_text("utf-8-sig")))
         except OSError as error:
             raise SettingError(f"{path}: {error.strerror}") from error
         except ValueError as error:
             raise SettingError(f"{path}: {error}") from error
 
     def _tables(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "given"}
+        return {name: value for name, value in asdict(self).items() if name not in ("given", "origin")}
 
 
 def _flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tables.items():
         flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
     return flat

@@ -31,20 +31,29 @@ class Stacker:
         self.covariance = covariance
 
     @staticmethod
-    def fit(logits: Array, label: Array, weight: Array, base: float) -> "Stacker":
+    def equal(members: int, base: float) -> "Stacker":
+        """The mean of the members' logits."""
+        return Stacker(base, np.append(np.full(members, 1 / members), 0), np.eye(members + 1) / _EQUAL)
+
+    @staticmethod
+    def fit(
+        logits: Array, label: Array, weight: Array, base: float, start: "Stacker | None" = None
+    ) -> "Stacker":
         """The most probable blend of `logits`, of shape (rows, members), by projected Newton steps."""
         members = logits.shape[1]
         inputs = np.column_stack((np.clip(logits, -_LIMIT, _LIMIT) - base, np.ones(len(logits))))
         prior = np.zeros((members + 1, members + 1))
         prior[:members, :members] = _EQUAL * (np.eye(members) - 1 / members) + _SUM
         prior[-1, -1] = _INTERCEPT
-        centre = np.append(np.full(members, 1 / members), 0)
+        centre = Stacker.equal(members, base).coefficients
 
         def loss(at: Array) -> float:
             z = base + np.einsum("ij,j", inputs, at)
-            return (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ prior @ (at - centre) / 2
+            return (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ prior @ (
+                at - centre
+            ) / 2
 
-        found = centre
+        found = start.coefficients if start else centre
         for _ in range(50):
             # einsum, because BLAS may round differently for each number of threads
             p = sigmoid(base + np.einsum("ij,j", inputs, found))
@@ -70,7 +79,11 @@ class Stacker:
         return self._run(logits, label.astype(np.float64), weight.astype(np.float64))
 
     def state(self) -> State:
-        return {"base": np.array([self.base]), "coefficients": self.coefficients, "covariance": self.covariance}
+        return {
+            "base": np.array([self.base]),
+            "coefficients": self.coefficients,
+            "covariance": self.covariance,
+        }
 
     @staticmethod
     def from_state(state: State, members: int) -> "Stacker":
@@ -92,12 +105,8 @@ def sigmoid(logits: Array) -> Array:
     return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -_LIMIT), _LIMIT)))
 
 
-def logit(probability: float) -> float:
-    return math.log(probability / (1 - probability))
-
-
 def _non_negative_step(at: Array, slope: Array, curve: Array) -> Array:
-    """The minimum of a quadratic, keeping all but the last coordinate at or above 0 (an active-set search)."""
+    """The step to a quadratic's minimum that leaves no weight below 0, by an active-set search."""
     held = np.zeros(len(at), bool)
     bounded = np.arange(len(at)) < len(at) - 1
     step = np.zeros(len(at))

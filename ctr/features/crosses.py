@@ -10,7 +10,11 @@ from ctr.rows import KEY, NUMBER, Array
 
 MOST_PARTS = 4
 _UNUSED = -1
+_MOST_CHOSEN_PARTS = 3
 _CELL_BITS = 18
+_SHRINK = 4.0  # the precision of the prior on a cell's correction
+_APPLIED = 0.5  # the share of a chosen cross's correction that is applied
+_LEAST_GAIN = 0.5  # in nats, over all rows
 # Rows times candidates that the first round may cost: about half a second.
 _BUDGET = 150_000_000
 
@@ -29,8 +33,7 @@ def cross_keys(codes: Array, parts: Array) -> Array:
 
 
 def choose_crosses(
-    codes: Array, label: Array, weight: Array, logits: Array, most: int, shrink: float = 3.0, floor: float = 2.0,
-    rate: float = 1.0, order: int = 3,
+    codes: Array, label: Array, weight: Array, logits: Array, most: int
 ) -> list[tuple[int, ...]]:
     """Crosses that explain what `logits`, scored before each row was learned, leave unexplained.
 
@@ -38,7 +41,7 @@ def choose_crosses(
     shrunk Newton step from the rows before. The best is applied, so that near copies of it lose their
     gain, and it is then offered one more column. Gains only fall, so most need not be measured again.
     """
-    columns = np.ascontiguousarray(codes.T)
+    columns = np.array(codes.T, order="C")
     cells, steps = np.empty((1 << _CELL_BITS, 2), NUMBER), np.empty(len(codes), NUMBER)
     logits = logits.astype(NUMBER)
 
@@ -47,30 +50,31 @@ def choose_crosses(
         return weight * (label - p), weight * p * (1 - p)
 
     def gain(cross: tuple[int, ...]) -> float:
-        return _gain(columns, np.array(cross), slope, curve, shrink, cells, steps)
+        return _gain(columns, np.array(cross), slope, curve, cells, steps)
 
     slope, curve = derivatives()
     varied = [column for column, values in enumerate(columns) if values.min() != values.max()]
     widest = int((2 * _BUDGET / len(codes)) ** 0.5)
     if len(varied) > widest:  # keep the columns that say most alone
         mean = np.average(label, weights=weight)
-        alone = NUMBER(weight * (label - mean)), NUMBER(weight * mean * (1 - mean))
-        varied.sort(key=lambda column: -_gain(columns, np.array([column]), *alone, shrink, cells, steps))
+        alone = (weight * (label - mean)).astype(NUMBER), (weight * mean * (1 - mean)).astype(NUMBER)
+        varied.sort(key=lambda column: -_gain(columns, np.array([column]), *alone, cells, steps))
         varied = sorted(varied[:widest])
-    offered = set(combinations(varied, 2))
+    # Single columns compete too, or a cross would win by standing in for one that is underfitted.
+    offered: set[tuple[int, ...]] = {*combinations(varied, 1), *combinations(varied, 2)}
     queue = [(-gain(pair), pair) for pair in sorted(offered)]
     heapq.heapify(queue)
     chosen: list[tuple[int, ...]] = []
-    while queue and len(chosen) < most and -queue[0][0] > floor:
+    while queue and len(chosen) < most and -queue[0][0] > _LEAST_GAIN:
         _, cross = heapq.heappop(queue)
         now = gain(cross)
-        if now <= floor or (queue and now < -queue[0][0]):
+        if now <= _LEAST_GAIN or (queue and now < -queue[0][0]):
             heapq.heappush(queue, (-now, cross))
             continue
-        chosen.append(cross)
-        logits += rate * steps
+        chosen += [cross] * (len(cross) > 1)
+        logits += _APPLIED * steps
         slope, curve = derivatives()
-        if len(cross) < order:
+        if 1 < len(cross) < _MOST_CHOSEN_PARTS:
             longer = {tuple(sorted({*cross, column})) for column in varied} - offered
             offered |= longer
             for candidate in sorted(longer):
@@ -92,9 +96,7 @@ def _cross(codes: Array, parts: Array, keys: Array) -> None:
 
 
 @fast_kernel
-def _gain(
-    columns: Array, cross: Array, slope: Array, curve: Array, shrink: float, cells: Array, steps: Array
-) -> float:
+def _gain(columns: Array, cross: Array, slope: Array, curve: Array, cells: Array, steps: Array) -> float:
     place = steps.view(np.uint32)  # each row's cell, until its step overwrites it
     for row in range(len(place)):
         place[row] = 0
@@ -104,7 +106,7 @@ def _gain(
             place[row] = np.uint32((mixed ^ mixed >> np.uint32(15)) * np.uint32(0x85EBCA6B))
     for row in range(len(place)):
         place[row] >>= np.uint32(32 - _CELL_BITS)
-        cells[place[row], 0], cells[place[row], 1] = 0, shrink
+        cells[place[row], 0], cells[place[row], 1] = 0, _SHRINK
     saved = 0.0
     for row in range(len(place)):
         cell = place[row]

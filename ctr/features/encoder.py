@@ -1,5 +1,6 @@
 """The fitted step from `Rows` to tokens and the trees' matrix."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,9 +37,14 @@ class Encoder:
     """Bin edges, crosses, and an id table for each of GROUPS."""
 
     def __init__(
-        self, schema: Schema, settings: FeatureSettings, edges: Array, crosses: Array, tables: dict[str, IdTable],
+        self,
+        schema: Schema,
+        settings: FeatureSettings,
+        edges: Array,
+        crosses: Array,
+        tables: dict[str, IdTable],
         totals: Array,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.schema = schema
         self.settings = settings
         self.edges = edges
@@ -54,6 +60,10 @@ class Encoder:
     @property
     def base_rate(self) -> float:
         return float(self.totals[_BASE_RATE])
+
+    @property
+    def base_logit(self) -> float:
+        return math.log(self.base_rate / (1 - self.base_rate))
 
     @property
     def has_history(self) -> bool:
@@ -114,7 +124,9 @@ class Encoder:
                 if self.has_history:
                     history.write_items(rows.items, slots, past, *smoothing, table.columns, matrix, start)
                 slots = np.where(slots == NO_SLOT, rows.items.column, slots + SLOT(table.columns))
-                blocks[group] = Block(slots, replace(rows.items, value=item_values(rows.items, table.columns)))
+                blocks[group] = Block(
+                    slots, replace(rows.items, value=item_values(rows.items, table.columns))
+                )
                 continue
             if self.has_history:
                 history.write_ids(past, *smoothing, matrix, start)
@@ -123,25 +135,25 @@ class Encoder:
             blocks[group] = Block(column_slots(slots, bins, self._sources[group], self._pooled[group]))
         return Encoded(blocks, matrix, rows.label, weight)
 
-    def coverage(self, rows: Rows) -> dict[str, tuple[int, int, int]]:
-        """For each column: how many values these rows have, how many are unseen, and how many missing."""
+    def coverage(self, rows: Rows, counted: bool = False) -> dict[str, tuple[int, int]]:
+        """For each column: how many of these rows have a value that is new, and how many have none."""
         schema, size = self.schema, len(rows)
         absent = np.isnan(rows.numbers).sum(axis=0)
-        found = {name: (size, 0, int(n)) for name, n in zip(schema.number_names, absent, strict=True)}
+        found = {name: (0, int(n)) for name, n in zip(schema.number_names, absent, strict=True)}
         ids = self.ids(rows)
         missing = rows.keys == MISSING_KEY
-        unseen = ~self.tables["columns"].knows(ids["columns"]).reshape(missing.shape) & ~missing
+        unseen = ~self.tables["columns"].knows(ids["columns"], counted).reshape(missing.shape) & ~missing
         for name, new, empty in zip(schema.key_names, unseen.sum(axis=0), missing.sum(axis=0), strict=True):
-            found[name] = (size, int(new), int(empty))
+            found[name] = (int(new), int(empty))
         if rows.items:  # a row counts once: as unseen if any of its items is
             cell = np.repeat(np.arange(size), np.diff(rows.items.offsets)) * len(schema.item_names)
             cell += rows.items.column
             filled, novel = (
                 np.bincount(np.unique(cells) % len(schema.item_names), minlength=len(schema.item_names))
-                for cells in (cell, cell[~self.tables["items"].knows(ids["items"])])
+                for cells in (cell, cell[~self.tables["items"].knows(ids["items"], counted)])
             )
             for name, new, present in zip(schema.item_names, novel, filled, strict=True):
-                found[name] = (size, int(new), size - int(present))
+                found[name] = (int(new), size - int(present))
         return found
 
     def forget_labels(self) -> None:
@@ -164,7 +176,12 @@ class Encoder:
 
     def state(self) -> State:
         tables = nest({group: table.state() for group, table in self.tables.items()})
-        return {"edges": np.minimum(self.edges, _PADDING), "parts": self.crosses, "totals": self.totals, **tables}
+        return {
+            "edges": np.minimum(self.edges, _PADDING),
+            "parts": self.crosses,
+            "totals": self.totals,
+            **tables,
+        }
 
     @staticmethod
     def from_state(schema: Schema, settings: FeatureSettings, has_history: bool, state: State) -> "Encoder":

@@ -11,7 +11,9 @@ ID_STATISTICS = ("count", "rate")
 ITEM_STATISTICS = ("items", "mean count", "lowest rate", "highest rate", "evidence")
 
 
-def write_ids(history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int) -> None:
+def write_ids(
+    history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int
+) -> None:
     """Fill ID_STATISTICS for each column of a dense group, from `matrix[:, start]` on."""
     _write_ids(history, scale, base_rate, prior, matrix, start)
 
@@ -23,12 +25,24 @@ def write_items(
     """Fill ITEM_STATISTICS for each column, then to the matrix's end the values of the first slots."""
     matrix[:, start:] = 0
     _write_items(
-        items.offsets, items.column, items.value, slots, history, scale, base_rate, prior, columns, matrix, start
+        items.offsets,
+        items.column,
+        items.value,
+        slots,
+        history,
+        scale,
+        base_rate,
+        prior,
+        columns,
+        matrix,
+        start,
     )
 
 
 @kernel
-def _write_ids(history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int) -> None:
+def _write_ids(
+    history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int
+) -> None:
     columns = len(history) // max(len(matrix), 1)
     clicks, rows = np.float32(prior * base_rate), np.float32(prior)
     for row in range(len(matrix)):

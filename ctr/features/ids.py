@@ -102,12 +102,12 @@ class IdTable:
         )  # fmt: skip
         return slots, history
 
-    def knows(self, ids: Ids) -> Array:
-        """Whether each id has an entry."""
+    def knows(self, ids: Ids, beyond: float) -> Array:
+        """Whether each id has been counted more than `beyond` times."""
         marks, homes = self._locate(ids, 0, self.columns)
         known = np.zeros(len(marks), bool)
         for step in range(_WINDOW):
-            known |= self.entries[homes + step, _MARK] == marks
+            known |= (self.entries[homes + step, _MARK] == marks) & (self.counts[homes + step] > beyond)
         return known
 
     def columns_of(self, slots: int) -> Array:

@@ -44,7 +44,9 @@ def item_values(items: Items, columns: int) -> Array:
     return values
 
 
-def join(blocks: Sequence[Block], placements: Sequence[Placement], label: Array | None, weight: Array | None) -> Batch:
+def join(
+    blocks: Sequence[Block], placements: Sequence[Placement], label: Array | None, weight: Array | None
+) -> Batch:
     """Each row's tokens from every block, side by side."""
     rows = len(blocks[0].items.offsets) - 1 if blocks[0].items else len(blocks[0].slot)
     width = sum(block.slot.shape[1] for block in blocks if not block.items)

@@ -33,7 +33,7 @@ class _Factorization(Learner):
     settings: FactorSettings
 
     @classmethod
-    def widths(cls, settings: FactorSettings, layout: Layout) -> dict[str, int]:  # type: ignore[override]
+    def widths(cls, settings: FactorSettings, layout: Layout) -> dict[str, int]:
         width = cls._groups(layout) * _round_up(settings.factors, 4)
         return {"linear": 3, "factors": _round_up(width, _LANES)}
 
@@ -62,7 +62,7 @@ class _Factorization(Learner):
 
     def _rates(self) -> tuple[float, ...]:
         s = self.settings
-        return s.step, s.linear_step, s.l2, s.xgain
+        return s.step, s.linear_step, s.l2
 
 
 class FM(_Factorization):
@@ -131,7 +131,7 @@ def _fm_pass(
     offsets: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array, linear: Array,
     intercept: Array, rates: tuple[float, ...], sums: Array, logits: Array,
 ) -> None:  # fmt: skip
-    step, linear_step, l2, gain = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2]), NUMBER(rates[3])
+    step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
     width, last = factors.shape[1], len(slot) - 1
     for row in range(len(logits)):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
@@ -161,7 +161,7 @@ def _fm_pass(
             for lane in range(0, width, _LANES):
                 others = load16(sums, lane) - x * load16(factors, start + lane)
                 norm += others * others
-            rate = _adagrad(linear, at, _FACTOR_SUM, gain * ex * ex * total(norm), step)
+            rate = _adagrad(linear, at, _FACTOR_SUM, ex * ex * total(norm), step)
             keep, move = splat16(max(1 - rate * l2 * weight[row], 0)), splat16(rate * ex)
             for lane in range(0, width, _LANES):
                 v = load16(factors, start + lane)
@@ -174,7 +174,7 @@ def _ffm_pass(
     linear: Array, intercept: Array, rates: tuple[float, ...], k: int, memory: Array, filled: Array,
     logits: Array,
 ) -> None:  # fmt: skip
-    step, linear_step, l2, gain = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2]), NUMBER(rates[3])
+    step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
     fields, width, last = len(filled), factors.shape[1], len(slot) - 1
     sums = memory[-np.int64(memory.ctypes.data) % 64 // 4 :]  # from a cache line's start
     for row in range(len(logits)):
@@ -231,7 +231,7 @@ def _ffm_pass(
                 excess += own * (met4 + met4 - own)
                 store(sums, fields * width + lane - f * k, own)  # a spare row keeps it for below
             squared = max(total(norm) - total(excess), NUMBER(0))
-            rate = _adagrad(linear, at, _FACTOR_SUM, gain * ex * ex * squared, step)
+            rate = _adagrad(linear, at, _FACTOR_SUM, ex * ex * squared, step)
             keep = NUMBER(max(1 - rate * l2 * weight[row], 0))
             keep16, move = splat16(keep), splat16(rate * ex)
             for lane in range(0, width, _LANES):

@@ -61,7 +61,9 @@ class FTRL(Learner):
 
 
 @inline
-def _update(table: Array, at: int, g: float, r: float, slow: float, beta: float, l1: float, l2: float) -> None:
+def _update(
+    table: Array, at: int, g: float, r: float, slow: float, beta: float, l1: float, l2: float
+) -> None:
     z = table[at, _Z] + g - (r - table[at, _R]) * slow * table[at, _W]
     table[at, _Z] = z
     table[at, _R] = r

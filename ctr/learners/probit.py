@@ -27,11 +27,14 @@ class Probit(Learner):
     def widths(settings: ProbitSettings, layout: Layout) -> dict[str, int]:
         return {"belief": 2}
 
-    def uncertainty(self, batch: Batch) -> Array:
-        """For each row, half the width of the central 68% credible interval of its click probability."""
-        spread, nothing = np.empty(len(batch)), np.empty(0, NUMBER)
-        self._pass(batch, nothing, nothing, np.empty(len(batch)), spread)
-        return spread
+    def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array:
+        """For each row, half the width of the central 68% credible interval of its click probability.
+
+        `shift` is added to the logits at both ends, to undo down-sampling.
+        """
+        ends, nothing = np.empty((len(batch), 2)), np.empty(0, NUMBER)
+        self._pass(batch, nothing, nothing, np.empty(len(batch)), ends)
+        return np.diff(np.exp(-np.logaddexp(0, -ends - shift)))[:, 0] / 2
 
     def reset(self, slots: Array) -> None:
         self.tables["belief"][slots, _MEAN] = 0
@@ -39,7 +42,10 @@ class Probit(Learner):
 
     def fade(self, keep: float) -> None:
         belief = self.tables["belief"]
-        for rows, prior in ((belief, self._prior(np.arange(len(belief)))), (self.intercept, self._prior(None))):
+        for rows, prior in (
+            (belief, self._prior(np.arange(len(belief)))),
+            (self.intercept, self._prior(None)),
+        ):
             rows[:, _VARIANCE] = 1 / (keep / rows[:, _VARIANCE] + (1 - keep) / prior)
 
     def _prior(self, slots: Array | None) -> Array:
@@ -51,22 +57,17 @@ class Probit(Learner):
         return np.array([[NormalDist().inv_cdf(rate), self.settings.variance]], NUMBER)
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
-        self._pass(batch, label, weight, logits, np.empty(0))
+        self._pass(batch, label, weight, logits, np.empty((0, 2)))
 
-    def _pass(self, batch: Batch, label: Array, weight: Array, logits: Array, spread: Array) -> None:
+    def _pass(self, batch: Batch, label: Array, weight: Array, logits: Array, ends: Array) -> None:
         belief = self.tables["belief"]
-        _pass(batch.offsets, batch.slot, batch.value, label, weight, belief, self.intercept, logits, spread)
-
-
-@inline
-def _cdf(t: float) -> float:
-    return 0.5 * math.erfc(-t / math.sqrt(2))
+        _pass(batch.offsets, batch.slot, batch.value, label, weight, belief, self.intercept, logits, ends)
 
 
 @kernel
 def _log_cdf(t: float) -> float:
     if t > -30:
-        return math.log(_cdf(t))
+        return math.log(0.5 * math.erfc(-t / math.sqrt(2)))
     return -0.5 * t * t - _LOG_ROOT_TWO_PI - math.log(-t - 1 / t)  # the tail, where erfc underflows
 
 
@@ -80,7 +81,7 @@ def _update(belief: Array, at: int, x: float, move: float, shrink: float) -> Non
 @kernel
 def _pass(
     offsets: Array, slot: Array, value: Array, label: Array, weight: Array, belief: Array, intercept: Array,
-    logits: Array, spread: Array,
+    logits: Array, ends: Array,
 ) -> None:  # fmt: skip
     for row in range(len(logits)):
         m, s2 = np.float64(intercept[0, _MEAN]), np.float64(intercept[0, _VARIANCE])
@@ -90,8 +91,10 @@ def _pass(
         scale = math.sqrt(1 + s2)
         log_click, log_other = _log_cdf(m / scale), _log_cdf(-m / scale)
         logits[row] = log_click - log_other
-        if len(spread):
-            spread[row] = (_cdf(math.sqrt(s2) - abs(m)) - _cdf(-math.sqrt(s2) - abs(m))) / 2
+        if len(ends):
+            for side in range(2):
+                end = m + (2 * side - 1) * math.sqrt(s2)
+                ends[row, side] = _log_cdf(end) - _log_cdf(-end)
         if len(label) == 0 or weight[row] == 0:
             continue
         y = 2.0 * label[row] - 1

@@ -15,9 +15,9 @@ from typing import BinaryIO
 import numpy as np
 
 from ctr.errors import CTRError
-from ctr.rows import Array, Rows
+from ctr.rows import NUMBER, Array, Rows
 from ctr.state import State
-from ctr.threads import ordered_map
+from ctr.threads import in_background, ordered_map
 
 # Rows of the same instant are shuffled within this many seconds, in case the log is sorted by label.
 _JITTER = 0.01
@@ -46,7 +46,7 @@ class RowCache:
         self._order, self._lottery = np.random.default_rng(seed).spawn(2)
         self._blocks: list[dict[str, Array | _Spilled]] = []
         self._drawn: list[tuple[Rows, Array]] = []
-        self._chance = 1.0
+        self._chance = self._weight_unit = 1.0
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
         self._held = self._written = self.rows = 0
@@ -69,15 +69,36 @@ class RowCache:
         ((sample, _),), self._drawn = self._drawn, []
         return _sorted(sample)
 
+    def rescale_weights(self, sample: Rows, unit: float) -> Rows:
+        """Divide the weights of all rows read from now on, and of the sample, by `unit`."""
+        self._weight_unit = unit
+        return self._rescaled(sample)
+
+    def unordered(self) -> Iterator[Rows]:
+        """All rows, in whatever order is quickest."""
+        blocks = (self._slice(block, 0, block["time"].shape[0]) for block in self._blocks)
+        return in_background(blocks, self.threads)
+
+    def bounds(self, sampled_ranks: Array, end: float) -> Array:
+        """Ranks that cut the rows before `end` into chunks of about a block's size, or half that."""
+        chunks = 2 * len(self._blocks)
+        inner = sampled_ranks[np.arange(1, chunks) * len(sampled_ranks) // chunks]
+        return np.concatenate(([-np.inf], inner, [end]))
+
     def chunks(self, bounds: Array) -> Iterator[Rows]:
         """The rows from each of these ranks up to the next, in order."""
         cuts = [np.searchsorted(self._read(block["time"], 0, None), bounds) for block in self._blocks]
 
         def load(part: tuple[int, int]) -> Rows:
-            slices = (self._slice(block, *cut[list(part)]) for block, cut in zip(self._blocks, cuts, strict=True))
-            return _sorted(Rows.concat(list(slices)))
+            slices = (
+                self._slice(block, *cut[list(part)]) for block, cut in zip(self._blocks, cuts, strict=True)
+            )
+            return self._rescaled(_sorted(Rows.concat(list(slices))))
 
         return filter(len, ordered_map(load, pairwise(range(len(bounds))), min(self.threads, 2), ahead=1))
+
+    def _rescaled(self, rows: Rows) -> Rows:
+        return rows if rows.weight is None else replace(rows, weight=rows.weight / NUMBER(self._weight_unit))
 
     def _gather(self, chunks: Iterable[Rows]) -> Iterator[tuple[list[Rows], bool]]:
         """Blocks of ranked rows, each with whether it may stay in memory."""

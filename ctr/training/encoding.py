@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ctr.errors import SettingError, suggest
-from ctr.features import Encoder
+from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import fit_edges
 from ctr.features.crosses import MOST_PARTS, as_parts
 from ctr.features.encoder import GROUPS, column_names
@@ -22,6 +22,7 @@ from ctr.threads import ordered_map
 ID_SHARE, LEARNER_SHARE = 0.3, 0.25
 _LOAD = 0.4
 _CHUNK_ROWS = 8192
+_HISTORY_FOLDS = 10
 # Room for a stream to learn new ids, even after training on a few rows.
 _SPARE_ENTRIES = 1 << 16
 _SPARE_SLOT_BYTES, _MOST_SPARE_SLOTS = 2 << 20, 1 << 14
@@ -83,6 +84,25 @@ def fit_encoder(schema: Schema, spec: Spec, rows: Rows, threads: int = 1) -> Enc
     count_ids(encoder, [rows], threads)
     assign_slots(encoder, spec)
     return encoder
+
+
+def encode_out_of_fold(encoder: Encoder, rows: Rows, seed: int) -> Encoded:
+    """Encode counted rows, each with the history of all folds but its own, and leave the history whole.
+
+    Against history that builds up row by row, this looks more like what new rows will meet.
+    """
+    encoder.forget_labels()
+    encoded = encoder.encode(rows, Mode.COUNTED)
+    whole = {group: table.entries.copy() for group, table in encoder.tables.items()}
+    folds = np.random.default_rng(seed).integers(_HISTORY_FOLDS, size=len(rows))
+    for fold in range(_HISTORY_FOLDS):
+        chosen = np.flatnonzero(folds == fold)
+        own = rows.take(chosen)
+        encoder.encode(replace(own, weight=-own.weights), Mode.COUNTED)
+        encoded.matrix[chosen] = encoder.encode(replace(own, weight=0 * own.weights), Mode.COUNTED).matrix
+        for group, table in encoder.tables.items():
+            table.entries[...] = whole[group]
+    return encoded
 
 
 def click_rate(rows: Rows) -> float:

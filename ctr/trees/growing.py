@@ -1,6 +1,7 @@
 """Grows every kind of ensemble with LightGBM."""
 
 import math
+import os
 import sys
 from dataclasses import replace
 from types import ModuleType
@@ -189,6 +190,8 @@ def _boost(booster: Any, loss: Loss | None, settings: TreeSettings, stops_early:
 
 
 def _import_lightgbm() -> ModuleType:
+    # OpenMP threads spin for milliseconds while they wait, which on a busy machine slows growing many times.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         import lightgbm
     except OSError as error:

@@ -183,4 +183,4 @@ def _strike(
                 for row in range(_TILE):
                     alive[row] &= if_right if keys[tested, row] > limit else if_left
             for row in range(rows):
-                leaves[uint64(first + row), tree] = lowest_bit(alive[row])  # type: ignore[call-arg]
+                leaves[uint64(first + row), tree] = lowest_bit(alive[row])

@@ -1,0 +1,62 @@
+"""The `ctr` command. Each command imports the library when it runs, so that `--help` is quick."""
+
+import os
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from ctr import __version__
+from ctr.cli.console import reporting
+from ctr.errors import CTRError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _module in pkgutil.iter_modules(__path__):
+    if _command := getattr(import_module(f"{__name__}.{_module.name}"), _module.name, None):
+        app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ctr-stack {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Click-through-rate prediction: from a raw log to a stacked, calibrated model."""
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    # Unwinding, rather than dying on the spot, removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: _stop("Terminated.", 128 + number))
+    try:
+        with reporting():
+            app(prog_name="ctr")
+    except SystemExit as end:
+        if end.code == 128 + signal.SIGINT:
+            _stop("Interrupted; no unfinished file was written.", end.code)
+        raise
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except CTRError as error:
+        _stop(f"error: {error}", 2)
+    except OSError as error:
+        _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 2)
+    except MemoryError:
+        _stop("error: out of memory; lower --memory, which sizes the tables, samples and row cache", 2)

@@ -1,0 +1,74 @@
+"""How messages, progress bars and tables look. Users' text is never read as markup."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ctr import progress
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since progress bars stand in for it while they show.
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+class _Bars:
+    """One bar for each open step; the display exists only while there is one."""
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        self.bars = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+
+    @contextmanager
+    def __call__(self, name: str, total: float | None) -> Iterator[progress.Advance]:
+        task = self.bars.add_task(name, total=total)
+        self.bars.start()
+        try:
+            yield lambda amount: self.bars.advance(task, amount)
+        finally:
+            self.bars.remove_task(task)
+            if not self.bars.tasks:
+                self.bars.stop()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Send the library's messages to stderr, with progress bars if that is a terminal."""
+    log = logging.getLogger("ctr")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_ToStderr()], False
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            bars = _Bars()
+            stack.enter_context(progress.shown_by(bars))
+            stack.callback(bars.bars.stop)
+        yield
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 5) -> None:
+    """A plain table on stdout, which is never cut to the terminal's width. Numbers align right."""
+    rows = list(rows)
+    numeric = [any(isinstance(row[at], int | float) for row in rows) for at in range(len(header))]
+    lines = [list(header), *([_cell(value, digits) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print(title)
+    for line in lines:
+        cells = zip(line, widths, numeric, strict=True)
+        print(
+            "  " + "  ".join(text.rjust(n) if right else text.ljust(n) for text, n, right in cells).rstrip()
+        )
+
+
+def _cell(value: Any, digits: int) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,58 @@
+"""`ctr predict`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr import progress
+from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.output import check_output
+from ctr.threads import default_threads, ordered_map
+
+if TYPE_CHECKING:
+    from ctr.rows import Array, Rows
+    from ctr.schema import ReadOptions
+
+
+@with_reading
+def predict(
+    model_path: ModelPath,
+    data: DataPaths,
+    reading: "ReadOptions",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    id: Annotated[str | None, Option(metavar="COL", help="A column to echo beside each score.")] = None,
+    first_id: Annotated[
+        int | None, Option(metavar="N", help="Number the rows from N, in a new column named by --id.")
+    ] = None,
+    name: Annotated[str, Option(help="The name of the score column.")] = "probability",
+    uncertainty: Annotated[
+        bool, Option("--uncertainty", help="Add the probit member's uncertainty.")
+    ] = False,
+    threads: Threads = None,
+) -> None:
+    """Write each row's click probability as CSV, in the order of the input."""
+    from ctr.predictions import numbered, write_predictions
+    from ctr.readers import open_source
+    from ctr.store import load
+
+    source, threads = open_source(data, reading), threads or default_threads()
+    output = None if str(output) == "-" else output
+    if output:
+        check_output(output, [model_path, *source.paths])
+    model = load(model_path)
+    echoed = [id] if id and first_id is None else []
+
+    def score(rows: "Rows") -> "list[Array]":
+        extra = [model.uncertainty_rows(rows)] if uncertainty else []
+        return [*(rows.text[column] for column in echoed), model.predict_rows(rows), *extra]
+
+    header = [
+        *(echoed if first_id is None else [id or "id"]),
+        name,
+        *(["uncertainty"] if uncertainty else []),
+    ]
+    with progress.step("Scoring", source.size) as advance:
+        rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
+        chunks = ordered_map(score, rows, threads)
+        write_predictions(output, header, chunks if first_id is None else numbered(chunks, first_id))

@@ -1,0 +1,35 @@
+"""`ctr simulate`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ctr.output import check_output
+
+
+def simulate(
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help=".csv, .tsv, .jsonl or .parquet; - is stdout.")
+    ],
+    rows: Annotated[int | None, Option(help="Default: 10,000.")] = None,
+    seed: Annotated[
+        int | None, Option(help="Picks the rows; another seed gives a matching test set.")
+    ] = None,
+    shape: Annotated[str | None, Option(help="ads (readable columns; the default) or criteo.")] = None,
+    click_rate: Annotated[float | None, Option(help="Default: 0.2.")] = None,
+    drift: Annotated[float | None, Option(help="How often the world turns over in 100,000 rows.")] = None,
+    truth: Annotated[bool, Option("--truth", help="Add the column true_probability.")] = False,
+    world: Annotated[int | None, Option(help="Picks the true effects.")] = None,
+    start: Annotated[int | None, Option(help="The first row's number, to go on from an earlier log.")] = None,
+    events: Annotated[
+        bool, Option("--events", help="Write impressions and delayed clicks as JSON Lines.")
+    ] = False,
+) -> None:
+    """Write a synthetic click log."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    from ctr.simulate import Simulation, write, write_events
+
+    if output != "-":
+        check_output(output)
+    del given["output"], given["events"]
+    (write_events if events else write)(Simulation(**given), output)

@@ -1,0 +1,70 @@
+"""`ctr train`."""
+
+import logging
+from dataclasses import astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr.cli.console import print_table
+from ctr.cli.options import DataPaths, Threads, with_spec
+from ctr.errors import CTRError, SettingError
+from ctr.output import check_output
+
+if TYPE_CHECKING:
+    from ctr.model import Summary
+    from ctr.spec import Spec
+
+
+@with_spec
+def train(
+    data: DataPaths,
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
+    spec: "Spec",
+    threads: Threads = None,
+    folds: Annotated[
+        int | None, Option(min=2, max=100, help="Train this many fold models, and average them.")
+    ] = None,
+    fold_by: Annotated[
+        str | None,
+        Option(metavar="HOW", help="label (stratified; the default), time, or a column of groups."),
+    ] = None,
+    oof: Annotated[Path | None, Option(metavar="FILE", help="Write out-of-fold predictions here.")] = None,
+    id: Annotated[str | None, Option(metavar="COL", help="A column to echo in the --oof file.")] = None,
+) -> None:
+    """Fit a model on a click log."""
+    from ctr import store, training
+    from ctr.predictions import write_predictions
+    from ctr.readers import open_source
+
+    if (fold_by or oof) and not folds:
+        raise SettingError("--fold-by and --oof need --folds")
+    if id and not oof:
+        raise SettingError("--id names a column for the --oof file; to leave a column out, use --ignore")
+    source = open_source(data, spec.reading)
+    for path in filter(None, (output, oof)):
+        check_output(path, [*source.paths, *filter(None, [spec.origin])])
+    if oof and oof.resolve() == output.resolve():
+        raise CTRError(f"{oof}: --oof and --output name the same file")
+    if folds:
+        result = training.train_folds(
+            source, spec, folds=folds, by=fold_by or "label", echo=id, threads=threads
+        )
+        model = result.model
+    else:
+        model = training.train(source, spec, threads=threads)
+    store.save(model, output)
+    if oof:
+        write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])
+    print_scores(model.summary)
+    logging.getLogger("ctr").info(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
+
+
+def print_scores(summary: "Summary") -> None:
+    title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
+    if not summary.scores:
+        print(f"{title}: too few to hold any out.")
+        return
+    header = ("member", "log loss", "normalized entropy", "AUC", "calibration", "stack weight")
+    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows:", header, map(astuple, summary.scores))

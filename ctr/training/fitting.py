@@ -1,0 +1,126 @@
+"""The steps of fitting on rows that are in memory, shared by the search and the final model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from ctr import progress
+from ctr.ensemble import Ensemble
+from ctr.features import Encoded, Encoder, Mode
+from ctr.features.bins import find_bins
+from ctr.features.crosses import choose_crosses
+from ctr.features.encoder import codes
+from ctr.learners import Learner
+from ctr.members import Feed, with_leaves
+from ctr.rows import Batch, Rows
+from ctr.schema import Schema
+from ctr.spec import FTRLSettings, Spec
+from ctr.threads import ordered_map
+from ctr.training.encoding import encode_out_of_fold, fit_encoder
+from ctr.trees import Forest, average, grow
+
+# Smaller pieces than this are not worth a thread.
+_LEAST_LOCK_FREE_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Rows with an encoder fitted to them, and their encoding."""
+
+    spec: Spec
+    """With the crosses that these rows call for."""
+    rows: Rows
+    encoder: Encoder
+    encoded: Encoded
+    leaf_forest: Forest | None
+
+
+def with_crosses(schema: Schema, spec: Spec, rows: Rows) -> Spec:
+    """Add the automatic crosses to those that the user has named."""
+    features = spec.features
+    have_use = spec.tree_members or {"ftrl", "probit"} & set(spec.members)
+    wanted = features.auto_crosses and have_use and (spec.search or "features.auto_crosses" in spec.given)
+    if wanted:
+        linear = replace(spec, members=("ftrl",), ftrl=FTRLSettings(inputs="raw"))
+        encoder = fit_encoder(schema, linear, rows)
+        feed = Feed("ftrl", linear.ftrl, linear, encoder)
+        logits = feed.learner().learn(feed.batch(encoder.encode(rows, Mode.COUNTED)))
+        table = codes(schema, rows, find_bins(rows.numbers, encoder.edges))
+        names, named = encoder.names["columns"], [set(cross) for cross in features.crosses]
+        found = choose_crosses(table, rows.labels, rows.weights, logits, features.auto_crosses)
+        added = (tuple(names[at] for at in cross) for cross in found)
+        features = replace(features, crosses=(*features.crosses, *(c for c in added if set(c) not in named)))
+    return replace(spec, features=replace(features, auto_crosses=0))
+
+
+def prepare(schema: Schema, spec: Spec, rows: Rows, threads: int) -> Prepared:
+    """Choose crosses, fit the encoder, and grow the trees whose leaves are tokens."""
+    spec = with_crosses(schema, spec, rows)
+    encoder = fit_encoder(schema, spec, rows)
+    if encoder.has_history and not schema.time:
+        encoded = encode_out_of_fold(encoder, rows, spec.seed)
+    else:
+        encoded = encoder.encode(rows, Mode.COUNTED)
+    forest = grow_member("leaves", spec, encoded, threads) if spec.uses_leaves else None
+    return Prepared(spec, rows, encoder, with_leaves(encoded, forest, spec), forest)
+
+
+def grow_member(
+    name: str, spec: Spec, encoded: Encoded, threads: int, valid: Encoded | None = None, bag: int = 0
+) -> Forest:
+    """The trees of a tree member, or of "leaves". With `valid`, boosting stops early."""
+    return grow(
+        encoded.matrix,
+        encoded.label,
+        getattr(spec, name),
+        weight=encoded.weight,
+        valid=None if valid is None else (valid.matrix, valid.label, valid.weight),
+        seed=(spec.seed + bag) % 2**31,
+        threads=threads,
+    )
+
+
+def epochs(learner: Learner, batch: Batch, spec: Spec, threads: int = 1) -> Iterator[int]:
+    """Each step makes one more pass: the first in training order, later ones shuffled afresh."""
+    random = np.random.default_rng(spec.seed)
+    for epoch in count(1):
+        teach(learner, batch if epoch == 1 else batch.take(random.permutation(len(batch))), spec, threads)
+        yield epoch
+
+
+def teach(learner: Learner, batch: Batch, spec: Spec, threads: int) -> None:
+    """One pass; if the spec allows it, by several threads that update the same tables without locks."""
+    if not spec.lock_free or threads == 1:
+        learner.learn(batch)
+        return
+    size = max(-(-len(batch) // threads), _LEAST_LOCK_FREE_ROWS)
+    pieces = (batch.span(start, start + size) for start in range(0, len(batch), size))
+    list(ordered_map(learner.learn, pieces, threads))
+
+
+def fit_members(data: Prepared, spec: Spec, threads: int) -> Ensemble:
+    """Fit every member on all the prepared rows. The stacker is left at equal weights."""
+    forests = {"leaves": data.leaf_forest} if data.leaf_forest and spec.uses_leaves else {}
+    ensemble = Ensemble(spec, data.encoder, forests)
+    for name in spec.tree_members:
+        bags = range(spec.bags if name == "gbdt" else 1)
+        forests[name] = average([grow_member(name, spec, _bag(data, bag), threads, bag=bag) for bag in bags])
+    batches = Feed.batches(ensemble.feeds, data.encoded)
+    with progress.step("Training learners", sum(each.epochs for each in spec.learners.values())) as advance:
+
+        def fit(name: str) -> None:
+            passes = epochs(ensemble.learners[name], batches[name], spec, threads)
+            for _ in zip(range(spec.learners[name].epochs), passes, strict=False):
+                advance(1)
+
+        list(ordered_map(fit, spec.learners, threads))
+    return ensemble
+
+
+def _bag(data: Prepared, bag: int) -> Encoded:
+    """The rows for one bag of trees. Other history folds make the bags differ more than seeds alone."""
+    if bag == 0 or data.encoder.schema.time:
+        return data.encoded
+    return encode_out_of_fold(data.encoder, data.rows, data.spec.seed + bag)

@@ -1,0 +1,200 @@
+"""The order of training: read, check, search on held-out rows, fit on all rows, stack."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ctr import progress
+from ctr.ensemble import Ensemble
+from ctr.errors import DataError
+from ctr.model import Model, Summary
+from ctr.readers import Data, describe, open_source
+from ctr.rows import NUMBER, Rows
+from ctr.schema import Schema
+from ctr.spec import Spec
+from ctr.threads import default_threads
+from ctr.training.cache import RowCache
+from ctr.training.fitting import fit_members, prepare, with_crosses
+from ctr.training.holdout import Fold, HeldOut, blend, prepare_fold, splits
+from ctr.training.leaks import LeakError, LeakWarning, check_leaks
+from ctr.training.search import affordable_folds, fitted_to_size, search
+from ctr.training.streamed import fit_streamed, scaled_up
+
+_log = logging.getLogger("ctr")
+_CACHE_SHARE = 0.2  # of the memory budget; the rest of the rows go to disk
+# The sample has one cell (a column of a row) for this many bytes of the budget, within these row counts.
+_BYTES_PER_CELL = 256
+_LEAST_SAMPLE, _MOST_SAMPLE = 2_000, 400_000
+_LEAST_HALF_LIFE = 1_000_000
+_LEAST_ROWS_TO_HOLD_OUT = 10
+
+
+def train(
+    data: Data,
+    spec: Spec | Mapping[str, Any] | None = None,
+    *,
+    label: str | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Fit a model on paths, a frame or a list of dicts. `spec` may be a mapping of settings.
+
+    >>> from ctr.simulate import Simulation, frame
+    >>> log = frame(Simulation(rows=2000))
+    >>> model = train(log, {"members": ["ftrl", "fm"]}, label="click")
+    >>> model.predict(log.head(3)).shape
+    (3,)
+    """
+    spec, threads = as_spec(spec, label), threads or default_threads()
+    source = open_source(data, spec.reading)
+    schema = source.infer(spec.columns)
+    _log.info(describe(schema))
+
+    def chunks() -> Iterator[Rows]:
+        with progress.step("Reading", source.size) as advance:
+            yield from source.rows(schema, labelled=True, threads=threads, progress=advance)
+
+    return fit(schema, spec, chunks(), threads)
+
+
+def as_spec(spec: Spec | Mapping[str, Any] | None, label: str | None = None) -> Spec:
+    """A checked spec from any of the ways to give one."""
+    spec = spec if isinstance(spec, Spec) else Spec().updated(spec or {})
+    spec = spec.updated({"columns.label": label}) if label else spec
+    spec.check_applicable()
+    if spec.tree_members:
+        return spec
+    return spec.settled({f"{name}.inputs": "raw" for name in spec.learners})
+
+
+def fit(
+    schema: Schema, spec: Spec, chunks: Iterable[Rows], threads: int, warn_of_leaks: bool = False
+) -> Model:
+    """Fit a model on labelled rows, which are read once. `spec` has been through `as_spec`."""
+    tally = Tally(spec)
+    chunks = tally.kept(chunks)
+    first = next(chunks, None)
+    if first is None:
+        tally.check()
+    assert first is not None
+    memory = int(_CACHE_SHARE * spec.memory_bytes)
+    with RowCache(memory, sample_rows(spec, first), spec.seed, threads) as cache:
+        sample = cache.fill(chain([first], chunks))
+        tally.check()
+        sample = cache.rescale_weights(sample, tally.weight_unit)
+        try:
+            check_leaks(schema, spec.columns, sample)
+        except LeakError as error:
+            if not warn_of_leaks:
+                raise
+            warnings.warn(str(error), LeakWarning, stacklevel=3)
+        spec = spec.settled({"half_life": spec.half_life or max(tally.rows, _LEAST_HALF_LIFE)})
+        held_out: HeldOut | None
+        if len(sample) == cache.rows:
+            ensemble, held_out = _fit_in_memory(schema, spec, sample, threads)
+        else:
+            settled = settle_on_sample(schema, spec, sample, cache.rows, threads)
+            stop_early = spec.is_open("gbdt.trees")
+            ensemble, held_out = fit_streamed(
+                schema, settled, cache, sample, tally.base_rate, stop_early, threads
+            )
+    return finish(schema, ensemble, held_out, tally)
+
+
+def sample_rows(spec: Spec, rows: Rows) -> int:
+    """How many rows like these the search may hold in memory."""
+    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / _cells(rows)
+    return int(min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE))
+
+
+def make_folds(schema: Schema, spec: Spec, rows: Rows, threads: int) -> list[Fold]:
+    """As many folds as the search can afford."""
+    pairs = splits(rows, bool(schema.time), affordable_folds(_cells(rows)) if spec.search else 1)
+    # Spare slots only serve a stream, and would slow every trial.
+    lean = spec.settled({"features.headroom": 0})
+    return [prepare_fold(schema, lean, head, tail, threads) for head, tail in pairs]
+
+
+def settle_on_sample(schema: Schema, spec: Spec, sample: Rows, rows: int, threads: int) -> Spec:
+    """The settings for `rows` rows, of which only `sample` is in memory."""
+    if spec.search:
+        searched, _ = search(spec, make_folds(schema, spec, sample, threads), threads)
+        spec = scaled_up(spec, searched, rows / len(sample))
+    return with_crosses(schema, spec, sample)
+
+
+def finish(schema: Schema, ensemble: Ensemble, held_out: HeldOut | None, tally: "Tally") -> Model:
+    """Fit the stacker and write the summary."""
+    summary = Summary(tally.rows, tally.positives)
+    ensemble.weight_unit = tally.weight_unit
+    if held_out:
+        ensemble.stacker, scores = blend(held_out, ensemble.spec, ensemble.encoder.base_logit)
+        summary = replace(
+            summary, held_out_rows=len(held_out.label), scores=scores, coverage=held_out.coverage
+        )
+    return Model(schema, [ensemble], summary)
+
+
+def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Ensemble, HeldOut | None]:
+    spec, held_out = fitted_to_size(spec, len(rows), _cells(rows)), None
+    if len(rows) >= _LEAST_ROWS_TO_HOLD_OUT:
+        spec, held_out = search(spec, make_folds(schema, spec, rows, threads), threads)
+    data = prepare(schema, spec, rows, threads)
+    return fit_members(data, data.spec, threads), held_out
+
+
+def _cells(rows: Rows) -> int:
+    return max(rows.keys.size + rows.numbers.size + (len(rows.items.key) if rows.items else 0), len(rows))
+
+
+@dataclass
+class Tally:
+    """Counts the rows as they pass, and drops those that training does without."""
+
+    spec: Spec
+    rows: int = 0
+    positives: int = 0
+    kept_rows: int = 0
+    weight: float = 0.0
+    click_weight: float = 0.0
+
+    @property
+    def weight_unit(self) -> float:
+        return self.weight / self.kept_rows
+
+    @property
+    def base_rate(self) -> float:
+        """The click rate of the rows that are kept."""
+        return (self.click_weight / self.weight_unit + 0.5) / (self.kept_rows + 1)
+
+    def kept(self, chunks: Iterable[Rows], stream: int = 0) -> Iterator[Rows]:
+        """The rows without those of weight 0, and with negatives down-sampled."""
+        random = np.random.default_rng((self.spec.seed, stream, 1))
+        for rows in chunks:
+            self.rows += len(rows)
+            self.positives += int(np.count_nonzero(rows.labels))
+            keep = rows.weights > 0
+            if self.spec.negative_rate < 1:
+                keep &= (rows.labels > 0) | (random.random(len(rows), NUMBER) < self.spec.negative_rate)
+            rows = rows if keep.all() else rows.take(np.flatnonzero(keep))
+            self.kept_rows += len(rows)
+            self.weight += float(rows.weights.sum(dtype=np.float64))
+            self.click_weight += float((rows.weights * rows.labels).sum(dtype=np.float64))
+            if len(rows):
+                yield rows
+
+    def check(self) -> None:
+        if not self.rows:
+            raise DataError("there are no rows to train on")
+        if self.positives in (0, self.rows):
+            raise DataError(
+                f"every row has the label {int(self.positives > 0)}: one class, and training needs both"
+            )
+        if not 0 < self.click_weight < self.weight:
+            raise DataError(
+                "only one class is left after zero weights and down-sampling; training needs both"
+            )

@@ -1,0 +1,183 @@
+"""Self-tuning: settles the open settings of each member on held-out rows.
+
+Budgets count rows and passes, never seconds, so that a busy machine trains the same model.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ctr import progress
+from ctr.learners.base import DivergedError
+from ctr.members import Feed
+from ctr.rows import Array, Batch
+from ctr.spec import LearnerSettings, Spec
+from ctr.threads import ordered_map
+from ctr.training.fitting import epochs, grow_member
+from ctr.training.holdout import Fold, HeldOut, coverage
+
+# Settings that are tried in this order, each multiplied or divided by its factor while that pays.
+_KNOBS: dict[str, tuple[tuple[str, float], ...]] = {
+    "ftrl": (("alpha", 2), ("leaf_alpha", 3), ("l2", 8), ("l1", 5)),
+    "fm": (("step", 2), ("l2", 5), ("linear_step", 3)),
+    "ffm": (("step", 1.6), ("l2", 3), ("linear_step", 3)),
+    "probit": (("variance", 3), ("leaf_variance", 3)),
+}
+# Tokens that each learner's search may learn from; FFM's count for one in every 8 fields.
+_TOKEN_BUDGET = 150_000_000
+_MOST_EPOCHS = 24
+_MOST_TREES = 1500
+# A change must lower the loss by this share, or it is noise that costs time.
+_WORTHWHILE = 2e-4
+# Boosting that stops before the first count wants smaller trees; after the second, larger ones.
+_FEW_TREES, _MANY_TREES = 60, 400
+# Cells (rows times columns) that all folds together, and all bags together, may have.
+_FOLD_CELLS, _BAG_CELLS = 2_500_000, 4_000_000
+_MOST_BAGS = 5
+
+
+@dataclass(frozen=True)
+class _Trial:
+    loss: float
+    settings: Any
+    logits: Array
+
+
+def affordable_folds(cells: int) -> int:
+    return max(_FOLD_CELLS // cells, 1)
+
+
+def fitted_to_size(spec: Spec, rows: int, cells: int) -> Spec:
+    """The open settings that follow from the size of the data alone."""
+    sized = {"bags": min(max(_BAG_CELLS // cells, 1), _MOST_BAGS)} if "gbdt" in spec.members else {}
+    sized |= {f"{name}.min_rows": max(rows // 40, 1) for name in ("leaves", *spec.tree_members) if rows < 800}
+    return spec.settled({name: value for name, value in sized.items() if spec.is_open(name)})
+
+
+def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
+    """The spec with its open settings settled, and each member's held-out logits under it."""
+    label = np.concatenate([fold.tail_rows.labels for fold in folds])
+    weight = np.concatenate([fold.tail_rows.weights for fold in folds])
+    best: dict[str, _Trial] = {}
+    with progress.step("Tuning members", len(spec.members)) as advance:
+        for name in spec.tree_members:
+            best[name] = _search_trees(name, spec, folds, _Judge(label, weight), threads)
+            advance(1)
+        names = sorted(spec.learners, key=lambda name: name != "ffm")  # the slowest starts first
+        searches = (_LearnerSearch(name, spec, folds, _Judge(label, weight)) for name in names)
+        for name, trial in zip(names, ordered_map(_LearnerSearch.run, searches, threads), strict=True):
+            best[name] = trial
+            advance(1)
+    settled = replace(spec, **{name: trial.settings for name, trial in best.items()})
+    logits = np.column_stack([best[name].logits for name in spec.members])
+    return settled, HeldOut(logits, label, weight, coverage(folds[0].head.encoder, folds[0].tail_rows))
+
+
+@dataclass(frozen=True)
+class _Judge:
+    label: Array
+    weight: Array
+
+    def trial(self, settings: Any, logits: list[Array]) -> _Trial:
+        z = np.concatenate(logits)
+        return _Trial(
+            float(np.average(np.logaddexp(0, z) - self.label * z, weights=self.weight)), settings, z
+        )
+
+
+def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threads: int) -> _Trial:
+    stops_early = name == "gbdt" and spec.is_open("gbdt.trees")
+
+    def attempt(**changes: Any) -> _Trial:
+        settings = replace(getattr(spec, name), **changes)
+        tried = replace(spec, **{name: replace(settings, trees=_MOST_TREES) if stops_early else settings})
+        forests = [
+            grow_member(name, tried, f.head.encoded, threads, f.tail if stops_early else None) for f in folds
+        ]
+        if stops_early:  # the final model has more rows to learn from
+            settings = replace(settings, trees=math.ceil(1.15 * np.mean([len(forest) for forest in forests])))
+        return judge.trial(
+            settings, [each.score(f.tail.matrix) for each, f in zip(forests, folds, strict=True)]
+        )
+
+    trials = [attempt()]
+    if stops_early and spec.is_open("gbdt.leaves"):
+        if trials[0].settings.trees < _FEW_TREES:
+            trials.append(attempt(leaves=spec.gbdt.leaves // 4))
+        elif trials[0].settings.trees > _MANY_TREES:
+            trials.append(attempt(leaves=spec.gbdt.leaves * 3))
+    return min(trials, key=lambda trial: trial.loss)
+
+
+class _LearnerSearch:
+    """A coordinate search from the defaults, with the number of epochs found by early stopping."""
+
+    def __init__(self, name: str, spec: Spec, folds: list[Fold], judge: _Judge) -> None:
+        self.name, self.spec, self.folds, self.judge = name, spec, folds, judge
+        self.budget = float(_TOKEN_BUDGET)
+        self.batches: dict[str, list[tuple[Batch, Batch]]] = {}
+
+    def run(self) -> _Trial:
+        self.best = self._attempt(self.spec.learners[self.name])
+        for knob, factor in _KNOBS[self.name]:
+            if not self._is_open(knob):
+                continue
+            # Many epochs are a sign that the step is too small.
+            for direction in (factor, 1 / factor) if self.best.settings.epochs > 3 else (1 / factor, factor):
+                start = self.best
+                while self._improves({knob: getattr(self.best.settings, knob) * direction}):
+                    pass
+                if self.best is not start:
+                    break
+        if self._is_open("inputs") and self.spec.uses_leaves:
+            self._improves({"inputs": "raw" if self.best.settings.inputs == "both" else "both"})
+        return self.best
+
+    def _is_open(self, setting: str) -> bool:
+        takes_leaves = self.best.settings.inputs != "raw"
+        return self.spec.is_open(f"{self.name}.{setting}") and (
+            takes_leaves or not setting.startswith("leaf_")
+        )
+
+    def _improves(self, changes: dict[str, Any]) -> bool:
+        if self.budget <= 0:
+            return False
+        try:
+            trial = self._attempt(replace(self.best.settings, **changes))
+        except DivergedError:
+            return False
+        if trial.loss < self.best.loss * (1 - _WORTHWHILE):
+            self.best = trial
+        return self.best is trial
+
+    def _attempt(self, settings: LearnerSettings) -> _Trial:
+        feeds = [Feed(self.name, settings, self.spec, fold.head.encoder) for fold in self.folds]
+        if settings.inputs not in self.batches:
+            pairs = zip(feeds, self.folds, strict=True)
+            self.batches = {
+                settings.inputs: [(feed.batch(f.head.encoded), feed.batch(f.tail)) for feed, f in pairs]
+            }
+        heads, tails = zip(*self.batches[settings.inputs], strict=True)
+        learners = [feed.learner() for feed in feeds]
+        cost = sum(len(head.slot) for head in heads) * (
+            feeds[0].layout.fields / 8 if self.name == "ffm" else 1
+        )
+        stops_early = self.spec.is_open(f"{self.name}.epochs")
+        best = None
+        for epoch, *_ in zip(
+            *(epochs(*pair, self.spec) for pair in zip(learners, heads, strict=True)), strict=True
+        ):
+            self.budget -= cost + 1000
+            if not stops_early and epoch < settings.epochs:
+                continue
+            logits = [learner.predict(tail) for learner, tail in zip(learners, tails, strict=True)]
+            trial = self.judge.trial(replace(settings, epochs=epoch), logits)
+            if best and trial.loss > best.loss * (1 - _WORTHWHILE):
+                break
+            best = trial
+            if not stops_early or epoch == _MOST_EPOCHS:
+                break
+        assert best
+        return best
