@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
+from ctr.durations import seconds
 from ctr.errors import SettingError
 from ctr.evaluation import losses
 from ctr.evaluation.inputs import MISSING, Coded
@@ -21,7 +22,6 @@ MAX_WINDOWS = 2000
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _ROUND_WINDOWS = (1, 10, _MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY)
-_UNITS = {"s": 1, "m": _MINUTE, "h": _HOUR, "d": _DAY, "w": 7 * _DAY}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
     first, last = float(np.fmin.reduce(time)), float(np.fmax.reduce(time))
     if math.isnan(first):
         return Split(np.zeros(len(time), np.uint8), [MISSING], [math.nan])
-    width = _round_window(last - first, positives) if window is None else _seconds(window)
+    width = _round_window(last - first, positives) if window is None else seconds(window)
+    if not 1 <= width <= 1e10:
+        raise SettingError(f"window must be from a second to 300 years long, not {window!r}")
     if (last - first) / width >= MAX_WINDOWS:
         raise SettingError(
             f"a window of {width:g} s gives these rows over {MAX_WINDOWS:,} windows; choose a longer one"
@@ -125,19 +127,3 @@ def _round_window(span: float, positives: int) -> float:
     """The shortest round window that gives a readable chart and leaves most windows enough clicks."""
     least = span / min(max(positives // (5 * MIN_POSITIVES), 4), 36)
     return next((width for width in _ROUND_WINDOWS if width > least), (least // _DAY + 1) * _DAY)
-
-
-def _seconds(window: float | str | timedelta) -> float:
-    try:
-        if isinstance(window, str):
-            text = window.strip().lower()
-            width = float(text[:-1]) * _UNITS[text[-1]] if text[-1:] in _UNITS else float(text)
-        else:
-            width = window.total_seconds() if isinstance(window, timedelta) else float(window)
-    except (TypeError, ValueError):
-        width = math.nan
-    if not 1 <= width <= 1e10:
-        raise SettingError(
-            f"window must be a second or longer, such as 90, '30m', '6h' or '1d', not {window!r}"
-        )
-    return width
