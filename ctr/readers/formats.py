@@ -78,6 +78,8 @@ def parse_text(spelling: Format, text: Array, header: Header) -> Block:
     """Parse padded text that ends with a line break."""
     undecodable = _undecodable(text)
     block = spelling.parse(text, header)
+    if spelling.separator < 0 and undecodable:  # Each record is one line, and the other lines are comments.
+        undecodable = np.intersect1d(undecodable, block.origin).tolist()
     if undecodable:
         starts = np.sort(np.append(block.origin, [fault.at for fault in block.faults])).astype(int)
         records = np.searchsorted(starts, undecodable, side="right") - 1

@@ -107,6 +107,10 @@ def test_records_hold_a_mapping_for_each_namespace(write):
         from_records([{"a": "x", "b": {}}], infer(path), labelled=False)
 
 
+def test_a_comment_in_another_encoding_spoils_no_row(write):
+    assert len(read(write(b"1 1:1\n# caf\xe9\n0 2:1\n", "data"))) == 2
+
+
 def test_side_files(write):
     path = write("2 1:1\n0 1:2\n1.5 2:1\n", "rank.train")
     write("2\n1\n", "rank.train.query")
