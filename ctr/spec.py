@@ -204,8 +204,14 @@ class Spec(Checked):
         unused |= set() if self.tree_members and self.uses_leaves else {"leaves"}
         return _without_none({name: table for name, table in self._tables().items() if name not in unused})
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.to_dict())
+    def to_toml(self, only_given: bool = False) -> str:
+        tables = self.to_dict()
+        if only_given:
+            flat, tables = _flatten(tables), {}
+            for name in filter(self.given.__contains__, flat):
+                section, _, key = name.partition(".")
+                tables[section] = tables.get(section, {}) | {key: flat[name]} if key else flat[name]
+        return tomli_w.dumps(tables)
 
     @staticmethod
     def read(path: StrPath) -> "Spec":

@@ -4,9 +4,13 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Any
 
 from ctr import progress
+
+if TYPE_CHECKING:
+    from ctr.model import Summary
 
 
 class _ToStderr(logging.Handler):
@@ -63,6 +67,15 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
         print(
             "  " + "  ".join(text.rjust(n) if right else text.ljust(n) for text, n, right in cells).rstrip()
         )
+
+
+def print_scores(summary: "Summary") -> None:
+    title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
+    if not summary.scores:
+        print(f"{title}: too few to hold any out.")
+        return
+    header = ("member", "log loss", "normalized entropy", "AUC", "calibration", "stack weight")
+    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows:", header, map(astuple, summary.scores))
 
 
 def _cell(value: Any, digits: int) -> str:

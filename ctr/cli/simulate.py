@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ctr.errors import SettingError
 from ctr.output import check_output
 
 
@@ -21,6 +22,8 @@ def simulate(
     truth: Annotated[bool, Option("--truth", help="Add the column true_probability.")] = False,
     world: Annotated[int | None, Option(help="Picks the true effects.")] = None,
     start: Annotated[int | None, Option(help="The first row's number, to go on from an earlier log.")] = None,
+    rows_per_day: Annotated[int | None, Option(help="The pace of the timestamps. Default: 20,000.")] = None,
+    click_delay: Annotated[float | None, Option(help="With --events, the mean delay in seconds.")] = None,
     events: Annotated[
         bool, Option("--events", help="Write impressions and delayed clicks as JSON Lines.")
     ] = False,
@@ -29,6 +32,8 @@ def simulate(
     given = {name: value for name, value in locals().items() if value is not None}
     from ctr.simulate import Simulation, write, write_events
 
+    if click_delay is not None and not events:
+        raise SettingError("--click-delay applies only with --events")
     if output != "-":
         check_output(output)
     del given["output"], given["events"]

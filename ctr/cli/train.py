@@ -1,19 +1,17 @@
 """`ctr train`."""
 
 import logging
-from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr.cli.console import print_table
+from ctr.cli.console import print_scores
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import CTRError, SettingError
 from ctr.output import check_output
 
 if TYPE_CHECKING:
-    from ctr.model import Summary
     from ctr.spec import Spec
 
 
@@ -59,12 +57,3 @@ def train(
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])
     print_scores(model.summary)
     logging.getLogger("ctr").info(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
-
-
-def print_scores(summary: "Summary") -> None:
-    title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
-    if not summary.scores:
-        print(f"{title}: too few to hold any out.")
-        return
-    header = ("member", "log loss", "normalized entropy", "AUC", "calibration", "stack weight")
-    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows:", header, map(astuple, summary.scores))

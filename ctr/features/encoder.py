@@ -1,8 +1,10 @@
 """The fitted step from `Rows` to tokens and the trees' matrix."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,6 +94,16 @@ class Encoder:
     def slots(self, group: str) -> int:
         """How many slots the tokens of a group use: pooled ones first, then one for each frequent id."""
         return self._pooled[group] + self.tables[group].slots
+
+    def slot_counts(self, group: str) -> Iterator[tuple[Array, Array]]:
+        """For each column of a group: its slots, and about how many rows had each. Bins count as equal."""
+        table, columns = self.tables[group], len(self.names[group])
+        starts = np.arange(columns) if group == "items" else self._sources[group][:, 2]
+        for column, (start, end) in enumerate(pairwise([*starts, self._pooled[group]])):
+            no_ids = (np.empty(0, SLOT), np.empty(0), 1.0)
+            slots, counts, rest = table.slot_counts(column) if column < table.columns else no_ids
+            pooled = np.full(end - start, rest / (end - start))
+            yield np.append(np.arange(start, end), slots + self._pooled[group]), np.append(pooled, counts)
 
     def pin_items(self) -> None:
         """Make the commonest items features of the trees, for good."""

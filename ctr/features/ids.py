@@ -117,6 +117,12 @@ class IdTable:
         columns[self.entries[owners, _SLOT] - 1] = np.searchsorted(self.starts, owners, side="right") - 1
         return columns
 
+    def slot_counts(self, column: int) -> tuple[Array, Array, float]:
+        """The slots of a column's ids, their counts, and the summed count of its ids that have no slot."""
+        region = slice(*self.starts[column : column + 2])
+        slots, counts = self.entries[region, _SLOT].astype(SLOT) - 1, self.counts[region]
+        return slots[slots >= 0], counts[slots >= 0], float(counts[slots < 0].sum())
+
     def frequent(self, min_count: int) -> int:
         """How many ids deserve a slot."""
         return int(np.count_nonzero(self.counts >= min_count))

@@ -58,6 +58,11 @@ class Learner(ABC):
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         """Score each row and, unless `label` is empty, learn from it."""
 
+    @property
+    def weights(self) -> Array:
+        """Each slot's linear weight: the first column of the first table."""
+        return next(iter(self.tables.values()))[:, 0]
+
     def predict(self, batch: Batch) -> Array:
         """One float64 logit a row. Changes nothing."""
         logits = np.empty(len(batch))

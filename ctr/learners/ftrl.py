@@ -28,11 +28,6 @@ class FTRL(Learner):
         return {"linear": 3}
 
     @property
-    def weights(self) -> Array:
-        """One weight a slot."""
-        return self.tables["linear"][:, _W]
-
-    @property
     def touched(self) -> Array:
         """Whether each slot has ever had a gradient."""
         return self.tables["linear"][:, _R] > 0

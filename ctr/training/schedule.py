@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -50,6 +51,12 @@ def train(
     (3,)
     """
     spec, threads = as_spec(spec, label), threads or default_threads()
+    schema, chunks = open_log(data, spec, threads)
+    return fit(schema, spec, chunks, threads)
+
+
+def open_log(data: Data, spec: Spec, threads: int) -> tuple[Schema, Iterator[Rows]]:
+    """Infer the schema, report it, and start on the labelled rows."""
     source = open_source(data, spec.reading)
     schema = source.infer(spec.columns)
     _log.info(describe(schema))
@@ -58,7 +65,7 @@ def train(
         with progress.step("Reading", source.size) as advance:
             yield from source.rows(schema, labelled=True, threads=threads, progress=advance)
 
-    return fit(schema, spec, chunks(), threads)
+    return schema, chunks()
 
 
 def as_spec(spec: Spec | Mapping[str, Any] | None, label: str | None = None) -> Spec:
@@ -75,17 +82,7 @@ def fit(
     schema: Schema, spec: Spec, chunks: Iterable[Rows], threads: int, warn_of_leaks: bool = False
 ) -> Model:
     """Fit a model on labelled rows, which are read once. `spec` has been through `as_spec`."""
-    tally = Tally(spec)
-    chunks = tally.kept(chunks)
-    first = next(chunks, None)
-    if first is None:
-        tally.check()
-    assert first is not None
-    memory = int(_CACHE_SHARE * spec.memory_bytes)
-    with RowCache(memory, sample_rows(spec, first), spec.seed, threads) as cache:
-        sample = cache.fill(chain([first], chunks))
-        tally.check()
-        sample = cache.rescale_weights(sample, tally.weight_unit)
+    with cached(spec, chunks, threads) as (cache, sample, tally):
         try:
             check_leaks(schema, spec.columns, sample)
         except LeakError as error:
@@ -103,6 +100,23 @@ def fit(
                 schema, settled, cache, sample, tally.base_rate, stop_early, threads
             )
     return finish(schema, ensemble, held_out, tally)
+
+
+@contextmanager
+def cached(spec: Spec, chunks: Iterable[Rows], threads: int) -> Iterator[tuple[RowCache, Rows, "Tally"]]:
+    """All rows in a cache; a sample, which is all of them if they are few; and their tally."""
+    tally = Tally(spec)
+    chunks = tally.kept(chunks)
+    first = next(chunks, None)
+    if first is None:
+        tally.check()
+    assert first is not None
+    with RowCache(
+        int(_CACHE_SHARE * spec.memory_bytes), sample_rows(spec, first), spec.seed, threads
+    ) as cache:
+        sample = cache.fill(chain([first], chunks))
+        tally.check()
+        yield cache, cache.rescale_weights(sample, tally.weight_unit), tally
 
 
 def sample_rows(spec: Spec, rows: Rows) -> int:

@@ -1,0 +1,65 @@
+"""`ctr inspect`."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from ctr.cli.console import print_scores, print_table
+from ctr.cli.options import AsJson, ModelPath
+from ctr.errors import SettingError
+
+
+def inspect(
+    model_path: ModelPath,
+    top: Annotated[int, Option(min=1, help="How many columns and pairs to list.")] = 15,
+    as_json: AsJson = False,
+    as_toml: Annotated[
+        bool, Option("--toml", help="Print only the settings, as a spec for ctr train.")
+    ] = False,
+) -> None:
+    """Describe a model: its schema, settings, stack weights, important columns and pairs."""
+    from ctr import inspection, readers
+    from ctr.store import load
+
+    if as_json and as_toml:
+        raise SettingError("choose one of --json and --toml")
+    model = load(model_path)
+    if as_toml:
+        print(model.spec.to_toml(), end="")
+        return
+    found = inspection.describe(model, top)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    print(readers.describe(model.schema), end="\n\n")
+    print_scores(model.summary)
+    if found["rows_learned_since"]:
+        print(f"Since training it has learned from {found['rows_learned_since']:,} more rows.")
+    if found["folds"] > 1:
+        print(f"It averages {found['folds']} fold models; the settings and pairs below are the first one's.")
+    print_table("\nStack weights now", ("member", "weight"), found["stack_weights"].items(), 3)
+    settings = found["settings"]
+    crosses = settings["features"].pop("crosses")
+    tables = {name: table for name, table in settings.items() if name not in ("columns", "reading")}
+    general = {name: tables.pop(name) for name in list(tables) if not isinstance(tables[name], dict)}
+    lines = (
+        (name, "  ".join(map(_setting, table.items())))
+        for name, table in {"general": general, **tables}.items()
+    )
+    print_table("\nSettings", ("of", "values"), lines)
+    if crosses:
+        print_table("\nCrosses", ("columns",), [(" x ".join(cross),) for cross in crosses])
+    print_table("\nImportance", ("column", "share"), found["importance"].items(), 3)
+    if pairs := [(" x ".join(pair["columns"]), pair["strength"]) for pair in found["field_pairs"]]:
+        print_table("\nStrongest field pairs", ("columns", "spread of the logit"), pairs, 3)
+    if ftrl := found["ftrl"]:
+        share = ftrl["zeros"] / max(ftrl["weights"], 1)
+        print(f"\nFTRL sparsity: {ftrl['zeros']:,} of {ftrl['weights']:,} weights are zero ({share:.1%}).")
+
+
+def _setting(item: tuple[str, object]) -> str:
+    name, value = item
+    if isinstance(value, tuple):
+        value = ",".join(value)
+    return f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"

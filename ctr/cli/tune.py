@@ -1,0 +1,51 @@
+"""`ctr tune`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr.cli.options import DataPaths, Threads, with_spec
+from ctr.errors import SettingError
+from ctr.output import atomic_write, check_output
+
+if TYPE_CHECKING:
+    from ctr.spec import Spec
+
+_USUAL_TRIALS = 30
+
+
+@with_spec
+def tune(
+    data: DataPaths,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.toml", help="The spec to write.")],
+    spec: "Spec",
+    trials: Annotated[
+        int | None, Option(min=1, help=f"Trials in all, with earlier runs'. Default: {_USUAL_TRIALS}.")
+    ] = None,
+    timeout: Annotated[
+        str | None, Option(metavar="TIME", help="Start no trial after this long, as 10m.")
+    ] = None,
+    study: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Where trials are kept, to resume. Default: beside the output."),
+    ] = None,
+    threads: Threads = None,
+) -> None:
+    """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
+    from ctr import durations
+    from ctr.readers import open_source
+    from ctr.training.tune import tune as search
+
+    source, study = open_source(data, spec.reading), study or output.with_name(f"{output.name}.study")
+    if study.resolve() == output.resolve():
+        raise SettingError(f"{study}: --study and --output name the same file")
+    for path in (output, study):
+        check_output(path, [*source.paths, *filter(None, [spec.origin])])
+    seconds = durations.seconds(timeout) if timeout else None
+    trials = trials or (None if timeout else _USUAL_TRIALS)
+    best = search(source, spec, trials=trials, seconds=seconds, study=study, threads=threads)
+    with atomic_write(output) as file:
+        file.write(best.spec.to_toml(only_given=True).encode())
+    print(f"Held-out log loss, best of {best.trials} trials: {best.log_loss:.5f}")
+    print(f"With the defaults: {best.default_log_loss:.5f}")
