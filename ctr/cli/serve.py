@@ -1,0 +1,20 @@
+"""`ctr serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ctr.cli.options import ModelPath
+
+
+def serve(
+    model_path: ModelPath,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. There is no authentication.")
+    ] = "127.0.0.1",
+) -> None:
+    """Score rows over HTTP, and follow the model file as it is replaced."""
+    from ctr import serving
+
+    serving.serve(model_path, host, port)
