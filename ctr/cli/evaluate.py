@@ -1,27 +1,146 @@
 """`ctr evaluate`."""
 
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from ctr.cli.options import AsJson, DataPaths, ModelPath, with_reading
+from typer import Argument, Exit, Option
+
+from ctr.cli.options import AsJson, Threads, _names, with_reading
+from ctr.errors import SettingError
+from ctr.output import StrPath, check_output
 
 if TYPE_CHECKING:
+    from ctr.evaluation.summary import Evaluation, Result
+    from ctr.readers import Source
     from ctr.schema import ReadOptions
+
+By = Annotated[list[str] | None, Option(metavar="COLS", help="Also measure within each value of these.")]
+Group = Annotated[str | None, Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR.")]
+Depth = Annotated[int | None, Option("--k", min=1, metavar="N", help="The depth of NDCG. Default: 10.")]
+Unit = Annotated[
+    str | None,
+    Option(metavar="COL", help="Cluster intervals by this column, such as the user. Default: --group."),
+]
+Time = Annotated[str | None, Option(metavar="COL", help="The time column. Default: the model's.")]
+Window = Annotated[str | None, Option(metavar="LENGTH", help="Measure in windows this long, such as 6h.")]
+Weight = Annotated[str | None, Option(metavar="COL", help="A column of row weights. Default: the model's.")]
+Unweighted = Annotated[bool, Option("--unweighted", help="Pass over the model's weight column.")]
+Report = Annotated[Path | None, Option(metavar="OUT.html", help="Write a report that opens offline.")]
+
+
+class Requirement(StrEnum):
+    BETTER = "better"
+    NOT_WORSE = "not-worse"
+
+
+_PASSING = {Requirement.BETTER: ("better",), Requirement.NOT_WORSE: ("better", "tie")}
 
 
 @with_reading
-def evaluate(model_path: ModelPath, data: DataPaths, reading: "ReadOptions", as_json: AsJson = False) -> None:
-    """Measure a model on labelled rows."""
-    import numpy as np
-    from rich.console import Console
+def evaluate(
+    reading: "ReadOptions",
+    model_path: Annotated[Path | None, Argument(metavar="MODEL", help="A model file.")] = None,
+    data: Annotated[
+        list[str] | None, Argument(metavar="DATA...", help="Files, folders or globs; - is stdin.")
+    ] = None,
+    against: Annotated[Path | None, Option(metavar="MODEL", help="A model to compare with.")] = None,
+    scores: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Any tool's predictions, in place of MODEL and DATA.")
+    ] = None,
+    score: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="The probabilities in --scores. A second one is compared with."),
+    ] = None,
+    label: Annotated[
+        str | None, Option(metavar="COL", help="The label column. Default: the model's.")
+    ] = None,
+    by: By = None,
+    group: Group = None,
+    k: Depth = None,
+    unit: Unit = None,
+    time: Time = None,
+    window: Window = None,
+    weight: Weight = None,
+    unweighted: Unweighted = False,
+    require: Annotated[
+        Requirement | None, Option(help="Exit with status 1 unless the comparison shows this.")
+    ] = None,
+    report: Report = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+) -> None:
+    """Measure a model, or any tool's scores, on labelled rows."""
+    if scores:
+        _check_scores_form(
+            label, score or [], {"MODEL": model_path, "--against": against, "--unweighted": unweighted}
+        )
+    elif score:
+        raise SettingError("--score names a column of --scores FILE, which takes the place of MODEL and DATA")
+    elif not data:
+        raise SettingError("give MODEL DATA, or --scores FILE --label COL --score COL")
+    if require and not against and len(score or ()) < 2:
+        raise SettingError("--require needs a comparison: give --against MODEL, or a second --score")
 
-    from ctr import evaluation
+    from ctr.evaluation import evaluate_model, evaluate_scores
+    from ctr.readers import open_source
     from ctr.store import load
 
-    model = load(model_path)
-    chunks = [(r.labels, model.predict_rows(r), r.weights) for r in model.read(data, reading, labelled=True)]
-    label, score, weight = map(np.concatenate, zip(*chunks, strict=True))
-    result = evaluation.evaluate(label, score, weight=weight)
-    if as_json:
-        print(result.to_json())
+    source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
+    check_report(report, [*paths, *source.paths])
+    options: dict[str, Any] = {"by": _names(by), "groups": group, "k": k, "unit": unit, "threads": threads}
+    options |= {"time": time, "window": window, "weight": weight, "unweighted": unweighted}
+    if score and label:
+        result = evaluate_scores(source, label, score[0], against=score[1] if score[1:] else None, **options)
     else:
-        Console().print(evaluation.render_terminal(result))
+        names = [str(path) if paths[1:] and paths[0].name == paths[1].name else path.name for path in paths]
+        model, rival = load(paths[0]), load(against) if against else None
+        options |= {"label": label, "name": names[0], "against_name": names[-1]}
+        result = evaluate_model(model, source, against=rival, **options)
+    show(result if time or window else replace(result, windows=()), result, as_json)
+    save_report(result, report, source)
+    if require and result.comparison and (verdict := result.comparison.verdict) not in _PASSING[require]:
+        print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)
+        raise Exit(1)
+
+
+def _check_scores_form(label: str | None, score: list[str], inapplicable: dict[str, object]) -> None:
+    for name in (name for name, given in inapplicable.items() if given):
+        hint = {"MODEL": "; for several files, repeat --scores", "--against": "; give a second --score"}
+        raise SettingError(f"{name} does not go with --scores{hint.get(name, '')}")
+    if not label or not score or not all(score):
+        raise SettingError("--scores needs --label COL and --score COL")
+    if len(score) > 2:
+        raise SettingError(f"give one --score, or two to compare, not {len(score)}")
+
+
+def check_report(report: Path | None, inputs: Iterable[StrPath]) -> None:
+    """Refuse a report that could not be written, before the work rather than after."""
+    from ctr.evaluation import check_report_extra
+
+    if report:
+        check_output(report, inputs)
+        check_report_extra()
+
+
+def show(readable: "Evaluation", whole: "Result", as_json: bool) -> None:
+    from rich.console import Console
+
+    from ctr.evaluation import render_terminal
+
+    if as_json:
+        print(whole.to_json())
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(render_terminal(readable))
+
+
+def save_report(result: "Evaluation", report: Path | None, source: "Source") -> None:
+    from ctr.evaluation import write_report
+
+    if report:
+        others = len(source.parts) - 1
+        write_report(result, report, Path(source.parts[0].name).name + f" and {others:,} more" * bool(others))
+        print(f"Wrote {report}.", file=sys.stderr)

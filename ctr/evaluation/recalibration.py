@@ -19,6 +19,7 @@ from ctr.evaluation.sample import Sample
 from ctr.evaluation.summary import MIN_POSITIVES
 
 Knots = tuple[np.ndarray, np.ndarray]
+Method = Literal["platt", "isotonic"]
 
 _ENDS = np.array([-40.0, 40.0])
 _MIN_SLOPE = 1e-3
@@ -27,7 +28,7 @@ _MIN_SLOPE = 1e-3
 def fit_recalibration(
     labels: ArrayLike,
     scores: ArrayLike,
-    method: Literal["platt", "isotonic"] = "platt",
+    method: Method = "platt",
     *,
     weight: ArrayLike | None = None,
 ) -> Knots:

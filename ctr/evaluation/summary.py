@@ -128,8 +128,19 @@ class Shift:
         return float(max(unseen, abs(missing)))
 
 
+class Result:
+    """A record that can be written as JSON."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that strict JSON can hold. Each metric is a number, with its interval in `intervals`."""
+        return _plain(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+
 @dataclass(frozen=True)
-class Evaluation(Scored):
+class Evaluation(Scored, Result):
     """The result of `evaluate`."""
 
     name: str
@@ -151,12 +162,36 @@ class Evaluation(Scored):
     shift: tuple[Shift, ...] = field(default=(), repr=False)
     curve: Curve | None = field(default=None, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data that strict JSON can hold. Each metric is a number, with its interval in `intervals`."""
-        return _plain(self)
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+@dataclass(frozen=True)
+class Age:
+    """One stretch of a replay. Age counts from the start of the first stretch."""
+
+    age_seconds: float
+    age_rows: int
+    rows: int
+    positives: int
+    frozen_log_loss: float
+    frozen_normalized_entropy: float
+    online_log_loss: float
+    difference: Difference
+    """Online log loss minus frozen. It falls as the frozen model decays, however hard the rows are."""
+
+
+@dataclass(frozen=True)
+class Replay(Result):
+    """The result of `replay`."""
+
+    verdict: Verdict
+    """Online against frozen."""
+    gain: float
+    """The share of the frozen model's log loss that learning saves."""
+    difference: Difference
+    """Online log loss minus frozen."""
+    delay_seconds: float
+    decay: tuple[Age, ...] = field(repr=False)
+    online: Evaluation = field(repr=False)
+    frozen: Evaluation = field(repr=False)
 
 
 def _plain(item: Any) -> Any:

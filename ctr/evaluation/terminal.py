@@ -10,7 +10,12 @@ from ctr.evaluation.summary import Evaluation
 
 _STYLES = {"good": "green", "bad": "red", "plain": "", "muted": "dim"}
 # Short enough for a table of slices to fit 80 columns.
-_SHORT = {"Normalized entropy": "NE", "Calibration": "Calib.", "Log loss difference": "Loss diff."}
+_SHORT = {
+    "Normalized entropy": "NE",
+    "Calibration": "Calib.",
+    "The other model's": "Other NE",
+    "Log loss difference": "Loss diff.",
+}
 
 
 def render_terminal(result: Evaluation) -> RenderableType:

@@ -153,17 +153,19 @@ def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
     """At most `limit` slices, in their own order. Those with a finding are chosen first, too few last."""
     chosen = sorted(range(len(slices)), key=lambda at: (not _remarks(slices[at]), slices[at].too_few))[:limit]
     compared = slices[0].verdict is not None
-    names = _MAIN[1:] if compared else _MAIN
+    names = ("calibration", "normalized_entropy") if compared else _MAIN
     rows = []
     for one in (slices[at] for at in sorted(chosen)):
         numbers = [_estimate(one.metrics[name], name) for name in names]
-        numbers += [_difference(one.log_loss_difference)] if one.log_loss_difference else []
+        if one.against and one.log_loss_difference:
+            theirs = _estimate(one.against.metrics["normalized_entropy"], "normalized_entropy")
+            numbers += [theirs, _difference(one.log_loss_difference)]
         remarks = _remarks(one)
         finding = Cell(", ".join(remarks), tone="good" if remarks == ["better"] else "bad")
         if one.too_few:
             numbers, finding = [Cell(BLANK, tone="muted")] * len(numbers), Cell("too few", tone="muted")
         rows.append([Cell(one.value), *_counts(one.rows, one.positives), *numbers, finding])
-    titles = [METRICS[name][0] for name in names] + ["Log loss difference"] * compared
+    titles = [METRICS[name][0] for name in names] + ["The other model's", "Log loss difference"] * compared
     notes = [f"{len(chosen)} of {len(slices)} shown; the JSON form has all."] * (len(chosen) < len(slices))
     if thin := sum(one.too_few for one in slices):
         notes.append(f"Too few to judge (under {MIN_POSITIVES} clicks, non-clicks or clusters): {thin}.")

@@ -1,0 +1,46 @@
+"""`ctr recalibrate`."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr.cli.evaluate import Unweighted, Weight
+from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.output import check_output
+
+if TYPE_CHECKING:
+    from ctr.schema import ReadOptions
+
+
+class Method(StrEnum):
+    PLATT = "platt"
+    ISOTONIC = "isotonic"
+
+
+@with_reading
+def recalibrate(
+    model_path: ModelPath,
+    data: DataPaths,
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
+    reading: "ReadOptions",
+    method: Annotated[
+        Method, Option(help="platt fits a line in logits; isotonic fits any rising shape, given many clicks.")
+    ] = Method.PLATT,
+    weight: Weight = None,
+    unweighted: Unweighted = False,
+    threads: Threads = None,
+) -> None:
+    """Correct a model's probabilities on fresh labelled rows, keeping their order."""
+    from ctr import evaluation, store
+    from ctr.readers import open_source
+
+    source = open_source(data, reading)
+    check_output(output, [model_path, *source.paths])
+    model = evaluation.recalibrate(
+        store.load(model_path), source, method.value, weight=weight, unweighted=unweighted, threads=threads
+    )
+    store.save(model, output)
+    logging.getLogger("ctr").info(f"Wrote {output}. Judge it on other rows, with ctr evaluate --against.")

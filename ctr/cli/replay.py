@@ -1,0 +1,53 @@
+"""`ctr replay`."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr.cli.evaluate import By, Depth, Group, Report, Time, Unit, Window, check_report, save_report, show
+from ctr.cli.options import AsJson, DataPaths, ModelPath, Threads, _names, with_reading
+
+if TYPE_CHECKING:
+    from ctr.schema import ReadOptions
+
+
+@with_reading
+def replay(
+    model_path: ModelPath,
+    data: DataPaths,
+    reading: "ReadOptions",
+    time: Time = None,
+    delay: Annotated[
+        str | None, Option(metavar="LENGTH", help="How long a label takes to be known, such as 30m.")
+    ] = None,
+    window: Window = None,
+    by: By = None,
+    group: Group = None,
+    k: Depth = None,
+    unit: Unit = None,
+    report: Report = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+) -> None:
+    """Predict, then learn, through a log, and compare that with leaving the model alone."""
+    from ctr import evaluation
+    from ctr.readers import open_source
+    from ctr.store import load
+
+    source = open_source(data, reading)
+    check_report(report, [model_path, *source.paths])
+    result = evaluation.replay(
+        load(model_path),
+        source,
+        delay=delay,
+        time=time,
+        window=window,
+        by=_names(by),
+        groups=group,
+        k=k,
+        unit=unit,
+        threads=threads,
+    )
+    show(replace(result.online, shift=()), result, as_json)
+    save_report(result.online, report, source)

@@ -1,0 +1,196 @@
+"""Evaluating and recalibrating models on data, and evaluating files of other tools' scores."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from ctr.durations import seconds
+from ctr.errors import DataError, SettingError
+from ctr.evaluation import metrics
+from ctr.evaluation.assess import evaluate
+from ctr.evaluation.inputs import Coded
+from ctr.evaluation.reading import Columns
+from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
+from ctr.evaluation.scoring import Scores, score_source
+from ctr.evaluation.summary import Evaluation, Shift
+from ctr.inspection import importance
+from ctr.model import Model
+from ctr.readers import Data, Source, open_source
+from ctr.schema import ReadOptions
+from ctr.threads import default_threads
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """How to divide and weigh the rows. These are the keyword options of every function here."""
+
+    by: str | Sequence[str] = ()
+    """Columns to slice by."""
+    groups: str | None = None
+    """The user or request. Adds grouped AUC, NDCG@`k` and MRR."""
+    k: int | None = None
+    unit: str | None = None
+    """Rows that share this column's value may depend on each other. Defaults to `groups`."""
+    time: str | None = None
+    """Defaults to the model's time column, if the data has it."""
+    window: float | str | timedelta | None = None
+    weight: str | None = None
+    """Defaults to the model's weight column, if the data has it."""
+    unweighted: bool = False
+
+    def columns(self, source: Source, model: Model | None, label: str) -> Columns:
+        """What to read. Options that cannot apply are refused here, before any row is scored."""
+        if self.k is not None and not self.groups:
+            raise SettingError("k is the depth of NDCG, which needs groups: give --group")
+        if self.weight and self.unweighted:
+            raise SettingError("give --weight or --unweighted, not both")
+        by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
+        identities = tuple(filter(None, (self.groups, self.unit)))
+        columns = Columns(label, self.weight, self.time, by=by, identities=identities)
+        columns = columns.completed(source, model.schema, not self.unweighted) if model else columns
+        if self.window is not None:
+            seconds(self.window)
+            if not columns.time:
+                raise SettingError("a window needs a time column: give --time")
+        return columns
+
+    def evaluate(
+        self, scores: Scores, names: Sequence[str], more_slices: Mapping[str, Coded] = {}, **more: Any
+    ) -> Evaluation:
+        """The first of `scores.probabilities`, against the second if there is one."""
+        ours, *rival = scores.probabilities
+        return evaluate(
+            scores.label,
+            ours,
+            name=names[0],
+            against=rival[0] if rival else None,
+            against_name=names[-1],
+            weight=scores.weight,
+            groups=scores.identity(self.groups) if self.groups else None,
+            k=self.k,
+            cluster=scores.identity(self.unit) if self.unit else None,
+            by={name: scores.slicing(name) for name in scores.by} | dict(more_slices),
+            time=None if scores.time is None else _as_dates(scores.time),
+            window=self.window,
+            **more,
+        )
+
+
+def evaluate_model(
+    model: Model,
+    data: Data,
+    *,
+    against: Model | None = None,
+    label: str | None = None,
+    name: str = "model",
+    against_name: str = "baseline",
+    reading: ReadOptions | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Measure a model on labelled rows that it has not learned from, with members, importance and shift.
+
+    `data` is paths, a frame or a list of dicts, and is read once. `options` are the fields of `Breakdown`.
+    `label` is for data that calls the label something else than training did.
+    """
+    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    columns = breakdown.columns(source, model, label or model.schema.label)
+    scores = scored(source, [model, against] if against else [model], columns, threads)
+    result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
+    notes = weight_notes(model, columns, scores, breakdown.unweighted)
+    if against and against.schema.label.casefold() != model.schema.label.casefold():
+        notes.append(
+            f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
+        )
+    return replace(result, notes=(*result.notes, *notes))
+
+
+def evaluate_scores(
+    data: Data,
+    label: str,
+    score: str,
+    *,
+    against: str | None = None,
+    reading: ReadOptions | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Measure a column of probabilities in files of any size. `options` are the fields of `Breakdown`."""
+    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    names = (score, against) if against else (score,)
+    if label.strip().casefold() in (name.strip().casefold() for name in names):
+        raise SettingError(f"{label!r} cannot be both the label and a score")
+    columns = replace(breakdown.columns(source, None, label), scores=names)
+    return breakdown.evaluate(scored(source, [], columns, threads), names)
+
+
+def recalibrate(
+    model: Model,
+    data: Data,
+    method: Method = "platt",
+    *,
+    weight: str | None = None,
+    unweighted: bool = False,
+    reading: ReadOptions | None = None,
+    threads: int | None = None,
+) -> Model:
+    """A copy of the model whose probabilities fit these fresh rows. An earlier recalibration is replaced."""
+    source, plain = open_source(data, reading or ReadOptions()), replace(model, calibration=None)
+    columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, model.schema.label)
+    scores = scored(source, [plain], replace(columns, time=None), threads)
+    before = scores.probabilities[0]
+    knots = fit_recalibration(scores.label, before, method, weight=scores.weight)
+    both = (before, apply_recalibration(before, knots))
+    ratios, losses = (
+        [measure(scores.label, each, scores.weight) for each in both]
+        for measure in (metrics.calibration, metrics.log_loss)
+    )
+    logging.getLogger("ctr").info(
+        f"On these {len(before):,} rows, calibration goes from {ratios[0]:.3f} to {ratios[1]:.3f}, "
+        f"and log loss from {losses[0]:.5f} to {losses[1]:.5f}."
+    )
+    return replace(deepcopy(plain), calibration=np.stack(knots))
+
+
+def scored(source: Source, models: Sequence[Model], columns: Columns, threads: int | None) -> Scores:
+    return some(score_source(source, models, columns, threads or default_threads()), source)
+
+
+def some(scores: Scores | None, source: Source) -> Scores:
+    if scores is None:
+        raise DataError(f"{source.parts[0].name}: there are no rows")
+    return scores
+
+
+def model_details(model: Model, scores: Scores) -> dict[str, Any]:
+    """The arguments of `evaluate` that only a model of ours can give."""
+    weights = np.mean([ensemble.stacker.weights for ensemble in model.ensembles], axis=0)
+    shares = dict(zip(model.spec.members, weights, strict=True))
+    trained = {one.column: (one.unseen, one.missing) for one in model.summary.coverage}
+    return {
+        "members": {name: (alone, shares[name]) for name, alone in scores.members.items()},
+        "importance": importance(model),
+        "shift": [
+            Shift(name, *(counts / len(scores.label)).tolist(), *trained.get(name, ()))
+            for name, counts in scores.coverage.items()
+        ],
+    }
+
+
+def weight_notes(model: Model, columns: Columns, scores: Scores, unweighted: bool) -> list[str]:
+    """Weights change every figure, and may come from the model rather than from an option."""
+    if scores.weight is not None and scores.weight.min() < scores.weight.max():
+        return [f"Rows are weighted by {columns.weight!r}."]
+    if model.schema.weight and not columns.weight and not unweighted:
+        return [f"The model's weight column {model.schema.weight!r} is absent, so all rows count alike."]
+    return []
+
+
+def _as_dates(time: np.ndarray) -> np.ndarray:
+    """The reader has settled what these seconds mean, so they must not be guessed at again."""
+    return (time * 1e6).astype("datetime64[us]")

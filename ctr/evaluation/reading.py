@@ -1,0 +1,93 @@
+"""One pass over a source, for any number of models and the columns that evaluation needs beside them.
+
+A row that is bad for one reader is bad for all, so they stay in step, and a pipe is enough.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ctr import progress
+from ctr.readers import Source, Values
+from ctr.readers.block import Fault, Header, Part, blaming
+from ctr.readers.cells import Table
+from ctr.readers.exact import Selection
+from ctr.readers.layout import Layout, Reading
+from ctr.readers.source import _top, _widened
+from ctr.rows import Array, Rows
+from ctr.schema import Schema
+
+_NOT_PROBABILITY = "{} is not from 0 to 1; scores must be probabilities, not logits or percentages"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns to read besides the models' features."""
+
+    label: str
+    weight: str | None = None
+    time: str | None = None
+    scores: tuple[str, ...] = ()
+    by: tuple[str, ...] = ()
+    identities: tuple[str, ...] = ()
+    """Groups and clusters, whose values only need telling apart."""
+
+    def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "Columns":
+        """With the model's own weight and time where none is chosen, if the first input has them."""
+        part = source.parts[0]
+        with blaming(part.name):
+            header = part.header(schema)
+            present = Header(source.columns) if header.open else header
+            own = ("weight" if header.sparse else schema.weight, schema.time)
+            weight, time = (name if name and present.find(name) is not None else None for name in own)
+        return replace(
+            self,
+            label="label" if header.sparse and self.label == schema.label else self.label,
+            weight=(self.weight or weight) if weighted else None,
+            time=self.time or time,
+        )
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows: as each schema lays them out, without labels, and their other columns."""
+
+    rows: list[Rows]
+    values: Values
+
+    def take(self, index: Array) -> "Chunk":
+        return Chunk([rows.take(index) for rows in self.rows], self.values.take(index))
+
+
+def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, threads: int) -> Iterator[Chunk]:
+    """The rows of `source` in order, in chunks that are never empty."""
+    # A model remembers how its own times are spelt, which a few rows may not show.
+    own_time = columns.time if schemas and columns.time in schemas[0].names("time") else None
+    times = [columns.time] if columns.time and not own_time else []
+    texts = list(dict.fromkeys([*columns.by, *columns.identities]))
+    selection = Selection(columns.scores, times, texts, columns.label, columns.weight, graded=False)
+    features = [column.name for schema in schemas for column in schema.columns if column.kind != "ignore"]
+
+    def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]:
+        header = _widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
+        header.position(columns.label, role="label column")
+        top, order = partial(_top, part, header), source.options.date_order
+        read_values = selection.reader(header, order, top)
+        layouts = [Layout(replace(schema, time=own_time), header, labelled=False) for schema in schemas]
+        for layout in layouts:
+            layout.settle_date_order(order, top)
+
+        def convert(table: Table) -> tuple[Chunk, list[Fault]]:
+            values, faults = read_values(table)
+            laid_out, reading = [layout.convert(table) for layout in layouts], Reading(table, header)
+            for name, score in values.numbers.items():
+                reading.refuse((score < 0) | (score > 1), header.position(name), _NOT_PROBABILITY)
+            if own_time and (time := laid_out[0][0].time) is not None:
+                values.times[own_time] = time
+            faults += [*reading.faults, *(fault for _, found in laid_out for fault in found)]
+            return Chunk([rows for rows, _ in laid_out], values), faults
+
+        return header, convert
+
+    with progress.step("Scoring" if schemas else "Reading", source.size) as advance:
+        yield from source._read(prepare, Chunk.take, threads, advance)
