@@ -6,15 +6,25 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Resolved on first use, so that `ctr --help` and `ctr predict` import only what they need.
+# Type checkers read the same list in __init__.pyi.
 _HOMES = {
-    "CTRError": "ctr.errors",
-    "Model": "ctr.model",
-    "Spec": "ctr.spec",
-    "evaluate": "ctr.evaluation",
-    "load": "ctr.store",
-    "save": "ctr.store",
-    "train": "ctr.training",
-    "train_folds": "ctr.training",
+    "CTRClassifier": "estimators",
+    "CTRError": "errors",
+    "DataError": "errors",
+    "Evaluation": "evaluation",
+    "LeakWarning": "training.leaks",
+    "Model": "model",
+    "ModelFileError": "errors",
+    "ReadOptions": "schema",
+    "SettingError": "errors",
+    "Spec": "spec",
+    "evaluate": "evaluation",
+    "load": "store",
+    "mrr": "evaluation.grouped",
+    "ndcg": "evaluation.grouped",
+    "save": "store",
+    "train": "training",
+    "train_folds": "training",
 }
 __all__ = list(_HOMES)
 
@@ -22,7 +32,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ctr' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"ctr.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

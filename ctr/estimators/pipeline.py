@@ -1,0 +1,120 @@
+"""The whole pipeline as one scikit-learn classifier."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ctr import store
+from ctr.errors import DataError, SettingError
+from ctr.estimators.base import OnlineClassifier, Target
+from ctr.estimators.inputs import seed_setting, threads_of
+from ctr.estimators.tables import TableCore, read_table
+from ctr.model import CHUNK_ROWS, Model
+from ctr.output import StrPath
+from ctr.readers import labels_of
+from ctr.rows import Array
+from ctr.spec import Spec
+from ctr.training.schedule import as_spec
+
+Names = str | Sequence[str] | None
+
+
+class CTRClassifier(OnlineClassifier):
+    """From raw columns to a stacked, calibrated click probability: `ctr train` as an estimator.
+
+    The first call of `partial_fit` is a `fit`, so it needs a fair sample of both classes.
+
+    Args:
+        spec: A `Spec`, a mapping of its settings, or the path of a TOML file. The rest override it.
+        members: The models to stack, such as `["gbdt", "ftrl"]`.
+        epochs: Exactly this many passes for every learner, and no search.
+        time: The column that orders the rows.
+        categorical, numeric, ignore: Columns whose kind is not to be inferred. An array's are x0, x1, ...
+        random_state: The seed. `None` is the spec's, so fits repeat.
+        n_jobs: Threads; all cores by default. The model does not depend on it.
+
+    >>> from ctr.simulate import Simulation, frame
+    >>> log = frame(Simulation(rows=2000))
+    >>> X, y = log.drop(columns="click"), log["click"]
+    >>> classifier = CTRClassifier(members=["gbdt", "ftrl"], epochs=1).fit(X[:1500], y[:1500])
+    >>> classifier.partial_fit(X[1500:], y[1500:]).predict_proba(X[:3]).shape
+    (3, 2)
+    """
+
+    def __init__(
+        self,
+        spec: Spec | Mapping[str, Any] | StrPath | None = None,
+        *,
+        members: Names = None,
+        epochs: int | None = None,
+        time: str | None = None,
+        categorical: Names = None,
+        numeric: Names = None,
+        ignore: Names = None,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.spec = spec
+        self.members = members
+        self.epochs = epochs
+        self.time = time
+        self.categorical = categorical
+        self.numeric = numeric
+        self.ignore = ignore
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    @property
+    def model_(self) -> Model:
+        """The fitted `Model`, with its schema, settled spec and held-out scores."""
+        check_is_fitted(self)
+        return self.core_.model
+
+    def save(self, path: StrPath) -> None:
+        """Write a model file for `ctr.load` and the command line. Its label has the name that `y` had."""
+        store.save(self.model_, path)
+        try:
+            labels_of(self.classes_)
+        except DataError:
+            other, click = self.classes_.tolist()
+            logging.getLogger("ctr").warning(
+                f"{path} gives the probability of {click!r}, and knows it as 1 and {other!r} as 0."
+            )
+
+    def _read(self, X: Any, reset: bool) -> Any:
+        return read_table(self, X, None if reset else self.core_.table)
+
+    def _start(self, X: Any, target: Target, streaming: bool) -> TableCore:
+        return TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs))
+
+    def _logits(self, X: Any) -> Array:
+        return self.core_.logits(X, threads_of(self.n_jobs) if X.shape[0] > CHUNK_ROWS else 1)
+
+    def _spec(self) -> Spec:
+        spec = Spec.read(self.spec) if isinstance(self.spec, str | os.PathLike) else self.spec
+        if not isinstance(spec, Spec | Mapping | None):
+            raise SettingError(f"spec must be a Spec, a mapping or a path, not {spec!r}")
+        given = {
+            f"columns.{role}": _names(getattr(self, role)) for role in ("categorical", "numeric", "ignore")
+        }
+        members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
+        given |= {"members": _names(members), "columns.time": self.time, **seed_setting(self.random_state)}
+        spec = spec if isinstance(spec, Spec) else Spec().updated(spec or {})
+        spec = spec.updated({name: value for name, value in given.items() if value is not None})
+        return as_spec(spec if self.epochs is None else spec.with_epochs(self.epochs))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string = True
+        return tags
+
+
+def _names(names: Any) -> Any:
+    """One name, or any collection of them, such as a frame's columns, as a list."""
+    if isinstance(names, str):
+        return [names]
+    return list(map(str, names)) if hasattr(names, "__iter__") else names
