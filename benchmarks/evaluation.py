@@ -1,16 +1,17 @@
-"""Evaluation on synthetic scores: do the intervals hold, and what do they cost beside scikit-learn's AUC?"""
+"""Do the intervals hold, what do they cost beside scikit-learn's AUC, and what does replay gain?"""
 
 import multiprocessing
 import resource
 import sys
 import time
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 from scipy.special import expit
 
 from ctr.evaluation import evaluate
+from ctr.threads import default_threads
 
 # Click rate, the intercept that gives it, and the rows of one simulated test set.
 SETTINGS = {"20%": (-1.65, 5_000), "0.5%": (-5.79, 40_000)}
@@ -26,23 +27,37 @@ def simulate(rng: np.random.Generator, rows: int, intercept: float) -> dict[str,
     return {"label": rng.random(rows) < truth, "first": first, "second": second, "user": user}
 
 
-def coverage(intercept: float, rows: int, trials: int, population: int) -> dict[str, float]:
-    """The share of trials whose interval holds the value on a far larger sample, or that claim a gap."""
-    rng = np.random.default_rng(0)
-    truth = evaluate("label", "first", data=simulate(rng, population, intercept), groups="user").metrics
-    hits: Counter[str] = Counter()
-    for _ in range(trials):
-        data = simulate(rng, rows, intercept)
-        by = {"site": rng.zipf(1.5, rows) % 12}
-        result = evaluate("label", "first", data=data, against="second", groups="user", by=by)
-        for name, found in result.metrics.items():
-            hits[f"`{name}` covered"] += found.low <= truth[name].value <= found.high
-        hits["Equal models called different"] += result.comparison.verdict != "tie"
-        hits["... on AUC"] += result.comparison.differences["auc"].p_value < 0.05
-        hits["... in any of 12 slices"] += any(
-            s.verdict in ("better", "worse") for s in result.slices["site"]
-        )
-    return {name: count / trials for name, count in hits.items()}
+def true_metrics(intercept: float, population: int) -> dict[str, float]:
+    """Each metric on a far larger sample than any trial's."""
+    data = simulate(np.random.default_rng(0), population, intercept)
+    return {
+        name: found.value
+        for name, found in evaluate("label", "first", data=data, groups="user").metrics.items()
+    }
+
+
+def trial(intercept: float, rows: int, truth: dict[str, float], number: int) -> dict[str, bool]:
+    """Whether each interval holds the true value, and whether a gap is claimed."""
+    rng = np.random.default_rng([1, number])
+    data, by = simulate(rng, rows, intercept), {"site": rng.zipf(1.5, rows) % 12}
+    result = evaluate("label", "first", data=data, against="second", groups="user", by=by)
+    return {
+        f"`{name}` covered": found.low <= truth[name] <= found.high for name, found in result.metrics.items()
+    } | {
+        "Equal models called different": result.comparison.verdict != "tie",
+        "... on AUC": result.comparison.differences["auc"].p_value < 0.05,
+        "... in any of 12 slices": any(one.verdict in ("better", "worse") for one in result.slices["site"]),
+    }
+
+
+def coverage(pool: Executor, trials: int, population: int) -> list[dict[str, float]]:
+    """For each setting, the share of trials with each outcome. Each trial has its own seed."""
+    truths = [pool.submit(true_metrics, intercept, population) for intercept, _ in SETTINGS.values()]
+    runs = [
+        pool.map(partial(trial, *setting, truth.result()), range(trials), chunksize=20)
+        for setting, truth in zip(SETTINGS.values(), truths, strict=True)
+    ]
+    return [{name: np.mean([one[name] for one in run]) for name in run[0]} for run in map(list, runs)]
 
 
 def cost(tool: str, rows: int) -> tuple[float, float]:
@@ -61,13 +76,35 @@ def cost(tool: str, rows: int) -> tuple[float, float]:
     return seconds, peak / 1e9
 
 
+def replay_gain(quick: bool) -> str:
+    """Avazu's later days, through a model of its first two."""
+    # Imported here, so that they add nothing to the peak memory that `cost` measures.
+    from benchmarks.harness import datasets, table
+    from ctr import train
+    from ctr.evaluation import replay
+
+    if not (folder := datasets()):
+        return "The replay of avazu is skipped, since CTR_DATASETS is not set."
+    model = train(folder / "avazu/train.csv", {"search": False} if quick else None, label="click")
+    rows = []
+    for title, delay in {"At once": None, "After 30 minutes": "30m", "After a day": "1d"}.items():
+        result = replay(model, folder / "avazu/test.csv", delay=delay)
+        frozen, gap = result.frozen.log_loss, result.difference
+        interval = f"{-gap.high / frozen:.2%} to {-gap.low / frozen:.2%}"
+        rows.append((title, f"{frozen:.5f}", f"{result.online.log_loss:.5f}", f"{result.gain:.2%}", interval))
+    return table(
+        ("Replay of avazu: labels learned", "Frozen log loss", "Online", "Gain", "95% interval"), rows
+    )
+
+
 def run(quick: bool) -> str:
     trials, population, rows = (40, 1_000_000, 500_000) if quick else (2_000, 20_000_000, 10_000_000)
     # The fork server is started from a fresh interpreter, so its children inherit no peak from this one.
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         costs = {tool: pool.submit(cost, tool, rows).result() for tool in ("evaluate", "roc_auc_score")}
-    shares = [coverage(intercept, size, trials, population) for intercept, size in SETTINGS.values()]
+    with ProcessPoolExecutor(default_threads(), context) as pool:
+        shares = coverage(pool, trials, population)
     lines = [
         f"95% intervals on {trials:,} synthetic test sets, clustered by user. "
         f"Chance moves a share by up to {196 * (0.05 * 0.95 / trials) ** 0.5:.1f} points.",
@@ -83,8 +120,4 @@ def run(quick: bool) -> str:
     for tool, (seconds, peak) in costs.items():
         ratio = seconds / costs["roc_auc_score"][0]
         lines.append(f"| {titles[tool]} | {seconds:.2f} | {ratio:.2f}x | {peak:.2f} GB |")
-    return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    print(run(quick="--quick" in sys.argv))
+    return "\n".join([*lines, "", replay_gain(quick)])

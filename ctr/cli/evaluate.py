@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +13,7 @@ from ctr.errors import SettingError
 from ctr.output import StrPath, check_output
 
 if TYPE_CHECKING:
-    from ctr.evaluation.summary import Evaluation, Result
+    from ctr.evaluation.summary import Evaluation
     from ctr.readers import Source
     from ctr.schema import ReadOptions
 
@@ -100,7 +99,10 @@ def evaluate(
         model, rival = load(paths[0]), load(against) if against else None
         options |= {"label": label, "name": names[0], "against_name": names[-1]}
         result = evaluate_model(model, source, against=rival, **options)
-    show(result if time or window else replace(result, windows=()), result, as_json)
+    if as_json:
+        print(result.to_json())
+    else:
+        show(result, windows=bool(time or window))
     save_report(result, report, source)
     if require and result.comparison and (verdict := result.comparison.verdict) not in _PASSING[require]:
         print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)
@@ -126,15 +128,12 @@ def check_report(report: Path | None, inputs: Iterable[StrPath]) -> None:
         check_report_extra()
 
 
-def show(readable: "Evaluation", whole: "Result", as_json: bool) -> None:
+def show(result: "Evaluation", windows: bool) -> None:
     from rich.console import Console
 
     from ctr.evaluation import render_terminal
 
-    if as_json:
-        print(whole.to_json())
-    else:
-        Console(width=None if sys.stdout.isatty() else 120).print(render_terminal(readable))
+    Console(width=None if sys.stdout.isatty() else 120).print(render_terminal(result, windows))
 
 
 def save_report(result: "Evaluation", report: Path | None, source: "Source") -> None:

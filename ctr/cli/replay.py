@@ -49,5 +49,8 @@ def replay(
         unit=unit,
         threads=threads,
     )
-    show(replace(result.online, shift=()), result, as_json)
+    if as_json:
+        print(result.to_json())
+    else:
+        show(replace(result.online, shift=()), windows=True)
     save_report(result.online, report, source)

@@ -25,7 +25,7 @@ from ctr.rows import NUMBER, Array, Rows
 from ctr.schema import ReadOptions
 from ctr.threads import default_threads, ordered_map
 
-SLACK = 0.01
+SLACK = 0.05
 """A label may wait this share of the delay longer, so that rows go through in batches."""
 _BATCH_ROWS = 1 << 15
 _STRETCHES = 10
@@ -84,9 +84,9 @@ def steps(time: Array, delay: float) -> Iterator[tuple[int, int]]:
     scored = 0
     while scored < len(time):
         due = min(int(np.searchsorted(time, time[scored] - delay, "right")), scored)
-        # Rows can be scored together until the oldest waiting label is overdue.
-        overdue = int(np.searchsorted(time, time[due] + delay * (1 + SLACK)))
-        scored = max(overdue, scored + 1)
+        # A batch lasts until the next label is due, and for the slack at least.
+        end = max(time[due] + delay, time[scored] + delay * SLACK)
+        scored = max(int(np.searchsorted(time, end)), scored + 1)
         yield due, scored
 
 

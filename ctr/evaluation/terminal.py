@@ -18,7 +18,7 @@ _SHORT = {
 }
 
 
-def render_terminal(result: Evaluation) -> RenderableType:
+def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     """For `rich.console.Console.print`. The bins and curves are left to the JSON form and the report."""
     verdict = wording.headline(result)
     parts: list[RenderableType] = [
@@ -30,7 +30,7 @@ def render_terminal(result: Evaluation) -> RenderableType:
         _table(_with_last_interval(wording.metric_table(result))),
     ]
     tables = [wording.slice_table(column, slices, 20) for column, slices in result.slices.items()]
-    if result.windows:
+    if windows and result.windows:
         tables.append(wording.slice_table("From (UTC)", result.windows, 40))
     if result.members:
         tables.append(wording.member_table(result))
