@@ -1,0 +1,74 @@
+"""`ctr export`."""
+
+import logging
+import sys
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.errors import SettingError
+from ctr.output import atomic_write, check_output
+from ctr.threads import default_threads
+
+if TYPE_CHECKING:
+    from ctr.schema import ReadOptions
+
+_SUFFIXES = {".ffm": "libffm", ".libffm": "libffm", ".svm": "libsvm", ".libsvm": "libsvm", ".vw": "vw"}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+
+
+class _Format(StrEnum):
+    libffm = "libffm"
+    libsvm = "libsvm"
+    vw = "vw"
+
+
+class _History(StrEnum):
+    auto = "auto"
+    frozen = "frozen"
+    out_of_fold = "out-of-fold"
+
+
+@with_reading
+def export(
+    model_path: ModelPath,
+    data: DataPaths,
+    reading: "ReadOptions",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    to: Annotated[
+        _Format | None, Option(help="The format to write. Default: by the output's .ffm, .svm or .vw.")
+    ] = None,
+    leaves: Annotated[bool, Option(help="Include the leaves of the model's trees.")] = True,
+    history: Annotated[
+        _History,
+        Option(
+            help="The click rates that the trees see: frozen for new rows, out-of-fold for training rows."
+        ),
+    ] = _History.auto,
+    threads: Threads = None,
+) -> None:
+    """Write each row's encoded features, leaves included, for libffm, libsvm or Vowpal Wabbit."""
+    from ctr.export import export
+    from ctr.readers import open_source
+    from ctr.store import load
+
+    output = None if str(output) == "-" else output
+    suffix = output.suffix.lower() if output else ""
+    if suffix in _COMPRESSED:
+        raise SettingError(f"{output}: the export is plain text; to compress it, leave out -o and use a pipe")
+    format: Any = to.value if to else _SUFFIXES.get(suffix)
+    if not format:
+        raise SettingError("give --to libffm, libsvm or vw for the output (--format describes the input)")
+    source = open_source(data, reading)
+    if output:
+        check_output(output, [model_path, *source.paths])
+    model, threads = load(model_path), threads or default_threads()
+    with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
+        done = export(model, source, file, format, leaves=leaves, history=history.value, threads=threads)
+        file.flush()
+    labels = "with labels" if done.labelled else "without labels" + " (0 stands in)" * (format != "vw")
+    logging.getLogger("ctr").info(f"Wrote {done.rows:,} rows {labels}; indices run up to {done.indices:,}.")

@@ -1,0 +1,117 @@
+"""Reads rows, encodes them as the model's own learners get them, and writes them out."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import numpy as np
+
+from ctr import progress
+from ctr.ensemble import Ensemble
+from ctr.errors import SettingError
+from ctr.export.history import History, leak_free_leaves
+from ctr.export.text import Format, as_text
+from ctr.features.tokens import Block
+from ctr.members import Feed
+from ctr.model import CHUNK_ROWS, Model
+from ctr.readers import Data, Source, open_source
+from ctr.readers.block import blaming
+from ctr.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
+from ctr.schema import Schema
+from ctr.spec import LearnerSettings
+from ctr.threads import ordered_map
+
+_log = logging.getLogger("ctr")
+_NAMESPACES = {"leaves": "l", "columns": "c", "items": "i", "crosses": "x"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    rows: int
+    labelled: bool
+    indices: int
+    """The highest index that any export of this model in this format can hold."""
+
+
+def export(
+    model: Model,
+    data: Data,
+    file: BinaryIO,
+    format: Format,
+    *,
+    leaves: bool = True,
+    history: History = "auto",
+    threads: int = 1,
+) -> Exported:
+    """Write one line for each row of `data`, in order, with its label if `data` has labels."""
+    ensemble, source = model.ensembles[0], open_source(data)
+    if ensemble.spec.negative_rate < 1:
+        raise SettingError(
+            "this model counted only some of the rows without a click, so its tokens would hint at the "
+            "labels; export from a model trained without --negative-rate"
+        )
+    tokens, labelled = _Tokens(ensemble, format, leaves), _has_labels(source, model.schema)
+    written, weighted = 0, False
+    with progress.step("Reading", source.size) as advance:
+        read = source.rows(model.schema, labelled=labelled, threads=threads, progress=advance)
+        chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
+        if tokens.forest and history != "frozen":
+            chunks = leak_free_leaves(ensemble, read, tokens.leaves, history, threads)
+        for rows, text in ordered_map(tokens.lines, _pieces(chunks), threads):
+            file.write(text)
+            written, weighted = written + len(rows), weighted or bool((rows.weights != 1).any())
+    if weighted and format != "vw":
+        _log.warning(f"{format} has no place for row weights, so they are left out; vw keeps them.")
+    return Exported(written, labelled, tokens.feed.layout.slots)
+
+
+class _Tokens:
+    """The numbering of one model's features. Each tree has room for as many leaves as the largest."""
+
+    def __init__(self, ensemble: Ensemble, format: Format, leaves: bool) -> None:
+        self.encoder, self.format, spec = ensemble.encoder, format, ensemble.spec
+        # Where training found no use for leaves, the first trees of a tree member give them.
+        names = [name for name in ("leaves", *spec.tree_members) if leaves and name in ensemble.forests]
+        self.forest = ensemble.forests[names[0]] if names else None
+        if self.forest:
+            sizes = np.diff(self.forest.leaf_offsets)[: spec.leaves.trees]
+            spec = spec.settled({"leaves.trees": len(sizes), "leaves.leaves": max(int(sizes.max()), 2)})
+        self.first_slots = np.arange(spec.leaves.trees, dtype=SLOT) * SLOT(spec.leaves.leaves)
+        settings = LearnerSettings(inputs="both" if self.forest else "raw")
+        # A factorization machine finds its own crosses.
+        self.feed = Feed("ffm" if format == "libffm" else "ftrl", settings, spec, self.encoder)
+        if format == "vw":
+            for group, place in self.feed.placements.items():
+                letters = np.full(len(place.fields), ord(_NAMESPACES[group]), FIELD)
+                self.feed.placements[group] = replace(place, fields=letters)
+
+    def leaves(self, matrix: Array) -> Array:
+        assert self.forest
+        return self.forest.leaves(matrix)[:, : len(self.first_slots)] + self.first_slots
+
+    def lines(self, piece: tuple[Rows, Array | None]) -> tuple[Rows, memoryview]:
+        rows, leaves = piece
+        encoded = replace(self.encoder.encode(rows), weight=rows.weight)
+        if self.forest:
+            encoded.blocks["leaves"] = Block(self.leaves(encoded.matrix) if leaves is None else leaves)
+        return rows, as_text(self.feed.batch(encoded), self.format)
+
+
+def _pieces(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows, Array | None]]:
+    for rows, leaves in chunks:
+        for start in range(0, len(rows), CHUNK_ROWS):
+            stop = start + CHUNK_ROWS
+            yield rows.span(start, stop), None if leaves is None else leaves[start:stop]
+
+
+def _has_labels(source: Source, schema: Schema) -> bool:
+    """Whether any of the first rows has a label. If so, all must."""
+    part = source.parts[0]
+    with blaming(part.name):
+        header = part.header(schema)
+        position = header.find("label") if header.sparse else header.find(schema.label, schema.all_names)
+        if position is None:
+            return False
+        top = next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
+    return top is not None and bool((top.column(position).keys() != MISSING_KEY).any())
