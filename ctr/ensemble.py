@@ -1,7 +1,6 @@
 """One fitted pipeline: encoder, trees, learners and stacker."""
 
 import math
-from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -79,9 +78,14 @@ class Ensemble:
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.spec.negative_rate))
         return replace(rows, weight=rows.weights / NUMBER(self.weight_unit) * share)
 
+    def copy(self) -> "Ensemble":
+        """One that learns on its own. It is rebuilt, since a deep copy's tables would not be aligned."""
+        state = {name: array.copy() for name, array in self.state().items()}
+        return Ensemble.from_state(self.encoder.schema, self.spec, state)
+
     def with_forests(self, forests: dict[str, Forest]) -> "Ensemble":
         """A copy with other trees. Its leaf weights are blank, so it must learn before it scores well."""
-        copy = deepcopy(self)
+        copy = self.copy()
         copy.forests = forests
         for learner in copy.learners.values():
             learner.reset(np.arange(learner.layout.leaf_slots))

@@ -1,7 +1,7 @@
 """A trained model: what `ctr.train` and `ctr.load` return."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,10 @@ class Model:
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """The probit member's doubt about each row: half its 68% credible interval for the probability."""
         return _joined(map(self.uncertainty_rows, self.read(data, reading)))
+
+    def copy(self) -> "Model":
+        """A model that learns without changing this one."""
+        return replace(self, ensembles=[ensemble.copy() for ensemble in self.ensembles])
 
     def read(
         self, data: Data, reading: ReadOptions | None = None, labelled: bool = False, threads: int = 1

@@ -1,0 +1,99 @@
+"""`ctr stream`."""
+
+import json
+import logging
+import signal
+from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ctr.cli.options import ModelPath, Threads, with_reading
+from ctr.durations import seconds
+
+if TYPE_CHECKING:
+    from ctr.schema import ReadOptions
+    from ctr.streaming import Report
+
+_SOURCES = "A file, folder or glob; - is stdin; kafka://HOST:PORT/TOPIC; redis://HOST:PORT/KEY."
+
+
+@with_reading
+def stream(
+    model_path: ModelPath,
+    source: Annotated[str, Argument(metavar="SOURCE", help=_SOURCES)],
+    state: Annotated[Path, Option(metavar="DIR", help="Holds the checkpoint, and the current model.ctr.")],
+    reading: "ReadOptions",
+    follow: Annotated[bool, Option("--follow", help="At the end of the source, wait for more.")] = False,
+    window: Annotated[
+        str | None, Option(metavar="TIME", help="Join clicks that come this soon, as 30m, to impressions.")
+    ] = None,
+    id: Annotated[str | None, Option(metavar="COL", help="The request id to join on. Default: id.")] = None,
+    time: Annotated[str | None, Option(metavar="COL", help="The event time. Default: the model's.")] = None,
+    event: Annotated[
+        str | None, Option(metavar="COL", help="Says impression or click. Default: event.")
+    ] = None,
+    max_pending: Annotated[
+        int | None, Option(metavar="N", help="The most open windows. Default: 5,000,000.")
+    ] = None,
+    checkpoint_rows: Annotated[
+        int | None, Option(metavar="N", help="Save and publish every N events. Default: 100,000.")
+    ] = None,
+    report_rows: Annotated[
+        int | None, Option(metavar="N", help="Print metrics for every N rows. Default: 10,000.")
+    ] = None,
+    refresh_rows: Annotated[
+        int | None, Option(metavar="N", help="Try new trees every N rows; 0 is never. Default: 500,000.")
+    ] = None,
+    half_life: Annotated[
+        int | None, Option(metavar="N", help="Evidence fades by half in N rows. Default: the model's.")
+    ] = None,
+    guard: Annotated[bool, Option(help="Withhold rows when clicks stall or their rate jumps.")] = True,
+    accept_rate: Annotated[
+        float | None, Option(metavar="RATE", help="Tell the guard that this click rate is the new normal.")
+    ] = None,
+    new_source: Annotated[
+        bool, Option("--new-source", help="Go on although the source is another, or was replaced.")
+    ] = False,
+    kafka_config: Annotated[
+        str | None, Option(metavar="FILE", help="librdkafka properties, such as credentials.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
+    threads: Threads = None,
+) -> None:
+    """Keep a model learning from live events. After any crash, run the same command again."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    stop = _stop_on_signals()
+    from ctr import streaming
+
+    for name in ("model_path", "source", "state", "reading", "as_json", "threads"):
+        given.pop(name, None)
+    if window is not None:
+        given["window"] = seconds(window)
+    settings = streaming.StreamSettings(**given)
+
+    def show(report: "Report") -> None:
+        if report.event == "hold":
+            logging.getLogger("ctr").warning(report.message)
+        if as_json or report.event != "hold":
+            print(json.dumps(report.to_dict()) if as_json else report.message, flush=True)
+
+    show(
+        streaming.stream(
+            model_path, source, state, settings, reading, threads=threads, report=show, stop=stop
+        )
+    )
+
+
+def _stop_on_signals() -> Event:
+    """The first SIGTERM or Ctrl-C asks for a checkpoint. A second ends the process, which is also safe."""
+    stop = Event()
+
+    def ask(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, ask)
+    return stop

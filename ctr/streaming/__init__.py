@@ -1,0 +1,7 @@
+"""Learning from a live source, through any crash. See docs/streaming.md."""
+
+from ctr.streaming.loop import stream
+from ctr.streaming.reports import Report
+from ctr.streaming.settings import StreamSettings
+
+__all__ = ["Report", "StreamSettings", "stream"]

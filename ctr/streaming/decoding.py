@@ -1,0 +1,98 @@
+"""From a source's records to labelled rows, or to impressions and clicks."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctr.errors import DataError, suggest
+from ctr.readers import LineParser
+from ctr.readers.block import shown
+from ctr.readers.cells import Cells
+from ctr.rows import Array, Rows
+from ctr.schema import Column, ReadOptions, Schema
+from ctr.streaming.joiner import Events
+from ctr.streaming.settings import StreamSettings
+
+Faults = list[tuple[int, str]]  # the index and reason of each bad record
+_log = logging.getLogger("ctr")
+
+
+class Decoder:
+    def __init__(self, schema: Schema, reading: ReadOptions, settings: StreamSettings) -> None:
+        self.reading, self.settings = reading, settings
+        self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
+        if settings.window and self.time not in schema.names("time", "ignore"):
+            schema = replace(schema, columns=(*schema.columns, Column(self.time, "ignore")))
+        self.schema = replace(schema, time=self.time) if settings.window else schema
+        self._warned: set[str] = set()
+
+    def parser(self, head: bytes, name: str) -> LineParser:
+        """A parser for text that begins like `head`. Refuses text of which no record could be used."""
+        parser = LineParser(self.schema, self.reading, head, name)
+        columns = {column.casefold() for column in parser.columns}
+        if self.settings.window:
+            needed = {"--event": self.settings.event, "--id": self.settings.id, "--time": self.time}
+            for option, column in needed.items():
+                if columns and column.casefold() not in columns:
+                    hint = suggest(column, parser.columns)
+                    raise DataError(f"{name}: joining needs the column {column!r} (see {option}); {hint}")
+        elif self.settings.event in columns and self.schema.label.casefold() not in columns:
+            raise DataError(
+                f"{name}: there is no label column {self.schema.label!r}. "
+                "If these are impressions and clicks, join them with --window"
+            )
+        parser.parse([], labelled=not self.settings.window)
+        features = self.schema.names("category", "number", "integer", "time", "list")
+        absent = [feature for feature in features if feature.casefold() not in columns]
+        if features and columns and not self.settings.window:  # Only JSON gets this far without them.
+            if self.schema.label.casefold() not in columns:
+                raise DataError(f"{name}: there is no label column {self.schema.label!r}")
+            if len(absent) == len(features):
+                raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
+        # JSON may leave out an empty field, so this is no error.
+        if absent := [feature for feature in absent if feature not in self._warned]:
+            self._warned.update(absent)
+            _log.warning(f"{name}: the first events lack {', '.join(absent[:12])}; taken as missing values.")
+        return parser
+
+    def rows(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Rows, Faults]:
+        rows, faults = parser.parse(records, labelled=True)
+        return replace(rows, time=None), faults
+
+    def events(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Events, Faults]:
+        from pandas.util import hash_array
+
+        event, id, weight = self.settings.event, self.settings.id, self.schema.weight
+        rows, faults = parser.parse(records, labelled=False, keep=[event, id, *filter(None, [weight])])
+        assert rows.time is not None
+        is_click, is_impression = _kinds(rows.text[event])
+        checks = [
+            (~(is_click | is_impression), event, "{} is neither 'impression' nor 'click'"),
+            (rows.text[id] == "", id, "the request id is empty"),
+            (np.isnan(rows.time), self.time, "the time is empty"),
+        ]
+        weights = Cells.of(rows.text[weight].tolist()).numbers().single[:, 0] if weight else None
+        if weight and weights is not None:
+            unfit = is_impression & ~(np.isfinite(weights) & (weights >= 0))
+            checks.append((unfit, weight, "the weight {} is not a number from 0 up"))
+        record = np.delete(np.arange(len(records)), [index for index, _ in faults])
+        good = np.ones(len(rows), bool)
+        for wrong, column, reason in checks:
+            for row in np.flatnonzero(wrong & good).tolist():
+                cell = shown(rows.text[column][row]) if column in rows.text else ""
+                faults.append((int(record[row]), f"column {column!r}: {reason.format(cell)}"))
+            good &= ~wrong
+        features = replace(rows, weight=weights, time=None, text={}).take(np.flatnonzero(good))
+        ids = hash_array(rows.text[id][good], categorize=False)
+        return Events(ids, rows.time[good], is_click[good], features), sorted(faults)
+
+
+def _kinds(texts: Array) -> tuple[Array, Array]:
+    """Which events are clicks, and which impressions, in any letter case."""
+    is_click, is_impression = texts == "click", texts == "impression"
+    if len(rest := np.flatnonzero(~(is_click | is_impression))):
+        spelt = np.array([text.strip().casefold() for text in texts[rest]], object)
+        is_click[rest], is_impression[rest] = spelt == "click", spelt == "impression"
+    return is_click, is_impression

@@ -1,0 +1,113 @@
+"""Tree refresh: a challenger with new trees replaces the model if it predicts new rows better.
+
+Each cycle ends with two stretches of rows. At the start of the first, the model is copied. At its end,
+trees are grown on it, and the copy learns it with those trees. The copy's history is as it was when the
+rows arrived, so no row meets its own label, and none is learned twice. On the second stretch, the trial,
+both models predict each row and then learn it.
+"""
+
+from copy import deepcopy
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from ctr.ensemble import Ensemble
+from ctr.features import Mode
+from ctr.model import Model
+from ctr.rows import Array, Rows
+from ctr.state import State, nest, part
+from ctr.streaming.backlog import Backlog
+from ctr.streaming.reports import Meter, Report
+from ctr.training.fitting import grow_member
+
+_TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
+# Trees are grown on as many rows as the model's memory budget affords, within these bounds.
+_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 200_000
+
+
+class Refresher:
+    """Watches the rows that `model` learns, in cycles of `period` rows, and may swap its ensembles."""
+
+    def __init__(self, model: Model, period: int, threads: int, notes: dict[str, Any], state: State) -> None:
+        if notes.get("period") != period:  # a cycle of another length starts afresh
+            notes, state = {}, {}
+        self.model, self.period, self.threads = model, period, threads
+        self._rows: int = notes.get("rows", 0)
+        self._trial = [Meter(**meter) for meter in notes.get("trial", [{}, {}])]
+        self._recent = Backlog(part(state, "recent"))
+        copies = [
+            Ensemble.from_state(model.schema, ensemble.spec, arrays)
+            for at, ensemble in enumerate(model.ensembles)
+            if (arrays := part(state, f"challenger/{at}"))
+        ]
+        self._challenger = replace(model, ensembles=copies) if copies else None
+        self._regrow_at = period - min(int(_TRIAL_SHARE * period), _MOST_TRIAL_ROWS)
+        self._copy_at = max(self._regrow_at - _affordable_rows(model), 0)
+        self._copy_if_due()
+
+    @property
+    def rows_to_next_step(self) -> int:
+        return min(at for at in (self._copy_at, self._regrow_at, self.period) if at > self._rows) - self._rows
+
+    def observe(self, rows: Rows, probability: Array) -> Report | None:
+        """Take at most `rows_to_next_step` rows that the model has just learned, and its predictions."""
+        if self._challenger and self._rows < self._regrow_at:
+            self._recent.append(rows)
+        elif self._challenger:
+            self._trial[0].add(rows, probability)
+            self._trial[1].add(rows, self._challenger.learn_rows(rows))
+        self._rows += len(rows)
+        if self._rows == self._regrow_at:
+            self._regrow()
+        report = self._decide() if self._rows == self.period else None
+        self._copy_if_due()
+        return report
+
+    def notes(self) -> dict[str, Any]:
+        return {"period": self.period, "rows": self._rows, "trial": [asdict(meter) for meter in self._trial]}
+
+    def state(self) -> State:
+        ensembles = self._challenger.ensembles if self._challenger else []
+        copies = {f"challenger/{at}": ensemble.state() for at, ensemble in enumerate(ensembles)}
+        return nest(copies | {"recent": self._recent.state()})
+
+    def _copy_if_due(self) -> None:
+        if self._rows == self._copy_at:
+            self._challenger = self.model.copy()
+
+    def _regrow(self) -> None:
+        assert self._challenger
+        rows, ensembles = self._recent.pop(), self._challenger.ensembles
+        if len(np.unique(rows.labels[rows.weights > 0])) < 2:
+            self._challenger = None
+            return
+        for at, old in enumerate(ensembles):
+            encoded = deepcopy(old.encoder).encode(old.as_sampled(rows), Mode.LIVE)
+            forests = {
+                name: grow_member(name, old.spec, encoded, self.threads, bag=at) for name in old.forests
+            }
+            ensembles[at] = old.with_forests(forests)
+            ensembles[at].learn(rows)
+            # Its own stacker has just seen the trees score their training rows, and would trust them too far.
+            ensembles[at].stacker = deepcopy(self.model.ensembles[at].stacker)
+
+    def _decide(self) -> Report:
+        challenger, (old, new) = self._challenger, self._trial
+        self._rows, self._challenger, self._trial = 0, None, [Meter(), Meter()]
+        if challenger is None or not old.sums[0]:
+            return Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
+        swapped = new.log_loss < old.log_loss
+        if swapped:
+            self.model.ensembles = challenger.ensembles
+        return Report(
+            "refresh",
+            f"{'Swapped in new' if swapped else 'Kept the'} trees: on {old.rows:,} unseen rows, log loss was "
+            f"{new.log_loss:.5f} with new trees and {old.log_loss:.5f} with the old.",
+            {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss},
+        )
+
+
+def _affordable_rows(model: Model) -> int:
+    row_bytes = _BYTES_PER_FEATURE * max(len(model.ensembles[0].encoder.features), 1)
+    return min(max(model.spec.memory_bytes // row_bytes, _LEAST_ROWS), _MOST_ROWS)

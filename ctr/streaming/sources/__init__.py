@@ -1,0 +1,55 @@
+"""Where a stream's records come from: files, a pipe, Kafka or Redis."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from ctr.errors import SettingError
+from ctr.readers.files import STDIN
+from ctr.streaming.settings import StreamSettings
+from ctr.streaming.sources.base import MakeParser, Records, Source
+from ctr.streaming.sources.files import Files
+from ctr.streaming.sources.kafka import Kafka
+from ctr.streaming.sources.pipe import Pipe
+from ctr.streaming.sources.redis import Redis
+
+__all__ = ["Records", "Source", "open_stream"]
+
+
+def open_stream(
+    where: str,
+    settings: StreamSettings,
+    make_parser: MakeParser,
+    bookmark: dict[str, Any] | None,
+    state: Path,
+) -> Source:
+    """The source that `where` names, set to go on from `bookmark`. `state` is the stream's own folder."""
+    scheme = where.partition("://")[0] if "://" in where else None
+    if settings.kafka_config and scheme != "kafka":
+        raise SettingError("--kafka-config applies to a kafka:// source")
+    source: Source
+    if scheme == "kafka":
+        source = Kafka(where, settings, make_parser)
+    elif scheme in ("redis", "rediss"):
+        source = Redis(where, settings, make_parser)
+    elif scheme:
+        raise SettingError(f"a stream reads local files, -, kafka:// or redis://, not {scheme}://")
+    elif where == STDIN or (os.path.exists(where) and not (os.path.isfile(where) or os.path.isdir(where))):
+        source = Pipe(where, settings, make_parser)
+    else:
+        source = Files(where, settings, make_parser, state)
+    if bookmark is None:
+        return source
+    if bookmark["name"] != source.name:
+        if not settings.new_source:
+            raise SettingError(
+                f"{state}: this stream reads {bookmark['name']}, not {source.name}. Add --new-source to "
+                "go on learning from that, or give --state a new folder"
+            )
+        logging.getLogger("ctr").info(f"Changing from {bookmark['name']} to {source.name}.")
+        bookmark["position"].pop("head", None)
+    # Each file, topic and key has its own entry in a position, which holds wherever it has moved to.
+    if bookmark["kind"] == type(source).__name__:
+        source.position = bookmark["position"]
+    return source

@@ -1,0 +1,122 @@
+"""A Redis stream: `redis://host:6379/KEY?db=0`."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Generator
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ctr.errors import CTRError, DataError, SettingError, require
+from ctr.streaming.settings import StreamSettings
+from ctr.streaming.sources.base import POLL_SECONDS, Broker, MakeParser, Records
+
+_log = logging.getLogger("ctr")
+_TIMEOUT_SECONDS = 10
+Entry = tuple[bytes, dict[bytes, bytes]]
+
+
+class Redis(Broker):
+    """The position is the last id read, and how many entries had been added up to it. Trimming leaves
+    no trace in a stream but its counts, so that number is what shows a loss."""
+
+    def __init__(self, url: str, settings: StreamSettings, make_parser: MakeParser) -> None:
+        super().__init__(settings, make_parser)
+        self._redis = require("redis", "redis")
+        try:
+            parts = urlsplit(url)
+            self._client = self._redis.Redis.from_url(
+                parts._replace(path="").geturl(),
+                password=os.environ.get("CTR_REDIS_PASSWORD"),
+                protocol=2,
+                socket_timeout=_TIMEOUT_SECONDS,
+                retry=None,
+            )
+        except ValueError:
+            raise SettingError("a Redis source is written redis://HOST:PORT/KEY") from None
+        self._key = unquote(parts.path.removeprefix("/"))
+        if not self._key:
+            raise SettingError("name the stream's key, as in redis://HOST:PORT/KEY")
+        database = self._client.get_connection_kwargs().get("db")
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{self._key}"
+        self.name += f"?db={database}" if database else ""
+        self._entry = f"key {self._key}"
+
+    def batches(self, size: int) -> Generator[Records | None]:
+        errors, reached, is_down = self._redis.exceptions, False, False
+        with self._client:
+            while True:
+                try:
+                    entries = self._next_entries(size)
+                    reached, is_down = True, False
+                except errors.RedisError as error:
+                    passing = isinstance(error, errors.ConnectionError | errors.TimeoutError)
+                    if not (passing and reached and self.settings.follow):
+                        raise CTRError(f"{self.name}: {error}") from None
+                    if not is_down:
+                        _log.warning(f"{self.name}: {error} Trying again.")
+                    entries, is_down = [], True
+                if entries:
+                    yield self._pass(entries)
+                elif not self.settings.follow:
+                    return
+                else:
+                    time.sleep(POLL_SECONDS)
+                    yield None
+
+    def _next_entries(self, size: int) -> list[Entry]:
+        last, passed = self.position.get(self._entry, ("0-0", None))
+        # One transaction, so that nothing is trimmed between the counts and the read.
+        steps = self._client.pipeline().exists(self._key).xinfo_stream(self._key)
+        exists, info, entries = steps.xrange(self._key, f"({last}", count=size).execute(raise_on_error=False)
+        if not exists:
+            if self.settings.follow:
+                return []
+            raise DataError(f"{self.name}: there is no such stream")
+        for reply in (info, entries):
+            if isinstance(reply, Exception):
+                raise reply
+        if "entries-added" not in info:
+            raise CTRError(f"{self.name}: telling whether entries were trimmed unread needs Redis 7 or newer")
+        removed = info["entries-added"] - info["length"]
+        if passed is None:
+            passed = removed
+        elif info["entries-added"] < passed + len(entries) or _order(info["last-generated-id"]) < _order(
+            last
+        ):
+            return self._begin_again(size)
+        elif removed > passed and (not info["length"] or _order(info["first-entry"][0]) > _order(last)):
+            self._report_lost(removed - passed, self.name)
+            passed = removed
+        self.position[self._entry] = (last, passed)
+        return entries
+
+    def _begin_again(self, size: int) -> list[Entry]:
+        if not self.settings.new_source:
+            raise DataError(
+                f"{self.name}: the stream has been made anew, or has lost entries that were read. "
+                "If it now holds new events, add --new-source to learn from its start"
+            )
+        _log.warning(f"{self.name} has been made anew; reading it from its start.")
+        del self.position[self._entry]
+        return self._next_entries(size)
+
+    def _pass(self, entries: list[Entry]) -> Records:
+        messages = [_record(fields) for _, fields in entries]
+        records = self._records(messages, lambda: [f"{self.name}, entry {id.decode()}" for id, _ in entries])
+        self.position[self._entry] = (entries[-1][0].decode(), self.position[self._entry][1] + len(entries))
+        return records
+
+
+def _order(id: Any) -> tuple[int, ...]:
+    return tuple(map(int, os.fsdecode(id).split("-")))
+
+
+def _record(fields: dict[bytes, bytes]) -> bytes:
+    """An entry's only field holds a record; several fields are its columns."""
+    if len(fields) == 1:
+        return next(iter(fields.values()))
+    # Latin-1 carries each byte through unchanged, for the parser to decode.
+    columns = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields.items()}
+    return json.dumps(columns, ensure_ascii=False).encode("latin-1")
