@@ -7,7 +7,7 @@ demo: .venv/.has-report
 	mkdir -p out
 	$(BIN)/ctr train data/synthetic-train.csv.gz --label click -o out/model.ctr
 	$(BIN)/ctr predict out/model.ctr data/synthetic-test.csv.gz --id id --name click -o out/submission.csv
-	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz
+	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz --report out/report.html
 
 test: .venv/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
@@ -31,5 +31,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --prefer-binary --editable ".[$*]"
 	touch $@

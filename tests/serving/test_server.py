@@ -1,0 +1,222 @@
+import html
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+from ctr.serving.scoring import MOST_BYTES, MOST_ROWS, MOST_VALUES
+
+
+def body(*rows):
+    return '{"rows": [' + ",".join(row if isinstance(row, str) else json.dumps(row) for row in rows) + "]}"
+
+
+def post(server, content, **more):
+    return server.client.post("/predict", content=content, **more)
+
+
+def scores(server, *rows):
+    answer = post(server, body(*rows))
+    assert answer.status_code == 200, answer.text
+    return answer.json()["probabilities"]
+
+
+def metrics(server):
+    families = text_string_to_metric_families(server.client.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def wait_for(server, condition):
+    for _ in range(1200):
+        if condition(health := server.client.get("/health").json()):
+            return health
+        time.sleep(0.05)
+    pytest.fail(f"still {health}")
+
+
+def opened(server, *headers):
+    """A connection on which a request's headers have been sent."""
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection.sendall("\r\n".join(["POST /predict HTTP/1.1", "Host: test", *headers, "", ""]).encode())
+    return connection
+
+
+def status(connection):
+    with HTTPResponse(connection) as answer:
+        answer.begin()
+        return answer.status
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 2000])
+def test_served_scores_are_those_of_the_file(server, published, count):
+    np.testing.assert_allclose(scores(server, *published.rows[:count]), published.old[:count], rtol=1e-6)
+
+
+def test_an_id_sent_as_a_number_keeps_every_digit(server, published):
+    row = json.loads(published.rows[0])
+    as_numbers = [scores(server, row | {"long_id": id}) for id in published.long_ids]
+    assert as_numbers == [scores(server, row | {"long_id": str(id)}) for id in published.long_ids]
+    assert as_numbers[0] != as_numbers[1]
+
+
+def test_order_case_extra_fields_and_a_byte_order_mark_do_not_matter(server, published):
+    row = {name.upper(): value for name, value in reversed(json.loads(published.rows[0]).items())}
+    answer = post(server, "\ufeff" + body(row | {"extra": {"a": [1]}}))
+    assert answer.json()["probabilities"] == scores(server, published.rows[0])
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("price", "dear"), ("price", "\ud800"), ("timestamp", "01/02/2024"), ("ad_id", [1])]
+)
+def test_a_bad_value_is_named_with_its_row(server, published, field, value):
+    answer = post(server, body(published.rows[0], json.loads(published.rows[1]) | {field: value}))
+    assert answer.status_code == 422
+    assert answer.json()["detail"].startswith("row 2: ")
+    assert repr(field) in answer.json()["detail"]
+    assert "--" not in answer.json()["detail"]
+
+
+def test_an_absent_field_is_an_error_and_null_is_not(server, published):
+    row = json.loads(published.rows[0])
+    assert 0 < scores(server, dict.fromkeys(row))[0] < 1
+    del row["device"]
+    answer = post(server, body(row))
+    assert (answer.status_code, "'device'" in answer.text) == (422, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"", 400),
+        (b'{"rows": [', 400),
+        (b'{"rows": ["\xff"]}', 400),
+        (b'{"rows": [], "rows": []}', 400),
+        (b"[]", 422),
+        (b'{"price": 1}', 422),
+        (b'{"rows": [3]}', 422),
+        (b'{"rows": [[], null]}', 422),
+        pytest.param(body(*["{}"] * (MOST_ROWS + 1)), 413, id="rows"),
+        pytest.param(body('{"a": [' + "1," * MOST_VALUES + "1]}"), 413, id="values"),
+        pytest.param(body('{"a": ' + "[" * 40 + "]" * 40 + "}"), 413, id="nesting"),
+        pytest.param("[" * 200_000, 413, id="endless nesting"),
+    ],
+)
+def test_a_bad_body_is_refused(server, content, expected):
+    answer = post(server, content)
+    assert answer.status_code == expected
+    assert answer.json()["detail"]
+
+
+def test_a_compressed_body_is_refused_by_name(server):
+    assert post(server, b"x", headers={"Content-Encoding": "gzip"}).status_code == 415
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
+)
+
+
+@given(st.data())
+def test_any_values_give_a_probability_or_name_a_row(server, published, data):
+    row = json.loads(published.rows[0])
+    row |= data.draw(st.dictionaries(st.sampled_from(list(row)), VALUES, max_size=3))
+    answer = post(server, body(row))
+    if answer.status_code == 200:
+        assert 0 < answer.json()["probabilities"][0] < 1
+    else:
+        assert (answer.status_code, answer.json()["detail"][:6]) == (422, "row 1:")
+
+
+def test_a_declared_length_is_refused_before_any_of_the_body(server):
+    with opened(server, f"Content-Length: {MOST_BYTES + 1}") as connection:
+        assert status(connection) == 413
+
+
+def test_a_chunked_body_is_refused_before_its_end(server):
+    with opened(server, "Transfer-Encoding: chunked") as connection:
+        connection.sendall(b"%x\r\n%b\r\n" % (MOST_BYTES + 1, b" " * (MOST_BYTES + 1)))
+        assert status(connection) == 413
+
+
+def test_the_page_and_the_document_describe_this_model(server, published):
+    document = server.client.get("/openapi.json").json()
+    request = document["paths"]["/predict"]["post"]["requestBody"]["content"]["application/json"]
+    fields = request["schema"]["properties"]["rows"]["items"]["properties"]
+    assert set(fields) == set(json.loads(published.rows[0])) - {"id", "click"}
+    assert len(scores(server, *request["example"]["rows"])) == 1
+    page = server.client.get("/", follow_redirects=True).text
+    assert html.escape(published.odd_name) in page
+    assert page.count("<script>") == page.count("</textarea>") == 1
+
+
+def test_metrics_count_requests_and_hold_no_text_of_a_client(server, published):
+    post(server, "{")
+    before = metrics(server)
+    given = scores(server, *published.rows[:3])
+    post(server, "{")
+    server.client.get('/nowhere"}')
+    after = metrics(server)
+    assert after["ctr_rows_total",] - before["ctr_rows_total",] == 3
+    assert after["ctr_requests_total", "400"] - before["ctr_requests_total", "400"] == 1
+    clicks = after["ctr_expected_clicks_total",] - before["ctr_expected_clicks_total",]
+    assert clicks == pytest.approx(sum(given))
+    assert "nowhere" not in str(after)
+
+
+def test_a_port_in_use_is_a_plain_error(server):
+    command = [sys.executable, "-m", "ctr", "serve", str(server.path), "--port", str(server.port)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert done.stderr.startswith(f"error: cannot listen on 127.0.0.1:{server.port}")
+
+
+def test_a_life_of_swaps_bad_files_and_a_stop_drops_no_request(own_server, published):
+    server, done, new = own_server, threading.Event(), (published.folder / "new.ctr").read_bytes()
+
+    def keep_asking():
+        answers = []
+        while not done.wait(0.005):
+            answers.append(scores(server, *published.rows[:2]))
+        return [*answers, scores(server, *published.rows[:2])]
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            server.publish(new[:-100])
+            health = wait_for(server, lambda health: "truncated" in str(health["reload_error"]))
+            assert (health["status"], health["model"]["version"]) == ("ok", 1)
+            assert metrics(server)["ctr_model_file_refused",] == 1
+            server.path.unlink()
+            wait_for(server, lambda health: "No such file" in health["reload_error"])
+            server.publish(new)
+            health = wait_for(server, lambda health: not health["reload_error"])
+            assert (health["model"]["version"], health["model"]["rows_learned"]) == (2, 500)
+        finally:
+            done.set()
+    old, new = (np.isclose(asking.result(), each[:2]).all(axis=1) for each in (published.old, published.new))
+    assert old[0]
+    assert new[-1]
+    assert (old ^ new).all()
+    assert np.count_nonzero(np.diff(new)) == 1
+
+    content = body(published.rows[0]).encode()
+    with opened(server, f"Content-Length: {len(content)}", "Expect: 100-continue") as connection:
+        assert b" 100 " in connection.recv(1024)
+        server.process.terminate()
+        time.sleep(0.3)
+        connection.sendall(content)
+        assert status(connection) == 200
+    assert server.process.wait(60) == 0
+    assert "Traceback" not in server.process.stderr.read()
