@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ctr.ensemble import Ensemble
+from ctr.features.encoder import WHOLE_ROW
 from ctr.learners import FFM, FM, FTRL
 from ctr.members import LEAF_FIELDS, MOST_FIELDS
 from ctr.model import Model
@@ -95,7 +96,10 @@ def sparsity(model: Model) -> dict[str, int] | None:
 
 def _tree_gains(ensemble: Ensemble) -> list[tuple[str, float]]:
     gains = ensemble.forests[ensemble.spec.tree_members[0]].importance()
-    return [(name, gain) for (name, _), gain in zip(ensemble.encoder.features, gains.tolist(), strict=True)]
+    names, rates = [name for name, _ in ensemble.encoder.features], list(ensemble.encoder.rising)
+    shared = np.array(names) == WHOLE_ROW  # credited to the ids, in proportion to their own rates' gain
+    gains[rates] += gains[shared].sum() * (gains[rates] + 1e-9) / (gains[rates] + 1e-9).sum()
+    return [(name, gain) for name, gain in zip(names, gains.tolist(), strict=True) if name != WHOLE_ROW]
 
 
 def _linear_gains(ensemble: Ensemble) -> list[tuple[str, float]]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctr.jit import kernel
+from ctr.simd import prefetch
 
 Array = NDArray[Any]
 
@@ -29,12 +30,10 @@ class Items:
     value: Array  # (items,) NUMBER, never NaN; 1 for a list item
 
     def take(self, index: Array) -> "Items":
-        offsets, chosen = _take_ragged(self.offsets, index)
-        return Items(offsets, self.column[chosen], self.key[chosen], self.value[chosen])
+        return Items(*_take_ragged(index, self.offsets, self.column, self.key, self.value))
 
     def span(self, start: int, stop: int) -> "Items":
-        offsets, part = _span_ragged(self.offsets, start, stop)
-        return Items(offsets, self.column[part], self.key[part], self.value[part])
+        return Items(*_span_ragged(start, stop, self.offsets, self.column, self.key, self.value))
 
     @staticmethod
     def concat(parts: Sequence["Items"]) -> "Items":
@@ -112,6 +111,26 @@ class Rows:
             **{name: np.concatenate([getattr(part, name) for part in parts]) for name in first._dense()},
         )
 
+    @staticmethod
+    def in_time_order(parts: Sequence["Rows"]) -> "Rows":
+        """`concat`, then a sort by time, in one copy instead of two."""
+        time = np.concatenate([part.time for part in parts if part.time is not None])
+        order = np.argsort(time)
+        if not np.diff(time[order]).all():  # the quick sort's order of ties depends on the processor
+            order = np.argsort(time, kind="stable")
+        first = parts[0]
+        if first.items or first.text or len({part.weight is None for part in parts}) > 1:
+            return Rows.concat(parts).take(order)
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        merged: dict[str, Any] = {}
+        for name, like in first._dense().items():
+            merged[name], done = np.empty((len(order), *like.shape[1:]), like.dtype), 0
+            for part in filter(len, parts):
+                _scatter(_words(getattr(part, name)), places[done : done + len(part)], _words(merged[name]))
+                done += len(part)
+        return Rows(**merged)
+
     def state(self) -> dict[str, Array]:
         """Everything but `text` as named arrays, for caches and checkpoints."""
         ragged = vars(self.items).items() if self.items else ()
@@ -143,15 +162,16 @@ class Batch:
 
     def take(self, index: Array) -> "Batch":
         """A copy of the rows at these integer positions."""
-        return self._select(*_take_ragged(self.offsets, index), index)
+        return self._select(_take_ragged(index, self.offsets, self.field, self.slot, self.value), index)
 
     def span(self, start: int, stop: int) -> "Batch":
         """A view of consecutive rows."""
-        return self._select(*_span_ragged(self.offsets, start, stop), slice(start, stop))
+        tokens = _span_ragged(start, stop, self.offsets, self.field, self.slot, self.value)
+        return self._select(tokens, slice(start, stop))
 
-    def _select(self, offsets: Array, tokens: Array | slice, rows: Array | slice) -> "Batch":
+    def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
         label, weight = (None if array is None else array[rows] for array in (self.label, self.weight))
-        return Batch(offsets, self.field[tokens], self.slot[tokens], self.value[tokens], label, weight)
+        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], label, weight)
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -161,21 +181,42 @@ def offsets_of(lengths: Array) -> Array:
     return offsets
 
 
-def _span_ragged(offsets: Array, start: int, stop: int) -> tuple[Array, slice]:
+def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:
     part = offsets[start : stop + 1]
-    return part - part[0], slice(part[0], part[-1])
+    return [part - part[0], *(array[part[0] : part[-1]] for array in arrays)]
 
 
-def _take_ragged(offsets: Array, index: Array) -> tuple[Array, Array]:
+def _take_ragged(index: Array, offsets: Array, *arrays: Array) -> list[Array]:
+    """New offsets, then these rows' part of each array. The arrays have elements of four bytes."""
     starts = offsets[:-1][index]
     taken = offsets_of(offsets[1:][index] - starts)
-    positions = np.empty(taken[-1], OFFSET)
-    _fill_runs(starts, taken, positions)
-    return taken, positions
+    copies = [np.empty(taken[-1], array.dtype) for array in arrays]
+    for array, copy in zip(arrays, copies, strict=True):
+        _copy_runs(array.view(np.uint32), starts, taken, copy.view(np.uint32))
+    return [taken, *copies]
+
+
+def _words(array: Array) -> Array:
+    return array.reshape(len(array), array.size // len(array)).view(np.uint32)
 
 
 @kernel
-def _fill_runs(starts: Array, offsets: Array, positions: Array) -> None:
+def _scatter(source: Array, places: Array, target: Array) -> None:
+    width, last = source.shape[1], len(places) - 1
+    for row in range(len(places)):
+        for word in range(0, width + 15, 16):
+            prefetch(target, places[np.uint64(min(row + 12, last))] * width + word)
+        place = np.uint64(places[row])
+        for word in range(width):
+            target[place, word] = source[row, word]
+
+
+@kernel
+def _copy_runs(source: Array, starts: Array, offsets: Array, target: Array) -> None:
+    last = len(starts) - 1
     for row in range(len(starts)):
-        for at in range(offsets[row], offsets[row + 1]):
-            positions[at] = starts[row] + at - offsets[row]
+        for word in range(0, 80, 16):
+            prefetch(source, starts[np.uint64(min(row + 8, last))] + word)
+        first, place = np.uint64(starts[row]), np.uint64(offsets[row])
+        for at in range(np.uint64(offsets[row + 1] - offsets[row])):
+            target[place + at] = source[first + at]

@@ -30,7 +30,7 @@ class FeatureSettings(Checked):
 
     min_count: int = between(2, 1)
     bins: int = between(16, 2, 1024)
-    prior: float = between(5.0, 1e-6)
+    prior: float = between(3.0, 1e-6)
     crosses: tuple[tuple[str, ...], ...] = ()
     auto_crosses: int = between(24, 0, 1024)
     item_columns: int = between(256, 0, 100_000)
@@ -64,7 +64,7 @@ class LearnerSettings(Checked):
 
 @dataclass(frozen=True)
 class FTRLSettings(LearnerSettings):
-    alpha: float = between(0.05, 1e-9)
+    alpha: float = between(0.03, 1e-9)
     leaf_alpha: float = between(0.003, 1e-9)
     beta: float = between(1.0, 1e-9)
     l1: float = between(0.1, 0)
@@ -119,7 +119,7 @@ class Spec(Checked):
     adaboost: TreeSettings = TreeSettings("adaboost", trees=100, leaves=4, learning_rate=0.1, l2=30, bins=63)
     ftrl: FTRLSettings = FTRLSettings()
     fm: FactorSettings = FactorSettings()
-    ffm: FactorSettings = FactorSettings(inputs="raw", factors=4, step=0.16, l2=0.006)
+    ffm: FactorSettings = FactorSettings(inputs="raw", factors=4, step=0.2, l2=0.008)
     probit: ProbitSettings = ProbitSettings()
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The dotted names of the settings that the user has set."""

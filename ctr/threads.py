@@ -39,6 +39,14 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
+def share_threads(
+    work: Callable[[Item, int], Result], items: Iterable[Item], count: int, threads: int
+) -> list[Result]:
+    """Run `count` jobs side by side, telling each how many threads are its share."""
+    each = max(threads // count, 1)
+    return list(ordered_map(lambda item: work(item, each), items, min(threads, count)))
+
+
 def in_background(items: Iterable[Item], threads: int) -> Iterator[Item]:
     """Produce the next item on another thread while the consumer works on this one."""
     if threads <= 1:

@@ -19,6 +19,8 @@ from ctr.spec import FeatureSettings
 from ctr.state import State, checked, ensure, nest, part
 
 GROUPS = ("columns", "crosses", "items")
+WHOLE_ROW = ""
+"""The column of a feature that sums up all of a row's ids."""
 _BASE_RATE, _TRAINED_ROWS, _FADED_ROWS, _FRESH_ROWS, _PINNED = range(5)
 
 
@@ -30,6 +32,7 @@ class Encoded:
     matrix: Array  # (rows, features) NUMBER; no features when no trees need them
     label: Array | None
     weight: Array | None
+    rising: tuple[int, ...] = ()  # as Encoder.rising
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -87,9 +90,15 @@ class Encoder:
         return (
             *((name, "value") for name in self.schema.number_names),
             *((name, statistic) for name in ids for statistic in history.ID_STATISTICS),
+            *((WHOLE_ROW, statistic) for statistic in (history.ROW_STATISTICS if ids else ())),
             *((name, statistic) for name in self.schema.item_names for statistic in history.ITEM_STATISTICS),
             *((self.schema.item_names[at], "item") for at in self.tables["items"].columns_of(self._pinned)),
         )
+
+    @cached_property
+    def rising(self) -> tuple[int, ...]:
+        """The features that can only raise the chance of a click: the click rates of ids."""
+        return tuple(at for at, (_, statistic) in enumerate(self.features) if statistic == "rate")
 
     def slots(self, group: str) -> int:
         """How many slots the tokens of a group use: pooled ones first, then one for each frequent id."""
@@ -124,28 +133,16 @@ class Encoder:
         """No row's own label reaches its features, in any mode."""
         bins = find_bins(rows.numbers, self.edges)
         weight = None if mode == Mode.FROZEN else rows.weights
+        found = {
+            group: self.tables[group].look_up(ids, mode, rows.label, weight, self.settings.min_count)
+            for group, ids in self.ids(rows, bins).items()
+        }
+        blocks = {group: self._block(group, slots, rows, bins) for group, (slots, _) in found.items()}
         matrix = np.empty((len(rows), len(self.features)), NUMBER)
+        scale = self._count_scale(len(rows), mode)
         if self.has_history:
-            matrix[:, : rows.numbers.shape[1]] = rows.numbers
-        smoothing = (self._count_scale(len(rows), mode), self.base_rate, self.settings.prior)
-        blocks, start = {}, rows.numbers.shape[1]
-        for group, ids in self.ids(rows, bins).items():
-            table = self.tables[group]
-            slots, past = table.look_up(ids, mode, rows.label, weight, self.settings.min_count)
-            if rows.items and group == "items":
-                if self.has_history:
-                    history.write_items(rows.items, slots, past, *smoothing, table.columns, matrix, start)
-                slots = np.where(slots == NO_SLOT, rows.items.column, slots + SLOT(table.columns))
-                blocks[group] = Block(
-                    slots, replace(rows.items, value=item_values(rows.items, table.columns))
-                )
-                continue
-            if self.has_history:
-                history.write_ids(past, *smoothing, matrix, start)
-                start += len(history.ID_STATISTICS) * table.columns
-            slots = slots.reshape(len(rows), table.columns)
-            blocks[group] = Block(column_slots(slots, bins, self._sources[group], self._pooled[group]))
-        return Encoded(blocks, matrix, rows.label, weight)
+            self._fill(matrix, rows, found, scale)
+        return Encoded(blocks, matrix, rows.label, weight, self.rising)
 
     def coverage(self, rows: Rows, counted: bool = False) -> dict[str, tuple[int, int]]:
         """For each column: how many of these rows have a value that is new, and how many have none."""
@@ -233,6 +230,31 @@ class Encoder:
         rare = len(self.names["columns"]) - len(self.schema.number_names)
         pooled = (rare + int(bin_counts(self.edges).sum()), len(self.crosses), len(self.schema.item_names))
         return dict(zip(GROUPS, pooled, strict=True))
+
+    def _block(self, group: str, slots: Array, rows: Rows, bins: Array) -> Block:
+        columns = self.tables[group].columns
+        if rows.items and group == "items":
+            slots = np.where(slots == NO_SLOT, rows.items.column, slots + SLOT(columns))
+            return Block(slots, replace(rows.items, value=item_values(rows.items, columns)))
+        slots = slots.reshape(len(rows), columns)
+        return Block(column_slots(slots, bins, self._sources[group], self._pooled[group]))
+
+    def _fill(self, matrix: Array, rows: Rows, found: dict[str, tuple[Array, Array]], scale: Array) -> None:
+        """Write `features`, given each group's slots and history."""
+        smoothing = (scale, self.base_rate, self.settings.prior)
+        start = end = rows.numbers.shape[1]
+        matrix[:, :start] = rows.numbers
+        for group in ("columns", "crosses"):
+            if columns := self.tables[group].columns:
+                history.write_ids(found[group][1], *smoothing, matrix, end)
+                end += len(history.ID_STATISTICS) * columns
+        if end > start:
+            history.write_row_statistics(matrix, start, end, self.base_rate)
+            end += len(history.ROW_STATISTICS)
+        if rows.items:
+            history.write_items(
+                rows.items, *found["items"], *smoothing, self.tables["items"].columns, matrix, end
+            )
 
     def _count_scale(self, rows: int, mode: Mode) -> Array:
         """What keeps each row's counts in the range that the trees saw, however long a stream runs."""

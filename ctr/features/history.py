@@ -9,13 +9,16 @@ from ctr.rows import Array, Items
 
 ID_STATISTICS = ("count", "rate")
 ITEM_STATISTICS = ("items", "mean count", "lowest rate", "highest rate", "evidence")
-
-
-def write_ids(
-    history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int
-) -> None:
-    """Fill ID_STATISTICS for each column of a dense group, from `matrix[:, start]` on."""
-    _write_ids(history, scale, base_rate, prior, matrix, start)
+# Over all of a row's ids. Trees are poor at adding up many weak signals, so this does it for them.
+ROW_STATISTICS = (
+    "mean logit",
+    "rare ids' evidence",
+    "lowest rate",
+    "highest rate",
+    "mean log count",
+    "unseen ids",
+)
+_RARE = 100  # rows
 
 
 def write_items(
@@ -40,9 +43,10 @@ def write_items(
 
 
 @kernel
-def _write_ids(
+def write_ids(
     history: Array, scale: Array, base_rate: float, prior: float, matrix: Array, start: int
 ) -> None:
+    """Fill ID_STATISTICS for each column of a dense group, from `matrix[:, start]` on."""
     columns = len(history) // max(len(matrix), 1)
     clicks, rows = np.float32(prior * base_rate), np.float32(prior)
     for row in range(len(matrix)):
@@ -50,6 +54,27 @@ def _write_ids(
             t, at = np.uint64(row * columns + column), np.uint64(start + 2 * column)
             matrix[row, at] = history[t, 0] * scale[row]
             matrix[row, at + np.uint64(1)] = (history[t, 2] + clicks) / (history[t, 1] + rows)
+
+
+@kernel
+def write_row_statistics(matrix: Array, start: int, end: int, base_rate: float) -> None:
+    """Fill ROW_STATISTICS from `matrix[:, end]` on, out of the ID_STATISTICS in `matrix[:, start:end]`."""
+    ids, against = (end - start) // 2, (1 - base_rate) / base_rate
+    for row in range(len(matrix)):
+        logit = evidence = log_count = unseen = highest = 0.0
+        lowest = 1.0
+        for block in range(start, end, 32):  # one logarithm for as many factors as cannot overflow
+            odds = rare_odds = counts = 1.0
+            for at in range(np.uint64(block), np.uint64(min(block + 32, end)), np.uint64(2)):
+                count, rate = matrix[row, at], min(max(matrix[row, at + np.uint64(1)], 1e-7), 1 - 1e-7)
+                lift = rate / (1 - rate) * against
+                odds, counts = odds * lift, counts * (1 + count)
+                rare_odds *= lift if count < _RARE else 1.0
+                lowest, highest, unseen = min(lowest, rate), max(highest, rate), unseen + (count == 0)
+            logit, evidence = logit + math.log(odds), evidence + math.log(rare_odds)
+            log_count += math.log(counts)
+        for place, value in enumerate((logit / ids, evidence, lowest, highest, log_count / ids, unseen)):
+            matrix[row, end + place] = value
 
 
 @kernel

@@ -11,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 from ctr.jit import inline, kernel
-from ctr.rows import KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
+from ctr.rows import FIELD, KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
 from ctr.simd import prefetch
 from ctr.state import State, checked, ensure, is_finite
 
@@ -22,6 +22,8 @@ _WINDOW = 16
 _AHEAD = 64  # ids
 _NO_NUMBERS = np.empty(0, NUMBER)
 NO_SLOT = -1
+LOAD = 0.4
+"""The share of its entries that a table is sized to fill, at which windows seldom overflow."""
 
 
 class Mode(IntEnum):
@@ -135,6 +137,15 @@ class IdTable:
         self.entries[chosen, _SLOT] = np.arange(1, len(chosen) + 1)
         self.slots, self.free = slots, np.zeros(slots + 1, SLOT)
         self._release(np.arange(len(chosen), slots))
+
+    def without_rare(self, spare: int) -> "IdTable":
+        """A smaller table of only the ids that have slots, with `spare` entries for new ones."""
+        owners = np.flatnonzero(self.entries[:, _SLOT])
+        column = (np.searchsorted(self.starts, owners, side="right") - 1).astype(FIELD)
+        sizes = np.bincount(column, minlength=self.columns) / LOAD + spare / self.columns
+        small = IdTable.empty(sizes, self.has_history)
+        _move(self.entries.take(owners, axis=0), column, small.starts, small.entries)
+        return IdTable(small.starts, small.entries, self.slots, self.free)
 
     def forget_labels(self) -> None:
         """Empty the history, to go through the counted rows again."""
@@ -258,6 +269,16 @@ def _count(marks: Array, homes: Array, entries: Array, numbers: Array) -> None:
             at = np.uint64(emptied)
         entries[at, _MARK] = marks[t]
         numbers[at, _COUNT] += NUMBER(1)
+
+
+@kernel
+def _move(source: Array, column: Array, starts: Array, entries: Array) -> None:
+    for row in range(len(source)):
+        mark = source[row, _MARK]
+        at = _probe(entries, mark, _home(mark, starts[column[row]], starts[column[row] + 1]))
+        if entries[at, _MARK] == 0:
+            for word in range(entries.shape[1]):
+                entries[at, word] = source[row, word]
 
 
 @kernel

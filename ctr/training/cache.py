@@ -49,7 +49,7 @@ class RowCache:
         self._chance = self._weight_unit = 1.0
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
-        self._held = self._written = self.rows = 0
+        self._held = self._written = self._drawn_rows = self.rows = 0
 
     def __enter__(self) -> "RowCache":
         return self
@@ -67,7 +67,7 @@ class RowCache:
         self._blocks = list(ordered_map(self._store, self._gather(chunks), min(self.threads, 2), ahead=1))
         self._thin()
         ((sample, _),), self._drawn = self._drawn, []
-        return _sorted(sample)
+        return Rows.in_time_order([sample])
 
     def rescale_weights(self, sample: Rows, unit: float) -> Rows:
         """Divide the weights of all rows read from now on, and of the sample, by `unit`."""
@@ -93,7 +93,7 @@ class RowCache:
             slices = (
                 self._slice(block, *cut[list(part)]) for block, cut in zip(self._blocks, cuts, strict=True)
             )
-            return self._rescaled(_sorted(Rows.concat(list(slices))))
+            return self._rescaled(Rows.in_time_order(list(slices)))
 
         return filter(len, ordered_map(load, pairwise(range(len(bounds))), min(self.threads, 2), ahead=1))
 
@@ -119,7 +119,8 @@ class RowCache:
         tickets = self._lottery.random(len(rows))
         lucky = np.flatnonzero(tickets < self._chance)
         self._drawn.append((rows if len(lucky) == len(rows) else rows.take(lucky), tickets[lucky]))
-        if sum(len(tickets) for _, tickets in self._drawn) > 2 * self.sample_rows:
+        self._drawn_rows += len(lucky)
+        if self._drawn_rows > 2 * self.sample_rows:
             self._thin()
 
     def _thin(self) -> None:
@@ -130,11 +131,11 @@ class RowCache:
             self._chance = np.partition(tickets, self.sample_rows)[self.sample_rows]
             kept = np.flatnonzero(tickets < self._chance)
             rows, tickets = rows.take(kept), tickets[kept]
-        self._drawn = [(rows, tickets)]
+        self._drawn, self._drawn_rows = [(rows, tickets)], len(rows)
 
     def _store(self, block: tuple[list[Rows], bool]) -> dict[str, Array | _Spilled]:
         parts, stays = block
-        state = _sorted(Rows.concat(parts)).state()
+        state = Rows.in_time_order(parts).state()
         return {name: array if stays else self._spill(array) for name, array in state.items()}
 
     def _spill(self, array: Array) -> _Spilled:
@@ -171,8 +172,3 @@ class RowCache:
         for name in block.keys() - state.keys():
             state[name] = self._read(block[name], *((first, last) if "." in name else (start, stop)))
         return Rows.from_state(state)
-
-
-def _sorted(rows: Rows) -> Rows:
-    assert rows.time is not None
-    return rows.take(np.argsort(rows.time))

@@ -10,7 +10,7 @@ from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import fit_edges
 from ctr.features.crosses import MOST_PARTS, as_parts
 from ctr.features.encoder import GROUPS, column_names
-from ctr.features.ids import Ids, IdTable
+from ctr.features.ids import LOAD, Ids, IdTable
 from ctr.learners import LEARNERS
 from ctr.members import Feed
 from ctr.rows import NUMBER, Array, Rows
@@ -20,8 +20,8 @@ from ctr.threads import ordered_map
 
 # Shares of the memory budget. The rest is for the row cache, the samples and chunks in flight.
 ID_SHARE, LEARNER_SHARE = 0.3, 0.25
-_LOAD = 0.4
 _CHUNK_ROWS = 8192
+_LARGE_TABLE = 1 << 21
 _HISTORY_FOLDS = 10
 # Room for a stream to learn new ids, even after training on a few rows.
 _SPARE_ENTRIES = 1 << 16
@@ -38,7 +38,7 @@ def plan_encoder(schema: Schema, spec: Spec, sample: Rows, rows: int, base_rate:
     sizes = {group: np.zeros(0) for group in GROUPS}
     for group, ids in encoder.ids(sample).items():
         distinct = np.array([_distinct(keys, rows / len(sample)) for keys in _by_column(ids, widths[group])])
-        sizes[group] = (distinct / _LOAD + _SPARE_ENTRIES / max(widths[group], 1)) * _roominess(spec)
+        sizes[group] = (distinct / LOAD + _SPARE_ENTRIES / max(widths[group], 1)) * _roominess(spec)
     budget = ID_SHARE * spec.memory_bytes / IdTable.entry_bytes(history)
     cap = _water_level(np.concatenate(list(sizes.values())), budget)
     encoder.tables = {group: IdTable.empty(np.minimum(size, cap), history) for group, size in sizes.items()}
@@ -75,6 +75,9 @@ def assign_slots(encoder: Encoder, spec: Spec) -> None:
     used = np.minimum(frequent, cap / (1 + settings.headroom) / cost).astype(int)
     for group, count, room in zip(groups, used, used * (1 + settings.headroom) + spare, strict=True):
         encoder.tables[group].assign_slots(settings.min_count, int(count), int(room))
+        table = encoder.tables[group]
+        if not table.has_history and len(table.entries) > _LARGE_TABLE:  # rare ids then serve nothing
+            encoder.tables[group] = table.without_rare(_SPARE_ENTRIES + int((room - count) / LOAD))
     encoder.pin_items()
 
 

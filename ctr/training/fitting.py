@@ -17,7 +17,7 @@ from ctr.members import Feed, with_leaves
 from ctr.rows import Batch, Rows
 from ctr.schema import Schema
 from ctr.spec import FTRLSettings, Spec
-from ctr.threads import ordered_map
+from ctr.threads import ordered_map, share_threads
 from ctr.training.encoding import encode_out_of_fold, fit_encoder
 from ctr.trees import Forest, average, grow
 
@@ -77,6 +77,7 @@ def grow_member(
         getattr(spec, name),
         weight=encoded.weight,
         valid=None if valid is None else (valid.matrix, valid.label, valid.weight),
+        rising=encoded.rising if name == "gbdt" else (),
         seed=(spec.seed + bag) % 2**31,
         threads=threads,
     )
@@ -105,8 +106,7 @@ def fit_members(data: Prepared, spec: Spec, threads: int) -> Ensemble:
     forests = {"leaves": data.leaf_forest} if data.leaf_forest and spec.uses_leaves else {}
     ensemble = Ensemble(spec, data.encoder, forests)
     for name in spec.tree_members:
-        bags = range(spec.bags if name == "gbdt" else 1)
-        forests[name] = average([grow_member(name, spec, _bag(data, bag), threads, bag=bag) for bag in bags])
+        forests[name] = _grow_bags(name, data, spec, threads)
     batches = Feed.batches(ensemble.feeds, data.encoded)
     with progress.step("Training learners", sum(each.epochs for each in spec.learners.values())) as advance:
 
@@ -119,8 +119,18 @@ def fit_members(data: Prepared, spec: Spec, threads: int) -> Ensemble:
     return ensemble
 
 
-def _bag(data: Prepared, bag: int) -> Encoded:
-    """The rows for one bag of trees. Other history folds make the bags differ more than seeds alone."""
-    if bag == 0 or data.encoder.schema.time:
-        return data.encoded
-    return encode_out_of_fold(data.encoder, data.rows, data.spec.seed + bag)
+def _grow_bags(name: str, data: Prepared, spec: Spec, threads: int) -> Forest:
+    """The mean of a member's bags. They differ in seed, in history folds, and in being monotone or not."""
+
+    def rows(bag: int) -> tuple[int, Encoded]:
+        encoded = data.encoded
+        if bag and not data.encoder.schema.time:
+            encoded = encode_out_of_fold(data.encoder, data.rows, spec.seed + bag)
+        return bag, replace(encoded, rising=()) if bag % 2 else encoded
+
+    def grow_bag(job: tuple[int, Encoded], threads: int) -> Forest:
+        return grow_member(name, spec, job[1], threads, bag=job[0])
+
+    bags = spec.bags if name == "gbdt" else 1
+    with progress.step("Growing the final trees"):
+        return average(share_threads(grow_bag, map(rows, range(bags)), bags, threads))

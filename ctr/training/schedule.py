@@ -18,7 +18,7 @@ from ctr.readers import Data, describe, open_source
 from ctr.rows import NUMBER, Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
-from ctr.threads import default_threads
+from ctr.threads import default_threads, share_threads
 from ctr.training.cache import RowCache
 from ctr.training.fitting import fit_members, prepare, with_crosses
 from ctr.training.holdout import Fold, HeldOut, blend, prepare_fold, splits
@@ -89,7 +89,7 @@ def fit(
             if not warn_of_leaks:
                 raise
             warnings.warn(str(error), LeakWarning, stacklevel=3)
-        spec = spec.settled({"half_life": spec.half_life or max(tally.rows, _LEAST_HALF_LIFE)})
+        spec = with_half_life(spec, tally.rows)
         held_out: HeldOut | None
         if len(sample) == cache.rows:
             ensemble, held_out = _fit_in_memory(schema, spec, sample, threads)
@@ -119,6 +119,10 @@ def cached(spec: Spec, chunks: Iterable[Rows], threads: int) -> Iterator[tuple[R
         yield cache, cache.rescale_weights(sample, tally.weight_unit), tally
 
 
+def with_half_life(spec: Spec, rows: int) -> Spec:
+    return spec.settled({"half_life": spec.half_life or max(rows, _LEAST_HALF_LIFE)})
+
+
 def sample_rows(spec: Spec, rows: Rows) -> int:
     """How many rows like these the search may hold in memory."""
     affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / _cells(rows)
@@ -130,7 +134,10 @@ def make_folds(schema: Schema, spec: Spec, rows: Rows, threads: int) -> list[Fol
     pairs = splits(rows, bool(schema.time), affordable_folds(_cells(rows)) if spec.search else 1)
     # Spare slots only serve a stream, and would slow every trial.
     lean = spec.settled({"features.headroom": 0})
-    return [prepare_fold(schema, lean, head, tail, threads) for head, tail in pairs]
+    with progress.step("Preparing held-out rows"):
+        return share_threads(
+            lambda pair, each: prepare_fold(schema, lean, *pair, each), pairs, len(pairs), threads
+        )
 
 
 def settle_on_sample(schema: Schema, spec: Spec, sample: Rows, rows: int, threads: int) -> Spec:
@@ -153,10 +160,16 @@ def finish(schema: Schema, ensemble: Ensemble, held_out: HeldOut | None, tally: 
     return Model(schema, [ensemble], summary)
 
 
-def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Ensemble, HeldOut | None]:
+def settle_on_all(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Spec, HeldOut | None]:
+    """The settings for rows that are all in memory, and the members' held-out logits under them."""
     spec, held_out = fitted_to_size(spec, len(rows), _cells(rows)), None
     if len(rows) >= _LEAST_ROWS_TO_HOLD_OUT:
         spec, held_out = search(spec, make_folds(schema, spec, rows, threads), threads)
+    return spec, held_out
+
+
+def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Ensemble, HeldOut | None]:
+    spec, held_out = settle_on_all(schema, spec, rows, threads)
     data = prepare(schema, spec, rows, threads)
     return fit_members(data, data.spec, threads), held_out
 

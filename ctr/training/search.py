@@ -14,35 +14,51 @@ from ctr.learners.base import DivergedError
 from ctr.members import Feed
 from ctr.rows import Array, Batch
 from ctr.spec import LearnerSettings, Spec
-from ctr.threads import ordered_map
+from ctr.threads import ordered_map, share_threads
 from ctr.training.fitting import epochs, grow_member
 from ctr.training.holdout import Fold, HeldOut, coverage
+from ctr.trees import Forest
 
+# A second start, for logs where interactions matter far more than usual. Small moves would not reach it.
+_BOLD: dict[str, dict[str, Any]] = {
+    "ftrl": {"inputs": "raw", "alpha": 0.25},
+    "fm": {"inputs": "raw", "step": 0.15, "linear_step": 0.03, "l2": 0.02, "spread": 0.05},
+    "probit": {"inputs": "raw", "variance": 0.08},
+}
 # Settings that are tried in this order, each multiplied or divided by its factor while that pays.
 _KNOBS: dict[str, tuple[tuple[str, float], ...]] = {
     "ftrl": (("alpha", 2), ("leaf_alpha", 3), ("l2", 8), ("l1", 5)),
-    "fm": (("step", 2), ("l2", 5), ("linear_step", 3)),
-    "ffm": (("step", 1.6), ("l2", 3), ("linear_step", 3)),
+    "fm": (("step", 2), ("l2", 3), ("linear_step", 3)),
+    "ffm": (("l2", 3), ("step", 1.6), ("linear_step", 3)),
     "probit": (("variance", 3), ("leaf_variance", 3)),
 }
+# With no more fields than this, FFM is cheap enough to try more factors.
+_FEW_FIELDS = 16
 # Tokens that each learner's search may learn from; FFM's count for one in every 8 fields.
 _TOKEN_BUDGET = 150_000_000
 _MOST_EPOCHS = 24
 _MOST_TREES = 1500
 # A change must lower the loss by this share, or it is noise that costs time.
-_WORTHWHILE = 2e-4
+_WORTHWHILE = 1e-4
 # Boosting that stops before the first count wants smaller trees; after the second, larger ones.
 _FEW_TREES, _MANY_TREES = 60, 400
 # Cells (rows times columns) that all folds together, and all bags together, may have.
 _FOLD_CELLS, _BAG_CELLS = 2_500_000, 4_000_000
-_MOST_BAGS = 5
+_MOST_BAGS = 4
 
 
 @dataclass(frozen=True)
 class _Trial:
-    loss: float
+    losses: Array
     settings: Any
     logits: Array
+
+    def beats(self, other: "_Trial", errors: float) -> bool:
+        """Whether the loss is lower by this many standard errors, and by enough to matter."""
+        saved = other.losses - self.losses
+        return saved.mean() > max(
+            errors * saved.std() / math.sqrt(len(saved)), _WORTHWHILE * other.losses.mean()
+        )
 
 
 def affordable_folds(cells: int) -> int:
@@ -66,7 +82,8 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
             best[name] = _search_trees(name, spec, folds, _Judge(label, weight), threads)
             advance(1)
         names = sorted(spec.learners, key=lambda name: name != "ffm")  # the slowest starts first
-        searches = (_LearnerSearch(name, spec, folds, _Judge(label, weight)) for name in names)
+        judge = _Judge(label, weight, best[spec.tree_members[0]].logits if best else None)
+        searches = (_LearnerSearch(name, spec, folds, judge) for name in names)
         for name, trial in zip(names, ordered_map(_LearnerSearch.run, searches, threads), strict=True):
             best[name] = trial
             advance(1)
@@ -77,14 +94,19 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
 
 @dataclass(frozen=True)
 class _Judge:
+    """Scores a member's held-out logits; given a partner's, by how well the mean of the two does.
+
+    Judged alone, a learner with leaves is tuned into a copy of the trees, which adds nothing to the stack.
+    """
+
     label: Array
     weight: Array
+    partner: Array | None = None
 
     def trial(self, settings: Any, logits: list[Array]) -> _Trial:
-        z = np.concatenate(logits)
-        return _Trial(
-            float(np.average(np.logaddexp(0, z) - self.label * z, weights=self.weight)), settings, z
-        )
+        own = np.concatenate(logits)
+        z = own if self.partner is None else (own + self.partner) / 2
+        return _Trial(self.weight * (np.logaddexp(0, z) - self.label * z), settings, own)
 
 
 def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threads: int) -> _Trial:
@@ -93,9 +115,11 @@ def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threa
     def attempt(**changes: Any) -> _Trial:
         settings = replace(getattr(spec, name), **changes)
         tried = replace(spec, **{name: replace(settings, trees=_MOST_TREES) if stops_early else settings})
-        forests = [
-            grow_member(name, tried, f.head.encoded, threads, f.tail if stops_early else None) for f in folds
-        ]
+
+        def grow(fold: Fold, threads: int) -> Forest:
+            return grow_member(name, tried, fold.head.encoded, threads, fold.tail if stops_early else None)
+
+        forests = share_threads(grow, folds, len(folds), threads)
         if stops_early:  # the final model has more rows to learn from
             settings = replace(settings, trees=math.ceil(1.15 * np.mean([len(forest) for forest in forests])))
         return judge.trial(
@@ -108,7 +132,7 @@ def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threa
             trials.append(attempt(leaves=spec.gbdt.leaves // 4))
         elif trials[0].settings.trees > _MANY_TREES:
             trials.append(attempt(leaves=spec.gbdt.leaves * 3))
-    return min(trials, key=lambda trial: trial.loss)
+    return min(trials, key=lambda trial: trial.losses.sum())
 
 
 class _LearnerSearch:
@@ -117,10 +141,15 @@ class _LearnerSearch:
     def __init__(self, name: str, spec: Spec, folds: list[Fold], judge: _Judge) -> None:
         self.name, self.spec, self.folds, self.judge = name, spec, folds, judge
         self.budget = float(_TOKEN_BUDGET)
+        self.fields = Feed(name, spec.learners[name], spec, folds[0].head.encoder).layout.fields
         self.batches: dict[str, list[tuple[Batch, Batch]]] = {}
 
     def run(self) -> _Trial:
         self.best = self._attempt(self.spec.learners[self.name])
+        if bold := {name: value for name, value in _BOLD.get(self.name, {}).items() if self._is_open(name)}:
+            self._improves(bold)
+        if self.name == "ffm" and self._is_open("factors") and self.fields <= _FEW_FIELDS:
+            self._improves({"factors": 3 * self.spec.ffm.factors})
         for knob, factor in _KNOBS[self.name]:
             if not self._is_open(knob):
                 continue
@@ -148,7 +177,7 @@ class _LearnerSearch:
             trial = self._attempt(replace(self.best.settings, **changes))
         except DivergedError:
             return False
-        if trial.loss < self.best.loss * (1 - _WORTHWHILE):
+        if trial.beats(self.best, 1):
             self.best = trial
         return self.best is trial
 
@@ -161,9 +190,7 @@ class _LearnerSearch:
             }
         heads, tails = zip(*self.batches[settings.inputs], strict=True)
         learners = [feed.learner() for feed in feeds]
-        cost = sum(len(head.slot) for head in heads) * (
-            feeds[0].layout.fields / 8 if self.name == "ffm" else 1
-        )
+        cost = sum(len(head.slot) for head in heads) * (self.fields / 8 if self.name == "ffm" else 1)
         stops_early = self.spec.is_open(f"{self.name}.epochs")
         best = None
         for epoch, *_ in zip(
@@ -174,7 +201,7 @@ class _LearnerSearch:
                 continue
             logits = [learner.predict(tail) for learner, tail in zip(learners, tails, strict=True)]
             trial = self.judge.trial(replace(settings, epochs=epoch), logits)
-            if best and trial.loss > best.loss * (1 - _WORTHWHILE):
+            if best and not trial.beats(best, 0):
                 break
             best = trial
             if not stops_early or epoch == _MOST_EPOCHS:

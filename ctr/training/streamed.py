@@ -56,17 +56,15 @@ def fit_streamed(
     assign_slots(encoder, spec)
 
     assert sample.time is not None
-    tail_share = min(_HELD_OUT_SHARE, min(_MOST_HELD_OUT_ROWS, len(sample)) / cache.rows)
-    split = sample.time[int(len(sample) * (1 - tail_share))]
+    split = sample.time[int(len(sample) * (1 - tail_share(cache.rows, len(sample))))]
     bounds = cache.bounds(sample.time[sample.time < split], split)
     tail = Rows.concat(list(cache.chunks(np.array([split, np.inf]))))
-    piece_rows = max(_PIECE_CELLS * len(sample) * NUMBER().itemsize // sample.nbytes, 256)
 
     def head(name: str) -> Iterator[Rows]:
         encoder.forget_labels()
         with progress.step(name, cache.rows - len(tail)) as advance:
             for chunk in _reported(cache.chunks(bounds), advance):
-                yield from chunk.chunks(piece_rows)
+                yield from in_pieces(chunk)
 
     forests: dict[str, Forest] = {}
     if spec.tree_members:
@@ -78,25 +76,45 @@ def fit_streamed(
     for epoch in range(1, passes + 1):
         pieces = (ensemble.encode(rows, Mode.COUNTED) for rows in head(f"Learning, pass {epoch} of {passes}"))
         learn_pass(ensemble, pieces, epoch, threads)
+    return ensemble, learn_tail(ensemble, tail, threads)
 
+
+def tail_share(rows: int, sample_rows: int) -> float:
+    """The share of the rows that is held out for the stacker."""
+    return min(_HELD_OUT_SHARE, min(_MOST_HELD_OUT_ROWS, sample_rows) / rows)
+
+
+def in_pieces(rows: Rows) -> Iterator[Rows]:
+    """Views small enough to encode at once."""
+    return rows.chunks(max(_PIECE_CELLS * len(rows) * NUMBER().itemsize // rows.nbytes, 256))
+
+
+def learn_tail(ensemble: Ensemble, tail: Rows, threads: int) -> HeldOut:
+    """Score counted rows that nothing has learned from, then learn them too."""
+    encoder = ensemble.encoder
+    passes = max((settings.epochs for settings in ensemble.spec.learners.values()), default=0)
     # Rows of weight 0 are read like any counted row, but leave the history as it is.
-    unlearned = replace(tail, weight=np.zeros(len(tail), NUMBER)).chunks(piece_rows)
+    unlearned = in_pieces(replace(tail, weight=np.zeros(len(tail), NUMBER)))
     logits = np.concatenate(
         [ensemble.member_logits(ensemble.encode(rows, Mode.COUNTED)) for rows in unlearned]
     )
     held_out = HeldOut(
         logits - ensemble.shift, tail.labels, tail.weights, coverage(encoder, tail.span(0, 10_000), True)
     )
-    encoded = [ensemble.encode(rows, Mode.COUNTED) for rows in tail.chunks(piece_rows)]
+    encoded = [ensemble.encode(rows, Mode.COUNTED) for rows in in_pieces(tail)]
     for epoch in range(1, passes + 1):
         learn_pass(ensemble, encoded, epoch, threads)
-    return ensemble, held_out
+    return held_out
+
+
+def most_tree_rows(encoder: Encoder, spec: Spec) -> int:
+    affordable = _TREE_SHARE * spec.memory_bytes / (len(encoder.features) * NUMBER().itemsize)
+    return int(min(_MOST_TREE_ROWS, affordable))
 
 
 def tree_rows(encoder: Encoder, spec: Spec, pieces: Iterable[Rows], rows: int) -> Encoded:
     """Build the history, and keep an even sample. Early rows, whose history is thin, go first."""
-    affordable = _TREE_SHARE * spec.memory_bytes / (len(encoder.features) * NUMBER().itemsize)
-    size = int(min(rows, _MOST_TREE_ROWS, affordable))
+    size = min(rows, most_tree_rows(encoder, spec))
     chosen = np.linspace(min(rows - size, rows // 2), rows - 1, size).round().astype(np.int64)
     matrix = np.empty((size, len(encoder.features)), NUMBER)
     label, weight, done = np.empty(size, NUMBER), np.empty(size, NUMBER), 0
@@ -106,7 +124,7 @@ def tree_rows(encoder: Encoder, spec: Spec, pieces: Iterable[Rows], rows: int) -
         at = chosen[mine] - done
         matrix[mine], label[mine], weight[mine] = encoded.matrix[at], piece.labels[at], piece.weights[at]
         done += len(piece)
-    return Encoded({}, matrix, label, weight)
+    return Encoded({}, matrix, label, weight, encoder.rising)
 
 
 def grow_forests(spec: Spec, rows: Encoded, stop_early: bool, threads: int) -> tuple[Spec, dict[str, Forest]]:
@@ -118,7 +136,9 @@ def grow_forests(spec: Spec, rows: Encoded, stop_early: bool, threads: int) -> t
         if name == "gbdt" and stop_early:
             cut = int(len(rows) * (1 - _HELD_OUT_SHARE))
             parts = (slice(cut), slice(cut, None))
-            head, valid = (Encoded({}, rows.matrix[at], rows.label[at], rows.weight[at]) for at in parts)
+            head, valid = (
+                Encoded({}, rows.matrix[at], rows.label[at], rows.weight[at], rows.rising) for at in parts
+            )
             forests[name] = grow_member(name, spec, head, threads, valid)
             spec = spec.settled({"gbdt.trees": len(forests[name])})
         else:

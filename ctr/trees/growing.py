@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, get_args
@@ -45,6 +46,7 @@ def grow(
     weight: Any = None,
     groups: Any = None,
     valid: tuple[Any, ...] | None = None,
+    rising: Sequence[int] = (),
     seed: int = 0,
     threads: int = 1,
 ) -> Forest:
@@ -53,6 +55,7 @@ def grow(
     Labels are 0 and 1, amounts, classes numbered from 0, or grades, as the objective requires.
     `groups` holds each row's query id, in any order. `valid` is `(X, y, weight)`, and for ranking
     `(X, y, weight, groups)`; with it, boosting stops early and keeps its best number of trees.
+    The score never falls as a feature listed in `rising` grows.
 
     >>> forest = grow([[1], [2], [3], [4]], [0, 0, 1, 1], TreeSettings(trees=2, min_rows=1))
     >>> forest.leaves([[0], [9]]).tolist()
@@ -71,6 +74,8 @@ def grow(
         "metric": metric if held_out else "none",
         "num_class": classes,
     }
+    if rising:
+        parameters["monotone_constraints"] = np.isin(np.arange(train.X.shape[1]), rising).astype(int).tolist()
     booster = _booster(parameters, train, held_out)
     if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
         # With a loss from outside, LightGBM fails if every feature is constant.
