@@ -1,16 +1,20 @@
 """`ctr predict`."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from ctr import progress
+from ctr.cli.clusters import Address, joined
 from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
 from ctr.output import check_output
 from ctr.threads import default_threads, ordered_map
 
 if TYPE_CHECKING:
+    from ctr.model import Model
     from ctr.rows import Array, Rows
     from ctr.schema import ReadOptions
 
@@ -30,6 +34,7 @@ def predict(
         bool, Option("--uncertainty", help="Add the probit member's uncertainty.")
     ] = False,
     threads: Threads = None,
+    address: Address = None,
 ) -> None:
     """Write each row's click probability as CSV, in the order of the input."""
     from ctr.predictions import numbered, write_predictions
@@ -42,17 +47,27 @@ def predict(
         check_output(output, [model_path, *source.paths])
     model = load(model_path)
     echoed = [id] if id and first_id is None else []
+    score = partial(_columns, model, echoed, uncertainty)
 
-    def score(rows: "Rows") -> "list[Array]":
-        extra = [model.uncertainty_rows(rows)] if uncertainty else []
-        return [*(rows.text[column] for column in echoed), model.predict_rows(rows), *extra]
+    def scored_here() -> "Iterator[list[Array]]":
+        with progress.step("Scoring", source.size) as advance:
+            rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
+            yield from ordered_map(score, rows, threads)
 
     header = [
         *(echoed if first_id is None else [id or "id"]),
         name,
         *(["uncertainty"] if uncertainty else []),
     ]
-    with progress.step("Scoring", source.size) as advance:
-        rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
-        chunks = ordered_map(score, rows, threads)
+    with joined(address, threads) as cluster:
+        chunks = scored_here()
+        if cluster:
+            from ctr.cluster import map_rows
+
+            chunks = map_rows(cluster, score, source, model.schema, keep=echoed)
         write_predictions(output, header, chunks if first_id is None else numbered(chunks, first_id))
+
+
+def _columns(model: "Model", echoed: list[str], uncertainty: bool, rows: "Rows") -> "list[Array]":
+    extra = [model.uncertainty_rows(rows)] if uncertainty else []
+    return [*(rows.text[column] for column in echoed), model.predict_rows(rows), *extra]

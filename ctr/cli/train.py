@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ctr.cli.clusters import Address, Shards, joined
 from ctr.cli.console import print_scores
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import CTRError, SettingError
@@ -30,6 +31,8 @@ def train(
     ] = None,
     oof: Annotated[Path | None, Option(metavar="FILE", help="Write out-of-fold predictions here.")] = None,
     id: Annotated[str | None, Option(metavar="COL", help="A column to echo in the --oof file.")] = None,
+    address: Address = None,
+    shards: Shards = None,
 ) -> None:
     """Fit a model on a click log."""
     from ctr import store, training
@@ -40,18 +43,25 @@ def train(
         raise SettingError("--fold-by and --oof need --folds")
     if id and not oof:
         raise SettingError("--id names a column for the --oof file; to leave a column out, use --ignore")
+    if shards and (folds or not address):
+        raise SettingError("--shards needs --cluster, and no --folds: each fold is trained on one worker")
     source = open_source(data, spec.reading)
     for path in filter(None, (output, oof)):
         check_output(path, [*source.paths, *filter(None, [spec.origin])])
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
-    if folds:
-        result = training.train_folds(
-            source, spec, folds=folds, by=fold_by or "label", echo=id, threads=threads
-        )
-        model = result.model
-    else:
-        model = training.train(source, spec, threads=threads)
+    with joined(address, threads) as cluster:
+        if folds:
+            result = training.train_folds(
+                source, spec, folds=folds, by=fold_by or "label", echo=id, threads=threads, cluster=cluster
+            )
+            model = result.model
+        elif cluster:
+            from ctr.cluster import train as train_on
+
+            model = train_on(cluster, source, spec, shards=shards)
+        else:
+            model = training.train(source, spec, threads=threads)
     store.save(model, output)
     if oof:
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])

@@ -16,6 +16,7 @@ from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.threads import default_threads
 from ctr.training.holdout import score, stratified
+from ctr.training.jobs import Jobs, LocalJobs
 from ctr.training.schedule import as_spec, fit
 
 _log = logging.getLogger("ctr")
@@ -53,14 +54,13 @@ def train_folds(
     by: str = "label",
     echo: str | None = None,
     threads: int | None = None,
+    cluster: Jobs | None = None,
 ) -> FoldResult:
-    """Train one model a fold, through joblib. `by` is "label" (stratified), "time" or a column of groups.
+    """Train one model a fold, side by side. `by` is "label" (stratified), "time" or a column of groups.
 
     Folds by time never learn from the future, so their models are stale; the result's model is then one
     more, trained on all rows.
     """
-    from joblib import Parallel, delayed
-
     spec, threads = as_spec(spec, label), threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
@@ -82,19 +82,16 @@ def train_folds(
     outline = Rows.concat(parts)
     fold = _assign(outline, folds, by_time, group, spec.seed)
 
-    jobs = min(threads, folds)
-    run = Parallel(jobs, prefer="threads", return_as="generator")
-    tasks = (
-        delayed(_fit_fold)(source, schema, spec, fold, at, by_time, threads // jobs) for at in range(folds)
-    )
+    jobs = cluster or LocalJobs(threads)
+    calls = [(source, schema, spec, fold, at, by_time) for at in range(folds)]
     models, members = [], np.full((len(fold), len(spec.members) + 1), np.nan)
     with progress.step("Training folds", folds) as advance:
-        for at, (model, probabilities) in enumerate(run(tasks)):
+        for at, (model, probabilities) in enumerate(jobs.run(_fit_fold, calls)):
             members[fold == at] = probabilities
             models += [] if by_time else [model]
             advance(1)
     if by_time:
-        models = [fit(schema, spec, source.rows(schema, labelled=True, threads=threads), threads)]
+        models = list(jobs.run(_fit_all, [(source, schema, spec)]))
     ensembles = [model.ensembles[0] for model in models]
     scored = np.flatnonzero(fold != _NO_FOLD)
     shares = [*np.mean([each.stacker.weights for each in ensembles], axis=0).tolist(), None]
@@ -133,6 +130,10 @@ def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int)
         kind = "distinct times" if by_time else f"values of {group!r}" if group else "rows"
         raise DataError(f"there are too few {kind} for {folds} folds")
     return fold
+
+
+def _fit_all(source: Source, schema: Schema, spec: Spec, threads: int) -> Model:
+    return fit(schema, spec, source.rows(schema, labelled=True, threads=threads), threads)
 
 
 def _fit_fold(

@@ -1,0 +1,188 @@
+"""The connection to Dask, and the few shapes of work that we give it.
+
+Every task is a pure function of its arguments, so Dask may repeat it when a worker dies. Where a task
+runs is only ever a hint.
+"""
+
+import logging
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, TypeAlias
+
+from ctr import progress
+from ctr.errors import CTRError, require
+from ctr.threads import default_threads
+
+Future: TypeAlias = Any
+"""A result that stays on the workers."""
+
+LOCAL = "local"
+_CONNECT_SECONDS, _WORKER_SECONDS = 5, 120
+_FAN_IN = 4
+_MUST_MATCH = ("ctr", "python", "dask", "distributed", "numpy")
+_log = logging.getLogger("ctr")
+
+
+class Cluster:
+    """Runs tasks through a `distributed.Client`. `connect` makes one."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self._long: dict[str, Future] = {}
+
+    @property
+    def threads(self) -> int:
+        """How many tasks can run at once."""
+        return max(sum(self.client.nthreads().values()), 1)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, near: Sequence[str] = ()) -> Future:
+        """One task, by default on any worker that has no long task."""
+        workers = list(near or self._free()) or None
+        return self.client.submit(
+            function, *arguments, pure=False, workers=workers, allow_other_workers=bool(workers)
+        )
+
+    def each(self, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> list[Future]:
+        """A task for each list of arguments. The nth goes to the same worker every time, with its data."""
+        workers, free = sorted(self.client.nthreads()), self._free()
+
+        def home(at: int) -> list[str]:
+            usual = workers[at % len(workers) :][:1] if workers else []
+            return usual if not free or set(usual) <= set(free) else [free[at % len(free)]]
+
+        return [self.submit(function, *call, near=home(at)) for at, call in enumerate(calls)]
+
+    def at_length(self, function: Callable[..., Any], *arguments: Any) -> Future:
+        """A long task that takes `threads` last. It gets a worker's threads, and other tasks go elsewhere."""
+        threads = self.client.nthreads()
+        near = (self._free() or sorted(threads))[-1:]
+        future = self.submit(function, *arguments, min(map(threads.get, near), default=1), near=near)
+        self._long |= dict.fromkeys(near, future)
+        return future
+
+    def reduce(self, join: Callable[..., Any], futures: Sequence[Future]) -> Future:
+        """Join results on the workers, a few at a time and always in the same order."""
+        while len(futures) > 1:
+            groups = [futures[at : at + _FAN_IN] for at in range(0, len(futures), _FAN_IN)]
+            futures = [self.submit(join, *group) if len(group) > 1 else group[0] for group in groups]
+        return futures[0]
+
+    def share(self, value: Any) -> Future:
+        """Send a value once. Unlike scattered data, it outlives the workers that hold it."""
+        return self.submit(pickle.loads, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+    def wait(self, futures: Sequence[Future], name: str | None = None) -> None:
+        """Wait for tasks, as a step of this name, and raise the first error as soon as there is one."""
+        from distributed import as_completed
+
+        with progress.step(name, len(futures)) if name else nullcontext(lambda _: None) as advance:
+            for future in as_completed(futures, loop=self.client.loop):
+                if future.status in ("error", "cancelled"):
+                    future.result()
+                advance(1)
+
+    def results(self, futures: Sequence[Future], name: str) -> list[Any]:
+        self.wait(futures, name)
+        return self.client.gather(list(futures))
+
+    def result(self, future: Future, name: str) -> Any:
+        with progress.step(name):
+            return future.result()
+
+    def stream(self, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        """Results in order, with only a few tasks ahead of the consumer."""
+        pending: deque[Future] = deque()
+        ahead = 2 * self.threads
+        for call in calls:
+            pending.append(self.client.submit(function, *call, pure=False))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def run(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> Iterator[Any]:
+        """Folds and trials: see `ctr.training.jobs.Jobs`. Fewer calls than threads share out the rest."""
+        sizes = self.client.nthreads().values()
+        threads = max(min(sizes, default=1) // -(-len(calls) // max(len(sizes), 1)), 1)
+        return (future.result() for future in self.each(function, ((*call, threads) for call in calls)))
+
+    def _free(self) -> list[str]:
+        self._long = {worker: future for worker, future in self._long.items() if not future.done()}
+        return sorted(self.client.nthreads().keys() - self._long.keys())
+
+
+@contextmanager
+def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
+    """Join the scheduler at `address`; or, for "local", start one-thread `workers` on loopback."""
+    dask = require("distributed", "dask")
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Sending large graph")  # `share` means to
+        warnings.filterwarnings("ignore", category=dask.versions.VersionMismatchWarning)  # checked below
+        target = stack.enter_context(_local(dask, workers)) if address == LOCAL else address
+        try:
+            client = stack.enter_context(dask.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise CTRError(
+                f"cannot reach a Dask scheduler at {address} ({error}); "
+                f"give its address as tcp://HOST:PORT, or use --cluster {LOCAL}"
+            ) from error
+        _await_worker(client, address)
+        if address != LOCAL:
+            check_versions(client.get_versions(packages=["ctr"]))
+        try:
+            yield Cluster(client)
+        except dask.KilledWorker as error:
+            raise CTRError(
+                f"one task was running on several workers as they died, last on {error.last_worker.address}; "
+                "they probably ran out of memory: lower --memory, or give them fewer threads"
+            ) from error
+        except (CancelledError, dask.comm.CommClosedError) as error:
+            raise CTRError(f"lost the Dask scheduler at {address} before the work was done") from error
+
+
+def check_versions(versions: dict[str, Any]) -> None:
+    """Refuse a cluster whose software differs from ours, given what `Client.get_versions` reports."""
+    others = {f"the worker {address}": found for address, found in versions["workers"].items()}
+    for place, found in {"the scheduler": versions["scheduler"], **others}.items():
+        for package in _MUST_MATCH:
+            ours, theirs = (_release(package, each["packages"]) for each in (versions["client"], found))
+            if ours != theirs:
+                raise CTRError(
+                    f"version mismatch: {place} has {theirs}, and this machine has {ours}; "
+                    "install the same versions everywhere"
+                )
+
+
+def _release(package: str, versions: dict[str, str | None]) -> str:
+    name, version = "ctr-stack" if package == "ctr" else package, versions.get(package)
+    if version is None:
+        return f"no {name}"
+    return f"{name} {'.'.join(version.split('.')[:2]) if package in ('python', 'numpy') else version}"
+
+
+def _local(dask: Any, workers: int | None) -> Any:
+    return dask.LocalCluster(
+        n_workers=workers or default_threads(),
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        memory_limit=0,  # `Spec.memory` sizes all that we hold
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def _await_worker(client: Any, address: str) -> None:
+    if client.nthreads():
+        return
+    _log.info(f"Waiting for a worker to join {address}.")
+    try:
+        client.wait_for_workers(1, _WORKER_SECONDS)
+    except TimeoutError as error:
+        raise CTRError(
+            f"no worker joined {address} in {_WORKER_SECONDS} seconds; start one with: dask worker {address}"
+        ) from error
