@@ -1,13 +1,16 @@
 """Our defaults on real logs, beside CatBoost's defaults and a tuned LightGBM."""
 
+from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from sklearn.metrics import log_loss
 
 from benchmarks import peers
-from benchmarks.harness import datasets, evaluate, isolated, megabytes, run_ctr, scratch, table, warm_up
+from benchmarks.harness import Usage, datasets, evaluate, isolated, megabytes, run_ctr, table, warm_up
 from benchmarks.peers import Dataset
 
 DATASETS = (
@@ -36,22 +39,41 @@ def run(quick: bool) -> str:
     )
 
 
+@dataclass(frozen=True)
+class Trained:
+    """Our default model and CatBoost's, in a folder that lasts as long as this object."""
+
+    folder: TemporaryDirectory[str]
+    train: Path
+    model: Path
+    their_model: Path
+    ours: Usage
+    theirs: Usage
+
+
+@cache
+def trained(dataset: Dataset, source: Path, quick: bool) -> Trained:
+    """Once a run, since CatBoost takes minutes and other benchmarks use these models too."""
+    folder, train = TemporaryDirectory(prefix="ctr-bench-"), source / "train.csv"
+    if quick:
+        with train.open() as whole:
+            train = Path(folder.name, "head.csv")
+            train.write_text("".join(islice(whole, QUICK_ROWS + 1)))
+    model, their_model = Path(folder.name, "model.ctr"), Path(folder.name, "model.cbm")
+    ours = run_ctr("train", train, "--label", dataset.label, "-o", model)
+    _, theirs = isolated(peers.fit_catboost, dataset, train, their_model, QUICK_TREES if quick else None)
+    return Trained(folder, train, model, their_model, ours, theirs)
+
+
 def _compare(dataset: Dataset, source: Path, quick: bool) -> tuple[list[str], list[str]]:
     """This set's row in each table."""
-    train, test = source / "train.csv", source / "test.csv"
-    with scratch() as folder:
-        if quick:
-            with train.open() as whole:
-                train = folder / "head.csv"
-                train.write_text("".join(islice(whole, QUICK_ROWS + 1)))
-        model, their_model = folder / "model.ctr", folder / "model.cbm"
-        ours = run_ctr("train", train, "--label", dataset.label, "-o", model)
-        our_loss, size = evaluate(model, test)["log_loss"], model.stat().st_size
-        _, theirs = isolated(peers.fit_catboost, dataset, train, their_model, QUICK_TREES if quick else None)
-        labels = dataset.read(test)[1]
-        base = log_loss(labels, np.full(len(labels), dataset.read(train)[1].mean()))
-        catboost = log_loss(labels, peers.predict_catboost(dataset, their_model, test))
-        lightgbm = log_loss(labels, isolated(peers.fit_lightgbm, dataset, train, test)[0])
+    both, test = trained(dataset, source, quick), source / "test.csv"
+    train, ours, theirs = both.train, both.ours, both.theirs
+    our_loss, size = evaluate(both.model, test)["log_loss"], both.model.stat().st_size
+    labels = dataset.read(test)[1]
+    base = log_loss(labels, np.full(len(labels), dataset.read(train)[1].mean()))
+    catboost = log_loss(labels, peers.predict_catboost(dataset, both.their_model, test))
+    lightgbm = log_loss(labels, isolated(peers.fit_lightgbm, dataset, train, test)[0])
     losses = [f"{loss:.5f}" for loss in (base, our_loss, catboost, lightgbm)]
     times = [f"{figure:.1f}" for figure in (ours.wall, theirs.wall, theirs.wall / ours.wall)]
     return (
