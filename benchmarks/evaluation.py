@@ -57,7 +57,11 @@ def coverage(pool: Executor, trials: int, population: int) -> list[dict[str, flo
         pool.map(partial(trial, *setting, truth.result()), range(trials), chunksize=20)
         for setting, truth in zip(SETTINGS.values(), truths, strict=True)
     ]
-    return [{name: np.mean([one[name] for one in run]) for name in run[0]} for run in map(list, runs)]
+    return [tally(list(run)) for run in runs]
+
+
+def tally(outcomes: list[dict[str, bool]]) -> dict[str, float]:
+    return {name: np.mean([one[name] for one in outcomes]) for name in outcomes[0]}
 
 
 def cost(tool: str, rows: int) -> tuple[float, float]:

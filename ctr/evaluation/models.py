@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -154,7 +153,7 @@ def recalibrate(
         f"On these {len(before):,} rows, calibration goes from {ratios[0]:.3f} to {ratios[1]:.3f}, "
         f"and log loss from {losses[0]:.5f} to {losses[1]:.5f}."
     )
-    return replace(deepcopy(plain), calibration=np.stack(knots))
+    return replace(plain.copy(), calibration=np.stack(knots))
 
 
 def scored(source: Source, models: Sequence[Model], columns: Columns, threads: int | None) -> Scores:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -61,7 +60,7 @@ def replay(
             scores = replace(scores, time=None)
         order, online = _order(scores), scores.probabilities[0].copy()
         time = None if scores.time is None else scores.time[order]
-        online[order] = _online(deepcopy(model), spool.rows(len(online)), order, time, wait)
+        online[order] = _online(model.copy(), spool.rows(len(online)), order, time, wait)
 
     details = model_details(model, scores)
     frozen = breakdown.evaluate(scores, ["frozen"], **details)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from benchmarks.evaluation import SETTINGS, coverage
+from benchmarks.evaluation import SETTINGS, tally, trial, true_metrics
 from ctr.evaluation import evaluate, losses
 from ctr.evaluation.intervals import holm, standard_error
 from ctr.evaluation.ranking import Ranking
@@ -55,7 +55,9 @@ def test_a_few_clusters_support_no_claim(log):
 @pytest.mark.parametrize(("rate", "rows"), [("20%", 2_000), ("0.5%", 16_000)])
 def test_intervals_cover_and_equal_models_tie(rate, rows):
     # 200 trials tell 95% from 88%. The benchmark runs enough for a closer figure.
-    shares = coverage(SETTINGS[rate][0], rows, trials=200, population=1_000_000)
+    intercept = SETTINGS[rate][0]
+    truth = true_metrics(intercept, population=1_000_000)
+    shares = tally([trial(intercept, rows, truth, number) for number in range(200)])
     covered = [share for name, share in shares.items() if name.endswith("covered")]
     assert min(covered) >= 0.88
     assert 0.93 <= np.mean(covered) <= 0.97

@@ -1,5 +1,3 @@
-from copy import deepcopy
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +13,7 @@ from ctr.evaluation.progressive import SLACK, steps
 
 def row_by_row(model, log, delay):
     """The definition: before each row, learn every earlier one whose label is due."""
-    model, log = deepcopy(model), log.sort_values("timestamp", kind="stable")
+    model, log = model.copy(), log.sort_values("timestamp", kind="stable")
     (rows,) = model.read(log, labelled=True)
     scores, learned = [], 0
     for at in range(len(rows)):
@@ -31,7 +29,7 @@ def test_an_unsorted_log_in_several_parts_replays_by_the_definition(model, fresh
     log = log.sample(frac=1, random_state=0)
     result = replay(model, [log[:100], log[100:]], delay=delay)
     assert result.online.log_loss == pytest.approx(row_by_row(model, log, delay), rel=1e-9)
-    assert result.online.log_loss != pytest.approx(result.frozen.log_loss, rel=1e-5)
+    assert result.difference.high - result.difference.low > 1e-4  # learning did move the scores
 
 
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=200), st.integers(1, 2000))
@@ -83,7 +81,7 @@ def test_rows_with_no_time_are_not_learned(model, fresh):
 
 def test_without_time_rows_go_as_given(rival, fresh):
     result = replay(rival, fresh)
-    expected = log_loss(fresh.click, deepcopy(rival).learn(fresh), sample_weight=fresh.w)
+    expected = log_loss(fresh.click, rival.copy().learn(fresh), sample_weight=fresh.w)
     assert result.online.log_loss == pytest.approx(expected)
     assert [age.age_rows for age in result.decay] == list(range(0, 2000, 200))
     assert "long runs" not in result.online.notes[-1]
