@@ -59,14 +59,16 @@ class Ensemble:
         """The stack's logits. Changes nothing."""
         return self.stacker.predict(self.member_logits(self.encode(rows)))
 
-    def learn(self, rows: Rows) -> Array:
+    def learn(self, rows: Rows, calibration: Array | None = None) -> Array:
         """Score each row, then add it to the history, every learner and the stacker."""
         logits, start, period = np.empty(len(rows)), 0, self._upkeep_period()
         while start < len(rows):
             piece = rows.span(start, start + period - self.rows_learned % period)
             weight = piece.weights / NUMBER(self.weight_unit)
             members = self.member_logits(self.encode(self.as_sampled(piece), Mode.LIVE), learn=True)
-            logits[start : start + len(piece)] = self.stacker.learn(members, piece.labels, weight)
+            logits[start : start + len(piece)] = self.stacker.learn(
+                members, piece.labels, weight, calibration
+            )
             start += len(piece)
             self.rows_learned += len(piece)
             if self.rows_learned % period == 0:

@@ -109,10 +109,11 @@ class Model:
 
     def learn_rows(self, rows: Rows) -> Array:
         """`learn` for rows that are already parsed."""
-        pieces = rows.chunks(CHUNK_ROWS)
-        return sigmoid(
-            _joined(self._blend([each.learn(piece) for each in self.ensembles]) for piece in pieces)
+        logits = (
+            self.blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
+            for piece in rows.chunks(CHUNK_ROWS)
         )
+        return sigmoid(_joined(logits))
 
     def uncertainty_rows(self, rows: Rows) -> Array:
         if "probit" not in self.spec.members:
@@ -131,9 +132,10 @@ class Model:
         return sigmoid(np.mean(logits, axis=0))
 
     def logits(self, rows: Rows) -> Array:
-        return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
+        return self.blend([ensemble.predict(rows) for ensemble in self.ensembles])
 
-    def _blend(self, logits: list[Array]) -> Array:
+    def blend(self, logits: list[Array]) -> Array:
+        """The model's logits from those of its ensembles."""
         mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
         return mean if self.calibration is None else np.interp(mean, *self.calibration)
 

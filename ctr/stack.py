@@ -20,6 +20,7 @@ _EQUAL, _SUM, _INTERCEPT = 30.0, 2.0, 2000.0
 _WANDER = 1e-7
 _MOST_VARIANCE = 0.05
 _LIMIT = 30.0
+_NOTHING, _NO_KNOTS = np.empty(0), np.empty((2, 0))
 
 
 class Stacker:
@@ -72,11 +73,16 @@ class Stacker:
         return self.coefficients[:-1]
 
     def predict(self, logits: Array) -> Array:
-        return self._run(logits, np.empty(0), np.empty(0))
+        return self._run(logits, _NOTHING, _NOTHING, _NO_KNOTS)
 
-    def learn(self, logits: Array, label: Array, weight: Array) -> Array:
-        """Learn from each row in turn, and return the blend from before each update."""
-        return self._run(logits, label.astype(np.float64), weight.astype(np.float64))
+    def learn(self, logits: Array, label: Array, weight: Array, calibration: Array | None = None) -> Array:
+        """Learn from each row in turn, and return the blend from before each update.
+
+        If the knots of a `calibration` will be applied to the blend, errors are measured after them;
+        otherwise the stacker would learn the same correction a second time.
+        """
+        knots = _NO_KNOTS if calibration is None else np.ascontiguousarray(calibration)
+        return self._run(logits, label.astype(np.float64), weight.astype(np.float64), knots)
 
     def state(self) -> State:
         return {
@@ -94,9 +100,9 @@ class Stacker:
             checked(state, "covariance", np.float64, size, size),
         )
 
-    def _run(self, logits: Array, label: Array, weight: Array) -> Array:
+    def _run(self, logits: Array, label: Array, weight: Array, knots: Array) -> Array:
         blended, scratch = np.empty(len(logits)), np.empty((2, len(self.coefficients)))
-        _blend(logits, label, weight, self.base, self.coefficients, self.covariance, scratch, blended)
+        _blend(logits, label, weight, knots, self.base, self.coefficients, self.covariance, scratch, blended)
         return blended
 
 
@@ -127,9 +133,19 @@ def _non_negative_step(at: Array, slope: Array, curve: Array) -> Array:
 
 
 @kernel
+def _through(knots: Array, z: float) -> float:
+    low, high = 0, knots.shape[1] - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if knots[0, middle] <= z else (low, middle)
+    share = (z - knots[0, low]) / (knots[0, high] - knots[0, low])
+    return knots[1, low] + share * (knots[1, high] - knots[1, low])
+
+
+@kernel
 def _blend(
-    logits: Array, label: Array, weight: Array, base: float, coefficients: Array, covariance: Array,
-    scratch: Array, blended: Array,
+    logits: Array, label: Array, weight: Array, knots: Array, base: float, coefficients: Array,
+    covariance: Array, scratch: Array, blended: Array,
 ) -> None:  # fmt: skip
     size, x, gain = len(coefficients), scratch[0], scratch[1]
     for row in range(len(logits)):
@@ -140,6 +156,7 @@ def _blend(
         blended[row] = z
         if len(label) == 0:
             continue
+        z = _through(knots, z) if knots.shape[1] > 1 else z
         p = 1 / (1 + math.exp(min(-z, _LIMIT)))
         error, curve = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
         spread = 0.0

@@ -153,5 +153,8 @@ def _model(header: dict[str, Any], arrays: State) -> Model:
     ensure(specs and all(spec.members == specs[0].members for spec in specs), "the folds' members differ")
     ensembles = [Ensemble.from_state(schema, spec, part(arrays, str(at))) for at, spec in enumerate(specs)]
     calibration = checked(arrays, "calibration", np.float64, 2, None) if "calibration" in arrays else None
-    ensure(calibration is None or calibration.size, "the calibration is empty")
+    ensure(
+        calibration is None or (calibration.size and (np.diff(calibration[0]) > 0).all()),
+        "the calibration is out of order",
+    )
     return Model(schema, ensembles, build(Summary, header["summary"]), calibration)

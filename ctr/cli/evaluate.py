@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ctr.cli.options import AsJson, Threads, _names, with_reading
+from ctr.cli.options import AsJson, Threads, split_names, with_reading
 from ctr.errors import SettingError
 from ctr.output import StrPath, check_output
 
@@ -90,7 +90,13 @@ def evaluate(
 
     source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
     check_report(report, [*paths, *source.paths])
-    options: dict[str, Any] = {"by": _names(by), "groups": group, "k": k, "unit": unit, "threads": threads}
+    options: dict[str, Any] = {
+        "by": split_names(by),
+        "groups": group,
+        "k": k,
+        "unit": unit,
+        "threads": threads,
+    }
     options |= {"time": time, "window": window, "weight": weight, "unweighted": unweighted}
     if score and label:
         result = evaluate_scores(source, label, score[0], against=score[1] if score[1:] else None, **options)

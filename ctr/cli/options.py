@@ -23,7 +23,7 @@ def _text(name: str, metavar: str, help: str) -> Any:
     return Option(name, metavar=metavar, help=help)
 
 
-def _names(given: list[str] | None) -> list[str]:
+def split_names(given: list[str] | None) -> list[str]:
     """Names given by repeating an option, with commas, or both."""
     return [name.strip() for names in given or () for name in names.split(",") if name.strip()]
 
@@ -43,7 +43,7 @@ def _read_settings(
     names: Annotated[list[str] | None, _text("--names", "COLS", "Names for a table with no header.")] = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Count bad rows and go on.")] = False,
 ) -> dict[str, Any]:
-    return _given(**locals() | {"names": _names(names), "skip_bad_rows": skip_bad_rows or None})
+    return _given(**locals() | {"names": split_names(names), "skip_bad_rows": skip_bad_rows or None})
 
 
 def _read_options(**given: Any) -> "ReadOptions":
@@ -93,11 +93,11 @@ def _training_spec(
 
     columns = {"ignore": ignore, "categorical": categorical, "numeric": numeric, "lists": lists}
     spec = (Spec.read(spec_file) if spec_file else Spec()).updated(
-        _given(members=_names(members), seed=seed, negative_rate=negative_rate, memory=memory)
+        _given(members=split_names(members), seed=seed, negative_rate=negative_rate, memory=memory)
         | _given(lock_free=lock_free or None, reading=_read_settings(**reading))
         | {
             "columns": _given(
-                label=label, time=time, weight=weight, **{k: _names(v) for k, v in columns.items()}
+                label=label, time=time, weight=weight, **{k: split_names(v) for k, v in columns.items()}
             )
         }
     )

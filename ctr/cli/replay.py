@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ctr.cli.evaluate import By, Depth, Group, Report, Time, Unit, Window, check_report, save_report, show
-from ctr.cli.options import AsJson, DataPaths, ModelPath, Threads, _names, with_reading
+from ctr.cli.options import AsJson, DataPaths, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -43,7 +43,7 @@ def replay(
         delay=delay,
         time=time,
         window=window,
-        by=_names(by),
+        by=split_names(by),
         groups=group,
         k=k,
         unit=unit,

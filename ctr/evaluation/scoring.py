@@ -122,7 +122,7 @@ def _stack_and_members(model: Model, rows: Rows) -> Array:
     """What `predict_rows` and then `member_probabilities` give, for the cost of one."""
     members = [ensemble.member_logits(ensemble.encode(rows)) for ensemble in model.ensembles]
     stacks = [each.stacker.predict(own) for each, own in zip(model.ensembles, members, strict=True)]
-    return np.column_stack((sigmoid(model._blend(stacks)), sigmoid(np.mean(members, axis=0))))
+    return np.column_stack((sigmoid(model.blend(stacks)), sigmoid(np.mean(members, axis=0))))
 
 
 def _categories(name: str, texts: Array) -> pa.DictionaryArray:

@@ -167,7 +167,10 @@ class IdTable:
         return slots
 
     def state(self) -> State:
-        return {"starts": self.starts, "entries": self.entries, "free": self.free}
+        """Most entries are empty, so only the others are kept, with a bit for each that says which."""
+        filled = self.entries[:, _MARK] != 0
+        entries = self.entries.compress(filled, axis=0)
+        return {"starts": self.starts, "filled": np.packbits(filled), "entries": entries, "free": self.free}
 
     @staticmethod
     def from_state(state: State, columns: int, history: bool) -> "IdTable":
@@ -175,7 +178,9 @@ class IdTable:
         ordered = starts[0] == 0 and (starts >= 0).all() and (np.diff(starts) > _WINDOW).all()
         ensure(ordered, "the regions of an id table overlap")
         words = IdTable.entry_bytes(history) // KEY().itemsize
-        entries = checked(state, "entries", KEY, int(starts[-1]), words)
+        size = int(starts[-1])
+        filled = np.flatnonzero(np.unpackbits(checked(state, "filled", np.uint8, -(-size // 8)), count=size))
+        entries = checked(state, "entries", KEY, len(filled), words)
         free = checked(state, "free", SLOT, None)
         slots = len(free) - 1
         ensure(slots >= 0 and 0 <= free[0] <= slots, "an id table has more unused slots than slots")
@@ -183,7 +188,9 @@ class IdTable:
         ensure(inside and entries[:, _SLOT].max(initial=0) <= slots, "an id has a slot outside the table")
         numbers = entries.view(NUMBER)[:, _COUNT:]
         ensure(is_finite(numbers) and numbers.min(initial=0) >= 0, "an id has an impossible count")
-        return IdTable(starts, entries, slots, free)
+        table = IdTable(starts, np.zeros((size, words), KEY), slots, free)
+        table.entries[filled] = entries
+        return table
 
     def _release(self, slots: Array) -> None:
         top = int(self.free[0])
