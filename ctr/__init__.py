@@ -8,13 +8,19 @@ __version__ = "0.1.0"
 # Resolved on first use, so that `ctr --help` and `ctr predict` import only what they need.
 # Type checkers read the same list in __init__.pyi.
 _HOMES = {
+    "Blender": "estimators",
     "CTRClassifier": "estimators",
     "CTRError": "errors",
     "DataError": "errors",
     "Evaluation": "evaluation",
+    "FFMClassifier": "estimators",
+    "FMClassifier": "estimators",
+    "FTRLClassifier": "estimators",
+    "LeafEncoder": "estimators",
     "LeakWarning": "training.leaks",
     "Model": "model",
     "ModelFileError": "errors",
+    "ProbitClassifier": "estimators",
     "ReadOptions": "schema",
     "SettingError": "errors",
     "Spec": "spec",

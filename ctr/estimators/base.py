@@ -2,7 +2,6 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from ctr.errors import DataError
 from ctr.estimators.inputs import forget_fit, weights_of
-from ctr.readers import labels_of
 from ctr.rows import NUMBER, Array
 from ctr.stack import sigmoid
 
@@ -89,7 +87,7 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
         forget_fit(self)
         labels, X = self._labels(y), self._read(X, reset=True)
         self.classes_ = _two_classes(labels if classes is None else np.asarray(classes), streaming)
-        self._click = _click_class(self.classes_)
+        self._click = self._click_class()
         target = self._target(y, labels, sample_weight, X.shape[0])
         if not target.weights.any():
             raise DataError("every sample_weight is zero")
@@ -97,6 +95,10 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
             raise DataError("only one class has any sample_weight; training needs both")
         self.core_ = self._start(X, target, streaming)
         return self
+
+    def _click_class(self) -> int:
+        """Which of `classes_` the core knows as 1."""
+        return 1
 
     def _logits(self, X: Any) -> Array:
         return self.core_.logits(X)
@@ -155,10 +157,3 @@ def _two_classes(labels: Array, streaming: bool) -> Array:
         advice = "; name both with classes=" if streaming else ""
         raise DataError(f"y has one class, {classes.tolist()}, and training needs both{advice}")
     return classes
-
-
-def _click_class(classes: Array) -> int:
-    """The class that a saved model predicts: the second, unless it means no, as in "Yes" and "no"."""
-    with suppress(DataError):
-        return int(labels_of(classes).tolist() != [1, 0])
-    return 1

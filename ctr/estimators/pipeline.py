@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sklearn.utils import Tags
@@ -90,6 +91,12 @@ class CTRClassifier(OnlineClassifier):
 
     def _start(self, X: Any, target: Target, streaming: bool) -> TableCore:
         return TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs))
+
+    def _click_class(self) -> int:
+        """As on the command line, "Yes" is the click, though it sorts before "no"."""
+        with suppress(DataError):
+            return int(labels_of(self.classes_).tolist() != [1, 0])
+        return 1
 
     def _logits(self, X: Any) -> Array:
         return self.core_.logits(X, threads_of(self.n_jobs) if X.shape[0] > CHUNK_ROWS else 1)

@@ -57,14 +57,11 @@ class Table:
             raise SettingError("columns.weight does not apply to an estimator; give sample_weight to fit")
         if spec.reading.skip_bad_rows:
             raise SettingError("reading.skip_bad_rows does not apply to an estimator, which keeps every row")
-        roles = replace(spec.columns, label=spec.columns.label or target.name or None)
+        roles = replace(spec.columns, label=spec.columns.label or _label_name(X, target))
         columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
         if columns and roles.label in columns:
-            warnings.warn(
-                f"the column {roles.label!r} has the label's name, so it is not used as a feature",
-                LeakWarning,
-                stacklevel=2,
-            )
+            message = f"the column {roles.label!r} is the label, so it is not used as a feature"
+            warnings.warn(message, LeakWarning, stacklevel=2)
         schema = open_source(X, spec.reading).infer(roles, labels=target.label)
         return Table(schema, spec.reading, columns, sparse.issparse(X))
 
@@ -102,3 +99,11 @@ class TableCore:
 
     def uncertainty(self, X: Any) -> Array:
         return np.concatenate([np.empty(0), *map(self.model.uncertainty_rows, self.table.rows(X))])
+
+
+def _label_name(X: Any, target: Target) -> str | None:
+    """The name of `y`, unless it only took that from a feature, as `frame["dwell"] > 30` does."""
+    if isinstance(X, pd.DataFrame) and target.name in X.columns:
+        codes = pd.factorize(X[target.name].astype(str))[0]
+        return target.name if np.array_equal(codes, target.label != target.label[0]) else None
+    return target.name or None

@@ -135,6 +135,12 @@ def test_a_label_left_among_the_columns_is_no_feature(log):
     np.testing.assert_array_equal(classifier.predict_proba(X), linear().fit(X, y).predict_proba(X))
 
 
+def test_a_feature_stays_when_the_label_was_computed_from_it(log):
+    X = log[0]
+    schema = linear().fit(X, X["price"] * np.arange(len(X)) % 2 > 1).model_.schema
+    assert (schema.label, "price" in schema.names("number")) == ("label", True)
+
+
 def test_a_refused_piece_teaches_nothing(log, fitted):
     X, y = log
     classifier, number = deepcopy(fitted), fitted.model_.schema.names("number")[0]

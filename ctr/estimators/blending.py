@@ -1,0 +1,64 @@
+"""The pipeline's stacker, for predictions that any models have made."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import logit
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ctr.errors import DataError
+from ctr.estimators.base import OnlineClassifier, Target
+from ctr.estimators.inputs import checked
+from ctr.rows import Array
+from ctr.stack import Stacker
+
+
+@dataclass(frozen=True)
+class _Blend:
+    stacker: Stacker
+    weight_unit: float
+
+    def learn(self, logits: Array, target: Target) -> None:
+        self.stacker.learn(logits, target.label, target.weights / self.weight_unit)
+
+    def logits(self, logits: Array) -> Array:
+        return self.stacker.predict(logits)
+
+
+class Blender(OnlineClassifier):
+    """A calibrated blend of models' probabilities, with weights on their logits that are never negative.
+
+    `X` has a column for each model: its probability of `classes_[1]`. Fit it on out-of-fold predictions,
+    or make it the `final_estimator` of a `StackingClassifier`.
+
+    >>> random = np.random.default_rng(0)
+    >>> truth, noise = random.beta(2, 8, (2, 20_000))
+    >>> Blender().fit(np.c_[truth, noise], random.random(20_000) < truth).weights_.round(1).tolist()
+    [1.0, 0.0]
+    """
+
+    @property
+    def weights_(self) -> Array:
+        """The weight of each column's logit."""
+        check_is_fitted(self)
+        return self.core_.stacker.weights.copy()
+
+    def _read(self, X: Any, reset: bool) -> Array:
+        X = checked(self, X, reset, dtype=[np.float64])
+        X = X.toarray() if sparse.issparse(X) else X
+        if len(wrong := np.argwhere(~((X >= 0) & (X <= 1)))):
+            row, column = wrong[0]
+            raise DataError(f"row {row + 1}, column {column + 1}: {X[row, column]} is not a probability")
+        return np.ascontiguousarray(logit(X))
+
+    def _start(self, X: Array, target: Target, streaming: bool) -> _Blend:
+        weight = target.weights / target.weight_unit
+        return _Blend(Stacker.fit(X, target.label, weight, target.base_logit), target.weight_unit)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan, tags.input_tags.positive_only = False, True
+        return tags

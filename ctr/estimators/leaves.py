@@ -1,0 +1,263 @@
+"""Trees as a transformer: each row becomes a one-hot of the leaf that it reaches in each tree."""
+
+from dataclasses import asdict, fields
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import ClassifierTags, Tags, assert_all_finite
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, column_or_1d
+
+from ctr.errors import DataError, SettingError
+from ctr.estimators.inputs import (
+    as_frame,
+    checked,
+    forget_fit,
+    seed_setting,
+    text_columns,
+    threads_of,
+    weights_of,
+)
+from ctr.estimators.tables import read_table
+from ctr.estimators.tree_inputs import EnsembleColumns, History
+from ctr.rows import NUMBER, Array
+from ctr.spec import Spec, TreeSettings
+from ctr.trees import Forest, flatten, grow
+from ctr.trees.forest import Link
+
+# Whole numbers with more values than this are taken for amounts.
+_MOST_CLASSES = 20
+_GROWING = {setting.name for setting in fields(TreeSettings)} | {"objective", "random_state"}
+
+
+def _gives_probabilities(encoder: "LeafEncoder") -> bool:
+    if hasattr(encoder, "forest_"):
+        return encoder.forest_.link != Link.NONE
+    return encoder.objective in (None, "logistic", "multiclass")
+
+
+class LeafEncoder(TransformerMixin, BaseEstimator):
+    """Sparse leaf one-hots (He et al. 2014), with a column for every leaf, reached in training or not.
+
+    The trees also work alone, through `predict` and `predict_proba`. A frame's text columns reach them as
+    counts and click rates; `fit_transform` leaves each row's own label out of those, so prefer it to
+    `fit` and then `transform` on the same rows.
+
+    Args:
+        ensemble: A LightGBM model or a scikit-learn tree ensemble, to use instead of growing trees. A
+            fitted one is taken as it is, also by `clone`; of an unfitted one, a copy is fitted.
+        kind: "gbdt" (the default), "forest" or "adaboost".
+        objective: "logistic", "multiclass", "squared", "gbrank" or "lambdarank". By default it follows
+            from `y`, and is "lambdarank" where there are groups.
+        trees, leaves, min_rows: The rounds, the most leaves of a tree, and the fewest rows of a leaf.
+        learning_rate, row_sample, column_sample, l1, l2, bins, random_splits: As in `TreeSettings`.
+            `None` is the default in `Spec`: that of `leaves` for gbdt, and otherwise that of the member.
+        random_state: The seed. `None` is a fixed one.
+        n_jobs: Threads for growing; all cores by default.
+
+    >>> encoder = LeafEncoder(trees=2, leaves=2).fit([[1], [2], [3], [4]], ["no", "no", "yes", "yes"])
+    >>> encoder.transform([[0], [9]]).toarray().astype(int).tolist()
+    [[1, 0, 1, 0], [0, 1, 0, 1]]
+    >>> encoder.get_feature_names_out().tolist()
+    ['tree0_leaf0', 'tree0_leaf1', 'tree1_leaf0', 'tree1_leaf1']
+    """
+
+    forest_: Forest
+
+    def __init__(
+        self,
+        ensemble: Any = None,
+        *,
+        kind: str | None = None,
+        objective: str | None = None,
+        trees: int | None = None,
+        leaves: int | None = None,
+        min_rows: int | None = None,
+        learning_rate: float | None = None,
+        row_sample: float | None = None,
+        column_sample: float | None = None,
+        l1: float | None = None,
+        l2: float | None = None,
+        bins: int | None = None,
+        random_splits: bool | None = None,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.ensemble = ensemble
+        self.kind = kind
+        self.objective = objective
+        self.trees = trees
+        self.leaves = leaves
+        self.min_rows = min_rows
+        self.learning_rate = learning_rate
+        self.row_sample = row_sample
+        self.column_sample = column_sample
+        self.l1 = l1
+        self.l2 = l2
+        self.bins = bins
+        self.random_splits = random_splits
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Grow the trees. `groups` holds each row's query or request, in any order, for ranking."""
+        self._fit(X, y, sample_weight, groups)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Any:
+        return self._one_hots(self._fit(X, y, sample_weight, groups))
+
+    def transform(self, X: Any) -> Any:
+        """A CSR matrix of shape (rows, leaves), with a 1 for each tree."""
+        return self._one_hots(self._matrix(X))
+
+    def apply(self, X: Any) -> Array:
+        """Shape (rows, trees): the leaf that each row reaches, numbered within its tree."""
+        matrix = self._matrix(X)
+        return self.forest_.leaves(matrix)
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest class, the amount, or a score by which to rank the rows of a group."""
+        if hasattr(self, "classes_"):
+            return self.classes_[self.predict_proba(X).argmax(1)]
+        matrix = self._matrix(X)
+        return self.forest_.score(matrix)
+
+    @available_if(_gives_probabilities)
+    def predict_proba(self, X: Any) -> Array:
+        """Shape (rows, classes)."""
+        matrix = self._matrix(X)
+        shares = self.forest_.probabilities(matrix)
+        return np.column_stack((1 - shares, shares)) if shares.ndim == 1 else shares
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        check_is_fitted(self)
+        _check_feature_names_in(self, input_features, generate_names=False)
+        sizes = enumerate(np.diff(self.forest_.leaf_offsets))
+        return np.array([f"tree{tree}_leaf{leaf}" for tree, size in sizes for leaf in range(size)], object)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
+        """Fit, and return the training rows as the trees saw them."""
+        forget_fit(self)
+        if self.ensemble is not None:
+            return self._adopt(X, y, sample_weight, groups)
+        if y is None:
+            raise DataError("LeafEncoder requires y to be passed, but the target y is None")
+        frame, threads = as_frame(X), threads_of(self.n_jobs)
+        has_text = frame is not None and bool(text_columns(frame))
+        X = read_table(self, X, None) if has_text else checked(self, X, reset=True)
+        objective, labels = self._labels(column_or_1d(y, warn=True), groups)
+        if len(labels) != X.shape[0]:
+            raise DataError(
+                f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(labels):,}"
+            )
+        spec, weight = self._spec(len(labels)), weights_of(sample_weight, len(labels))
+        self.columns_: History | EnsembleColumns | None = None
+        if has_text:
+            self.columns_, X = History.fit(X, labels, objective, weight, spec.seed)
+        self.objective_ = objective
+        self.forest_ = grow(
+            X,
+            labels,
+            spec.leaves,
+            objective=objective,
+            weight=weight,
+            groups=groups,
+            seed=spec.seed,
+            threads=threads,
+        )
+        return X
+
+    def _labels(self, y: Array, groups: Any) -> tuple[Any, Array]:
+        """The objective, and the labels as it wants them."""
+        assert_all_finite(y, input_name="y")
+        objective = self.objective or ("lambdarank" if groups is not None else None)
+        if (
+            objective is None
+            and y.dtype.kind in "iuf"
+            and ((y % 1).any() or len(np.unique(y)) > _MOST_CLASSES)
+        ):
+            objective = "squared"
+        if objective not in (None, "logistic", "multiclass"):
+            return objective, y
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) == 1:
+            raise DataError(f"y has one class, {self.classes_.tolist()}, and trees need at least two")
+        if len(self.classes_) > 2 and objective == "logistic":
+            raise DataError(f"y has {len(self.classes_):,} classes; use the objective multiclass")
+        return objective or ("logistic" if len(self.classes_) == 2 else "multiclass"), labels
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name in sorted(_GROWING) if (value := getattr(self, name, None)) is not None}
+
+    def _spec(self, rows: int) -> Spec:
+        given = {name: value for name, value in self._given().items() if hasattr(Spec.leaves, name)}
+        spec = Spec().updated({"leaves": given, **seed_setting(self.random_state)})
+        if spec.leaves.kind != "gbdt":
+            spec = spec.settled({"leaves": asdict(getattr(spec, spec.leaves.kind)) | given})
+        few_rows = {"leaves.min_rows": max(min(spec.leaves.min_rows, rows // 40), 1)}
+        return spec if "min_rows" in given else spec.settled(few_rows)
+
+    def _adopt(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
+        for name in (*self._given(), *([] if groups is None else ["groups"])):
+            raise SettingError(
+                f"{name} is for trees that LeafEncoder grows; it does not apply to an ensemble"
+            )
+        ensemble = self.ensemble.estimator if isinstance(self.ensemble, FrozenEstimator) else self.ensemble
+        if not _is_fitted(ensemble):
+            weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
+            ensemble = clone(ensemble).fit(X, y, **weighted)
+        forest = flatten(ensemble)
+        self.columns_ = EnsembleColumns.of(ensemble, as_frame(X))
+        matrix = checked(self, self.columns_.matrix(X), reset=True)
+        if matrix.shape[1] != forest.n_features:
+            raise DataError(f"X has {matrix.shape[1]} features, but the ensemble expects {forest.n_features}")
+        if hasattr(ensemble, "classes_") and forest.link != Link.NONE:
+            self.classes_ = ensemble.classes_
+        self.forest_ = forest
+        return matrix
+
+    def _matrix(self, X: Any) -> Any:
+        check_is_fitted(self)
+        if isinstance(self.columns_, History):
+            return self.columns_.matrix(read_table(self, X, self.columns_.table))
+        return checked(self, self.columns_.matrix(X) if self.columns_ else X, reset=False)
+
+    def _one_hots(self, matrix: Any) -> Any:
+        columns = self.forest_.leaves(matrix)
+        columns += self.forest_.leaf_offsets[:-1].astype(columns.dtype)
+        parts = np.ones(columns.size, NUMBER), columns.ravel(), np.arange(len(columns) + 1) * columns.shape[1]
+        return sparse.csr_matrix(parts, (len(columns), self.forest_.n_leaves))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "forest_")
+
+    def __sklearn_clone__(self) -> Self:
+        copy = super().__sklearn_clone__()
+        if self.ensemble is not None and _is_fitted(self.ensemble):
+            copy.ensemble = self.ensemble
+        return copy
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        tags.classifier_tags = ClassifierTags()  # scikit-learn reads these wherever there is predict_proba
+        tags.target_tags.required = self.ensemble is None
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+
+def _is_fitted(ensemble: Any) -> bool:
+    """What has no `fit`, such as a LightGBM booster, counts as fitted."""
+    try:
+        if isinstance(ensemble, BaseEstimator):
+            check_is_fitted(ensemble)
+    except NotFittedError:
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""One online learner on a numeric matrix, each of whose columns is a slot."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ctr.errors import DataError, SettingError
+from ctr.estimators.base import Target
+from ctr.estimators.scaling import Scaling
+from ctr.learners import LEARNERS, Layout, Learner, Probit
+from ctr.members import MOST_FIELDS
+from ctr.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
+from ctr.spec import Spec
+
+# Batches are made this many tokens at a time, so that no pass copies the whole matrix.
+_CHUNK_TOKENS = 1 << 17
+
+
+def as_csr(X: Any) -> sparse.csr_array:
+    """Each non-zero value once, in the order of the columns. `X` is left as it is."""
+    X = sparse.csr_array(X)
+    if not (X.has_canonical_format and X.data.all()):
+        X = X.copy()
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    return X
+
+
+def fields_of(X: sparse.csr_array, given: Any) -> Array:
+    """Each column's field, numbered from 0."""
+    rows, columns = X.shape
+    if given is not None:
+        if np.shape(given) != (columns,):
+            raise SettingError(
+                f"fields must have one entry for each of {columns:,} columns, not the shape {np.shape(given)}"
+            )
+        return np.unique(given, return_inverse=True)[1].astype(FIELD)
+    if columns <= MOST_FIELDS:
+        return np.arange(columns, dtype=FIELD)
+    # Runs of columns with one value a row between them: in a one-hot matrix, exactly the original columns.
+    counts = np.ones(rows) @ sparse.csr_array((np.ones(X.nnz, NUMBER), X.indices, X.indptr), X.shape)
+    middle = np.minimum(counts.cumsum() - counts / 2, max(X.nnz - 1, 0))
+    return (middle // rows % MOST_FIELDS).astype(FIELD)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """How a matrix's entries become a learner's tokens."""
+
+    layout: Layout
+    fields: Array | None
+    scaling: Scaling | None
+    weight_unit: float
+
+    @staticmethod
+    def fit(X: sparse.csr_array, target: Target, fields: Array | None, rescale: bool) -> "Tokens":
+        layout = Layout(X.shape[1], 1 if fields is None else int(fields.max()) + 1, 0, target.base_logit)
+        scaling = Scaling.fit(X if target.weights.all() else X[target.weights > 0]) if rescale else None
+        return Tokens(layout, fields, scaling, target.weight_unit)
+
+    def values(self, X: sparse.csr_array) -> sparse.csr_array:
+        """`X` scaled and finite. A missing value counts as its column's centre."""
+        assert X.shape[1] == self.layout.slots
+        if (X.data == 1).all() and (self.scaling is None or self.scaling.is_identity):
+            return X
+        step, parts = _chunk_rows(X), []
+        for start in range(0, X.shape[0], step):
+            part = X[start : start + step]
+            part = self.scaling.apply(part) if self.scaling else part
+            if (np.abs(part.data) > np.finfo(NUMBER).max).any():
+                raise DataError("X holds infinity or a value too large for float32; use rescale=True")
+            part.data = np.nan_to_num(part.data).astype(NUMBER)
+            part.eliminate_zeros()
+            parts.append(part)
+        return sparse.vstack(parts, format="csr")
+
+    def batch(self, values: sparse.csr_array, rows: Array, target: Target | None = None) -> Batch:
+        """These rows of the scaled matrix, in this order."""
+        part, label, weight = values[rows], None, None
+        if target:
+            label = target.label[rows]
+            weight = None if target.weight is None else target.weight[rows] / NUMBER(self.weight_unit)
+        slot = part.indices.astype(SLOT, copy=False)
+        field = np.zeros_like(slot, FIELD) if self.fields is None else self.fields.take(slot)
+        return Batch(part.indptr.astype(OFFSET), field, slot, part.data.astype(NUMBER), label, weight)
+
+    def batches(self, values: sparse.csr_array, rows: Array, target: Target | None = None) -> Iterator[Batch]:
+        step = _chunk_rows(values)
+        return (self.batch(values, rows[start : start + step], target) for start in range(0, len(rows), step))
+
+    def table_bytes(self, spec: Spec) -> int:
+        """The size of the spec's one learner, which is refused if it is over the spec's memory."""
+        ((name, settings),) = spec.learners.items()
+        size = (
+            self.layout.slots * sum(LEARNERS[name].widths(settings, self.layout).values()) * NUMBER().itemsize
+        )
+        if size > spec.memory_bytes:
+            raise SettingError(
+                f"the tables of {name} would take {size / 2**20:,.0f} MB, and memory_limit is {spec.memory}; "
+                "raise it, or use fewer columns, factors or fields"
+            )
+        return size
+
+
+@dataclass(frozen=True)
+class MatrixCore:
+    tokens: Tokens
+    learner: Learner
+
+    def teach(self, values: sparse.csr_array, rows: Array, target: Target) -> None:
+        for batch in self.tokens.batches(values, rows, target):
+            self.learner.learn(batch)
+
+    def learn(self, X: sparse.csr_array, target: Target) -> None:
+        self.teach(self.tokens.values(X), np.arange(X.shape[0]), target)
+
+    def logits(self, X: sparse.csr_array) -> Array:
+        return np.concatenate([*map(self.learner.predict, self._in_order(X))])
+
+    def uncertainty(self, X: sparse.csr_array) -> Array:
+        assert isinstance(self.learner, Probit)
+        return np.concatenate([*map(self.learner.uncertainty, self._in_order(X))])
+
+    def _in_order(self, X: sparse.csr_array) -> Iterator[Batch]:
+        return self.tokens.batches(self.tokens.values(X), np.arange(X.shape[0]))
+
+
+def _chunk_rows(X: sparse.csr_array) -> int:
+    return max(_CHUNK_TOKENS * X.shape[0] // (X.nnz + X.shape[0]), 1)

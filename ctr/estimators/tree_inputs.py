@@ -1,0 +1,92 @@
+"""How a frame whose columns are not all numbers becomes the matrix that trees split."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ctr.errors import DataError
+from ctr.estimators.base import Target
+from ctr.estimators.inputs import as_frame, by_name, text_columns
+from ctr.estimators.tables import Table
+from ctr.features import Encoder
+from ctr.rows import NUMBER, Array, Rows
+from ctr.spec import Spec
+from ctr.training.encoding import encode_out_of_fold, fit_encoder
+
+
+@dataclass(frozen=True)
+class History:
+    """The pipeline's features for trees: numbers as they are, and each category's count and rate."""
+
+    table: Table
+    encoder: Encoder
+
+    @staticmethod
+    def fit(
+        frame: pd.DataFrame, y: Array, objective: str, weight: Array | None, seed: int
+    ) -> tuple["History", Array]:
+        """Also gives the frame's own matrix, in which no row's rates include its label.
+
+        History counts events. Of several classes, that is the commonest; of amounts, one above the mean.
+        """
+        event = y == np.bincount(y).argmax() if objective == "multiclass" else y > y.mean()
+        spec, target = Spec(members=("gbdt",)), Target(event.astype(NUMBER), weight)
+        target = Target(target.label, target.weights / NUMBER(target.weight_unit))
+        table = Table.infer(frame, target, spec)
+        rows = Rows.concat(list(table.rows(frame, target)))
+        encoder = fit_encoder(table.schema, spec, rows)
+        return History(table, encoder), encode_out_of_fold(encoder, rows, seed).matrix
+
+    def matrix(self, X: Any) -> Array:
+        empty = np.empty((0, len(self.encoder.features)), NUMBER)
+        return np.concatenate([empty, *(self.encoder.encode(rows).matrix for rows in self.table.rows(X))])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through bytes, so that joblib cannot map the id tables read-only, which kernels cannot take."""
+        return _unpickled, (self.table, pickle.dumps(self.encoder, protocol=4))
+
+
+def _unpickled(table: Table, encoder: bytes) -> History:
+    return History(table, pickle.loads(encoder))
+
+
+@dataclass(frozen=True)
+class EnsembleColumns:
+    """The columns of a user's ensemble, in its order, and the categories whose codes LightGBM split on."""
+
+    names: list[Any] | None
+    categories: dict[Any, list[Any]]
+
+    @staticmethod
+    def of(ensemble: Any, frame: pd.DataFrame | None) -> "EnsembleColumns":
+        """An array is taken as it is, with codes for categories, as LightGBM takes it."""
+        if frame is None:
+            return EnsembleColumns(None, {})
+        booster = getattr(ensemble, "booster_", ensemble)
+        if not hasattr(booster, "pandas_categorical"):
+            return EnsembleColumns(list(getattr(ensemble, "feature_names_in_", frame.columns)), {})
+        names = booster.feature_name()
+        if names == [f"Column_{at}" for at in range(len(names))]:
+            names = list(frame.columns)
+        spelt = {str(name).replace(" ", "_"): name for name in frame.columns}
+        frame = by_name(frame, [spelt.get(name, name) for name in names])
+        coded, known = text_columns(frame), booster.pandas_categorical or []
+        if len(coded) != len(known):
+            raise DataError(
+                f"the LightGBM model was fitted on {len(known)} columns of pandas categories, but X has "
+                f"{len(coded)} of categories or text, {coded}; give the columns the types that they had"
+            )
+        return EnsembleColumns(list(frame.columns), dict(zip(coded, known, strict=True)))
+
+    def matrix(self, X: Any) -> Any:
+        frame = as_frame(X)
+        if frame is None or self.names is None:
+            return X
+        frame = by_name(frame, self.names).copy(deep=False)
+        for name, known in self.categories.items():
+            codes = pd.Index(known).get_indexer(frame[name].astype(object))
+            frame[name] = np.where(codes < 0, np.nan, codes)
+        return frame
