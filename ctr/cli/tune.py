@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ctr.cli.clusters import Address, joined
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import SettingError
 from ctr.output import atomic_write, check_output
@@ -31,6 +32,7 @@ def tune(
         Option(metavar="FILE", help="Where trials are kept, to resume. Default: beside the output."),
     ] = None,
     threads: Threads = None,
+    address: Address = None,
 ) -> None:
     """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
     from ctr import durations
@@ -44,7 +46,11 @@ def tune(
         check_output(path, [*source.paths, *filter(None, [spec.origin])])
     seconds = durations.seconds(timeout) if timeout else None
     trials = trials or (None if timeout else _USUAL_TRIALS)
-    best = search(source, spec, trials=trials, seconds=seconds, study=study, threads=threads)
+    with joined(address, threads) as cluster:
+        best = search(
+            source, spec, trials=trials, seconds=seconds, study=study,
+            jobs=cluster.threads if cluster else 1, threads=threads, cluster=cluster,
+        )  # fmt: skip
     with atomic_write(output) as file:
         file.write(best.spec.to_toml(only_given=True).encode())
     print(f"Held-out log loss, best of {best.trials} trials: {best.log_loss:.5f}")

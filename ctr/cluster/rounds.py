@@ -29,7 +29,8 @@ def run_round(
     cluster: Cluster, ensemble: Future, lessons: Sequence[Future], mixers: dict[str, Mixer], epoch: int
 ) -> Future:
     """The ensemble after these lessons."""
-    changes = cluster.each(study, ((ensemble, lesson, mixers, epoch) for lesson in lessons))
+    starts = zip(cluster.relayed(ensemble), lessons, strict=False)
+    changes = cluster.each(study, ((start, lesson, mixers, epoch) for start, lesson in starts))
     return cluster.submit(merged, ensemble, cluster.reduce(total, changes), mixers)
 
 

@@ -1,9 +1,10 @@
 """Scores an input shard by shard."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from ctr.readers import Data, Source, open_source
 from ctr.rows import Array, Rows
 from ctr.schema import ReadOptions, Schema
 
+if TYPE_CHECKING:
+    from ctr.evaluation.summary import Evaluation
+
 Result = TypeVar("Result")
 # Small, since the client holds a few shards' results at a time.
 _SHARD_BYTES = 32 << 20
@@ -24,6 +28,35 @@ def predict(cluster: Cluster, model: Model, data: Data, reading: ReadOptions | N
     """What `model.predict` gives, from the workers."""
     source = open_source(data, reading or ReadOptions())
     return np.concatenate([np.empty(0), *map_rows(cluster, model.predict_rows, source, model.schema)])
+
+
+def evaluate(
+    cluster: Cluster,
+    model: Model,
+    data: Data,
+    *,
+    against: Model | None = None,
+    label: str | None = None,
+    name: str = "model",
+    against_name: str = "baseline",
+    reading: ReadOptions | None = None,
+    **options: Any,
+) -> "Evaluation":
+    """What `ctr.evaluation.evaluate_model` gives. Workers score; the client keeps a few bytes a row."""
+    from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
+    from ctr.evaluation.scoring import Scores, score_source
+
+    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    columns = breakdown.columns(source, model, label or model.schema.label)
+    work = partial(score_source, models=[model, against] if against else [model], columns=columns)
+    scores = some(Scores.concat(map_shards(cluster, work, source)), source)
+    result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
+    notes = weight_notes(model, columns, scores, breakdown.unweighted)
+    if against and against.schema.label.casefold() != model.schema.label.casefold():
+        notes.append(
+            f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
+        )
+    return replace(result, notes=(*result.notes, *notes))
 
 
 def map_rows(

@@ -75,7 +75,8 @@ def train(
         sized = scaled_up(spec, spec, growth) if large else cluster.result(search, "Tuning members")
         leaves = cluster.at_length(forests.grow_leaves, sized, examples)
         cluster.wait([leaves], "Growing trees")
-        members = cluster.at_length(forests.grow_members, sized, examples, spec.is_open("gbdt.trees"))
+        stop_early = growth > 1 and spec.is_open("gbdt.trees")
+        members = cluster.at_length(forests.grow_members, sized, examples, stop_early)
         del examples
     settled = replace(cluster.result(search, "Tuning members"), features=crossed.features, gbdt=sized.gbdt)
     ensemble = _learn(cluster, settled, cluster.submit(Ensemble, settled, encoder, leaves), rows, shards)

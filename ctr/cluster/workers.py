@@ -5,12 +5,15 @@ runs is only ever a hint.
 """
 
 import logging
+import math
 import pickle
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import cycle
+from pkgutil import resolve_name
 from typing import Any, TypeAlias
 
 from ctr import progress
@@ -23,7 +26,13 @@ Future: TypeAlias = Any
 LOCAL = "local"
 _CONNECT_SECONDS, _WORKER_SECONDS = 5, 120
 _FAN_IN = 4
-_MUST_MATCH = ("ctr", "python", "dask", "distributed", "numpy")
+# Where each version is found, and how many of its parts must agree.
+_MUST_MATCH = {
+    "Python": ("sys:version", 2),
+    "ctr-stack": ("ctr:__version__", None),
+    "distributed": ("distributed:__version__", None),
+    "numpy": ("numpy:__version__", 2),
+}
 _log = logging.getLogger("ctr")
 
 
@@ -70,6 +79,11 @@ class Cluster:
             groups = [futures[at : at + _FAN_IN] for at in range(0, len(futures), _FAN_IN)]
             futures = [self.submit(join, *group) if len(group) > 1 else group[0] for group in groups]
         return futures[0]
+
+    def relayed(self, future: Future) -> Iterator[Future]:
+        """A result for each of many tasks, passed on by a few workers so that one need not send it to all."""
+        relays = math.isqrt(len(self._free()))
+        return cycle(self.each(_same, [(future,)] * relays) if relays > 1 else [future])
 
     def share(self, value: Any) -> Future:
         """Send a value once. Unlike scattered data, it outlives the workers that hold it."""
@@ -133,7 +147,7 @@ def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
             ) from error
         _await_worker(client, address)
         if address != LOCAL:
-            check_versions(client.get_versions(packages=["ctr"]))
+            _check_versions(client)
         try:
             yield Cluster(client)
         except dask.KilledWorker as error:
@@ -145,24 +159,32 @@ def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
             raise CTRError(f"lost the Dask scheduler at {address} before the work was done") from error
 
 
-def check_versions(versions: dict[str, Any]) -> None:
-    """Refuse a cluster whose software differs from ours, given what `Client.get_versions` reports."""
-    others = {f"the worker {address}": found for address, found in versions["workers"].items()}
-    for place, found in {"the scheduler": versions["scheduler"], **others}.items():
-        for package in _MUST_MATCH:
-            ours, theirs = (_release(package, each["packages"]) for each in (versions["client"], found))
-            if ours != theirs:
+def _check_versions(client: Any) -> None:
+    """Refuse a cluster whose software differs from ours. The question needs only the standard library."""
+    for package, (name, parts) in _MUST_MATCH.items():
+        ours = _release(package, resolve_name(name), parts)
+        workers = client.run(resolve_name, name, on_error="return")
+        found = {f"the worker {address}": version for address, version in workers.items()}
+        try:
+            found["the scheduler"] = client.run_on_scheduler(resolve_name, name)
+        except ImportError as error:
+            found["the scheduler"] = error
+        for place, version in found.items():
+            if not isinstance(version, OSError) and (theirs := _release(package, version, parts)) != ours:
                 raise CTRError(
                     f"version mismatch: {place} has {theirs}, and this machine has {ours}; "
                     "install the same versions everywhere"
                 )
 
 
-def _release(package: str, versions: dict[str, str | None]) -> str:
-    name, version = "ctr-stack" if package == "ctr" else package, versions.get(package)
-    if version is None:
-        return f"no {name}"
-    return f"{name} {'.'.join(version.split('.')[:2]) if package in ('python', 'numpy') else version}"
+def _release(package: str, version: str | Exception, parts: int | None) -> str:
+    return (
+        f"{package} {'.'.join(version.split('.')[:parts])}" if isinstance(version, str) else f"no {package}"
+    )
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _local(dask: Any, workers: int | None) -> Any:
@@ -171,6 +193,7 @@ def _local(dask: Any, workers: int | None) -> Any:
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its health routes would take port 8787
         memory_limit=0,  # `Spec.memory` sizes all that we hold
         silence_logs=logging.CRITICAL,
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,10 +19,12 @@ from ctr.rows import Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.threads import default_threads
+from ctr.training.encoding import click_rate
 from ctr.training.holdout import blend
+from ctr.training.jobs import Jobs, LocalJobs
 from ctr.training.leaks import check_leaks
 from ctr.training.schedule import as_spec, cached, make_folds, open_log
-from ctr.training.search import search
+from ctr.training.search import fitted_to_size, search
 from ctr.training.streamed import scaled_up
 
 _log = logging.getLogger("ctr")
@@ -71,14 +74,13 @@ def tune(
     study: StrPath | None = None,
     jobs: int = 1,
     threads: int | None = None,
+    cluster: Jobs | None = None,
 ) -> Tuned:
     """Search until the study holds `trials` trials or `seconds` have passed. Settings in `spec` stay fixed.
 
     `study` is a file that records each trial, so that the same call goes on where it stopped.
-    `jobs` trials run at a time, through joblib.
+    `jobs` trials run at a time, on this machine or on `cluster`.
     """
-    from joblib import Parallel, delayed
-
     optuna = require("optuna", "tune")
     if trials is None and seconds is None:
         raise SettingError("give a budget: a number of trials, a time, or both")
@@ -95,10 +97,10 @@ def tune(
     def finished() -> list[Any]:
         return [trial for trial in record.trials if trial.state.name in ("COMPLETE", "PRUNED")]
 
+    run = (cluster or LocalJobs(threads)).run
     if not finished():
-        loss, settled = run_trial(schema, spec, sample, threads)
+        ((loss, settled),) = run(run_trial, [(schema, spec, sample)])
         record.add_trial(optuna.trial.create_trial(value=loss, user_attrs={"spec": settled.to_dict()}))
-    run = Parallel(jobs, prefer="threads")
     with progress.step("Trials", trials and max(trials - len(finished()), 0)) as advance:
         while (
             left := jobs if trials is None else trials - len(finished())
@@ -108,8 +110,8 @@ def tune(
             )
             asked = [record.ask() for _ in range(min(jobs, left))]
             proposals = [_propose(trial, spec, record.best_trial.user_attrs["spec"]) for trial in asked]
-            tasks = (delayed(_attempt)(schema, each, sample, max(threads // jobs, 1)) for each in proposals)
-            for trial, result in zip(asked, run(tasks), strict=True):
+            results = run(_attempt, [(schema, each, sample) for each in proposals])
+            for trial, result in zip(asked, results, strict=True):
                 if result:
                     trial.set_user_attr("spec", result[1].to_dict())
                     record.tell(trial, result[0])
@@ -124,9 +126,9 @@ def tune(
 
 def run_trial(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec]:
     """The stack's held-out log loss, and the spec with whatever it left open settled."""
-    folds = make_folds(schema, spec, rows, threads)
-    settled, held_out = search(spec, folds, threads)
-    _, scores = blend(held_out, settled, folds[0].head.encoder.base_logit)
+    spec, rate = fitted_to_size(spec, rows), click_rate(rows)
+    settled, held_out = search(spec, make_folds(schema, spec, rows, threads), threads)
+    _, scores = blend(held_out, settled, math.log(rate / (1 - rate)))
     return scores[-1].log_loss, settled
 
 

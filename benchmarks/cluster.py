@@ -1,0 +1,174 @@
+"""Training on a local Dask cluster: loss by shards, speed by workers, memory, and an estimate at scale."""
+
+import math
+import resource
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import ctr
+from benchmarks.harness import (
+    datasets,
+    evaluate,
+    isolated,
+    megabytes,
+    run_ctr,
+    scratch,
+    simulated,
+    table,
+    warm_up,
+)
+from ctr import cluster
+from ctr.cluster.shuffle import count_rounds
+from ctr.simulate import Simulation
+from ctr.training.encoding import ID_SHARE, LEARNER_SHARE
+
+ROWS, MEMORY_ROWS, QUICK_ROWS = 5_000_000, (500_000, 2_000_000), 4_000
+# A budget that the smaller input already fills; the search and large trees would only add fixed costs.
+LEAN = {"memory": "256MB", "search": False, "gbdt.trees": 20}
+QUICK = LEAN | {"members": ["gbdt", "ftrl"], "leaves.trees": 5}
+BIG_ROWS, BIG_WORKERS, LINK_BYTES = 4_000_000_000, 32, 10e9 / 8
+# Tasks by their function's name. All others cost the same for any number of rows.
+SHUFFLING, LESSONS, MERGING = (
+    ("shards", "survey", "deal", "_deal_round", "_count"),
+    ("study",),
+    ("total", "merged"),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    wall: float
+    peak_memory: int
+    """Of the largest worker."""
+    seconds: Counter[str]
+    tasks: Counter[str]
+    nbytes: Counter[str]
+    """Of the tasks' results."""
+
+    def mean_bytes(self, task: str) -> float:
+        return self.nbytes[task] / self.tasks[task]
+
+    def spent(self, tasks: tuple[str, ...]) -> float:
+        return sum(self.seconds[task] for task in tasks)
+
+
+def run(quick: bool) -> str:
+    warm_up()
+    settings, rows = (QUICK, QUICK_ROWS) if quick else ({}, ROWS)
+    log, test = simulated(Simulation(rows)), simulated(Simulation(rows // 10, seed=1))
+    _trained(simulated(Simulation(QUICK_ROWS)), QUICK, 1, 2)  # compiles the kernels that merge
+    simulation, two = _losses(f"{rows:,} synthetic rows", log, test, settings)
+    losses = [simulation]
+    if (folder := datasets()) and not quick:
+        losses.insert(0, _losses("criteo", folder / "criteo/train.csv", folder / "criteo/test.csv", {})[0])
+    one = _trained(log, settings, 1, 8)
+    sizes = (QUICK_ROWS, 2 * QUICK_ROWS) if quick else MEMORY_ROWS
+    lean = [_trained(simulated(Simulation(n, shape="criteo")), QUICK if quick else LEAN, 2, 8) for n in sizes]
+    return "\n\n".join(
+        (
+            "Test log loss, and its change from one machine's. One shard is an eighth of the rows, trained alone.",
+            table(("Data", "One machine", "8 shards", "32 shards", "One shard alone"), losses),
+            f"{rows:,} synthetic rows in 8 shards, on one-thread workers, from starting them to the saved model.",
+            table(
+                ("Workers", "Seconds", "Speed-up"),
+                [(n, f"{each.wall:.0f}", f"{one.wall / each.wall:.2f}") for n, each in ((1, one), (2, two))],
+                text_columns=0,
+            ),
+            f"Synthetic Criteo-shaped rows in 8 shards on two workers, with `--memory {LEAN['memory']}` and no "
+            "search. A round sends the tables to each worker, and one change for each shard back.",
+            _memory_table(sizes, lean),
+            _estimate(sizes[-1], lean[-1], two),
+        )
+    )
+
+
+def _losses(name: str, log: Path, test: Path, settings: dict) -> tuple[list[str], Run]:
+    """A row of the table, and the run with 8 shards."""
+    options = [word for key, value in settings.items() for word in ("--set", f"{key}={_toml(value)}")]
+    with scratch() as folder:
+        models = [folder / name for name in ("whole", "8", "32", "eighth")]
+        with log.open("rb") as lines:
+            count = sum(1 for _ in lines)
+            lines.seek(0)
+            (folder / "eighth.csv").write_bytes(b"".join(islice(lines, 1 + count // 8)))
+        for data, model in ((log, models[0]), (folder / "eighth.csv", models[3])):
+            run_ctr("train", data, "--label", "click", "-o", model, *options)
+        eight, _ = (_trained(log, settings, 2, shards, folder / str(shards)) for shards in (8, 32))
+        whole, *others = (evaluate(model, test)["log_loss"] for model in models)
+    return [name, f"{whole:.5f}", *(f"{loss:.5f} ({loss / whole - 1:+.2%})" for loss in others)], eight
+
+
+def _toml(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else repr(value)
+
+
+def _trained(log: Path, settings: dict, workers: int, shards: int, model: Path | None = None) -> Run:
+    with scratch() as folder:
+        return isolated(train_here, log, settings, workers, shards, model or folder / "model")[0]
+
+
+def train_here(log: Path, settings: dict, workers: int, shards: int, model: Path) -> Run:
+    from distributed import get_task_stream
+
+    started = time.perf_counter()
+    with cluster.connect("local", workers) as local:
+        with get_task_stream(local.client) as stream:
+            ctr.save(cluster.train(local, log, settings, label="click", shards=shards), model)
+            wall = time.perf_counter() - started
+        usage = local.client.run(resource.getrusage, resource.RUSAGE_SELF)
+    peak = max(each.ru_maxrss for each in usage.values()) * (1 if sys.platform == "darwin" else 1024)
+    found = Run(wall, peak, Counter(), Counter(), Counter())
+    for task in stream.data:
+        name = task["key"].partition("-")[0]
+        found.seconds[name] += sum(
+            t["stop"] - t["start"] for t in task["startstops"] if t["action"] == "compute"
+        )
+        found.tasks[name] += 1
+        found.nbytes[name] += task["nbytes"]
+    return found
+
+
+def _memory_table(sizes: tuple[int, ...], runs: list[Run]) -> str:
+    header = ("Rows", "Peak memory of a worker", "Mean tables", "Mean change", "Bytes a round, 8 workers")
+    rows = []
+    for size, each in zip(sizes, runs, strict=True):
+        tables, change = each.mean_bytes("merged"), each.mean_bytes("study")
+        rows.append((f"{size:,}", *map(megabytes, (each.peak_memory, tables, change, 7 * (tables + change)))))
+    return table(header, rows, text_columns=0)
+
+
+def _estimate(rows: int, measured: Run, with_defaults: Run) -> str:
+    """Rates are those of one thread. Lessons and merges cover two passes: the history, and one epoch."""
+    spec = ctr.Spec()
+    row_bytes = measured.nbytes["take"] / 2 / rows  # each row is dealt twice
+    rounds = 2 * count_rounds(spec, BIG_ROWS, row_bytes * BIG_ROWS, BIG_WORKERS)
+    # Both passes' mean: the first has no learners. Every change is taken to be as large as the tables.
+    tables = (ID_SHARE + LEARNER_SHARE / 2) * spec.memory_bytes
+    in_turn = 2 * math.sqrt(BIG_WORKERS) + 7  # through the relays, then up a tree with four branches
+    merge_rate = (measured.nbytes["study"] + measured.nbytes["total"]) / measured.spent(MERGING)
+    shuffling, lessons = (rows / measured.spent(tasks) for tasks in (SHUFFLING, LESSONS))
+    share = BIG_ROWS / BIG_WORKERS
+    fixed = max(with_defaults.seconds["_settle"], with_defaults.seconds["grow_members"])
+    parts = [
+        ("Read twice, shuffle and count", f"{shuffling:,.0f} rows/s a worker", share / shuffling),
+        ("Move the rows", f"{row_bytes:.0f} bytes a row, twice", 2 * row_bytes * share / LINK_BYTES),
+        ("History, and one epoch", f"{lessons:,.0f} rows/s a worker", share / lessons),
+        (
+            "Move the tables",
+            f"{rounds} rounds of {in_turn:.0f} x {megabytes(tables)} in turn",
+            rounds * in_turn * tables / LINK_BYTES,
+        ),
+        ("Merge", f"{megabytes(merge_rate)}/s, 11 changes in turn", rounds * 11 * tables / merge_rate),
+        ("Search, or trees", "on a sample; as measured above", fixed),
+    ]
+    lines = [*parts, ("Total", "", sum(seconds for *_, seconds in parts))]
+    return (
+        f"**An estimate, not a measurement:** {BIG_ROWS:,} Criteo-shaped rows on {BIG_WORKERS} one-thread "
+        f"workers with default settings, from the rates above. It assumes {LINK_BYTES * 8 / 1e9:.0f} Gbit/s "
+        "links, storage that keeps up, tables that fill their budget, and changes as large as the tables. "
+        f"Each worker needs about {2 * row_bytes * share / 1e9:.0f} GB of disk.\n\n"
+    ) + table(("Part", "Basis", "Minutes"), [(*text, f"{seconds / 60:.0f}") for *text, seconds in lines], 2)

@@ -1,0 +1,48 @@
+import socket
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ctr
+from ctr import cluster as on
+from ctr.evaluation import evaluate_model
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
+def test_scores_match_one_machine_in_order(cluster, stack_file, log, tmp_path, name):
+    rows, path, model = pd.read_csv(log), tmp_path / name, ctr.load(stack_file)
+    rows.to_parquet(path, row_group_size=500) if "parquet" in name else rows.to_csv(path, index=False)
+    np.testing.assert_array_equal(on.predict(cluster, model, [path, log]), model.predict([path, log]))
+
+
+def test_evaluation_matches_one_machine(cluster, stack_file, log):
+    model, options = ctr.load(stack_file), {"by": ["device"], "groups": "user_id", "time": "timestamp"}
+    there = on.evaluate(cluster, model, log, against=model, **options)
+    assert there.to_json() == evaluate_model(model, log, against=model, **options).to_json()
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """A mock S3 server on loopback: its client, and the URL for a key."""
+    server_module, boto3 = pytest.importorskip("moto.server"), pytest.importorskip("boto3")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(socket, "getfqdn", lambda name="": "localhost")  # the server would ask DNS
+    server = server_module.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    host = "{}:{}".format(*server.get_host_and_port())
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    client = boto3.client("s3", endpoint_url=f"http://{host}", region_name="us-east-1", **keys)
+    client.create_bucket(Bucket="logs")
+    yield client, f"s3://dummy:dummy@logs/{{}}?scheme=http&endpoint_override={host}&region=us-east-1".format
+    server.stop()
+
+
+def test_workers_read_s3(cluster, bucket, log):
+    client, url = bucket
+    for day in (1, 2):
+        client.put_object(Bucket="logs", Key=f"days/{day}.csv", Body=log.read_bytes())
+    settings = {"members": ["ftrl"], "search": False}
+    model = on.train(cluster, url("days"), settings, label="click", shards=3)
+    assert model.summary.rows == 12_000
+    np.testing.assert_array_equal(on.predict(cluster, model, url("days/2.csv")), model.predict(log))
