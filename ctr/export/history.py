@@ -127,10 +127,10 @@ class _Overlap:
             table = self.recounted.tables[group]
             novelty = self.novelty[group][_columns(ids, table)]
             counts = table.look_up(ids, Mode.FROZEN, None, None, 0)[1][:, 0]
-            self.unseen += np.count_nonzero((counts == 0) & ~np.isnan(novelty))
+            self.unseen += int(np.count_nonzero((counts == 0) & ~np.isnan(novelty)))
             self.expected_unseen += float(np.nansum(novelty))
         if rows.label is not None:
-            self.clicks += np.count_nonzero(rows.label)
+            self.clicks += int(np.count_nonzero(rows.label))
             _remember(self.recounted, rows, self.ensemble.as_sampled(rows).weights)
 
     def is_contained(self) -> bool:
@@ -138,13 +138,13 @@ class _Overlap:
         surplus = self._surplus(_RARE_COUNT)
         used_up = np.count_nonzero(~surplus.any(axis=1))
         familiar = self.unseen <= self.expected_unseen / 100  # even a roomy table loses the odd id
-        return familiar and surplus.max(initial=0) <= 0 and used_up >= _LEAST_EVIDENCE
+        return bool(familiar and surplus.max(initial=0) <= 0 and used_up >= _LEAST_EVIDENCE)
 
     def is_large(self) -> bool:
         """Whether most are training rows, or nearly all the training rows are among them."""
         if self.expected_unseen >= 2 * _LEAST_EVIDENCE and self.unseen < self.expected_unseen / 2:
             return True
-        covered = (self._surplus(2) >= 0).all(axis=1)
+        covered = self._surplus(2).min(axis=1) >= 0
         return len(covered) >= 2 * _LEAST_EVIDENCE and covered.mean() > 0.98
 
     def _surplus(self, most: int) -> Array:
