@@ -89,7 +89,8 @@ class Refresher:
             }
             ensembles[at] = old.with_forests(forests)
             ensembles[at].learn(rows)
-            # Its own stacker has just seen the trees score their training rows, and would trust them too far.
+            # Its own stacker has seen the trees score their training rows, and would trust them too far.
+            # With the model's, the trial also measures the trees alone.
             ensembles[at].stacker = deepcopy(self.model.ensembles[at].stacker)
 
     def _decide(self) -> Report:

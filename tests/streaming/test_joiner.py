@@ -1,0 +1,165 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctr.rows import Rows
+from ctr.streaming.joiner import Events, Joiner
+from tests.streaming.running import assert_same, taught
+
+WINDOW = 100
+
+
+def shown(id, time):
+    return id, time, False
+
+
+def click(id, time):
+    return id, time, True
+
+
+def join(events, cuts=(), flush=True, max_pending=10**6, guarded=False):
+    """The (id, label) pairs and reports emitted, and the counts. The joiner is restored at each cut."""
+    table, joiner, out = np.array(events, float), Joiner(WINDOW, max_pending, guarded, {}), []
+    for piece in np.split(table, sorted(cuts)):
+        ids = piece[:, 0].astype(np.uint64)
+        rows = Rows(ids.astype(np.uint32)[:, None], np.empty((len(ids), 0), np.float32))
+        out += joiner.join(Events(ids, piece[:, 1].copy(), piece[:, 2] > 0, rows))
+        joiner = Joiner(WINDOW, max_pending, guarded, {k: v.copy() for k, v in joiner.state().items()})
+    out += joiner.flush() if flush else []
+    emitted = []
+    for item in out:
+        is_rows = isinstance(item, Rows)
+        emitted += (
+            zip(item.keys[:, 0].tolist(), item.label.tolist(), strict=True) if is_rows else [item.event]
+        )
+    return emitted, {name: count for name, count in joiner.counts.items() if count}
+
+
+def traffic(start, stop, per_second=1):
+    return [shown(10**6 + at, at / per_second) for at in range(start * per_second, stop * per_second)]
+
+
+def test_clicked_and_unclicked_impressions_alike_wait_for_their_windows():
+    events = [shown(1, 0), shown(2, 0), click(1, 1)]
+    assert join([*events, *traffic(1, 100)], flush=False)[0] == []
+    assert join([*events, *traffic(1, 109)], flush=False)[0] == [(1, 1), (2, 0)]
+
+
+def test_odd_events_are_counted():
+    emitted, counts = join([
+        click(1, 1), shown(1, 0),  # before its impression
+        shown(2, 0), click(2, 1), click(2, 2), shown(2, 3),  # each twice
+        shown(3, 0), click(3, 101),  # too late by its time
+        shown(4, 0), click(5, 5), *traffic(5, 150), click(4, 50),  # too late by its arrival
+        shown(6, 10),
+    ])  # fmt: skip
+    assert emitted[:4] == [(1, 1), (2, 1), (3, 0), (4, 0)]
+    assert len(emitted) == 4 + 145
+    assert counts == {
+        "impressions": 151, "clicks": 6, "duplicate_impressions": 1, "duplicate_clicks": 1,
+        "late_impressions": 1, "late_clicks": 2, "orphan_clicks": 1,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("time", [4e9, -4e9, 149])
+@pytest.mark.parametrize("first", [False, True])
+def test_one_absurd_time_neither_flushes_nor_blocks_the_window(time, first):
+    before = [shown(1, 0), *traffic(0, 50, 30)]
+    before.insert(0 if first else len(before), shown(2, time))
+    emitted, counts = join([*before, *traffic(50, 99, 30), click(1, 99), *traffic(99, 400, 30)], flush=False)
+    assert (1, 1) in emitted
+    assert counts["pending"] < 101 * 30
+
+
+def test_a_burst_from_a_broken_clock_does_not_flush_the_window():
+    burst = [shown(at, 4e9) for at in range(10, 300)]
+    emitted, counts = join([shown(1, 0), *traffic(0, 50, 30), *burst, click(1, 50), *traffic(50, 300, 30)])
+    assert (emitted[0], counts["misdated_impressions"]) == ((1, 1), 290)
+
+
+def test_the_clock_comes_back_after_a_long_burst():
+    burst = [shown(at, 4e9) for at in range(10, 2000)]
+    events = [
+        *traffic(0, 10),
+        *burst,
+        *traffic(10, 2000),
+        shown(1, 2000),
+        click(1, 2001),
+        *traffic(2001, 5000),
+    ]
+    assert (1, 1) in join(events, flush=False)[0]
+
+
+def test_a_full_joiner_turns_impressions_away_and_keeps_its_windows_open():
+    emitted, counts = join([shown(1, 0), *traffic(0, 90), click(1, 90)], max_pending=20)
+    assert (emitted[0], len(emitted), counts["overflow_impressions"]) == ((1, 1), 20, 71)
+
+
+def test_memory_follows_the_window_and_not_the_stream():
+    joiner = Joiner(WINDOW, 10**6, False, {})
+    for start in range(0, 50_000, 500):
+        ids = np.arange(start, start + 500, dtype=np.uint64)
+        rows = Rows(np.ones((500, 1), np.uint32), np.empty((500, 0), np.float32))
+        list(joiner.join(Events(ids, ids.astype(float), ids % 5 == 0, rows)))
+    assert len(joiner.state()["id"]) < 2.2 * WINDOW
+
+
+def test_impressions_whose_windows_overlap_a_stall_are_withheld_whole():
+    impressions = traffic(0, 1200, 5)
+    clicks = [click(id, time + id % 90) for id, time, _ in impressions if id % 7 < 2]
+    events = sorted([*impressions, *(c for c in clicks if not 400 < c[1] < 700)], key=lambda event: event[1])
+    emitted, counts = join(events, guarded=True)
+    assert [item for item in emitted if isinstance(item, str)] == ["hold", "resume"]
+    labelled = [item for item in emitted if not isinstance(item, str)]
+    # Only those that closed in the stall's first half window may lack a click.
+    wrong = [id - 10**6 for id, label in labelled if label != (id % 7 < 2)]
+    assert max(wrong) < 5 * 352
+    assert len(labelled) == 6000 - counts["stalled_impressions"] > 4000
+    assert join(events, range(100, 7000, 311), guarded=True) == (emitted, counts)
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.none() | st.integers(-5, 150)), min_size=1, max_size=300))
+def test_labels_match_a_plain_join(gaps_and_delays):
+    times = np.cumsum([gap for gap, _ in gaps_and_delays]).tolist()
+    delays = [delay for _, delay in gaps_and_delays]
+    events = [shown(id, time) for id, time in enumerate(times)]
+    events += [click(id, times[id] + delay) for id, delay in enumerate(delays) if delay is not None]
+    expected = [(id, delay is not None and delay <= WINDOW) for id, delay in enumerate(delays)]
+    assert join(sorted(events, key=lambda event: event[1]))[0] == expected
+
+
+@given(st.integers(0, 10**6), st.lists(st.integers(0, 3000), max_size=8), st.integers(1, 400))
+def test_any_events_give_the_same_in_any_batches_and_are_all_accounted_for(seed, cuts, most):
+    random = np.random.default_rng(seed)
+    times = np.arange(3000) + random.choice([0, 0, 0, 0, 0, 40, -150, 1e9], 3000)
+    events = np.column_stack(
+        [np.arange(3000) + random.integers(0, 50, 3000), times, random.random(3000) < 0.3]
+    )
+    emitted, counts = join(events, max_pending=most)
+    assert join(events, cuts, max_pending=most) == (emitted, counts)
+    left_out = sum(count for name, count in counts.items() if name.endswith("_impressions"))
+    assert len(emitted) + left_out == counts["impressions"]
+
+
+def test_joined_events_teach_what_the_joined_log_does(stream, trained, log, events):
+    table = pd.read_json(events, lines=True)
+    seen, clicked = (table[table.event == kind].set_index("id").timestamp for kind in ("impression", "click"))
+    in_time = ((clicked - seen).dt.total_seconds() <= 900).to_numpy()
+    run = stream(events, window=900)
+    assert run.summary["late_clicks"] + run.summary["orphan_clicks"] == len(clicked) - in_time.sum() > 0
+    assert_same(run.model, taught(trained, log.assign(click=in_time.astype(int))))
+
+
+def test_events_that_cannot_be_joined_are_dead_letters(stream, events, tmp_path):
+    first = json.loads(events.read_bytes().partition(b"\n")[0])
+    changes = [{}, {"event": "view"}, {"timestamp": "soon"}, {"id": None}, {"timestamp": None}]
+    (tmp_path / "e.jsonl").write_text("".join(json.dumps(first | change) + "\n" for change in changes))
+    run = stream(tmp_path / "e.jsonl", window=60)
+    reasons = [letter["reason"] for letter in run.journal("dead-letters.jsonl")]
+    words = ("'view' is neither", "'soon' is not a time", "id is empty", "time is empty")
+    assert all(word in reason for word, reason in zip(words, reasons, strict=True))
+    assert run.summary["rows"] == 1

@@ -1,0 +1,105 @@
+"""Against a real Redis server, which each test starts on a free loopback port."""
+
+import json
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+import ctr
+from ctr.errors import CTRError
+from tests.streaming.running import assert_same, following, taught, wait_for
+
+redis = pytest.importorskip("redis")
+pytestmark = pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
+PASSWORD = "open-sesame"
+
+
+class Server:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port, self.folder = free.getsockname()[1], folder
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/clicks"
+        self.client = redis.Redis("127.0.0.1", self.port, password=PASSWORD, retry=None)
+
+    def start(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
+        self.process = subprocess.Popen(
+            ["redis-server", *options], cwd=self.folder, stdout=subprocess.DEVNULL
+        )
+        wait_for(self.is_up)
+
+    def is_up(self):
+        with suppress(redis.ConnectionError):
+            return self.client.ping()
+
+    def stop(self):
+        self.process.terminate()  # which saves its data
+        self.process.wait()
+
+    def add(self, lines):
+        steps = self.client.pipeline()
+        for line in lines:
+            steps.xadd("clicks", line if isinstance(line, dict) else {"data": line})
+        steps.execute()
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Server(tmp_path)
+    server.start()
+    yield server
+    server.stop()
+
+
+def test_each_entry_is_learned_once_in_either_shape(stream, server, trained, log, lines):
+    server.add([*lines[:600], b"{oops"])
+    stream(server.url, checkpoint_rows=250)
+    server.add({k: v for k, v in json.loads(line).items() if v is not None} for line in lines[600:900])
+    run = stream(server.url)
+    assert_same(run.model, taught(trained, log[:900]))
+    assert "/clicks, entry " in run.journal("dead-letters.jsonl")[0]["at"]
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in run.state.iterdir())
+
+
+def test_entries_trimmed_unread_are_counted(stream, server, lines, caplog):
+    for added, kept, lost in [(300, 200, 0), (100, 100, 0), (250, 180, 70), (30, 0, 100), (10, 10, 100)]:
+        server.add(lines[:added])
+        server.client.xtrim("clicks", kept, approximate=False)
+        assert stream(server.url).summary["lost_events"] == lost
+    assert "70 entries were trimmed before they were read" in caplog.text
+
+
+def test_a_stream_made_anew_is_noticed(stream, server, lines):
+    server.add(lines[:100])
+    stream(server.url)
+    server.client.delete("clicks")
+    server.add(lines[100:250])
+    with pytest.raises(CTRError, match="made anew"):
+        stream(server.url)
+    assert stream(server.url, new_source=True).summary["rows"] == 250
+
+
+def test_following_outlasts_a_restart_of_the_server(stream, server, trained, log, lines, tmp_path, caplog):
+    with following(stream, server.url, tmp_path / "state") as published:
+        published(0)
+        server.add(lines[:200])
+        published(200)
+        server.stop()
+        wait_for(lambda: "Trying again" in caplog.text)
+        server.start()
+        server.add(lines[200:450])
+        published(450)
+    assert_same(ctr.load(tmp_path / "state/model.ctr"), taught(trained, log[:450]))
+
+
+def test_mistakes_get_messages(stream, server):
+    with pytest.raises(CTRError, match="no such stream"):
+        stream(server.url)
+    with pytest.raises(CTRError, match="password"):
+        stream(server.url.replace(PASSWORD, "wrong"), follow=True)
+    server.client.set("clicks", "text")
+    with pytest.raises(CTRError, match="wrong kind"):
+        stream(server.url)
