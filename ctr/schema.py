@@ -60,6 +60,8 @@ class Schema:
     weight: str | None = None
     time: str | None = None
     """The time column that orders the rows."""
+    positions: tuple[str, ...] = ()
+    """If the training table had no header, all its columns in order."""
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """The columns of these kinds, in order."""

@@ -4,7 +4,6 @@ Saved models depend on the hash and on the rules for missing values here: neithe
 """
 
 # The type checker sees the typing context that numba passes to an intrinsic.
-# mypy: disable-error-code="call-arg, var-annotated"
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol

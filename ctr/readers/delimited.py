@@ -50,7 +50,7 @@ class Delimited:
         check_width(max(_usual_width(records)[0], len(records[0][1])))
         known = {name.casefold() for name in (*options.names, *(schema.all_names if schema else ()))}
         top = _header_row(records, known)
-        expected = options.names or (schema and POSITIONAL.format(1).casefold() in known)
+        expected = options.names or (schema and schema.positions)
         if top is not None and expected and not _is_header(records[top:], known, doubt=False):
             top = None
         if top is None:
@@ -77,10 +77,10 @@ class Delimited:
 
     def _by_position(self, schema: Schema) -> tuple[str, ...]:
         """A model trained with no header also reads a table that lacks only the label."""
-        trained = [POSITIONAL.format(number + 1) for number in range(len(schema.all_names))]
-        if set(trained) != set(schema.all_names):
+        trained = list(schema.positions)
+        if not trained:
             return self.names
-        if self.width == len(trained) - 1:
+        if self.width == len(trained) - 1 and schema.label in trained:
             trained.remove(schema.label)
         if self.width != len(trained):
             raise DataError(f"it has no header and {self.width} columns, where the model has {len(trained)}")

@@ -5,7 +5,6 @@ stands between the messages of a stream.
 """
 
 # The type checker sees the typing context that numba passes to an intrinsic.
-# mypy: disable-error-code="call-arg, var-annotated"
 
 import numpy as np
 
