@@ -56,6 +56,7 @@ def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> N
         arrays["calibration"] = model.calibration
     if attachment:
         arrays |= nest({"attachment": attachment.arrays})
+    arrays = dict(sorted(arrays.items()))
     header = {
         "written_by": f"ctr-stack {__version__}",
         "schema": asdict(model.schema),

@@ -125,13 +125,13 @@ def with_half_life(spec: Spec, rows: int) -> Spec:
 
 def sample_rows(spec: Spec, rows: Rows) -> int:
     """How many rows like these the search may hold in memory."""
-    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / _cells(rows)
+    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / rows.cells
     return int(min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE))
 
 
 def make_folds(schema: Schema, spec: Spec, rows: Rows, threads: int) -> list[Fold]:
     """As many folds as the search can afford."""
-    pairs = splits(rows, bool(schema.time), affordable_folds(_cells(rows)) if spec.search else 1)
+    pairs = splits(rows, bool(schema.time), affordable_folds(rows.cells) if spec.search else 1)
     # Spare slots only serve a stream, and would slow every trial.
     lean = spec.settled({"features.headroom": 0})
     with progress.step("Preparing held-out rows"):
@@ -162,7 +162,7 @@ def finish(schema: Schema, ensemble: Ensemble, held_out: HeldOut | None, tally: 
 
 def settle_on_all(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Spec, HeldOut | None]:
     """The settings for rows that are all in memory, and the members' held-out logits under them."""
-    spec, held_out = fitted_to_size(spec, len(rows), _cells(rows)), None
+    spec, held_out = fitted_to_size(spec, rows), None
     if len(rows) >= _LEAST_ROWS_TO_HOLD_OUT:
         spec, held_out = search(spec, make_folds(schema, spec, rows, threads), threads)
     return spec, held_out
@@ -172,10 +172,6 @@ def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tupl
     spec, held_out = settle_on_all(schema, spec, rows, threads)
     data = prepare(schema, spec, rows, threads)
     return fit_members(data, data.spec, threads), held_out
-
-
-def _cells(rows: Rows) -> int:
-    return max(rows.keys.size + rows.numbers.size + (len(rows.items.key) if rows.items else 0), len(rows))
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 from ctr import progress
 from ctr.learners.base import DivergedError
 from ctr.members import Feed
-from ctr.rows import Array, Batch
+from ctr.rows import Array, Batch, Rows
 from ctr.spec import LearnerSettings, Spec
 from ctr.threads import ordered_map, share_threads
 from ctr.training.fitting import epochs, grow_member
@@ -38,6 +38,7 @@ _FEW_FIELDS = 16
 _TOKEN_BUDGET = 150_000_000
 _MOST_EPOCHS = 24
 _MOST_TREES = 1500
+_LEAST_OF_A_CLASS = 5
 # A change must lower the loss by this share, or it is noise that costs time.
 _WORTHWHILE = 1e-4
 # Boosting that stops before the first count wants smaller trees; after the second, larger ones.
@@ -65,10 +66,14 @@ def affordable_folds(cells: int) -> int:
     return max(_FOLD_CELLS // cells, 1)
 
 
-def fitted_to_size(spec: Spec, rows: int, cells: int) -> Spec:
+def fitted_to_size(spec: Spec, rows: Rows) -> Spec:
     """The open settings that follow from the size of the data alone."""
-    sized = {"bags": min(max(_BAG_CELLS // cells, 1), _MOST_BAGS)} if "gbdt" in spec.members else {}
-    sized |= {f"{name}.min_rows": max(rows // 40, 1) for name in ("leaves", *spec.tree_members) if rows < 800}
+    sized = {"bags": min(max(_BAG_CELLS // rows.cells, 1), _MOST_BAGS)} if "gbdt" in spec.members else {}
+    sized |= {
+        f"{name}.min_rows": max(len(rows) // 40, 1)
+        for name in ("leaves", *spec.tree_members)
+        if len(rows) < 800
+    }
     return spec.settled({name: value for name, value in sized.items() if spec.is_open(name)})
 
 
@@ -76,6 +81,9 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
     """The spec with its open settings settled, and each member's held-out logits under it."""
     label = np.concatenate([fold.tail_rows.labels for fold in folds])
     weight = np.concatenate([fold.tail_rows.weights for fold in folds])
+    asked = spec
+    if min(np.count_nonzero(label), np.count_nonzero(label == 0)) < _LEAST_OF_A_CLASS:
+        spec = replace(spec, search=False)  # it would only learn to be sure of the other class
     best: dict[str, _Trial] = {}
     with progress.step("Tuning members", len(spec.members)) as advance:
         for name in spec.tree_members:
@@ -87,7 +95,7 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
         for name, trial in zip(names, ordered_map(_LearnerSearch.run, searches, threads), strict=True):
             best[name] = trial
             advance(1)
-    settled = replace(spec, **{name: trial.settings for name, trial in best.items()})
+    settled = replace(asked, **{name: trial.settings for name, trial in best.items()})
     logits = np.column_stack([best[name].logits for name in spec.members])
     return settled, HeldOut(logits, label, weight, coverage(folds[0].head.encoder, folds[0].tail_rows))
 
