@@ -18,3 +18,23 @@ def datasets():
     if not folder:
         pytest.skip("CTR_DATASETS is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def ads():
+    """A synthetic log: 4,000 rows to train on, and the 6,000 that follow them."""
+    from ctr.simulate import Simulation, frame
+
+    return frame(Simulation(rows=4000)), frame(Simulation(rows=6000, start=4000))
+
+
+@pytest.fixture(scope="session")
+def stack_file(ads, tmp_path_factory):
+    """A small saved model with every kind of state."""
+    import ctr
+
+    settings = {"members": ["gbdt", "ftrl", "fm", "ffm", "probit"], "search": False, "gbdt.trees": 40}
+    settings |= {"features.auto_crosses": 3, "half_life": 5000}
+    path = tmp_path_factory.mktemp("stack") / "model.ctr"
+    ctr.save(ctr.train(ads[0], settings, label="click", threads=1), path)
+    return path

@@ -1,0 +1,9 @@
+#!/bin/sh
+# Kaggle's Avazu files, gzipped or not, to an id,click submission.
+# Usage: run.sh train.gz test.gz submission.csv [more options for ctr train]
+set -eu
+train=$1 test=$2 submission=$3
+shift 3
+
+ctr train "$train" --spec "$(dirname "$0")/spec.toml" -o "$submission.ctr" "$@"
+ctr predict "$submission.ctr" "$test" --id id --name click -o "$submission"

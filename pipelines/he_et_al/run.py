@@ -1,0 +1,54 @@
+"""The comparisons of He et al. 2014, "Practical Lessons from Predicting Clicks on Ads at Facebook".
+
+Usage: python run.py train.csv test.csv LABEL
+
+Each learner makes one pass, as an online learner would, with the step that does best on held-out rows.
+"""
+
+import sys
+
+import numpy as np
+
+import ctr
+
+LEAVES = {"leaves.trees": 100, "leaves.learning_rate": 0.08, "gbdt.trees": 1}
+# Name, member, settings, the setting to choose with its candidates, and the paper's figure.
+VARIANTS = [
+    ("trees only", "gbdt", {}, "gbdt.trees", (50, 100, 200, 400), "100%"),
+    ("linear only", "ftrl", {}, "ftrl.alpha", (0.03, 0.1, 0.3), "99.43%"),
+    ("linear on leaves", "ftrl", LEAVES, "ftrl.leaf_alpha", (0.003, 0.01, 0.03), "96.58%"),
+    (
+        "linear on leaves, one global rate",
+        "ftrl",
+        LEAVES | {"ftrl.per_coordinate": False},
+        "ftrl.leaf_alpha",
+        (0.01, 0.03, 0.1),
+        "",
+    ),
+    ("probit on leaves", "probit", LEAVES, "probit.leaf_variance", (1e-5, 1e-4, 1e-3), ""),
+]
+
+
+def entropy_on_test(train, test, label, member, settings, knob, candidates):
+    members = [member]
+    if settings:
+        members, settings = ["gbdt", member], settings | {f"{member}.inputs": "leaves"}
+    fixed = {"members": members, "search": False} | settings
+    models = (ctr.train(train, fixed | {knob: value}, label=label) for value in candidates)
+    model = min(models, key=lambda model: model.summary.scores[len(members) - 1].log_loss)
+    chunks = list(model.read(test, labelled=True))
+    scores = np.concatenate([model.member_probabilities(rows)[:, -1] for rows in chunks])
+    return ctr.evaluate(np.concatenate([rows.label for rows in chunks]), scores).normalized_entropy
+
+
+def main(train, test, label):
+    print("| Model | Normalized entropy | Against trees only | In the paper |\n| --- | --: | --: | --: |")
+    trees_only = None
+    for name, *variant, paper in VARIANTS:
+        entropy = entropy_on_test(train, test, label, *variant)
+        trees_only = trees_only or entropy
+        print(f"| {name} | {entropy:.4f} | {entropy / trees_only:.2%} | {paper} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,27 @@
+"""Defaults on real logs, with nothing given but the label, against the peers' scores on the same files."""
+
+import numpy as np
+import pytest
+
+import ctr
+from ctr.evaluation.metrics import log_loss
+
+
+def held_out_loss(model, path):
+    label = np.concatenate([rows.label for rows in model.read(path, labelled=True)])
+    return log_loss(label, model.predict(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "most"),
+    [
+        ("criteo", "click", 0.4646),
+        ("avazu", "click", 0.4070),
+        ("amazon", "ACTION", 0.1428),
+        ("open-bandit", "click", 0.0331),
+    ],
+)
+def test_defaults_meet_their_targets(datasets, tmp_path, name, label, most):
+    ctr.save(ctr.train(datasets / name / "train.csv", label=label), tmp_path / "model.ctr")
+    assert (tmp_path / "model.ctr").stat().st_size < 50e6
+    assert held_out_loss(ctr.load(tmp_path / "model.ctr"), datasets / name / "test.csv") <= most
