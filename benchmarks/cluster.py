@@ -70,16 +70,16 @@ def run(quick: bool) -> str:
     lean = [_trained(simulated(Simulation(n, shape="criteo")), QUICK if quick else LEAN, 2, 8) for n in sizes]
     return "\n\n".join(
         (
-            "Test log loss, and its change from one machine's. One shard is an eighth of the rows, trained alone.",
+            "Test log loss, and its change from one machine's. One shard alone is an eighth of the rows.",
             table(("Data", "One machine", "8 shards", "32 shards", "One shard alone"), losses),
-            f"{rows:,} synthetic rows in 8 shards, on one-thread workers, from starting them to the saved model.",
+            f"{rows:,} synthetic rows in 8 shards, on one-thread workers, including their start.",
             table(
                 ("Workers", "Seconds", "Speed-up"),
                 [(n, f"{each.wall:.0f}", f"{one.wall / each.wall:.2f}") for n, each in ((1, one), (2, two))],
                 text_columns=0,
             ),
-            f"Synthetic Criteo-shaped rows in 8 shards on two workers, with `--memory {LEAN['memory']}` and no "
-            "search. A round sends the tables to each worker, and one change for each shard back.",
+            f"Synthetic Criteo-shaped rows in 8 shards on two workers, with `--memory {LEAN['memory']}` "
+            "and no search. A round sends the tables to each worker, and each shard's change back.",
             _memory_table(sizes, lean),
             _estimate(sizes[-1], lean[-1], two),
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from ctr.cli.clusters import Address, joined
 from ctr.cli.options import AsJson, Threads, split_names, with_reading
 from ctr.errors import SettingError
 from ctr.output import StrPath, check_output
@@ -71,12 +72,12 @@ def evaluate(
     report: Report = None,
     as_json: AsJson = False,
     threads: Threads = None,
+    address: Address = None,
 ) -> None:
     """Measure a model, or any tool's scores, on labelled rows."""
     if scores:
-        _check_scores_form(
-            label, score or [], {"MODEL": model_path, "--against": against, "--unweighted": unweighted}
-        )
+        others = {"MODEL": model_path, "--against": against, "--unweighted": unweighted, "--cluster": address}
+        _check_scores_form(label, score or [], others)
     elif score:
         raise SettingError("--score names a column of --scores FILE, which takes the place of MODEL and DATA")
     elif not data:
@@ -90,21 +91,22 @@ def evaluate(
 
     source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
     check_report(report, [*paths, *source.paths])
-    options: dict[str, Any] = {
-        "by": split_names(by),
-        "groups": group,
-        "k": k,
-        "unit": unit,
-        "threads": threads,
-    }
+    options: dict[str, Any] = {"by": split_names(by), "groups": group, "k": k, "unit": unit}
     options |= {"time": time, "window": window, "weight": weight, "unweighted": unweighted}
     if score and label:
-        result = evaluate_scores(source, label, score[0], against=score[1] if score[1:] else None, **options)
+        second = score[1] if score[1:] else None
+        result = evaluate_scores(source, label, score[0], against=second, threads=threads, **options)
     else:
         names = [str(path) if paths[1:] and paths[0].name == paths[1].name else path.name for path in paths]
         model, rival = load(paths[0]), load(against) if against else None
         options |= {"label": label, "name": names[0], "against_name": names[-1]}
-        result = evaluate_model(model, source, against=rival, **options)
+        with joined(address, threads) as cluster:
+            if cluster:
+                from ctr.cluster import evaluate as evaluate_on
+
+                result = evaluate_on(cluster, model, source, against=rival, **options)
+            else:
+                result = evaluate_model(model, source, against=rival, threads=threads, **options)
     if as_json:
         print(result.to_json())
     else:

@@ -7,6 +7,7 @@ runs is only ever a hint.
 import logging
 import math
 import pickle
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -133,6 +134,8 @@ class Cluster:
 def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
     """Join the scheduler at `address`; or, for "local", start one-thread `workers` on loopback."""
     dask = require("distributed", "dask")
+    if address != LOCAL and not re.search(r":\d+/?$", address):
+        raise CTRError(f"the cluster {address!r} is neither {LOCAL} nor an address such as tcp://HOST:8786")
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Sending large graph")  # `share` means to
@@ -142,8 +145,7 @@ def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
             client = stack.enter_context(dask.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
             raise CTRError(
-                f"cannot reach a Dask scheduler at {address} ({error}); "
-                f"give its address as tcp://HOST:PORT, or use --cluster {LOCAL}"
+                f"cannot reach a Dask scheduler at {address} ({error}); start one, or use --cluster {LOCAL}"
             ) from error
         _await_worker(client, address)
         if address != LOCAL:

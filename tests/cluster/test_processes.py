@@ -101,6 +101,11 @@ def test_an_unreachable_scheduler_is_named(monkeypatch):
             pass
 
 
+def test_an_empty_address_is_refused():
+    with pytest.raises(CTRError, match="neither local nor an address"), on.connect(""):
+        pass
+
+
 def run(*words):
     return subprocess.run([sys.executable, "-m", "ctr", *map(str, words)], capture_output=True, text=True)
 
