@@ -1,7 +1,7 @@
 """`ctr evaluate`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -117,7 +117,7 @@ def evaluate(
         raise Exit(1)
 
 
-def _check_scores_form(label: str | None, score: list[str], inapplicable: dict[str, object]) -> None:
+def _check_scores_form(label: str | None, score: list[str], inapplicable: Mapping[str, object]) -> None:
     for name in (name for name, given in inapplicable.items() if given):
         hint = {"MODEL": "; for several files, repeat --scores", "--against": "; give a second --score"}
         raise SettingError(f"{name} does not go with --scores{hint.get(name, '')}")

@@ -25,7 +25,7 @@ Future: TypeAlias = Any
 """A result that stays on the workers."""
 
 LOCAL = "local"
-_CONNECT_SECONDS, _WORKER_SECONDS = 5, 120
+_CONNECT_SECONDS, _WORKER_SECONDS = 10, 120
 _FAN_IN = 4
 # Where each version is found, and how many of its parts must agree.
 _MUST_MATCH = {
