@@ -32,6 +32,11 @@ def text_columns(frame: pd.DataFrame) -> list[Any]:
     return [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biuf"]
 
 
+def may_hold_ids(frame: pd.DataFrame) -> bool:
+    """Integers of several digits may be ids. The pipeline's encoder tells those from quantities."""
+    return bool((frame.loc[:, [dtype.kind in "iu" for dtype in frame.dtypes]].max() > 9).any())
+
+
 def by_name(frame: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
     """These columns, in this order."""
     if list(frame.columns) == list(names):

@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctr.errors import SettingError
 from ctr.estimators.base import OnlineClassifier, Target
-from ctr.estimators.inputs import as_frame, checked, seed_setting, text_columns
+from ctr.estimators.inputs import as_frame, checked, may_hold_ids, seed_setting, text_columns
 from ctr.estimators.matrices import MatrixCore, Tokens, as_csr, fields_of
 from ctr.estimators.tables import TableCore, read_table
 from ctr.estimators.tuning import tuned
@@ -46,11 +46,7 @@ class LearnerClassifier(OnlineClassifier):
         return as_csr(checked(self, X, reset))
 
     def _needs_encoder(self, frame: pd.DataFrame | None) -> bool:
-        """Integers of several digits may be ids, which the encoder tells from quantities."""
-        if frame is None:
-            return False
-        integers = frame.loc[:, [dtype.kind in "iu" for dtype in frame.dtypes]]
-        return bool(text_columns(frame) or (integers.max() > 9).any())
+        return frame is not None and (bool(text_columns(frame)) or may_hold_ids(frame))
 
     def _start(self, X: Any, target: Target, streaming: bool) -> TableCore | MatrixCore:
         spec = self._spec()

@@ -18,6 +18,7 @@ from ctr.estimators.inputs import (
     as_frame,
     checked,
     forget_fit,
+    may_hold_ids,
     seed_setting,
     text_columns,
     threads_of,
@@ -44,7 +45,7 @@ def _gives_probabilities(encoder: "LeafEncoder") -> bool:
 class LeafEncoder(TransformerMixin, BaseEstimator):
     """Sparse leaf one-hots (He et al. 2014), with a column for every leaf, reached in training or not.
 
-    The trees also work alone, through `predict` and `predict_proba`. A frame's text columns reach them as
+    The trees also work alone, through `predict` and `predict_proba`. A frame's text and ids reach them as
     counts and click rates; `fit_transform` leaves each row's own label out of those, so prefer it to
     `fit` and then `transform` on the same rows.
 
@@ -149,16 +150,18 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         if y is None:
             raise DataError("LeafEncoder requires y to be passed, but the target y is None")
         frame, threads = as_frame(X), threads_of(self.n_jobs)
-        has_text = frame is not None and bool(text_columns(frame))
-        X = read_table(self, X, None) if has_text else checked(self, X, reset=True)
         objective, labels = self._labels(column_or_1d(y, warn=True), groups)
+        is_raw = frame is not None and (
+            bool(text_columns(frame)) or (objective == "logistic" and may_hold_ids(frame))
+        )
+        X = read_table(self, X, None) if is_raw else checked(self, X, reset=True)
         if len(labels) != X.shape[0]:
             raise DataError(
                 f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(labels):,}"
             )
         spec, weight = self._spec(len(labels)), weights_of(sample_weight, len(labels))
         self.columns_: History | EnsembleColumns | None = None
-        if has_text:
+        if is_raw:
             self.columns_, X = History.fit(X, labels, objective, weight, spec.seed)
         self.objective_ = objective
         self.forest_ = grow(

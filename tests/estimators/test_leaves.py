@@ -81,6 +81,14 @@ def test_a_rows_own_label_does_not_reach_its_leaves_through_its_id():
     assert roc_auc_score(y, ctr.FTRLClassifier().fit(leaves, y).decision_function(leaves)) < 0.62
 
 
+def test_integer_ids_are_categories():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"ad": random.integers(100, 300, 3000)})
+    y = random.random(3000) < np.where(X["ad"] % 2, 0.8, 0.2)
+    stump = LeafEncoder(trees=1, leaves=2, column_sample=1).fit(X[:2000], y[:2000])
+    assert roc_auc_score(y[2000:], stump.predict_proba(X[2000:])[:, 1]) > 0.7
+
+
 def test_leaves_of_a_raw_log_feed_a_learner(log):
     X, y = log
     pipeline = make_pipeline(LeafEncoder(n_jobs=1), ctr.FTRLClassifier()).fit(X[:2000], y[:2000])
