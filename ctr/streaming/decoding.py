@@ -7,21 +7,24 @@ from dataclasses import replace
 import numpy as np
 
 from ctr.errors import DataError, suggest
+from ctr.model import Model
 from ctr.readers import LineParser
 from ctr.readers.block import shown
 from ctr.readers.cells import Cells
 from ctr.rows import Array, Rows
-from ctr.schema import Column, ReadOptions, Schema
+from ctr.schema import Column, ReadOptions
 from ctr.streaming.joiner import Events
 from ctr.streaming.settings import StreamSettings
 
 Faults = list[tuple[int, str]]  # the index and reason of each bad record
+_MOST_WEIGHT = 1e6  # times the mean in training; one row past that could overflow the learners
 _log = logging.getLogger("ctr")
 
 
 class Decoder:
-    def __init__(self, schema: Schema, reading: ReadOptions, settings: StreamSettings) -> None:
-        self.reading, self.settings = reading, settings
+    def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
+        schema, self.reading, self.settings = model.schema, reading, settings
+        self._most_weight = max(_MOST_WEIGHT * model.ensembles[0].weight_unit, 1.0)
         self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
         if settings.window and self.time not in schema.names("time", "ignore"):
             schema = replace(schema, columns=(*schema.columns, Column(self.time, "ignore")))
@@ -59,6 +62,11 @@ class Decoder:
 
     def rows(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Rows, Faults]:
         rows, faults = parser.parse(records, labelled=True)
+        heavy = np.flatnonzero(rows.weights > self._most_weight)
+        if len(heavy):
+            reason = f"the weight is over the limit of {self._most_weight:g}"
+            faults = sorted([*faults, *((at, reason) for at in _parsed(records, faults)[heavy].tolist())])
+            rows = rows.take(np.delete(np.arange(len(rows)), heavy))
         return replace(rows, time=None), faults
 
     def events(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Events, Faults]:
@@ -75,10 +83,9 @@ class Decoder:
         ]
         weights = Cells.of(rows.text[weight].tolist()).numbers().single[:, 0] if weight else None
         if weight and weights is not None:
-            unfit = is_impression & ~(np.isfinite(weights) & (weights >= 0))
-            checks.append((unfit, weight, "the weight {} is not a number from 0 up"))
-        record = np.delete(np.arange(len(records)), [index for index, _ in faults])
-        good = np.ones(len(rows), bool)
+            unfit = is_impression & ~((weights >= 0) & (weights <= self._most_weight))
+            checks.append((unfit, weight, f"the weight {{}} is not a number from 0 to {self._most_weight:g}"))
+        record, good = _parsed(records, faults), np.ones(len(rows), bool)
         for wrong, column, reason in checks:
             for row in np.flatnonzero(wrong & good).tolist():
                 cell = shown(rows.text[column][row]) if column in rows.text else ""
@@ -87,6 +94,11 @@ class Decoder:
         features = replace(rows, weight=weights, time=None, text={}).take(np.flatnonzero(good))
         ids = hash_array(rows.text[id][good], categorize=False)
         return Events(ids, rows.time[good], is_click[good], features), sorted(faults)
+
+
+def _parsed(records: Sequence[bytes], faults: Faults) -> Array:
+    """The index of each row's record."""
+    return np.delete(np.arange(len(records)), [index for index, _ in faults])
 
 
 def _kinds(texts: Array) -> tuple[Array, Array]:

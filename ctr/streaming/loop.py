@@ -67,7 +67,7 @@ class _Run:
         reading: ReadOptions, threads: int, report: Callable[[Report], None],
     ) -> None:  # fmt: skip
         self.folder, self.settings, self.report = folder, settings, report
-        self.decoder = Decoder(first.schema, reading, settings)
+        self.decoder = Decoder(first, reading, settings)
         join = (
             f"{settings.window:g}s, --id {settings.id}, --time {self.decoder.time}"
             if settings.window

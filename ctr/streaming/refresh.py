@@ -13,15 +13,19 @@ from typing import Any
 import numpy as np
 
 from ctr.ensemble import Ensemble
-from ctr.features import Mode
+from ctr.evaluation.metrics import row_losses
+from ctr.features import Encoded, Mode
 from ctr.model import Model
 from ctr.rows import Array, Rows
+from ctr.stack import Stacker, sigmoid
 from ctr.state import State, nest, part
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Meter, Report
 from ctr.training.fitting import grow_member
 
 _TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
+_UNSEEN_EVERY = 5
+_CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted blend about half a unit a member
 # Trees are grown on as many rows as the model's memory budget affords, within these bounds.
 _BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 200_000
 
@@ -79,19 +83,20 @@ class Refresher:
     def _regrow(self) -> None:
         assert self._challenger
         rows, ensembles = self._recent.pop(), self._challenger.ensembles
-        if len(np.unique(rows.labels[rows.weights > 0])) < 2:
+        # The trees do without some of the later rows, which then show how to blend the members.
+        unseen = np.arange(len(rows) // 2, len(rows), _UNSEEN_EVERY)
+        if len(np.unique(rows.labels[np.setdiff1d(np.flatnonzero(rows.weights), unseen)])) < 2:
             self._challenger = None
             return
-        for at, old in enumerate(ensembles):
-            encoded = deepcopy(old.encoder).encode(old.as_sampled(rows), Mode.LIVE)
-            forests = {
-                name: grow_member(name, old.spec, encoded, self.threads, bag=at) for name in old.forests
-            }
-            ensembles[at] = old.with_forests(forests)
-            ensembles[at].learn(rows)
-            # Its own stacker has seen the trees score their training rows, and would trust them too far.
-            # With the model's, the trial also measures the trees alone.
-            ensembles[at].stacker = deepcopy(self.model.ensembles[at].stacker)
+        for at, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
+            seen = _without(deepcopy(old.encoder).encode(old.as_sampled(rows), Mode.LIVE), unseen)
+            forests = {name: grow_member(name, old.spec, seen, self.threads, bag=at) for name in old.forests}
+            new = ensembles[at] = old.with_forests(forests)
+            new.stacker = recorder = _Recorder()
+            new.learn(rows)
+            new.stacker = deepcopy(live.stacker)
+            if self.model.calibration is None:
+                _reblend(new, np.concatenate(recorder.logits)[unseen], rows.take(unseen))
 
     def _decide(self) -> Report:
         challenger, (old, new) = self._challenger, self._trial
@@ -107,6 +112,35 @@ class Refresher:
             f"{new.log_loss:.5f} with new trees and {old.log_loss:.5f} with the old.",
             {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss},
         )
+
+
+class _Recorder(Stacker):
+    """Stands in for a stacker, to keep the members' logits from before each row was learned."""
+
+    def __init__(self) -> None:
+        self.logits: list[Array] = []
+
+    def learn(self, logits: Array, *_: Any, **__: Any) -> Array:
+        self.logits.append(logits)
+        return logits[:, 0]
+
+
+def _without(encoded: Encoded, rows: Array) -> Encoded:
+    """What trees need of all the other rows."""
+    kept: dict[str, Any] = {
+        name: np.delete(getattr(encoded, name), rows, axis=0) for name in ("matrix", "label", "weight")
+    }
+    return replace(encoded, blocks={}, **kept)
+
+
+def _reblend(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
+    """Fit the blend afresh if the old one clearly does not suit the new trees. It rests on far more rows,
+    so a small gain here would be noise."""
+    stacker, weight = ensemble.stacker, rows.weights.astype(np.float64) / ensemble.weight_unit
+    fitted = Stacker.fit(logits, rows.labels, weight, stacker.base)
+    old, new = (row_losses(rows.labels, sigmoid(each.predict(logits))) for each in (stacker, fitted))
+    if (weight * (old - new)).sum() > _CLEAR_GAIN:
+        stacker.coefficients[:] = fitted.coefficients
 
 
 def _affordable_rows(model: Model) -> int:

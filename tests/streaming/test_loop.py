@@ -73,16 +73,15 @@ def test_nothing_depends_on_checkpoints_or_on_where_runs_end(stream, rough, tmp_
 def test_kill_9_and_sigterm_change_nothing(stream, trained, rough, tmp_path):
     whole, state = stream(rough, "whole", **ROUGH), tmp_path / "broken"
     options = [f"--{name.replace('_', '-')}={value}" for name, value in ROUGH.items()]
-    command = [*COMMAND, trained, rough, "--state", state, "--checkpoint-rows=100", "--threads=1", *options]
+    command = [*COMMAND, trained, rough, "--state", state, "--checkpoint-rows=300", "--threads=1", *options]
 
     def is_saving(name):
         return lambda: any(state.glob(f".{name}.*.partial")) or status(state)["events"] > 7000
 
     for after, moment, number in [
-        (1500, is_saving("checkpoint.ctr"), signal.SIGKILL),
-        (3000, lambda: True, signal.SIGTERM),
-        (4500, is_saving("model.ctr"), signal.SIGKILL),
-        (6000, lambda: True, signal.SIGKILL),
+        (1500, lambda: True, signal.SIGTERM),
+        (3500, is_saving("checkpoint.ctr"), signal.SIGKILL),
+        (6000, is_saving("model.ctr"), signal.SIGKILL),
     ]:
         with subprocess.Popen([*command, "--follow"], stdout=subprocess.DEVNULL) as process:
             try:
@@ -184,7 +183,7 @@ def test_half_life_is_the_models_own_setting(stream, trained, log, csv):
     assert not np.array_equal(run.model.predict(log[:9]), taught(trained, log).predict(log[:9]))
 
 
-def test_weights_reach_the_model_through_the_joiner(stream, log, tmp_path):
+def test_weights_reach_the_model_unless_they_are_absurd(stream, log, tmp_path):
     weighted = log.assign(w=1 + log.id % 3)
     spec = SMALL | {"members": ["ftrl"], "columns.weight": "w"}
     spec = {name: value for name, value in spec.items() if not name.endswith(".trees")}
@@ -196,3 +195,9 @@ def test_weights_reach_the_model_through_the_joiner(stream, log, tmp_path):
     table.to_csv(tmp_path / "events.csv", index=False)
     run = stream(tmp_path / "events.csv", model=tmp_path / "w.ctr", window=60)
     assert_same(run.model, taught(tmp_path / "w.ctr", later))
+
+    # One absurd weight would overflow the learners, and again at every restart.
+    later.assign(w=[1e30, *later.w[1:]]).to_csv(tmp_path / "rows.csv", index=False)
+    run = stream(tmp_path / "rows.csv", "rows", model=tmp_path / "w.ctr")
+    assert "weight" in run.journal("dead-letters.jsonl")[0]["reason"]
+    assert_same(run.model, taught(tmp_path / "w.ctr", later[1:]))

@@ -100,6 +100,8 @@ def test_mistakes_get_messages(stream, server):
         stream(server.url)
     with pytest.raises(CTRError, match="password"):
         stream(server.url.replace(PASSWORD, "wrong"), follow=True)
+    with pytest.raises(CTRError, match="is written"):
+        stream(f"{server.url}?database=1")
     server.client.set("clicks", "text")
     with pytest.raises(CTRError, match="wrong kind"):
         stream(server.url)

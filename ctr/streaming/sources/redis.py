@@ -33,8 +33,9 @@ class Redis(Broker):
                 socket_timeout=_TIMEOUT_SECONDS,
                 retry=None,
             )
-        except ValueError:
-            raise SettingError("a Redis source is written redis://HOST:PORT/KEY") from None
+            self._client.connection_pool.make_connection()  # checks the URL's options, without connecting
+        except (ValueError, TypeError):
+            raise SettingError("a Redis source is written redis://HOST:PORT/KEY?db=0") from None
         self._key = unquote(parts.path.removeprefix("/"))
         if not self._key:
             raise SettingError("name the stream's key, as in redis://HOST:PORT/KEY")
