@@ -115,8 +115,10 @@ class Spec(Checked):
     gbdt: TreeSettings = TreeSettings(
         trees=200, learning_rate=0.06, min_rows=50, column_sample=0.3, l2=30, bins=63
     )
-    forest: TreeSettings = TreeSettings("forest", trees=100, leaves=256, column_sample=0.3, bins=63)
-    adaboost: TreeSettings = TreeSettings("adaboost", trees=100, leaves=4, learning_rate=0.1, l2=30, bins=63)
+    forest: TreeSettings = TreeSettings("forest", 100, 128, min_rows=50, column_sample=0.2, l1=2, bins=63)
+    adaboost: TreeSettings = TreeSettings(
+        "adaboost", 100, 8, 0.1, min_rows=200, column_sample=0.5, l1=10, l2=100, bins=63, random_splits=True
+    )
     ftrl: FTRLSettings = FTRLSettings()
     fm: FactorSettings = FactorSettings()
     ffm: FactorSettings = FactorSettings(inputs="raw", factors=4, step=0.2, l2=0.008)

@@ -38,8 +38,7 @@ class History:
         table = Table.infer(frame, target, spec)
         rows = Rows.concat(list(table.rows(frame, target)))
         encoder = fit_encoder(table.schema, spec, rows)
-        # Ids that the user drew with this very seed would each fall into a single fold.
-        return History(table, encoder), encode_out_of_fold(encoder, rows, seed + 2**31).matrix
+        return History(table, encoder), encode_out_of_fold(encoder, rows, seed).matrix
 
     def matrix(self, X: Any) -> Array:
         empty = np.empty((0, len(self.encoder.features)), NUMBER)

@@ -98,7 +98,7 @@ def _leaves_by_fold(
 
 def _with_folds(chunks: Iterable[Rows]) -> Iterator[tuple[Rows, list[Array]]]:
     """Each chunk with the positions of each fold's rows, the same on every pass."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(0x5EED)  # not a seed that users draw their ids with
     for rows in chunks:
         folds = (random.random(len(rows)) * _FOLDS).astype(int)
         yield rows, [np.flatnonzero(folds == fold) for fold in range(_FOLDS)]

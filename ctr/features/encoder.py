@@ -252,8 +252,9 @@ class Encoder:
             history.write_row_statistics(matrix, start, end, self.base_rate)
             end += len(history.ROW_STATISTICS)
         if rows.items:
+            slots, past = found["items"]
             history.write_items(
-                rows.items, *found["items"], *smoothing, self.tables["items"].columns, matrix, end
+                rows.items, slots, past, *smoothing, self.tables["items"].columns, matrix, end
             )
 
     def _count_scale(self, rows: int, mode: Mode) -> Array:

@@ -23,6 +23,7 @@ ID_SHARE, LEARNER_SHARE = 0.3, 0.25
 _CHUNK_ROWS = 8192
 _LARGE_TABLE = 1 << 21
 _HISTORY_FOLDS = 10
+_SALT = 0x5EED
 # Room for a stream to learn new ids, even after training on a few rows.
 _SPARE_ENTRIES = 1 << 16
 _SPARE_SLOT_BYTES, _MOST_SPARE_SLOTS = 2 << 20, 1 << 14
@@ -97,7 +98,8 @@ def encode_out_of_fold(encoder: Encoder, rows: Rows, seed: int) -> Encoded:
     encoder.forget_labels()
     encoded = encoder.encode(rows, Mode.COUNTED)
     whole = {group: table.entries.copy() for group, table in encoder.tables.items()}
-    folds = np.random.default_rng(seed).integers(_HISTORY_FOLDS, size=len(rows))
+    # Salted, or ids that a user drew with the same seed would each fall into a single fold.
+    folds = np.random.default_rng((seed, _SALT)).integers(_HISTORY_FOLDS, size=len(rows))
     for fold in range(_HISTORY_FOLDS):
         chosen = np.flatnonzero(folds == fold)
         own = rows.take(chosen)

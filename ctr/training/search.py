@@ -4,18 +4,19 @@ Budgets count rows and passes, never seconds, so that a busy machine trains the 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ctr import progress
-from ctr.learners.base import DivergedError
+from ctr.learners import Learner
 from ctr.members import Feed
-from ctr.rows import Array, Batch, Rows
+from ctr.rows import Batch, Rows
 from ctr.spec import LearnerSettings, Spec
 from ctr.threads import ordered_map, share_threads
-from ctr.training.fitting import epochs, grow_member
+from ctr.training.descent import Descent, Judge, Trial
+from ctr.training.fitting import grow_member
 from ctr.training.holdout import Fold, HeldOut, coverage
 from ctr.trees import Forest
 
@@ -36,30 +37,13 @@ _KNOBS: dict[str, tuple[tuple[str, float], ...]] = {
 _FEW_FIELDS = 16
 # Tokens that each learner's search may learn from; FFM's count for one in every 8 fields.
 _TOKEN_BUDGET = 150_000_000
-_MOST_EPOCHS = 24
 _MOST_TREES = 1500
 _LEAST_OF_A_CLASS = 5
-# A change must lower the loss by this share, or it is noise that costs time.
-_WORTHWHILE = 1e-4
 # Boosting that stops before the first count wants smaller trees; after the second, larger ones.
 _FEW_TREES, _MANY_TREES = 60, 400
 # Cells (rows times columns) that all folds together, and all bags together, may have.
 _FOLD_CELLS, _BAG_CELLS = 2_500_000, 4_000_000
 _MOST_BAGS = 4
-
-
-@dataclass(frozen=True)
-class _Trial:
-    losses: Array
-    settings: Any
-    logits: Array
-
-    def beats(self, other: "_Trial", errors: float) -> bool:
-        """Whether the loss is lower by this many standard errors, and by enough to matter."""
-        saved = other.losses - self.losses
-        return saved.mean() > max(
-            errors * saved.std() / math.sqrt(len(saved)), _WORTHWHILE * other.losses.mean()
-        )
 
 
 def affordable_folds(cells: int) -> int:
@@ -84,13 +68,13 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
     asked = spec
     if min(np.count_nonzero(label), np.count_nonzero(label == 0)) < _LEAST_OF_A_CLASS:
         spec = replace(spec, search=False)  # it would only learn to be sure of the other class
-    best: dict[str, _Trial] = {}
+    best: dict[str, Trial] = {}
     with progress.step("Tuning members", len(spec.members)) as advance:
         for name in spec.tree_members:
-            best[name] = _search_trees(name, spec, folds, _Judge(label, weight), threads)
+            best[name] = _search_trees(name, spec, folds, Judge(label, weight), threads)
             advance(1)
         names = sorted(spec.learners, key=lambda name: name != "ffm")  # the slowest starts first
-        judge = _Judge(label, weight, best[spec.tree_members[0]].logits if best else None)
+        judge = Judge(label, weight, best[spec.tree_members[0]].logits if best else None)
         searches = (_LearnerSearch(name, spec, folds, judge) for name in names)
         for name, trial in zip(names, ordered_map(_LearnerSearch.run, searches, threads), strict=True):
             best[name] = trial
@@ -100,27 +84,10 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
     return settled, HeldOut(logits, label, weight, coverage(folds[0].head.encoder, folds[0].tail_rows))
 
 
-@dataclass(frozen=True)
-class _Judge:
-    """Scores a member's held-out logits; given a partner's, by how well the mean of the two does.
-
-    Judged alone, a learner with leaves is tuned into a copy of the trees, which adds nothing to the stack.
-    """
-
-    label: Array
-    weight: Array
-    partner: Array | None = None
-
-    def trial(self, settings: Any, logits: list[Array]) -> _Trial:
-        own = np.concatenate(logits)
-        z = own if self.partner is None else (own + self.partner) / 2
-        return _Trial(self.weight * (np.logaddexp(0, z) - self.label * z), settings, own)
-
-
-def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threads: int) -> _Trial:
+def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: Judge, threads: int) -> Trial:
     stops_early = name == "gbdt" and spec.is_open("gbdt.trees")
 
-    def attempt(**changes: Any) -> _Trial:
+    def attempt(**changes: Any) -> Trial:
         settings = replace(getattr(spec, name), **changes)
         tried = replace(spec, **{name: replace(settings, trees=_MOST_TREES) if stops_early else settings})
 
@@ -143,76 +110,37 @@ def _search_trees(name: str, spec: Spec, folds: list[Fold], judge: _Judge, threa
     return min(trials, key=lambda trial: trial.losses.sum())
 
 
-class _LearnerSearch:
-    """A coordinate search from the defaults, with the number of epochs found by early stopping."""
-
-    def __init__(self, name: str, spec: Spec, folds: list[Fold], judge: _Judge) -> None:
-        self.name, self.spec, self.folds, self.judge = name, spec, folds, judge
-        self.budget = float(_TOKEN_BUDGET)
+class _LearnerSearch(Descent):
+    def __init__(self, name: str, spec: Spec, folds: list[Fold], judge: Judge) -> None:
+        super().__init__(name, spec, judge, _TOKEN_BUDGET)
+        self.folds = folds
         self.fields = Feed(name, spec.learners[name], spec, folds[0].head.encoder).layout.fields
         self.batches: dict[str, list[tuple[Batch, Batch]]] = {}
 
-    def run(self) -> _Trial:
-        self.best = self._attempt(self.spec.learners[self.name])
+    def run(self) -> Trial:
+        self.start(self.spec.learners[self.name])
         if bold := {name: value for name, value in _BOLD.get(self.name, {}).items() if self._is_open(name)}:
-            self._improves(bold)
+            self.improves(bold)
         if self.name == "ffm" and self._is_open("factors") and self.fields <= _FEW_FIELDS:
-            self._improves({"factors": 3 * self.spec.ffm.factors})
+            self.improves({"factors": 3 * self.spec.ffm.factors})
         for knob, factor in _KNOBS[self.name]:
-            if not self._is_open(knob):
-                continue
-            # Many epochs are a sign that the step is too small.
-            for direction in (factor, 1 / factor) if self.best.settings.epochs > 3 else (1 / factor, factor):
-                start = self.best
-                while self._improves({knob: getattr(self.best.settings, knob) * direction}):
-                    pass
-                if self.best is not start:
-                    break
+            if self._is_open(knob):  # many epochs suggest that the step is too small
+                first = factor if self.best.settings.epochs > 3 else 1 / factor
+                self.climbs(knob, first, 1 / first)
         if self._is_open("inputs") and self.spec.uses_leaves:
-            self._improves({"inputs": "raw" if self.best.settings.inputs == "both" else "both"})
+            self.improves({"inputs": "raw" if self.best.settings.inputs == "both" else "both"})
         return self.best
 
-    def _is_open(self, setting: str) -> bool:
-        takes_leaves = self.best.settings.inputs != "raw"
-        return self.spec.is_open(f"{self.name}.{setting}") and (
-            takes_leaves or not setting.startswith("leaf_")
-        )
-
-    def _improves(self, changes: dict[str, Any]) -> bool:
-        if self.budget <= 0:
-            return False
-        try:
-            trial = self._attempt(replace(self.best.settings, **changes))
-        except DivergedError:
-            return False
-        if trial.beats(self.best, 1):
-            self.best = trial
-        return self.best is trial
-
-    def _attempt(self, settings: LearnerSettings) -> _Trial:
+    def lessons(self, settings: LearnerSettings) -> tuple[list[tuple[Learner, Batch, Batch]], float]:
         feeds = [Feed(self.name, settings, self.spec, fold.head.encoder) for fold in self.folds]
         if settings.inputs not in self.batches:
             pairs = zip(feeds, self.folds, strict=True)
-            self.batches = {
-                settings.inputs: [(feed.batch(f.head.encoded), feed.batch(f.tail)) for feed, f in pairs]
-            }
-        heads, tails = zip(*self.batches[settings.inputs], strict=True)
-        learners = [feed.learner() for feed in feeds]
-        cost = sum(len(head.slot) for head in heads) * (self.fields / 8 if self.name == "ffm" else 1)
-        stops_early = self.spec.is_open(f"{self.name}.epochs")
-        best = None
-        for epoch, *_ in zip(
-            *(epochs(*pair, self.spec) for pair in zip(learners, heads, strict=True)), strict=True
-        ):
-            self.budget -= cost + 1000
-            if not stops_early and epoch < settings.epochs:
-                continue
-            logits = [learner.predict(tail) for learner, tail in zip(learners, tails, strict=True)]
-            trial = self.judge.trial(replace(settings, epochs=epoch), logits)
-            if best and not trial.beats(best, 0):
-                break
-            best = trial
-            if not stops_early or epoch == _MOST_EPOCHS:
-                break
-        assert best
-        return best
+            made = [(feed.batch(fold.head.encoded), feed.batch(fold.tail)) for feed, fold in pairs]
+            self.batches = {settings.inputs: made}
+        batches = self.batches[settings.inputs]
+        cost = sum(len(head.slot) for head, _ in batches) * (self.fields / 8 if self.name == "ffm" else 1)
+        return [(feed.learner(), *pair) for feed, pair in zip(feeds, batches, strict=True)], cost
+
+    def _is_open(self, setting: str) -> bool:
+        applies = self.best.settings.inputs != "raw" or not setting.startswith("leaf_")
+        return applies and self.spec.is_open(f"{self.name}.{setting}")
