@@ -33,7 +33,7 @@ QUICK = LEAN | {"members": ["gbdt", "ftrl"], "leaves.trees": 5}
 BIG_ROWS, BIG_WORKERS, LINK_BYTES = 4_000_000_000, 32, 10e9 / 8
 # Tasks by their function's name. All others cost the same for any number of rows.
 SHUFFLING, LESSONS, MERGING = (
-    ("shards", "survey", "deal", "_deal_round", "_count"),
+    ("survey", "deal", "_deal_round", "_count"),
     ("study",),
     ("total", "merged"),
 )

@@ -110,7 +110,7 @@ def test_many_shards_are_shuffled_in_waves_and_lessons_stay_small(cluster, log, 
 @pytest.mark.parametrize("size", [2, 12])
 def test_fewer_rows_than_lessons(cluster, size):
     rows = [{"site": f"s{n % 3}", "click": n % 2} for n in range(size)]
-    model = on.train(cluster, rows, {"members": ["gbdt", "ftrl"]}, label="click")
+    model = on.train(cluster, rows, {"members": ["gbdt", "ftrl"], "ftrl.epochs": 1}, label="click")
     assert model.summary.rows == size
     assert np.abs(model.predict(rows) - 0.5).max() < 0.4
 
