@@ -52,8 +52,7 @@ class Ensemble:
                 logits[:, column] = (learner.learn if learn else learner.predict)(batches[name])
             else:
                 logits[:, column] = self.forests[name].score(encoded.matrix)
-        logits += self.shift
-        return logits
+        return logits + self.shift if self.shift else logits
 
     def predict(self, rows: Rows) -> Array:
         """The stack's logits. Changes nothing."""

@@ -1,7 +1,6 @@
 """Which tokens each learner is given, and where they lie in its tables."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -26,6 +25,7 @@ class Feed:
     def __init__(self, name: str, settings: LearnerSettings, spec: Spec, encoder: Encoder) -> None:
         self.name, self.settings, self.seed = name, settings, spec.seed
         self.placements: dict[str, Placement] = {}
+        self._zeros: dict[int, Batch] = {}
         slots = fields = 0
         if settings.inputs != "raw":
             trees = spec.leaves.trees
@@ -48,19 +48,33 @@ class Feed:
 
     def batch(self, encoded: Encoded) -> Batch:
         blocks = [encoded.blocks[group] for group in self.placements]
-        return join(blocks, list(self.placements.values()), encoded.label, encoded.weight)
+        if len(encoded) != 1 or "items" in self.placements:
+            return join(blocks, list(self.placements.values()), encoded.label, encoded.weight)
+        # A served row spends its time on calls. All such rows differ from a row of zeros only in their slots.
+        slots = np.concatenate([block.slot for block in blocks], axis=1)[0]
+        if (zeros := self._zeros.get(len(slots))) is None:
+            blank = [Block(np.zeros_like(block.slot)) for block in blocks]
+            zeros = self._zeros[len(slots)] = join(blank, list(self.placements.values()), None, None)
+        return Batch(
+            zeros.offsets, zeros.field, slots + zeros.slot, zeros.value, encoded.label, encoded.weight
+        )
 
     @staticmethod
     def batches(feeds: dict[str, "Feed"], encoded: Encoded) -> dict[str, Batch]:
         """A batch for each feed; those that take the same tokens share one."""
-        distinct = {tuple(feed.placements): feed for feed in feeds.values()}
-        made = {groups: feed.batch(encoded) for groups, feed in distinct.items()}
-        return {name: made[tuple(feed.placements)] for name, feed in feeds.items()}
+        made, batches = {}, {}
+        for name, feed in feeds.items():
+            if (groups := tuple(feed.placements)) not in made:
+                made[groups] = feed.batch(encoded)
+            batches[name] = made[groups]
+        return batches
 
 
 def with_leaves(encoded: Encoded, forest: Forest | None, spec: Spec) -> Encoded:
     """Add leaf tokens. Each tree has room for its most leaves, so that regrown trees fit the same slots."""
     if forest is None:
         return encoded
-    slots = forest.leaves(encoded.matrix) + np.arange(len(forest), dtype=SLOT) * SLOT(spec.leaves.leaves)
-    return replace(encoded, blocks={**encoded.blocks, "leaves": Block(slots)})
+    slots, room = forest.leaves(encoded.matrix), spec.leaves.leaves
+    slots += np.arange(0, slots.shape[1] * room, room, dtype=SLOT)
+    blocks = encoded.blocks | {"leaves": Block(slots)}
+    return Encoded(blocks, encoded.matrix, encoded.label, encoded.weight, encoded.rising)

@@ -82,7 +82,7 @@ class Model:
 
     def predict_one(self, row: Mapping[str, Any]) -> float:
         """The probability for one row, by the quickest path. `None` is a missing value."""
-        return float(sigmoid(self.logits(from_records([row], self.schema, labelled=False)))[0])
+        return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """Learn from labelled rows in order, and return the probability that each had just before."""

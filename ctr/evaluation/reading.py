@@ -13,7 +13,7 @@ from ctr.readers.block import Fault, Header, Part, blaming
 from ctr.readers.cells import Table
 from ctr.readers.exact import Selection
 from ctr.readers.layout import Layout, Reading
-from ctr.readers.source import _top, _widened
+from ctr.readers.source import top_rows, widened
 from ctr.rows import Array, Rows
 from ctr.schema import Schema
 
@@ -69,9 +69,9 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
     features = [column.name for schema in schemas for column in schema.columns if column.kind != "ignore"]
 
     def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]:
-        header = _widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
+        header = widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
         header.position(columns.label, role="label column")
-        top, order = partial(_top, part, header), source.options.date_order
+        top, order = partial(top_rows, part, header), source.options.date_order
         read_values = selection.reader(header, order, top)
         layouts = [Layout(replace(schema, time=own_time), header, labelled=False) for schema in schemas]
         for layout in layouts:
@@ -90,4 +90,4 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
         return header, convert
 
     with progress.step("Scoring" if schemas else "Reading", source.size) as advance:
-        yield from source._read(prepare, Chunk.take, threads, advance)
+        yield from source.converted(prepare, Chunk.take, threads, advance)

@@ -20,7 +20,7 @@ from ctr import progress
 from ctr.ensemble import Ensemble
 from ctr.errors import CTRError, DataError
 from ctr.features import Encoder, Mode
-from ctr.features.ids import _CLICKS, _SEEN, Ids, IdTable
+from ctr.features.ids import Ids, IdTable
 from ctr.rows import NUMBER, Array, Rows
 from ctr.threads import ordered_map
 
@@ -152,15 +152,10 @@ class _Overlap:
         parts = []
         for group, table in self.ensemble.encoder.tables.items():
             rare = (table.counts > 0) & (table.counts <= most)
-            given, known = (_outcomes(each, rare) for each in (self.recounted.tables[group], table))
+            given, known = (each.outcomes(rare) for each in (self.recounted.tables[group], table))
             rounding = 1e-4 * known.sum(axis=1, keepdims=True)
             parts.append(np.where(abs(given - known) <= rounding, 0, given - known))
         return np.concatenate(parts)
-
-
-def _outcomes(table: IdTable, chosen: Array) -> Array:
-    seen, clicks = (table.entries.view(NUMBER)[chosen, word] for word in (_SEEN, _CLICKS))
-    return np.column_stack((clicks, seen - clicks))
 
 
 def _novelty(table: IdTable) -> Array:

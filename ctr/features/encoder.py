@@ -119,12 +119,16 @@ class Encoder:
         table = self.tables["items"]
         self.totals[_PINNED] = min(self.settings.item_columns, table.slots - table.free[0])
 
+    def codes(self, rows: Rows, bins: Array) -> Array:
+        """A key or a bin for each of the "columns" group."""
+        return np.concatenate((rows.keys, bins.take(self._plain_numbers, axis=1)), axis=1)
+
     def ids(self, rows: Rows, bins: Array | None = None) -> dict[str, Ids]:
         """The ids of each group that has any."""
         ids = {"columns": Ids.dense(rows.keys)}
         if len(self.crosses):
             bins = find_bins(rows.numbers, self.edges) if bins is None else bins
-            ids["crosses"] = Ids.dense(cross_keys(codes(self.schema, rows, bins), self.crosses))
+            ids["crosses"] = Ids.dense(cross_keys(self.codes(rows, bins), self.crosses))
         if rows.items:
             ids["items"] = Ids(rows.items.offsets, rows.items.key, rows.items.column)
         return ids
@@ -226,6 +230,10 @@ class Encoder:
         return {group: np.array(rows, np.int64).reshape(-1, 3) for group, rows in sources.items()}
 
     @cached_property
+    def _plain_numbers(self) -> Array:
+        return self._sources["columns"][len(self.schema.key_names) :, 1].copy()
+
+    @cached_property
     def _pooled(self) -> dict[str, int]:
         rare = len(self.names["columns"]) - len(self.schema.number_names)
         pooled = (rare + int(bin_counts(self.edges).sum()), len(self.crosses), len(self.schema.item_names))
@@ -261,7 +269,7 @@ class Encoder:
         """What keeps each row's counts in the range that the trees saw, however long a stream runs."""
         _, trained, faded, fresh, _ = self.totals.tolist()
         if mode != Mode.LIVE:
-            return np.full(rows, trained / (faded + fresh), NUMBER)
+            return np.array([trained / (faded + fresh)], NUMBER).repeat(rows)
         self.totals[_FRESH_ROWS] += rows
         return (trained / (faded + (fresh + np.arange(rows)))).astype(NUMBER)
 
@@ -272,10 +280,3 @@ _PADDING = np.finfo(NUMBER).max  # stands for infinity in stored edges
 def column_names(schema: Schema) -> tuple[str, ...]:
     """The columns that give one token a row: those with keys, then the plain numbers."""
     return tuple(dict.fromkeys((*schema.key_names, *schema.number_names)))
-
-
-def codes(schema: Schema, rows: Rows, bins: Array) -> Array:
-    """A key or a bin for each of `column_names`. Plain numbers are found among the number columns."""
-    keyed = set(schema.key_names)
-    plain = [at for at, name in enumerate(schema.number_names) if name not in keyed]
-    return np.concatenate((rows.keys, bins.take(plain, axis=1)), axis=1) if plain else rows.keys

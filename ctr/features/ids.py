@@ -37,7 +37,7 @@ class Mode(IntEnum):
     """The row joins the counts and the history, and its ids may earn slots."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ids:
     """The ids of some rows, flat. Without `column`, each row has one id for each column in turn."""
 
@@ -47,7 +47,11 @@ class Ids:
 
     @staticmethod
     def dense(keys: Array) -> "Ids":
-        return Ids(np.arange(len(keys) + 1, dtype=OFFSET) * keys.shape[1], keys.reshape(-1))
+        rows, width = keys.shape
+        offsets = (
+            np.arange(0, (rows + 1) * width, width, dtype=OFFSET) if width else np.zeros(rows + 1, OFFSET)
+        )
+        return Ids(offsets, keys.ravel())
 
 
 class IdTable:
@@ -57,6 +61,7 @@ class IdTable:
         self.starts = starts  # (columns + 1,) where each region begins
         self.entries = entries  # (entries, 3 or 5) uint32
         self.slots = slots
+        self.columns, self.has_history = len(starts) - 1, entries.shape[1] > _SEEN
         self.free = np.zeros(1, SLOT) if free is None else free  # a count, then a stack of unused slots
 
     @staticmethod
@@ -68,14 +73,6 @@ class IdTable:
     @staticmethod
     def entry_bytes(history: bool) -> int:
         return KEY().itemsize * (_CLICKS + 1 if history else _COUNT + 1)
-
-    @property
-    def columns(self) -> int:
-        return len(self.starts) - 1
-
-    @property
-    def has_history(self) -> bool:
-        return self.entries.shape[1] > _SEEN
 
     @property
     def counts(self) -> Array:
@@ -103,6 +100,11 @@ class IdTable:
             self.entries.view(NUMBER), self.free, slots, history,
         )  # fmt: skip
         return slots, history
+
+    def outcomes(self, chosen: Array) -> Array:
+        """The weight of clicks and of other rows in the history of the chosen entries."""
+        seen, clicks = (self.entries.view(NUMBER)[chosen, word] for word in (_SEEN, _CLICKS))
+        return np.column_stack((clicks, seen - clicks))
 
     def knows(self, ids: Ids, beyond: float) -> Array:
         """Whether each id has been counted more than `beyond` times."""

@@ -10,7 +10,7 @@ from ctr.jit import kernel
 from ctr.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch, Items
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Block:
     """One group of tokens, numbered from 0: a row's columns, its crosses, its leaves or its items."""
 

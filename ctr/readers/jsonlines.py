@@ -37,12 +37,12 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return record
 
 
-_DECODER = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, object_pairs_hook=_without_repeats)
+DECODER = json.JSONDecoder(parse_float=_Numeral, parse_int=_Numeral, object_pairs_hook=_without_repeats)
 
 
 def _decode(line: bytes) -> dict[str, object]:
     try:
-        record = _DECODER.decode(line.decode(errors="replace"))
+        record = DECODER.decode(line.decode(errors="replace"))
     except json.JSONDecodeError as error:
         raise DataError(
             f"it is not JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"

@@ -49,7 +49,7 @@ class Source:
     def columns(self) -> tuple[str, ...]:
         """The names in the first input."""
         with blaming(self.parts[0].name):
-            return _widened(self.parts[0], self.parts[0].header(), None).names
+            return widened(self.parts[0], self.parts[0].header(), None).names
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -90,12 +90,12 @@ class Source:
         needed += [*keep, *(schema.all_names[len(schema.columns) :] if labelled else ())]
 
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
-            header = _widened(part, part.header(schema), needed)
+            header = widened(part, part.header(schema), needed)
             layout = Layout(schema, header, labelled, keep, graded)
-            layout.settle_date_order(self.options.date_order, lambda: _top(part, header))
+            layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, layout.convert
 
-        return self._read(prepare, Rows.take, threads, progress)
+        return self.converted(prepare, Rows.take, threads, progress)
 
     def table(
         self,
@@ -113,10 +113,10 @@ class Source:
         selection = Selection(numbers, times, keep, label, weight, graded)
 
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Values, list[Fault]]]]:
-            header = _widened(part, part.header(), selection.names)
-            return header, selection.reader(header, self.options.date_order, lambda: _top(part, header))
+            header = widened(part, part.header(), selection.names)
+            return header, selection.reader(header, self.options.date_order, lambda: top_rows(part, header))
 
-        return self._read(prepare, Values.take, threads, progress)
+        return self.converted(prepare, Values.take, threads, progress)
 
     def shards(self, count: int) -> list["Source"]:
         """At most `count` picklable sources of similar size, which hold these rows in order."""
@@ -133,13 +133,14 @@ class Source:
             done += share
         return [Source(shard, self.options) for shard in shards.values()]
 
-    def _read(
+    def converted(
         self,
         prepare: Callable[[Part], tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]],
         take: Callable[[Chunk, Array], Chunk],
         threads: int,
         progress: Advance | None,
     ) -> Iterator[Chunk]:
+        """Chunks of any kind: `prepare` gives each input's converter, and `take` leaves bad rows out."""
         self.skipped = 0
         for part in self.parts:
             with blaming(part.name):
@@ -180,7 +181,7 @@ class Source:
         top = None
         for part in self.parts:
             with blaming(part.name):
-                header = _widened(part, part.header(), None)
+                header = widened(part, part.header(), None)
                 top = top or header
                 found = range(len(top.names)) if header.names == top.names else map(header.find, top.names)
                 places = np.array([-1 if at is None else at for at in found], np.int64)
@@ -202,11 +203,11 @@ class Source:
         return Sample(top, tables)
 
 
-def _top(part: Part, header: Header) -> Table | None:
+def top_rows(part: Part, header: Header) -> Table | None:
     return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
 
 
-def _widened(part: Part, header: Header, needed: Sequence[str] | None) -> Header:
+def widened(part: Part, header: Header, needed: Sequence[str] | None) -> Header:
     """An open header with the columns of later rows: until all the `needed` are in, or else of a sample."""
     if not header.open or (needed is not None and _has_all(header, needed)):
         return header

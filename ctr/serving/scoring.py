@@ -9,7 +9,7 @@ from typing import Any
 from ctr.errors import DataError
 from ctr.model import Model
 from ctr.readers import from_records
-from ctr.readers.jsonlines import _DECODER
+from ctr.readers.jsonlines import DECODER
 from ctr.readers.limits import NESTING
 
 MOST_BYTES = 16 << 20
@@ -53,7 +53,7 @@ def _rows(body: bytearray) -> list[Any]:
         raise too_large(f"{MOST_VALUES:,} values")
     try:
         # The decoder of JSON Lines keeps numbers as written, so that an id is the same token as in a file.
-        request = _DECODER.decode(body.decode("utf-8-sig"))
+        request = DECODER.decode(body.decode("utf-8-sig"))
     except (UnicodeDecodeError, json.JSONDecodeError, DataError) as error:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"the body is not valid JSON: {error}") from None
     except RecursionError:

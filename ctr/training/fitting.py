@@ -11,7 +11,6 @@ from ctr.ensemble import Ensemble
 from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import find_bins
 from ctr.features.crosses import choose_crosses
-from ctr.features.encoder import codes
 from ctr.learners import Learner
 from ctr.members import Feed, with_leaves
 from ctr.rows import Batch, Rows
@@ -47,7 +46,7 @@ def with_crosses(schema: Schema, spec: Spec, rows: Rows) -> Spec:
         encoder = fit_encoder(schema, linear, rows)
         feed = Feed("ftrl", linear.ftrl, linear, encoder)
         logits = feed.learner().learn(feed.batch(encoder.encode(rows, Mode.COUNTED)))
-        table = codes(schema, rows, find_bins(rows.numbers, encoder.edges))
+        table = encoder.codes(rows, find_bins(rows.numbers, encoder.edges))
         names, named = encoder.names["columns"], [set(cross) for cross in features.crosses]
         found = choose_crosses(table, rows.labels, rows.weights, logits, features.auto_crosses)
         added = (tuple(names[at] for at in cross) for cross in found)
