@@ -59,7 +59,7 @@ def river_seconds(path: Path, rows: int) -> float:
 
 def _speed(quick: bool) -> str:
     live = Simulation(5_000 if quick else 500_000, seed=1, shape="criteo")
-    river_rows = 20 if quick else 500
+    river_rows = 20 if quick else 200
     river_rate = river_rows / isolated(river_seconds, simulated(live), river_rows)[0]
     rows = [("river `FFMClassifier`, 4 factors", f"{river_rows:,}", f"{river_rate:,.0f}", "1")]
     with scratch() as folder:
@@ -93,7 +93,7 @@ def _memory(quick: bool) -> str:
 
 
 def _drift(quick: bool) -> str:
-    trained, streamed, period = (2_000, 6_000, 2_000) if quick else (20_000, 200_000, 20_000)
+    trained, streamed, period = (2_000, 6_000, 2_000) if quick else (20_000, 100_000, 20_000)
     losses = []
     for shape, change in product(("ads", "criteo"), ("gradual", "sudden")):
         past = Simulation(trained, shape=shape, drift=float(change == "gradual"))
