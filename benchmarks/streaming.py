@@ -81,14 +81,12 @@ def _memory(quick: bool) -> str:
         model = _train(replace(live, rows=2_000 if quick else 20_000, start=0), folder)
         for impressions in (2_000, 10_000) if quick else (430_000, 4_300_000):
             write_events(replace(live, rows=impressions), folder / "events.jsonl")
-            summary, _, used = _stream(
-                model, folder / "events.jsonl", "--window", "30m", "--refresh-rows", 0, "--no-guard"
-            )
+            summary, _, used = _stream(model, folder / "events.jsonl", "--window", "30m", "--refresh-rows", 0)
             events = summary["events"]
             rows.append((f"{events:,}", f"{events / used.wall:,.0f}", megabytes(used.peak_memory)))
     return (
-        "Joining and learning synthetic impressions and clicks, with `--window 30m --refresh-rows 0 "
-        "--no-guard`. Every request id is new, and the ids of users and ads turn over every 100,000 rows.\n\n"
+        "Joining and learning synthetic impressions and clicks, with `--window 30m --refresh-rows 0`. "
+        "Every request id is new, and the ids of users and ads turn over every 100,000 rows.\n\n"
     ) + table(("Events", "Events a second", "Peak memory"), rows, text_columns=0)
 
 
