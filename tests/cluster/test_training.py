@@ -53,8 +53,9 @@ def lessons_of(cluster, rows):
 def test_files_of_one_class_give_an_ordinary_model_as_good_as_one_machines(cluster, log, unseen, tmp_path):
     for label, rows in pd.read_csv(log).groupby("click"):
         rows.to_csv(tmp_path / f"{label}.csv", index=False)
-    ctr.save(on.train(cluster, tmp_path / "*.csv", STACK, label="click", shards=4), tmp_path / "model.ctr")
-    model, alone = ctr.load(tmp_path / "model.ctr"), ctr.train(log, STACK, label="click", threads=1)
+    untimed = STACK | {"columns.label": "click", "columns.ignore": ["timestamp"]}
+    ctr.save(on.train(cluster, tmp_path / "*.csv", untimed, shards=4), tmp_path / "model.ctr")
+    model, alone = ctr.load(tmp_path / "model.ctr"), ctr.train(log, untimed, threads=1)
     assert loss(model, unseen) < 1.01 * loss(alone, unseen)
     assert (model.summary.rows, model.summary.positives) == (6000, alone.summary.positives)
 
