@@ -5,6 +5,7 @@ import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from time import process_time
 
@@ -22,7 +23,7 @@ from ctr.learners import FFM, FM, FTRL, Layout, Learner
 from ctr.rows import Array, Batch
 from ctr.simd import prefetch, splat16, total
 from ctr.simulate import Simulation, chunks, frame
-from ctr.spec import FactorSettings, FTRLSettings
+from ctr.spec import FactorSettings, FTRLSettings, Spec
 
 FILE_ROWS, EPOCH_ROWS, TEST_ROWS = 4_000_000, 400_000, 100_000
 FIELDS = 39
@@ -141,11 +142,11 @@ def _peer_epoch(fit: Callable[..., float], train: Tokens, folder: Path, epochs: 
 def _our_epoch(
     kind: type[Learner], factors: int, train: Tokens, validation: Tokens, test: Tokens
 ) -> tuple[float, float]:
-    """The median seconds of an epoch, and the test loss at the step and epoch that validate best."""
+    """The median seconds of an epoch, and the test loss at the settings and epoch that validate best."""
     batch, seconds, losses = _batch(train), [], []
-    for scale in (0.3, 1, 3):
-        usual = FactorSettings(factors=factors)
-        learner = kind(replace(usual, step=scale * usual.step), _layout(train), seed=0)
+    usual = replace(getattr(Spec(), kind.__name__.lower()), factors=factors, linear_step=0.03)
+    for step, l2 in product((usual.step / 2, usual.step), (usual.l2 / 8, usual.l2)):
+        learner = kind(replace(usual, step=step, l2=l2), _layout(train), seed=0)
         for _ in range(3):
             seconds.append(_seconds(partial(learner.learn, batch), repeat=1))
             losses.append([log_loss(t.label, expit(learner.predict(_batch(t)))) for t in (validation, test)])

@@ -169,7 +169,15 @@ def _blend(
         # A confident miss has little curvature, so its error also damps the step.
         damping = 1 + max(curve, abs(error)) * spread
         for i in range(size):
-            moved = coefficients[i] + gain[i] * error / damping
-            coefficients[i] = max(moved, 0.0) if i < size - 1 else moved
+            coefficients[i] += gain[i] * error / damping
             for j in range(size):
                 covariance[i, j] -= gain[i] * gain[j] * (curve / (1 + curve * spread))
+        # Clipping at 0 alone would keep the rise of correlated weights, and their sum would creep up.
+        for _ in range(2):
+            for i in range(size - 1):
+                if coefficients[i] < 0 < covariance[i, i]:
+                    pull = coefficients[i] / covariance[i, i]
+                    for j in range(size):
+                        coefficients[j] -= pull * covariance[i, j]
+        for i in range(size - 1):
+            coefficients[i] = max(coefficients[i], 0.0)
