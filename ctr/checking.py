@@ -1,6 +1,7 @@
 """Frozen dataclasses whose fields are checked, and which can be built from plain data."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import field, fields, is_dataclass
 from numbers import Integral, Real
@@ -52,7 +53,7 @@ def _convert(kind: Any, value: Any, name: str) -> Any:
             return _convert_table(kind, value, f"{name}." if name else "")
     accepted = {int: Integral, float: Real, str: str, bool: bool}.get(kind)
     is_plain = accepted and isinstance(value, accepted) and (kind is bool or not isinstance(value, bool))
-    if is_plain and (kind is not float or math.isfinite(value)):
+    if is_plain and (kind is not float or abs(value) <= sys.float_info.max):
         return kind(value)
     words = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
     wanted = words.get(kind, "a list" if origin else "a table")

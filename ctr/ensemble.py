@@ -15,6 +15,8 @@ from ctr.stack import Stacker
 from ctr.state import State, checked, ensure, nest, part
 from ctr.trees import Forest
 
+# A row counts for at most this many of training's, or one absurd weight would overflow the tables.
+_MOST_WEIGHT = 1e6
 _LEAST_UPKEEP_ROWS = 4096
 # Upkeep visits every table, so it runs once per this many bytes of tables for each row learned.
 _UPKEEP_BYTES_PER_ROW = 2048
@@ -63,7 +65,7 @@ class Ensemble:
         logits, start, period = np.empty(len(rows)), 0, self._upkeep_period()
         while start < len(rows):
             piece = rows.span(start, start + period - self.rows_learned % period)
-            weight = piece.weights / NUMBER(self.weight_unit)
+            weight = self._relative(piece.weights)
             members = self.member_logits(self.encode(self.as_sampled(piece), Mode.LIVE), learn=True)
             logits[start : start + len(piece)] = self.stacker.learn(
                 members, piece.labels, weight, calibration
@@ -77,7 +79,7 @@ class Ensemble:
     def as_sampled(self, rows: Rows) -> Rows:
         """Rows weighted as the members expect them: negatives count for as much as training kept of them."""
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.spec.negative_rate))
-        return replace(rows, weight=rows.weights / NUMBER(self.weight_unit) * share)
+        return replace(rows, weight=self._relative(rows.weights) * share)
 
     def copy(self) -> "Ensemble":
         """One that learns on its own. It is rebuilt, since a deep copy's tables would not be aligned."""
@@ -127,6 +129,11 @@ class Ensemble:
         ensemble.rows_learned = int(checked(state, "rows_learned", np.int64, 1)[0])
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")
         return ensemble
+
+    def _relative(self, weights: Array) -> Array:
+        return np.minimum(weights, NUMBER(min(_MOST_WEIGHT * self.weight_unit, 1e38))) / NUMBER(
+            self.weight_unit
+        )
 
     def _upkeep_period(self) -> int:
         size = sum(table.entries.nbytes for table in self.encoder.tables.values())

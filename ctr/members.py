@@ -8,7 +8,7 @@ from ctr.features import Encoded, Encoder
 from ctr.features.tokens import Block, Placement, join
 from ctr.learners import LEARNERS, Layout, Learner
 from ctr.rows import FIELD, SLOT, Batch
-from ctr.spec import LearnerSettings, Spec
+from ctr.spec import CROSS_LEARNERS, LearnerSettings, Spec
 from ctr.trees import Forest
 
 # FFM's cost grows with the square of its fields, so beyond this many, columns share them.
@@ -16,7 +16,6 @@ MOST_FIELDS = 48
 LEAF_FIELDS = 2
 # Rows with more tokens than this have them scaled down, so that the same steps suit any width.
 _USUAL_TOKENS = 64
-_TAKE_CROSSES = ("ftrl", "probit")
 
 
 class Feed:
@@ -32,7 +31,7 @@ class Feed:
             self.placements["leaves"] = Placement(0, np.arange(trees, dtype=FIELD) % LEAF_FIELDS)
             slots, fields = trees * spec.leaves.leaves, LEAF_FIELDS
         leaf_slots = slots
-        groups = ("columns", "items", *(["crosses"] if name in _TAKE_CROSSES else []))
+        groups = ("columns", "items", *(["crosses"] if name in CROSS_LEARNERS else []))
         widths = {group: len(encoder.names[group]) for group in groups if settings.inputs != "leaves"}
         value = math.sqrt(_USUAL_TOKENS / max(sum(widths.values()), _USUAL_TOKENS))
         for group, width in widths.items():

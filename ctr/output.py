@@ -20,6 +20,10 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise CTRError(f"{target}: the output is a folder; name a file")
     if not target.parent.is_dir():
         raise CTRError(f"{target}: the folder {target.parent} does not exist")
+    if (target.is_file() or not target.exists()) and not os.access(
+        Path(os.path.realpath(path)).parent, os.W_OK
+    ):
+        raise CTRError(f"{target}: its folder cannot be written to")
     if target.is_file() and any(os.path.exists(source) and target.samefile(source) for source in inputs):
         raise CTRError(f"{target}: the output is also an input; choose another name")
 

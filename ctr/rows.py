@@ -73,11 +73,6 @@ class Rows:
         return np.ones(len(self), NUMBER) if self.weight is None else self.weight
 
     @property
-    def cells(self) -> int:
-        """How many keys, numbers and items there are; at least one a row."""
-        return max(self.keys.size + self.numbers.size + (len(self.items.key) if self.items else 0), len(self))
-
-    @property
     def nbytes(self) -> int:
         ragged = vars(self.items).values() if self.items else ()
         return sum(array.nbytes for array in (*self._dense().values(), *ragged))

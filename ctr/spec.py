@@ -21,7 +21,17 @@ Inputs = Literal["raw", "leaves", "both"]
 Objective = Literal["logistic", "squared", "multiclass", "gbrank", "lambdarank"]
 TREE_MEMBERS: tuple[str, ...] = get_args(TreeKind)
 
+CROSS_LEARNERS = ("ftrl", "probit")
+"""The learners that take crosses; the factor models make their own."""
+
 _LEAST_MEMORY = 64 << 20
+# Settings that have an effect only with one of these members.
+_NEEDS = {
+    "bags": ("gbdt",),
+    "features.prior": TREE_MEMBERS,
+    "features.item_columns": TREE_MEMBERS,
+    "features.crosses": (*TREE_MEMBERS, *CROSS_LEARNERS),
+}
 
 
 @dataclass(frozen=True)
@@ -195,8 +205,9 @@ class Spec(Checked):
                 raise SettingError(f"{name} is set, but the members are {', '.join(self.members)}")
             if name.startswith("leaves.") and not (self.tree_members and self.uses_leaves):
                 raise SettingError(f"{name} is set, but no learner takes leaves from a tree member")
-            if name == "bags" and self.bags > 1 and "gbdt" not in self.members:
-                raise SettingError("bags applies to the gbdt member, which is not among the members")
+            needs = _NEEDS.get(name, self.members)
+            if not set(needs) & set(self.members) and self.value(name) != _DEFAULTS.value(name):
+                raise SettingError(f"{name} is set, but it needs one of the members {', '.join(needs)}")
             if name.endswith(".inputs") and self.value(name) != "raw" and not self.tree_members:
                 raise SettingError(f"{name} asks for leaves; add a tree member such as gbdt")
 

@@ -92,7 +92,7 @@ def load_with_attachment(path: StrPath) -> tuple[Model, Attachment | None]:
         try:
             notes = header["attachment"]
             return _model(header, arrays), notes and Attachment(notes, part(arrays, "attachment"))
-        except (CTRError, KeyError, TypeError, AttributeError) as error:
+        except (CTRError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ModelFileError(f"the model is inconsistent: {error}") from error
     except OSError as error:
         raise ModelFileError(f"{path}: {error.strerror}") from error

@@ -1,9 +1,11 @@
 """Ordered work on threads. Kernels release the GIL, and no result depends on the thread count."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -11,6 +13,14 @@ Result = TypeVar("Result")
 
 # Each thread holds a chunk or two in flight, so more would cost memory for little gain.
 _MOST_BY_DEFAULT = 16
+# One event for each pool that this thread works for, set when its results are no longer wanted.
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+
+
+def stop_if_abandoned() -> None:
+    """Long jobs call this often, so that Ctrl-C or an error elsewhere need not wait for them."""
+    if any(stop.is_set() for stop in _stops.get()):
+        raise CancelledError
 
 
 def default_threads() -> int:
@@ -26,7 +36,8 @@ def ordered_map(
     if threads <= 1:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(threads)
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(threads, initializer=_stops.set, initargs=((*_stops.get(), stop),))
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -36,6 +47,7 @@ def ordered_map(
         while pending:
             yield pending.popleft().result()
     finally:
+        stop.set()
         pool.shutdown(cancel_futures=True)
 
 

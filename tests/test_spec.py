@@ -47,6 +47,8 @@ def test_a_given_setting_is_not_searched_even_at_its_default():
         ({"members": ["ftrl"], "leaves.trees": 5}, "no learner takes leaves"),
         ({"members": ["ftrl"], "ftrl.inputs": "both"}, "add a tree member"),
         ({"members": ["ftrl"], "bags": 3}, "gbdt"),
+        ({"members": ["ftrl"], "features.prior": 7}, "needs one of the members gbdt"),
+        ({"members": ["fm"], "features.crosses": [["a", "b"]]}, "needs one of the members"),
     ],
 )
 def test_a_misspelt_or_inapplicable_setting_is_an_error(settings, message):

@@ -1,7 +1,6 @@
 """Scores an input shard by shard."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,33 +29,16 @@ def predict(cluster: Cluster, model: Model, data: Data, reading: ReadOptions | N
     return np.concatenate([np.empty(0), *map_rows(cluster, model.predict_rows, source, model.schema)])
 
 
-def evaluate(
-    cluster: Cluster,
-    model: Model,
-    data: Data,
-    *,
-    against: Model | None = None,
-    label: str | None = None,
-    name: str = "model",
-    against_name: str = "baseline",
-    reading: ReadOptions | None = None,
-    **options: Any,
-) -> "Evaluation":
-    """What `ctr.evaluation.evaluate_model` gives. Workers score; the client keeps a few bytes a row."""
-    from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
+def evaluate(cluster: Cluster, model: Model, data: Data, **options: Any) -> "Evaluation":
+    """`ctr.evaluation.evaluate_model`, with its options. The client keeps only a few bytes a row."""
+    from ctr.evaluation.models import evaluate_model, some
     from ctr.evaluation.scoring import Scores, score_source
 
-    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
-    columns = breakdown.columns(source, model, label or model.schema.label)
-    work = partial(score_source, models=[model, against] if against else [model], columns=columns)
-    scores = some(Scores.concat(map_shards(cluster, work, source)), source)
-    result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
-    notes = weight_notes(model, columns, scores, breakdown.unweighted)
-    if against and against.schema.label.casefold() != model.schema.label.casefold():
-        notes.append(
-            f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
-        )
-    return replace(result, notes=(*result.notes, *notes))
+    def on_workers(source: Source, models: list[Model], columns: Any, threads: int | None) -> Scores:
+        work = partial(score_source, models=models, columns=columns)
+        return some(Scores.concat(map_shards(cluster, work, source)), source)
+
+    return evaluate_model(model, data, scorer=on_workers, **options)
 
 
 def map_rows(

@@ -1,7 +1,7 @@
 """Evaluating and recalibrating models on data, and evaluating files of other tools' scores."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -90,16 +90,18 @@ def evaluate_model(
     against_name: str = "baseline",
     reading: ReadOptions | None = None,
     threads: int | None = None,
+    scorer: Callable[..., Scores] | None = None,
     **options: Any,
 ) -> Evaluation:
     """Measure a model on labelled rows that it has not learned from, with members, importance and shift.
 
     `data` is paths, a frame or a list of dicts, and is read once. `options` are the fields of `Breakdown`.
-    `label` is for data that calls the label something else than training did.
+    `label` is for data that calls the label something else than training did. `scorer` stands in for
+    `scored`, to have the rows scored elsewhere.
     """
     source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
     columns = breakdown.columns(source, model, label or model.schema.label)
-    scores = scored(source, [model, against] if against else [model], columns, threads)
+    scores = (scorer or scored)(source, [model, against] if against else [model], columns, threads)
     result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
     notes = weight_notes(model, columns, scores, breakdown.unweighted)
     if against and against.schema.label.casefold() != model.schema.label.casefold():

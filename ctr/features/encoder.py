@@ -56,6 +56,8 @@ class Encoder:
         self.crosses = crosses  # (crosses, MOST_PARTS) positions in column_names
         self.tables = tables
         self.totals = totals
+        self.muted = np.empty(0, np.int64)
+        """The key columns, then crosses, whose history the trees must not see; see `history.is_rationed`."""
 
     @staticmethod
     def totals_for(base_rate: float, rows: int) -> Array:
@@ -193,6 +195,7 @@ class Encoder:
             "edges": np.minimum(self.edges, _PADDING),
             "parts": self.crosses,
             "totals": self.totals,
+            "muted": self.muted,
             **tables,
         }
 
@@ -210,8 +213,14 @@ class Encoder:
         }
         totals = checked(state, "totals", np.float64, 5)
         possible = 0 < totals[_BASE_RATE] < 1 and totals.min() >= 0 and totals[_FADED_ROWS] > 0
-        ensure(possible and totals[_PINNED] <= tables["items"].slots, "the encoder's totals are impossible")
-        return Encoder(schema, settings, edges, crosses, tables, totals)
+        ensure(
+            possible and totals[_PINNED] <= tables["items"].slots * bool(widths[2]),
+            "the encoder's totals are impossible",
+        )
+        encoder = Encoder(schema, settings, edges, crosses, tables, totals)
+        muted = encoder.muted = checked(state, "muted", np.int64, None)
+        ensure(((muted >= 0) & (muted < widths[0] + widths[1])).all(), "a muted column does not exist")
+        return encoder
 
     @property
     def _pinned(self) -> int:
@@ -256,6 +265,8 @@ class Encoder:
             if columns := self.tables[group].columns:
                 history.write_ids(found[group][1], *smoothing, matrix, end)
                 end += len(history.ID_STATISTICS) * columns
+        if len(self.muted):
+            matrix[:, start + 2 * self.muted], matrix[:, start + 2 * self.muted + 1] = 0, self.base_rate
         if end > start:
             history.write_row_statistics(matrix, start, end, self.base_rate)
             end += len(history.ROW_STATISTICS)

@@ -19,6 +19,20 @@ ROW_STATISTICS = (
     "unseen ids",
 )
 _RARE = 100  # rows
+_SURE = 4  # standard errors
+
+
+def is_rationed(keys: Array, label: Array) -> bool:
+    """Whether a click on one row makes a click on others of its id less likely, as within a request.
+
+    Such an id's click rate tells each training row about its own label, and says nothing about new rows.
+    The test is on the products of residuals over pairs of rows, which honest ids make positive or 0.
+    """
+    rate = float(label.mean())
+    _, ids, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    residual = label - rate
+    products = (np.bincount(ids, residual) ** 2 - np.bincount(ids, residual**2)) / sizes
+    return bool(products.sum() < -_SURE * rate * (1 - rate) * math.sqrt(2 * (1 - 1 / sizes).sum()) - 1e-3)
 
 
 def write_items(

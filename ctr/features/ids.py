@@ -20,6 +20,9 @@ from ctr.state import State, checked, ensure, is_finite
 _MARK, _SLOT, _COUNT, _SEEN, _CLICKS = range(5)
 _WINDOW = 16
 _AHEAD = 64  # ids
+# History stops at this weight until it fades. Its rate is exact enough by then, and further on float32
+# would drop a row from the larger sum while still adding it to the clicks.
+_FULL = 2.0**21
 _NO_NUMBERS = np.empty(0, NUMBER)
 NO_SLOT = -1
 LOAD = 0.4
@@ -325,6 +328,6 @@ def _look_up(
                 if entries[at, _SLOT] == 0 and free[0] > 0 and numbers[at, _COUNT] > min_count - 0.5:
                     entries[at, _SLOT] = free[free[0]] + 1
                     free[0] -= 1
-            if keeps_history and entries[at, _MARK] == marks[t]:
+            if keeps_history and entries[at, _MARK] == marks[t] and numbers[at, _SEEN] < _FULL:
                 numbers[at, _SEEN] += weight[row]
                 numbers[at, _CLICKS] += weight[row] * label[row]

@@ -35,7 +35,7 @@ class Learner(ABC):
         self.seed = seed
         self.intercept = self._new_intercept()
         widths = self.widths(settings, layout)
-        self.tables = {name: _aligned(layout.slots, width) for name, width in widths.items()}
+        self.tables = {name: aligned(layout.slots, width) for name, width in widths.items()}
         self.reset(np.arange(layout.slots))
 
     @staticmethod
@@ -92,7 +92,7 @@ class DivergedError(CTRError):
     """A learner's weights are no longer finite."""
 
 
-def _aligned(rows: int, width: int) -> Array:
+def aligned(rows: int, width: int) -> Array:
     """A zeroed table that starts on a cache line, so that no vector load straddles two."""
     size = rows * width * NUMBER().itemsize
     memory = np.zeros(size + _CACHE_LINE, np.uint8)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ctr.learners.base import Learner, _aligned
+from ctr.learners.base import Learner, aligned
 from ctr.learners.factors import FFM
 from ctr.learners.ftrl import FTRL
 from ctr.learners.probit import Probit
@@ -106,7 +106,7 @@ def _clone(learner: Learner) -> Learner:
     """Unlike `deepcopy`, this keeps the tables on cache lines."""
     twin = copy.copy(learner)
     twin.intercept = learner.intercept.copy()
-    twin.tables = {name: _aligned(*table.shape) for name, table in learner.tables.items()}
+    twin.tables = {name: aligned(*table.shape) for name, table in learner.tables.items()}
     for name, table in learner.tables.items():
         twin.tables[name][...] = table
     return twin

@@ -122,16 +122,8 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
 
 
 def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
-    if (
-        roles.time
-        or roles.categorical
-        or roles.numeric
-        or roles.lists
-        or roles.weight not in (None, "weight")
-    ):
-        raise SettingError(
-            "--time, --weight, --categorical, --numeric and --list do not apply to sparse formats"
-        )
+    if roles.time or roles.numeric or roles.lists or roles.weight not in (None, "weight"):
+        raise SettingError("--time, --weight, --numeric and --list do not apply to sparse formats")
     tables = [table for table, _ in sample.tables if isinstance(table, SparseTable)]
     names = list(dict.fromkeys(name for table in tables for name in table.namespaces()))
     if len(names) > limits.FIELDS:
@@ -139,6 +131,8 @@ def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
     if all(name.isdecimal() for name in names):
         names.sort(key=lambda name: (len(name), name))
     spaces = Header(tuple(names))
+    for name in roles.categorical:  # which only exempts it from the leak check
+        spaces.position(name, role="namespace or field")
     ignored = {names[spaces.position(name, role="namespace or field")] for name in roles.ignore}
     if len(ignored) == len(names):
         raise DataError("there are no features to learn from")

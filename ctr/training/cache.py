@@ -21,6 +21,7 @@ from ctr.threads import in_background, ordered_map
 
 # Rows of the same instant are shuffled within this many seconds, in case the log is sorted by label.
 _JITTER = 0.01
+_MANY_BLOCKS = 64
 
 
 def ranks(rows: Rows, random: np.random.Generator) -> Array:
@@ -65,9 +66,10 @@ class RowCache:
         From here on `Rows.time` holds the rank.
         """
         self._blocks = list(ordered_map(self._store, self._gather(chunks), min(self.threads, 2), ahead=1))
-        self._thin()
-        ((sample, _),), self._drawn = self._drawn, []
-        return Rows.in_time_order([sample])
+        drawn, self._drawn = self._drawn, []
+        tickets = np.sort(np.concatenate([*(tickets for _, tickets in drawn), [1.0]]))
+        cut = tickets[min(self.sample_rows, len(tickets) - 1)]
+        return Rows.in_time_order([_lucky(*each, cut)[0] for each in drawn])
 
     def rescale_weights(self, sample: Rows, unit: float) -> Rows:
         """Divide the weights of all rows read from now on, and of the sample, by `unit`."""
@@ -81,7 +83,7 @@ class RowCache:
 
     def bounds(self, sampled_ranks: Array, end: float) -> Array:
         """Ranks that cut the rows before `end` into chunks of about a block's size, or half that."""
-        chunks = 2 * len(self._blocks)
+        chunks = len(self._blocks) + min(len(self._blocks), _MANY_BLOCKS)
         inner = sampled_ranks[np.arange(1, chunks) * len(sampled_ranks) // chunks]
         return np.concatenate(([-np.inf], inner, [end]))
 
@@ -90,48 +92,42 @@ class RowCache:
         cuts = [np.searchsorted(self._read(block["time"], 0, None), bounds) for block in self._blocks]
 
         def load(part: tuple[int, int]) -> Rows:
-            slices = (
-                self._slice(block, *cut[list(part)]) for block, cut in zip(self._blocks, cuts, strict=True)
-            )
-            return self._rescaled(Rows.in_time_order(list(slices)))
+            low, high = part
+            filled = [at for at, cut in enumerate(cuts) if cut[low] < cut[high]] or [0]
+            slices = [self._slice(self._blocks[at], cuts[at][low], cuts[at][high]) for at in filled]
+            return self._rescaled(Rows.in_time_order(slices))
 
         return filter(len, ordered_map(load, pairwise(range(len(bounds))), min(self.threads, 2), ahead=1))
 
     def _rescaled(self, rows: Rows) -> Rows:
-        return rows if rows.weight is None else replace(rows, weight=rows.weight / NUMBER(self._weight_unit))
+        if rows.weight is None and self._weight_unit == 1:
+            return rows
+        return replace(rows, weight=rows.weights / NUMBER(self._weight_unit))
 
     def _gather(self, chunks: Iterable[Rows]) -> Iterator[tuple[list[Rows], bool]]:
         """Blocks of ranked rows, each with whether it may stay in memory."""
-        parts, size = [], 0
+        parts, size, blocks = [], 0, 0
         for chunk in chunks:
             parts.append(replace(chunk, time=ranks(chunk, self._order)))
-            self._draw(parts[-1])
             self.rows += len(chunk)
+            self._draw(parts[-1])
             size += parts[-1].nbytes
-            if size >= self.memory // 16:
+            # A pass reads a slice of each block for each chunk, so later blocks grow to keep them few.
+            if size >= self.memory // 16 * max(blocks / _MANY_BLOCKS, 1):
                 self._held += size
                 yield parts, self._held <= self.memory
-                parts, size = [], 0
+                parts, size, blocks = [], 0, blocks + 1
         if parts:
             yield parts, self._held + size <= self.memory
 
     def _draw(self, rows: Rows) -> None:
-        tickets = self._lottery.random(len(rows))
-        lucky = np.flatnonzero(tickets < self._chance)
-        self._drawn.append((rows if len(lucky) == len(rows) else rows.take(lucky), tickets[lucky]))
-        self._drawn_rows += len(lucky)
-        if self._drawn_rows > 2 * self.sample_rows:
-            self._thin()
-
-    def _thin(self) -> None:
-        """Keep the rows with the lowest tickets."""
-        rows = Rows.concat([rows for rows, _ in self._drawn])
-        tickets = np.concatenate([tickets for _, tickets in self._drawn])
-        if len(rows) > self.sample_rows:
-            self._chance = np.partition(tickets, self.sample_rows)[self.sample_rows]
-            kept = np.flatnonzero(tickets < self._chance)
-            rows, tickets = rows.take(kept), tickets[kept]
-        self._drawn, self._drawn_rows = [(rows, tickets)], len(rows)
+        """The sample is the rows with the lowest tickets. Keep each row that may still be among them."""
+        self._chance = (self.sample_rows + 8 * self.sample_rows**0.5) / self.rows
+        self._drawn.append(_lucky(rows, self._lottery.random(len(rows)), self._chance))
+        self._drawn_rows += len(self._drawn[-1][0])
+        if self._drawn_rows > 4 * self.sample_rows:
+            self._drawn = [_lucky(*drawn, self._chance) for drawn in self._drawn]
+            self._drawn_rows = sum(len(rows) for rows, _ in self._drawn)
 
     def _store(self, block: tuple[list[Rows], bool]) -> dict[str, Array | _Spilled]:
         parts, stays = block
@@ -172,3 +168,8 @@ class RowCache:
         for name in block.keys() - state.keys():
             state[name] = self._read(block[name], *((first, last) if "." in name else (start, stop)))
         return Rows.from_state(state)
+
+
+def _lucky(rows: Rows, tickets: Array, chance: float) -> tuple[Rows, Array]:
+    chosen = np.flatnonzero(tickets < chance)
+    return rows if len(chosen) == len(rows) else rows.take(chosen), tickets[chosen]

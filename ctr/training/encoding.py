@@ -10,6 +10,7 @@ from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import fit_edges
 from ctr.features.crosses import MOST_PARTS, as_parts
 from ctr.features.encoder import GROUPS, column_names
+from ctr.features.history import ITEM_STATISTICS, is_rationed
 from ctr.features.ids import LOAD, Ids, IdTable
 from ctr.learners import LEARNERS
 from ctr.members import Feed
@@ -37,9 +38,13 @@ def plan_encoder(schema: Schema, spec: Spec, sample: Rows, rows: int, base_rate:
     widths = dict(zip(GROUPS, (len(schema.key_names), len(crosses), len(schema.item_names)), strict=True))
     encoder = Encoder(schema, spec.features, edges, crosses, {}, Encoder.totals_for(base_rate, rows))
     sizes = {group: np.zeros(0) for group in GROUPS}
+    rationed: list[bool] = []
     for group, ids in encoder.ids(sample).items():
         distinct = np.array([_distinct(keys, rows / len(sample)) for keys in _by_column(ids, widths[group])])
         sizes[group] = (distinct / LOAD + _SPARE_ENTRIES / max(widths[group], 1)) * _roominess(spec)
+        if history and group != "items":
+            rationed += [is_rationed(keys, sample.labels) for keys in _by_column(ids, widths[group])]
+    encoder.muted = np.flatnonzero(rationed)
     budget = ID_SHARE * spec.memory_bytes / IdTable.entry_bytes(history)
     cap = _water_level(np.concatenate(list(sizes.values())), budget)
     encoder.tables = {group: IdTable.empty(np.minimum(size, cap), history) for group, size in sizes.items()}
@@ -114,6 +119,17 @@ def click_rate(rows: Rows) -> float:
     """The weighted share of clicks, kept off 0 and 1 by half a row."""
     weights = rows.weights.astype(np.float64)
     return float(((weights * rows.labels).sum() + 0.5) / (weights.sum() + 1))
+
+
+def cells(spec: Spec, rows: Rows) -> int:
+    """The size of some rows, which budgets go by: keys, numbers and items, and what items cost the trees."""
+    count = rows.keys.size + rows.numbers.size
+    if rows.items and len(rows.items.key):
+        count += len(rows.items.key)
+        if spec.tree_members:  # their matrix has about two features for each cell
+            single = min(spec.features.item_columns, len(np.unique(rows.items.key[:100_000])))
+            count += len(rows) * (single + len(ITEM_STATISTICS) * (int(rows.items.column.max()) + 1)) // 2
+    return max(count, len(rows))
 
 
 def _roominess(spec: Spec) -> float:

@@ -15,8 +15,8 @@ from ctr.learners import Learner
 from ctr.members import Feed, with_leaves
 from ctr.rows import Batch, Rows
 from ctr.schema import Schema
-from ctr.spec import FTRLSettings, Spec
-from ctr.threads import ordered_map, share_threads
+from ctr.spec import CROSS_LEARNERS, FTRLSettings, Spec
+from ctr.threads import ordered_map, share_threads, stop_if_abandoned
 from ctr.training.encoding import encode_out_of_fold, fit_encoder
 from ctr.trees import Forest, average, grow
 
@@ -39,7 +39,7 @@ class Prepared:
 def with_crosses(schema: Schema, spec: Spec, rows: Rows) -> Spec:
     """Add the automatic crosses to those that the user has named."""
     features = spec.features
-    have_use = spec.tree_members or {"ftrl", "probit"} & set(spec.members)
+    have_use = spec.tree_members or set(CROSS_LEARNERS) & set(spec.members)
     wanted = features.auto_crosses and have_use and (spec.search or "features.auto_crosses" in spec.given)
     if wanted:
         linear = replace(spec, members=("ftrl",), ftrl=FTRLSettings(inputs="raw"))
@@ -86,6 +86,7 @@ def epochs(learner: Learner, batch: Batch, spec: Spec, threads: int = 1) -> Iter
     """Each step makes one more pass: the first in training order, later ones shuffled afresh."""
     random = np.random.default_rng(spec.seed)
     for epoch in count(1):
+        stop_if_abandoned()
         teach(learner, batch if epoch == 1 else batch.take(random.permutation(len(batch))), spec, threads)
         yield epoch
 

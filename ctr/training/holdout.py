@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,6 +20,7 @@ HELD_OUT_SHARE = 0.2
 _MOST_FOLDS, _MOST_TIME_FOLDS = 5, 3
 _TIME_SHARE = 0.15
 _STACKER_FOLDS = 5
+_LEAST_OF_A_CLASS = 5
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,18 @@ def splits(rows: Rows, timed: bool, folds: int) -> list[tuple[Rows, Rows]]:
     if timed:
         share = _TIME_SHARE if folds > 1 else HELD_OUT_SHARE
         cuts = [size - int(size * share * n) for n in range(min(folds, _MOST_TIME_FOLDS) + 1)]
-        pairs = [(rows.span(0, cuts[n + 1]), rows.span(cuts[n + 1], cuts[n])) for n in range(len(cuts) - 1)]
-    else:
-        fold = stratified(rows.labels, _MOST_FOLDS)
-        chosen = [fold == n for n in range(min(folds, _MOST_FOLDS))]
-        pairs = [(rows.take(np.flatnonzero(~tail)), rows.take(np.flatnonzero(tail))) for tail in chosen]
-    return [(head, tail) for head, tail in pairs if len(head) and len(tail)]
+        pairs = [(rows.span(0, cut), rows.span(cut, end)) for end, cut in pairwise(cuts)]
+        # Members that have seen no click score nonsense, and the stacker would then trust none of them.
+        if usable := [(head, tail) for head, tail in pairs if has_both_classes(head.labels)]:
+            return usable
+    fold = stratified(rows.labels, _MOST_FOLDS)
+    chosen = [fold == n for n in range(min(folds, _MOST_FOLDS, size))]
+    return [(rows.take(np.flatnonzero(~tail)), rows.take(np.flatnonzero(tail))) for tail in chosen]
+
+
+def has_both_classes(label: Array) -> bool:
+    """Whether there are at least a few rows of each."""
+    return _LEAST_OF_A_CLASS <= int(np.count_nonzero(label)) <= len(label) - _LEAST_OF_A_CLASS
 
 
 def stratified(label: Array, folds: int) -> Array:

@@ -47,7 +47,8 @@ def _single_column_scores(schema: Schema, rows: Rows) -> list[tuple[str, Array]]
     coded = [*zip(schema.key_names, rows.keys.T, strict=True), *zip(schema.number_names, bins.T, strict=True)]
     if items := rows.items:
         row = np.repeat(np.arange(len(rows)), np.diff(items.offsets))
-        for name in schema.names("list"):
+        # The only namespace of a sparse format is the whole row, which may well predict the label.
+        for name in schema.item_names if len(schema.columns) > 1 else schema.names("list"):
             mine = items.column == schema.item_names.index(name)
             filled = np.bincount(row[mine], minlength=len(rows)) > 0
             coded += [(name, filled), (name, np.bincount(row[mine], items.key[mine], len(rows)))]

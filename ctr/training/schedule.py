@@ -20,6 +20,7 @@ from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.threads import default_threads, share_threads
 from ctr.training.cache import RowCache
+from ctr.training.encoding import cells
 from ctr.training.fitting import fit_members, prepare, with_crosses
 from ctr.training.holdout import Fold, HeldOut, blend, prepare_fold, splits
 from ctr.training.leaks import LeakError, LeakWarning, check_leaks
@@ -125,13 +126,13 @@ def with_half_life(spec: Spec, rows: int) -> Spec:
 
 def sample_rows(spec: Spec, rows: Rows) -> int:
     """How many rows like these the search may hold in memory."""
-    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / rows.cells
+    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / cells(spec, rows)
     return int(min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE))
 
 
 def make_folds(schema: Schema, spec: Spec, rows: Rows, threads: int) -> list[Fold]:
     """As many folds as the search can afford."""
-    pairs = splits(rows, bool(schema.time), affordable_folds(rows.cells) if spec.search else 1)
+    pairs = splits(rows, bool(schema.time), affordable_folds(spec, rows))
     # Spare slots only serve a stream, and would slow every trial.
     lean = spec.settled({"features.headroom": 0})
     with progress.step("Preparing held-out rows"):

@@ -16,8 +16,9 @@ from ctr.rows import Batch, Rows
 from ctr.spec import LearnerSettings, Spec
 from ctr.threads import ordered_map, share_threads
 from ctr.training.descent import Descent, Judge, Trial
+from ctr.training.encoding import cells
 from ctr.training.fitting import grow_member
-from ctr.training.holdout import Fold, HeldOut, coverage
+from ctr.training.holdout import Fold, HeldOut, coverage, has_both_classes
 from ctr.trees import Forest
 
 # A second start, for logs where interactions matter far more than usual. Small moves would not reach it.
@@ -38,7 +39,6 @@ _FEW_FIELDS = 16
 # Tokens that each learner's search may learn from; FFM's count for one in every 8 fields.
 _TOKEN_BUDGET = 150_000_000
 _MOST_TREES = 1500
-_LEAST_OF_A_CLASS = 5
 # Boosting that stops before the first count wants smaller trees; after the second, larger ones.
 _FEW_TREES, _MANY_TREES = 60, 400
 # Cells (rows times columns) that all folds together, and all bags together, may have.
@@ -46,13 +46,15 @@ _FOLD_CELLS, _BAG_CELLS = 2_500_000, 4_000_000
 _MOST_BAGS = 4
 
 
-def affordable_folds(cells: int) -> int:
-    return max(_FOLD_CELLS // cells, 1)
+def affordable_folds(spec: Spec, rows: Rows) -> int:
+    return max(_FOLD_CELLS // cells(spec, rows), 1) if spec.search else 1
 
 
 def fitted_to_size(spec: Spec, rows: Rows) -> Spec:
     """The open settings that follow from the size of the data alone."""
-    sized = {"bags": min(max(_BAG_CELLS // rows.cells, 1), _MOST_BAGS)} if "gbdt" in spec.members else {}
+    sized = (
+        {"bags": min(max(_BAG_CELLS // cells(spec, rows), 1), _MOST_BAGS)} if "gbdt" in spec.members else {}
+    )
     sized |= {
         f"{name}.min_rows": max(len(rows) // 40, 1)
         for name in ("leaves", *spec.tree_members)
@@ -66,7 +68,7 @@ def search(spec: Spec, folds: list[Fold], threads: int) -> tuple[Spec, HeldOut]:
     label = np.concatenate([fold.tail_rows.labels for fold in folds])
     weight = np.concatenate([fold.tail_rows.weights for fold in folds])
     asked = spec
-    if min(np.count_nonzero(label), np.count_nonzero(label == 0)) < _LEAST_OF_A_CLASS:
+    if not has_both_classes(label):
         spec = replace(spec, search=False)  # it would only learn to be sure of the other class
     best: dict[str, Trial] = {}
     with progress.step("Tuning members", len(spec.members)) as advance:

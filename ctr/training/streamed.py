@@ -18,7 +18,7 @@ from ctr.training.cache import RowCache
 from ctr.training.encoding import assign_slots, count_ids, plan_encoder
 from ctr.training.fitting import grow_member, teach
 from ctr.training.holdout import HeldOut, coverage
-from ctr.trees import Forest
+from ctr.trees import Forest, average
 
 _MOST_HELD_OUT_ROWS, _HELD_OUT_SHARE = 100_000, 0.1
 _TREE_SHARE = 0.15  # of the memory budget, for the rows that trees grow on
@@ -143,6 +143,9 @@ def grow_forests(spec: Spec, rows: Encoded, stop_early: bool, threads: int) -> t
             spec = spec.settled({"gbdt.trees": len(forests[name])})
         else:
             forests[name] = grow_member(name, spec, rows, threads)
+        if name == "gbdt":
+            bags = (grow_member(name, spec, rows, threads, bag=bag) for bag in range(1, spec.bags))
+            forests[name] = average([forests[name], *bags])
     return spec, forests
 
 

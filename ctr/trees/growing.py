@@ -13,6 +13,7 @@ import numpy as np
 from ctr import progress
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.spec import Objective, TreeSettings
+from ctr.threads import stop_if_abandoned
 from ctr.trees import objectives
 from ctr.trees.examples import RANKING, Examples, check_stopping, examples
 from ctr.trees.forest import Forest, Link
@@ -183,6 +184,7 @@ def _boost(booster: Any, loss: Loss | None, settings: TreeSettings, stops_early:
     best_error, best_round = math.inf, 1
     with progress.step("Growing trees", settings.trees) as advance:
         for done in range(1, settings.trees + 1):
+            stop_if_abandoned()
             booster.update(fobj=derivatives if loss else None)
             advance(1)
             if stops_early:

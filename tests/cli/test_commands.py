@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -154,11 +155,29 @@ def test_a_full_disk_harms_nothing(run, tmp_path, rows, message):
 
 @pytest.mark.parametrize(("number", "word"), [(signal.SIGINT, "Interrupted"), (signal.SIGTERM, "Terminated")])
 def test_a_signal_leaves_nothing_behind(log, tmp_path, number, word):
-    command = [*CTR, "train", log, *QUICK[:-1], "10000", "-o", "model.ctr", "--threads", "2"]
+    command = [
+        *CTR,
+        "train",
+        log,
+        "--label",
+        "click",
+        "--members",
+        "fm,ffm",
+        "--set",
+        "ffm.factors=256",
+        "--epochs",
+        "10000",
+        "-o",
+        "model.ctr",
+        "--threads",
+        "2",
+    ]
     default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, **default) as process:
         next(line for line in process.stderr if line.startswith("label"))
+        time.sleep(2)  # into the epochs, which would take many minutes to finish
         process.send_signal(number)
+        process.wait(120)
         assert word in process.stderr.read()
     assert process.returncode == 128 + number
     assert list(tmp_path.iterdir()) == [log]

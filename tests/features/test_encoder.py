@@ -160,6 +160,14 @@ def test_a_full_table_keeps_the_common_ids():
     assert (history[:, 0] > 0.8 * np.bincount(keys[keys <= 50])[1:]).all()
 
 
+def test_the_rate_of_an_id_stays_right_past_the_precision_of_float32():
+    ids, label = Ids.dense(np.ones((1_000_000, 1), KEY)), (np.arange(1_000_000) % 4 == 0).astype(NUMBER)
+    table = IdTable.empty(np.array([4]), history=True)
+    for _ in range(20):
+        _, history = table.look_up(ids, Mode.LIVE, label, np.ones_like(label), 2)
+    assert history[-1, 2] / history[-1, 1] == pytest.approx(0.25)
+
+
 def test_the_rarest_ids_give_up_their_slots():
     keys = np.repeat(np.arange(1, 33, dtype=KEY), np.arange(2, 34))[:, None]
     table = IdTable.empty(np.array([400]), history=False)

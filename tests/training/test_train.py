@@ -6,7 +6,7 @@ import pytest
 
 import ctr
 from ctr.errors import CTRError, DataError, SettingError
-from ctr.evaluation.metrics import log_loss
+from ctr.evaluation.metrics import auc, log_loss
 from ctr.learners import Learner
 from ctr.simulate import Simulation, frame
 from ctr.training.leaks import LeakError
@@ -237,3 +237,35 @@ def test_wide_data_trains_with_every_member():
     model = train(log[:600], {"search": False, "gbdt.trees": 40})
     assert model.ensembles[0].learners["ffm"].layout.fields <= 48
     assert loss(model, log[600:]) < base_loss(log[:600], log[600:])
+
+
+@pytest.mark.parametrize("no_click_share", [0, 0.5])
+def test_the_rows_of_one_request_do_not_tell_each_other_their_labels(no_click_share):
+    random = np.random.default_rng(0)
+    ad = random.integers(50, size=(2400, 5))
+    winner = (random.normal(size=50)[ad] + random.gumbel(size=ad.shape)).argmax(axis=1)
+    click = (np.arange(5) == winner[:, None]) & (random.random((2400, 1)) >= no_click_share)
+    log = pd.DataFrame({"request": np.repeat(np.arange(2400), 5), "ad": ad.ravel(), "click": click.ravel()})
+    model, test = train(log[:8000], {"members": ["gbdt", "ftrl"]}), log[8000:]
+    assert loss(model, test) < 0.95 * base_loss(log, test)
+    assert model.predict(test).mean() == pytest.approx(test.click.mean(), rel=0.12)
+    assert model.summary.scores[-1].log_loss == pytest.approx(loss(model, test), rel=0.08)
+
+
+def test_clicks_that_start_late_still_give_a_model(ads):
+    log = ads[0].assign(click=ads[0].click * (ads[0].id > 2300))
+    assert auc(ads[1].click, train(log, {"members": ["gbdt", "ftrl"]}).predict(ads[1])) > 0.55
+
+
+def test_a_namespace_that_gives_the_label_away_stops_training(tmp_path):
+    lines = (f"{n % 2 * 2 - 1} |ad a{n % 7} |after {('left', 'bought')[n % 2]}\n" for n in range(200))
+    (tmp_path / "log.vw").write_text("".join(lines))
+    with pytest.raises(LeakError, match="'after'"):
+        ctr.train(tmp_path / "log.vw", LINEAR)
+    assert ctr.train(tmp_path / "log.vw", LINEAR | {"columns.categorical": ["after"]}).summary.rows == 200
+
+
+def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
+    model = train(ads[0].assign(w=1), {"search": False, "gbdt.trees": 5, "columns.weight": "w"})
+    model.learn(ads[1][:1].assign(w=1e25))
+    assert np.isfinite(model.predict(ads[1])).all()
