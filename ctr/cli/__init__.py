@@ -1,5 +1,6 @@
 """The `ctr` command. Each command imports the library when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -42,6 +43,7 @@ def _stop(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
     # Unwinding, rather than dying on the spot, removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: _stop("Terminated.", 128 + number))
     try:

@@ -22,8 +22,9 @@ from ctr.rows import NUMBER, Array, Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.training.cache import ranks
-from ctr.training.schedule import Tally, sample_rows
+from ctr.training.schedule import sample_rows
 from ctr.training.streamed import tail_share
+from ctr.training.tally import Tally
 
 _SHARD_BYTES = 256 << 20
 # Rows are shuffled among this many shards, evenly spaced over the input, since a shuffle of all with all

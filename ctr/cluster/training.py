@@ -25,15 +25,16 @@ from ctr.features import Encoder
 from ctr.features.merging import merge_counts
 from ctr.learners.mixing import Mixer
 from ctr.model import Model
-from ctr.readers import Data, describe, open_source
+from ctr.readers import Data
 from ctr.rows import Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.training.encoding import assign_slots, count_ids, plan_encoder
 from ctr.training.fitting import with_crosses
 from ctr.training.leaks import check_leaks
-from ctr.training.schedule import Tally, as_spec, finish, settle_on_all, settle_on_sample, with_half_life
+from ctr.training.schedule import as_spec, finish, open_log, settle_on_all, settle_on_sample
 from ctr.training.streamed import learn_tail, scaled_up
+from ctr.training.tally import Tally
 from ctr.trees import Forest
 
 USUAL_SHARDS, MOST_SHARDS = 8, 1024
@@ -56,12 +57,9 @@ def train(
         raise SettingError(f"shards must be from 1 to {MOST_SHARDS}, not {shards}")
     if spec.lock_free:
         raise SettingError("lock_free does not apply on a cluster, where each shard has its own learners")
-    source = open_source(data, spec.reading)
-    schema = source.infer(spec.columns)
-    _log.info(describe(schema))
+    source, schema = open_log(data, spec)
     rows = shuffle(cluster, source, schema, spec, shards)
     _log.info(f"Dealt {rows.tally.kept_rows:,} rows to {shards} shards, in {len(rows.rounds)} rounds a pass.")
-    spec = with_half_life(spec, rows.tally.rows)
     cluster.result(cluster.submit(check_leaks, schema, spec.columns, rows.sample), "Checking columns")
 
     search = cluster.at_length(_settle, schema, spec, rows.sample, rows.tally.kept_rows)

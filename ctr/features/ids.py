@@ -135,10 +135,9 @@ class IdTable:
         return int(np.count_nonzero(self.counts >= min_count))
 
     def assign_slots(self, min_count: int, used: int, slots: int) -> None:
-        """Give slots from 0 to at most `used` of the commonest ids, and keep the rest for new ids."""
-        chosen = np.flatnonzero(self.counts >= min_count)
+        """Once: give slots from 0 to at most `used` of the commonest ids, and keep the rest for new ids."""
+        chosen = np.flatnonzero(self.counts >= min_count) if used else np.empty(0, np.int64)
         chosen = chosen[np.argsort(-self.counts[chosen], kind="stable")[:used]]
-        self.entries[:, _SLOT] = 0
         self.entries[chosen, _SLOT] = np.arange(1, len(chosen) + 1)
         self.slots, self.free = slots, np.zeros(slots + 1, SLOT)
         self._release(np.arange(len(chosen), slots))
@@ -303,7 +302,9 @@ def _look_up(
     for row in range(len(offsets) - 1):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
         for t in range(first, end):
-            prefetch(entries, homes[np.uint64(min(np.int64(t) + _AHEAD, last))] * words)
+            upcoming = homes[np.uint64(min(np.int64(t) + _AHEAD, last))] * words
+            prefetch(entries, upcoming)
+            prefetch(entries, upcoming + 2 * words)  # a probe often runs into the next cache line
             at = _probe(entries, marks[t], homes[t])
             found = entries[at, _MARK] == marks[t]
             slots[t] = np.int64(entries[at, _SLOT]) * found - 1

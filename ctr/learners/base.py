@@ -29,6 +29,8 @@ class Layout:
 class Learner(ABC):
     """A model whose state is a few tables with one row a slot, and a row for the intercept."""
 
+    starts_at_zero = False
+
     def __init__(self, settings: Any, layout: Layout, seed: int = 0) -> None:
         self.settings = settings
         self.layout = layout
@@ -36,7 +38,8 @@ class Learner(ABC):
         self.intercept = self._new_intercept()
         widths = self.widths(settings, layout)
         self.tables = {name: aligned(layout.slots, width) for name, width in widths.items()}
-        self.reset(np.arange(layout.slots))
+        if not self.starts_at_zero:
+            self.reset(np.arange(layout.slots))
 
     @staticmethod
     @abstractmethod

@@ -22,6 +22,7 @@ class FTRL(Learner):
     """A linear model with a rate for each coordinate; L1 leaves weights at exactly zero."""
 
     settings: FTRLSettings
+    starts_at_zero = True
 
     @staticmethod
     def widths(settings: FTRLSettings, layout: Layout) -> dict[str, int]:

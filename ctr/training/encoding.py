@@ -1,6 +1,6 @@
 """Fits the encoder: sizes its tables to the data and the memory budget, counts ids and gives them slots."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -64,11 +64,30 @@ def count_ids(encoder: Encoder, chunks: Iterable[Rows], threads: int) -> None:
 
 def assign_slots(encoder: Encoder, spec: Spec) -> None:
     """Give slots to the ids that are frequent enough; under a tight budget, to the commonest of them."""
+    _make_slots(encoder, spec, lambda table: table.frequent(spec.features.min_count))
+    drop_rare(encoder)
+
+
+def open_slots(encoder: Encoder, spec: Spec) -> None:
+    """Make unused slots for ids to earn as they come. In a long-tailed log, most ids come only once."""
+    _make_slots(encoder, spec, lambda table: int(len(table.entries) * LOAD / 2), counted=False)
+
+
+def drop_rare(encoder: Encoder) -> None:
+    """Shrink each large table without history, where ids with no slot serve nothing."""
+    for group, table in encoder.tables.items():
+        if not table.has_history and len(table.entries) > _LARGE_TABLE:
+            encoder.tables[group] = table.without_rare(_SPARE_ENTRIES + int(table.free[0] / LOAD))
+
+
+def _make_slots(
+    encoder: Encoder, spec: Spec, deserving: Callable[[IdTable], int], counted: bool = True
+) -> None:
     costs, fixed = _slot_costs(encoder, spec)
     budget = LEARNER_SHARE * spec.memory_bytes
     settings = spec.features
     groups = [group for group in GROUPS if encoder.tables[group].columns]
-    frequent = np.array([encoder.tables[group].frequent(settings.min_count) for group in groups])
+    frequent = np.array([deserving(encoder.tables[group]) for group in groups])
     cost = np.array([max(costs[group], 1) for group in groups])
     spare = np.minimum(_SPARE_SLOT_BYTES // cost, _MOST_SPARE_SLOTS)
     least = fixed + (np.minimum(frequent, 1024) * (1 + settings.headroom) + spare) @ cost
@@ -80,10 +99,7 @@ def assign_slots(encoder: Encoder, spec: Spec) -> None:
     cap = _water_level(frequent * (1 + settings.headroom) * cost, budget - fixed - spare @ cost)
     used = np.minimum(frequent, cap / (1 + settings.headroom) / cost).astype(int)
     for group, count, room in zip(groups, used, used * (1 + settings.headroom) + spare, strict=True):
-        encoder.tables[group].assign_slots(settings.min_count, int(count), int(room))
-        table = encoder.tables[group]
-        if not table.has_history and len(table.entries) > _LARGE_TABLE:  # rare ids then serve nothing
-            encoder.tables[group] = table.without_rare(_SPARE_ENTRIES + int((room - count) / LOAD))
+        encoder.tables[group].assign_slots(settings.min_count, int(count) * counted, int(room))
     encoder.pin_items()
 
 

@@ -1,6 +1,5 @@
 """K-fold training: out-of-fold predictions, and a model that averages the fold models."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,16 +9,15 @@ import numpy as np
 from ctr import progress
 from ctr.errors import DataError, SettingError
 from ctr.model import Model, Summary
-from ctr.readers import Data, Source, describe, open_source
+from ctr.readers import Data, Source
 from ctr.rows import Array, Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.threads import default_threads
 from ctr.training.holdout import score, stratified
 from ctr.training.jobs import Jobs, LocalJobs
-from ctr.training.schedule import as_spec, fit
+from ctr.training.schedule import as_spec, fit, open_log
 
-_log = logging.getLogger("ctr")
 _NO_FOLD = -1
 
 
@@ -64,9 +62,7 @@ def train_folds(
     spec, threads = as_spec(spec, label), threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
-    source = open_source(data, spec.reading)
-    schema = source.infer(spec.columns)
-    _log.info(describe(schema))
+    source, schema = open_log(data, spec)
     by_time = by == "time" or by == schema.time
     if by_time and not schema.time:
         raise SettingError("folds by time need a time column; name it with --time")

@@ -4,21 +4,19 @@ import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from ctr import progress
 from ctr.ensemble import Ensemble
-from ctr.errors import DataError
 from ctr.model import Model, Summary
-from ctr.readers import Data, describe, open_source
-from ctr.rows import NUMBER, Rows
+from ctr.readers import Data, Source, describe, open_source
+from ctr.rows import Rows
 from ctr.schema import Schema
 from ctr.spec import Spec
 from ctr.threads import default_threads, share_threads
+from ctr.training import one_pass
 from ctr.training.cache import RowCache
 from ctr.training.encoding import cells
 from ctr.training.fitting import fit_members, prepare, with_crosses
@@ -26,6 +24,7 @@ from ctr.training.holdout import Fold, HeldOut, blend, prepare_fold, splits
 from ctr.training.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.search import affordable_folds, fitted_to_size, search
 from ctr.training.streamed import fit_streamed, scaled_up
+from ctr.training.tally import Tally
 
 _log = logging.getLogger("ctr")
 _CACHE_SHARE = 0.2  # of the memory budget; the rest of the rows go to disk
@@ -52,21 +51,23 @@ def train(
     (3,)
     """
     spec, threads = as_spec(spec, label), threads or default_threads()
-    schema, chunks = open_log(data, spec, threads)
-    return fit(schema, spec, chunks, threads)
+    source, schema = open_log(data, spec)
+    if one_pass.suits(schema, spec, source) and (done := one_pass.fit(schema, spec, source, threads)):
+        return finish(schema, *done)
+    return fit(schema, spec, labelled_rows(source, schema, threads), threads)
 
 
-def open_log(data: Data, spec: Spec, threads: int) -> tuple[Schema, Iterator[Rows]]:
-    """Infer the schema, report it, and start on the labelled rows."""
+def open_log(data: Data, spec: Spec) -> tuple[Source, Schema]:
+    """Infer the schema, and report it."""
     source = open_source(data, spec.reading)
     schema = source.infer(spec.columns)
     _log.info(describe(schema))
+    return source, schema
 
-    def chunks() -> Iterator[Rows]:
-        with progress.step("Reading", source.size) as advance:
-            yield from source.rows(schema, labelled=True, threads=threads, progress=advance)
 
-    return schema, chunks()
+def labelled_rows(source: Source, schema: Schema, threads: int) -> Iterator[Rows]:
+    with progress.step("Reading", source.size) as advance:
+        yield from source.rows(schema, labelled=True, threads=threads, progress=advance)
 
 
 def as_spec(spec: Spec | Mapping[str, Any] | None, label: str | None = None) -> Spec:
@@ -90,7 +91,6 @@ def fit(
             if not warn_of_leaks:
                 raise
             warnings.warn(str(error), LeakWarning, stacklevel=3)
-        spec = with_half_life(spec, tally.rows)
         held_out: HeldOut | None
         if len(sample) == cache.rows:
             ensemble, held_out = _fit_in_memory(schema, spec, sample, threads)
@@ -104,7 +104,7 @@ def fit(
 
 
 @contextmanager
-def cached(spec: Spec, chunks: Iterable[Rows], threads: int) -> Iterator[tuple[RowCache, Rows, "Tally"]]:
+def cached(spec: Spec, chunks: Iterable[Rows], threads: int) -> Iterator[tuple[RowCache, Rows, Tally]]:
     """All rows in a cache; a sample, which is all of them if they are few; and their tally."""
     tally = Tally(spec)
     chunks = tally.kept(chunks)
@@ -118,10 +118,6 @@ def cached(spec: Spec, chunks: Iterable[Rows], threads: int) -> Iterator[tuple[R
         sample = cache.fill(chain([first], chunks))
         tally.check()
         yield cache, cache.rescale_weights(sample, tally.weight_unit), tally
-
-
-def with_half_life(spec: Spec, rows: int) -> Spec:
-    return spec.settled({"half_life": spec.half_life or max(rows, _LEAST_HALF_LIFE)})
 
 
 def sample_rows(spec: Spec, rows: Rows) -> int:
@@ -149,10 +145,13 @@ def settle_on_sample(schema: Schema, spec: Spec, sample: Rows, rows: int, thread
     return with_crosses(schema, spec, sample)
 
 
-def finish(schema: Schema, ensemble: Ensemble, held_out: HeldOut | None, tally: "Tally") -> Model:
+def finish(schema: Schema, ensemble: Ensemble, held_out: HeldOut | None, tally: Tally) -> Model:
     """Fit the stacker and write the summary."""
     summary = Summary(tally.rows, tally.positives)
     ensemble.weight_unit = tally.weight_unit
+    ensemble.spec = ensemble.spec.settled(
+        {"half_life": ensemble.spec.half_life or max(tally.rows, _LEAST_HALF_LIFE)}
+    )
     if held_out:
         ensemble.stacker, scores = blend(held_out, ensemble.spec, ensemble.encoder.base_logit)
         summary = replace(
@@ -173,52 +172,3 @@ def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tupl
     spec, held_out = settle_on_all(schema, spec, rows, threads)
     data = prepare(schema, spec, rows, threads)
     return fit_members(data, data.spec, threads), held_out
-
-
-@dataclass
-class Tally:
-    """Counts the rows as they pass, and drops those that training does without."""
-
-    spec: Spec
-    rows: int = 0
-    positives: int = 0
-    kept_rows: int = 0
-    weight: float = 0.0
-    click_weight: float = 0.0
-
-    @property
-    def weight_unit(self) -> float:
-        return self.weight / self.kept_rows
-
-    @property
-    def base_rate(self) -> float:
-        """The click rate of the rows that are kept."""
-        return (self.click_weight / self.weight_unit + 0.5) / (self.kept_rows + 1)
-
-    def kept(self, chunks: Iterable[Rows], stream: int = 0) -> Iterator[Rows]:
-        """The rows without those of weight 0, and with negatives down-sampled."""
-        random = np.random.default_rng((self.spec.seed, stream, 1))
-        for rows in chunks:
-            self.rows += len(rows)
-            self.positives += int(np.count_nonzero(rows.labels))
-            keep = rows.weights > 0
-            if self.spec.negative_rate < 1:
-                keep &= (rows.labels > 0) | (random.random(len(rows), NUMBER) < self.spec.negative_rate)
-            rows = rows if keep.all() else rows.take(np.flatnonzero(keep))
-            self.kept_rows += len(rows)
-            self.weight += float(rows.weights.sum(dtype=np.float64))
-            self.click_weight += float((rows.weights * rows.labels).sum(dtype=np.float64))
-            if len(rows):
-                yield rows
-
-    def check(self) -> None:
-        if not self.rows:
-            raise DataError("there are no rows to train on")
-        if self.positives in (0, self.rows):
-            raise DataError(
-                f"every row has the label {int(self.positives > 0)}: one class, and training needs both"
-            )
-        if not 0 < self.click_weight < self.weight:
-            raise DataError(
-                "only one class is left after zero weights and down-sampling; training needs both"
-            )

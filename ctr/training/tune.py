@@ -23,7 +23,7 @@ from ctr.training.encoding import click_rate
 from ctr.training.holdout import blend
 from ctr.training.jobs import Jobs, LocalJobs
 from ctr.training.leaks import check_leaks
-from ctr.training.schedule import as_spec, cached, make_folds, open_log
+from ctr.training.schedule import as_spec, cached, labelled_rows, make_folds, open_log
 from ctr.training.search import fitted_to_size, search
 from ctr.training.streamed import scaled_up
 
@@ -88,8 +88,8 @@ def tune(
     spec, threads = as_spec(spec, label), threads or default_threads()
     if not spec.search:
         raise SettingError("tuning is a search, so it cannot go with --epochs or search = false")
-    schema, chunks = open_log(data, spec, threads)
-    with cached(spec, chunks, threads) as (cache, sample, _):
+    source, schema = open_log(data, spec)
+    with cached(spec, labelled_rows(source, schema, threads), threads) as (cache, sample, _):
         growth = cache.rows / len(sample)
     check_leaks(schema, spec.columns, sample)
     record = _open_study(optuna, study, spec, sample)

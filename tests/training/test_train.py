@@ -9,6 +9,7 @@ from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
 from ctr.learners import Learner
 from ctr.simulate import Simulation, frame
+from ctr.training import one_pass
 from ctr.training.leaks import LeakError
 
 QUICK = {"members": ["gbdt", "ftrl"], "search": False, "gbdt.trees": 60}
@@ -269,3 +270,25 @@ def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
     model = train(ads[0].assign(w=1), {"search": False, "gbdt.trees": 5, "columns.weight": "w"})
     model.learn(ads[1][:1].assign(w=1e25))
     assert np.isfinite(model.predict(ads[1])).all()
+
+
+def test_one_pass_over_a_file_needs_no_cache_unless_it_is_sorted(tmp_path, monkeypatch):
+    for name, value in {
+        "_LEAST_BYTES": 0,
+        "_LEAST_ROWS": 0,
+        "_HEAD_ROWS": 20_000,
+        "_HELD_OUT_ROWS": 1000,
+    }.items():
+        monkeypatch.setattr(one_pass, name, value)
+    log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((100_000, 0), (20_000, 1)))
+    shuffled = loss(train(log, LINEAR), test)
+    pd.concat([log[:30_000], log[30_000:].sort_values("click")]).to_csv(tmp_path / "sorted.csv", index=False)
+    assert loss(train(tmp_path / "sorted.csv", LINEAR), test) == pytest.approx(shuffled, rel=0.003)
+
+    log.to_csv(tmp_path / "log.csv", index=False)
+    monkeypatch.delattr("ctr.training.schedule.RowCache")
+    models = [train(tmp_path / "log.csv", LINEAR, threads=threads) for threads in (1, 3)]
+    assert loss(models[0], test) == pytest.approx(shuffled, rel=0.003)
+    _, counts, rest = models[0].ensembles[0].encoder.tables["columns"].slot_counts(8)
+    assert counts.sum() + rest == len(log)
+    assert saved(models[0], tmp_path / "m") == saved(models[1], tmp_path / "m")
