@@ -11,7 +11,7 @@ from importlib import import_module
 from ctr.threads import default_threads
 
 NAMES = (
-    "accuracy", "ablation", "speed", "leaves", "scale", "sparse_readers",
+    "accuracy", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",
     "evaluation", "streaming", "serving", "estimators", "cluster",
 )  # fmt: skip
 
