@@ -2,24 +2,44 @@
 
 import gc
 import os
-import pkgutil
 import signal
 import sys
-from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from ctr import __version__
 from ctr.cli.console import reporting
+from ctr.cli.evaluate import evaluate
+from ctr.cli.export import export
+from ctr.cli.inspect import inspect
+from ctr.cli.predict import predict
+from ctr.cli.recalibrate import recalibrate
+from ctr.cli.replay import replay
+from ctr.cli.serve import serve
+from ctr.cli.simulate import simulate
+from ctr.cli.stream import stream
+from ctr.cli.train import train
+from ctr.cli.tune import tune
 from ctr.errors import CTRError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _module in pkgutil.iter_modules(__path__):
-    if _command := getattr(import_module(f"{__name__}.{_module.name}"), _module.name, None):
-        app.command()(_command)
+for _command in (
+    train,
+    predict,
+    evaluate,
+    replay,
+    recalibrate,
+    stream,
+    serve,
+    tune,
+    inspect,
+    export,
+    simulate,
+):
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -96,6 +96,15 @@ def _as_text(array: Any) -> Any:
         return pa.array(map(spell, array.to_pylist()), _TEXT)
 
 
+def python_values(array: Any) -> list[Any]:
+    """Values that, once written as JSON, are read as this column is."""
+    array = _plain(array)
+    if types.is_map(array.type):
+        return [pairs and dict(pairs) for pairs in array.to_pylist()]
+    is_bytes = types.is_binary(array.type) or types.is_large_binary(array.type)
+    return (_as_text(array) if is_bytes or types.is_float32(array.type) else array).to_pylist()
+
+
 def _to_arrow(values: Any) -> Any:
     """A pandas column or a numpy vector. Python objects are spelt one by one unless all are text."""
     try:

@@ -122,18 +122,18 @@ def _usual_width(records: list[Record]) -> tuple[int, float]:
     return width, widths[width] / len(records)
 
 
-def _fitness(head: bytes, separator: str) -> tuple[bool, bool, float, int]:
+def _fitness(head: bytes, separator: str) -> tuple[bool, bool, bool, float, int]:
     records = _top_records(head, separator) if separator.encode() in head else []
     width, share = _usual_width(records) if records else (1, 0.0)
     if width == 1:
         # With nothing better, the comma stands, and the table has one column.
-        return separator == ",", False, 0.0, 0
+        return separator == ",", False, False, 0.0, 0
     top = _header_row(records, set()) if max(width, len(records[0][1])) <= limits.COLUMNS else None
     headed = top is not None and len(records[top][1]) == width
     if separator == " ":
-        return share == 1, False, share / 2, 0
+        return share == 1, False, False, share / 2, 0
     # Commas are also found inside cells, so another separator that fits as well is the true one.
-    return True, headed, round(share, 1), 0 if separator == "," else width
+    return True, headed, top == 0 and share == 1, round(share, 1), 0 if separator == "," else width
 
 
 def _header_row(records: list[Record], known: set[str]) -> int | None:

@@ -67,7 +67,10 @@ class File:
                 raise DataError(
                     f"the archive holds {len(members)} files: unpack it, and name the ones to read"
                 )
-            return archive.open(members[0])
+            try:
+                return archive.open(members[0])
+            except RuntimeError as error:  # a password, or an unsupported method
+                raise DataError(f"the archive cannot be opened ({error}): unpack it first") from error
         if self.compression:
             import pyarrow as pa
 

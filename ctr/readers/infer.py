@@ -93,6 +93,11 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     )
     if label is not None:
         labels = sample.numbers([header.position(label)])[0][0]
+        if all((labels == value).any() for value in (-1, 0, 1)):
+            raise DataError(
+                f"column {label!r} holds the labels -1, 0 and 1. Use either 0/1 or -1/1, "
+                "and leave out the rows whose label is unknown"
+            )
     elif labels is None:
         raise SettingError(
             f"name the label column with --label; the columns are {_listed(header.names[:50])}"

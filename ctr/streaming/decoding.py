@@ -33,7 +33,9 @@ class Decoder:
 
     def parser(self, head: bytes, name: str) -> LineParser:
         """A parser for text that begins like `head`. Refuses text of which no record could be used."""
-        parser = LineParser(self.schema, self.reading, head, name)
+        # Parquet files reach the parser as JSON Lines.
+        reading = replace(self.reading, format="jsonl") if self.reading.format == "parquet" else self.reading
+        parser = LineParser(self.schema, reading, head, name)
         columns = {column.casefold() for column in parser.columns}
         if self.settings.window:
             needed = {"--event": self.settings.event, "--id": self.settings.id, "--time": self.time}

@@ -149,13 +149,18 @@ def _chain_all(ids: Array, before: Array, newest: Array, entries: int) -> None:
 
 @inline
 def _advance_clock(median: float, window: float, tally: Array, clocks: Array) -> None:
-    """The clock leaps ahead only on the word of as many events as it would flush, or of _LEAP_PROOF."""
+    """A leap ahead takes as many events as it would flush, or _LEAP_PROOF. A leap back takes both."""
     if abs(median - clocks[_CLOCK]) <= window:
         clocks[_CLOCK], tally[_LEAP_EVENTS] = max(clocks[_CLOCK], median), 0
         return
     tally[_LEAP_EVENTS] += 1
-    outvoted = median > clocks[_CLOCK] and 2 * tally[_LEAP_EVENTS] >= tally[_END] - tally[_OPEN]
-    if outvoted or tally[_LEAP_EVENTS] >= _LEAP_PROOF or clocks[_CLOCK] == -np.inf:
+    outvoted, proven = (
+        2 * tally[_LEAP_EVENTS] >= tally[_END] - tally[_OPEN],
+        tally[_LEAP_EVENTS] >= _LEAP_PROOF,
+    )
+    if clocks[_CLOCK] == -np.inf or (
+        (outvoted or proven) if median > clocks[_CLOCK] else outvoted and proven
+    ):
         clocks[_CLOCK], tally[_LEAP_EVENTS] = median, 0
         clocks[_LAST_CLICK] = min(clocks[_LAST_CLICK], median)
 

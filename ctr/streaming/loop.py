@@ -194,6 +194,7 @@ class _Run:
         advice = {
             "bad_events": f"bad events are in {self.folder.path / DEAD_LETTERS}",
             "overflow_impressions": "impressions were left out for want of room; raise --max-pending",
+            "misdated_impressions": "impressions were dated far in the future, and were left out",
             "late_impressions": "impressions came after their windows had closed, and were left out",
         }
         for name, text in advice.items():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits, open_source
-from ctr.schema import ReadOptions
+from ctr.schema import ReadOptions, Roles
 from tests.readers.reading import assert_same, infer, keys_of, read, schema_of
 
 SCHEMA = schema_of(site="category", price="number")
@@ -212,3 +212,15 @@ def test_two_thousand_columns(write):
     values = np.random.default_rng(0).integers(0, 2, (60, 2001))
     lines = [["click", *(f"c{n}" for n in range(2000))], *values.astype(str)]
     np.testing.assert_array_equal(read(write("\n".join(map(",".join, lines)))).numbers, values[:, 1:])
+
+
+def test_a_bar_in_every_row_of_a_comma_table_is_no_separator(tmp_path):
+    rows = "".join(f"{n % 2},s{n},300|250,t{n}\n" for n in range(150))
+    (tmp_path / "log.csv").write_text("click,site,size,ts\n" + rows)
+    assert open_source(tmp_path / "log.csv").columns == ("click", "site", "size", "ts")
+
+
+def test_three_kinds_of_label_are_refused(tmp_path):
+    (tmp_path / "log.csv").write_text("click,site\n1,a\n0,b\n-1,a\n")
+    with pytest.raises(DataError, match="-1, 0 and 1"):
+        open_source(tmp_path / "log.csv").infer(Roles(label="click"))

@@ -126,3 +126,33 @@ def test_a_log_of_other_columns_is_refused(stream, log, tmp_path):
     log[:50].drop(columns="click").to_json(tmp_path / "log.jsonl", orient="records", lines=True)
     with pytest.raises(CTRError, match="no label column 'click'"):
         stream(tmp_path / "log.jsonl")
+
+
+def test_a_run_just_after_a_rotation_does_not_lose_the_next_file(stream, trained, log, lines, tmp_path):
+    path = tmp_path / "log.jsonl"
+    append(path, *lines[:200])
+    stream(path)
+    for start in (200, 400):
+        for number in (1, 0):
+            older = tmp_path / f"log.jsonl.{number}".removesuffix(".0")
+            if older.exists():
+                older.rename(f"{path}.{number + 1}")
+                os.utime(f"{path}.{number + 1}", (start - number, start - number))
+        path.touch()
+        stream(path)
+        append(path, *lines[start : start + 200])
+    assert_same(stream(path).model, taught(trained, log[:600]))
+
+
+def test_a_copy_under_way_is_not_learned_again(stream, trained, log, lines, tmp_path):
+    append(tmp_path / "log.jsonl", *lines[:10])
+    stream(tmp_path / "log*")
+    append(tmp_path / "log.jsonl", *lines[10:500])
+    stream(tmp_path / "log*")
+    append(tmp_path / "log.jsonl-20250101", *lines[:300])
+    assert_same(stream(tmp_path / "log*").model, taught(trained, log[:500]))
+
+
+def test_parquet_bytes_are_text(stream, trained, log, tmp_path):
+    log[:300].assign(site=[site.encode() for site in log.site[:300]]).to_parquet(tmp_path / "log.parquet")
+    assert_same(stream(tmp_path / "log.parquet").model, taught(trained, log[:300]))

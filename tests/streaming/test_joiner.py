@@ -163,3 +163,9 @@ def test_events_that_cannot_be_joined_are_dead_letters(stream, events, tmp_path)
     words = ("'view' is neither", "'soon' is not a time", "id is empty", "time is empty")
     assert all(word in reason for word, reason in zip(words, reasons, strict=True))
     assert run.summary["rows"] == 1
+
+
+def test_a_backlog_of_old_events_does_not_empty_the_window():
+    backlog = [shown(at, -5000) for at in range(10, 1200)]
+    emitted, _ = join([shown(1, 0), *traffic(0, 50, 100), *backlog, click(1, 50), *traffic(50, 300, 30)])
+    assert emitted[0] == (1, 1)

@@ -81,6 +81,8 @@ class Files(Source):
             if growing and not shows_format(log.head):
                 return
             mark = self._find_mark(log)
+            if mark is None and not own and self._is_partial_copy(log):
+                return
             if mark is None and own:
                 yield from self._leave_behind(file, Mark(**own), size)
             elif mark and not own:
@@ -96,8 +98,9 @@ class Files(Source):
         if not log.head.strip():
             return
         parser = self.make_parser(log.head[: mark.head_bytes] if mark else log.head, name)
+        # The name keeps its old mark until the new file has a record, so the next rotation is noticed too.
+        is_new = mark is None
         if mark is None:
-            self._retire(log.file.path)
             mark = Mark(
                 len(log.head), zlib.crc32(log.head), line=1 + log.head.count(b"\n", 0, parser.header_bytes)
             )
@@ -109,6 +112,9 @@ class Files(Source):
         cutter, text = Cutter(parser, mark.line), None
         while text != b"" and (text := log.read()) is not None:
             for records, used in cutter.batches(text, not (text or growing), size):
+                if is_new:
+                    self._retire(log.file.path)
+                    is_new = False
                 (mark.offset, mark.tail_crc), mark.line = log.used(used), cutter.line
                 self.position[log.file.path] = asdict(mark)
                 yield records
@@ -139,6 +145,14 @@ class Files(Source):
             with LogFile(old) as log:
                 yield from self._read(log, self._find_mark(log), file.name, False, size)
         self._retire(file.path)
+        if rotated and (latest := self.position.get(rotated[-1].path)):
+            self.position[file.path] = latest | {"finished": None}
+
+    def _is_partial_copy(self, log: LogFile) -> bool:
+        """Whether this starts like a file that was read further than its end, as a copy under way does."""
+        marks = (Mark(**mark) for mark in self.position.values())
+        alike = (mark for mark in marks if zlib.crc32(log.head[: mark.head_bytes]) == mark.head_crc)
+        return any(log.skip_to(mark.offset)[0] < mark.offset for mark in alike)
 
     def _rotated_since(self, file: File, mark: Mark) -> list[File]:
         """The rotated copy that bears out this mark and those that came after it, oldest first."""

@@ -88,10 +88,15 @@ def _as_json_lines(path: str) -> Iterator[bytes]:
     import pyarrow as pa
     import pyarrow.parquet
 
+    from ctr.readers.columnar import python_values
+
     spell = json.JSONEncoder(ensure_ascii=False, default=str).encode
     try:
         with pyarrow.parquet.ParquetFile(path) as table:
             for batch in filter(len, table.iter_batches(_PARQUET_ROWS)):
-                yield "".join(spell(row) + "\n" for row in batch.to_pylist()).encode()
+                rows = zip(*map(python_values, batch.columns), strict=True)
+                yield "".join(
+                    spell(dict(zip(batch.schema.names, row, strict=True))) + "\n" for row in rows
+                ).encode()
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"it cannot be read as Parquet: {error}") from error
