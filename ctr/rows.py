@@ -188,6 +188,7 @@ def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[
 
 def _take_ragged(index: Array, offsets: Array, *arrays: Array) -> list[Array]:
     """New offsets, then these rows' part of each array. The arrays have elements of four bytes."""
+    assert all(array.itemsize == 4 for array in arrays)
     starts = offsets[:-1][index]
     taken = offsets_of(offsets[1:][index] - starts)
     copies = [np.empty(taken[-1], array.dtype) for array in arrays]

@@ -24,7 +24,7 @@ import numpy as np
 from ctr.cli.console import reporting
 from ctr.rows import Items
 with reporting():
-    print(Items(np.array([0, 1, 3]), *[np.arange(3)] * 3).take(np.array([1])).key)
+    print(Items(np.array([0, 1, 3]), *[np.arange(3, dtype=np.uint32)] * 3).take(np.array([1])).key)
 """
 
 

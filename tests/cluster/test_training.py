@@ -77,13 +77,14 @@ def test_more_rows_than_the_sample_with_weights_and_sampled_negatives(cluster, u
 
 
 def test_no_label_reaches_its_own_features(cluster):
-    """Each id comes twice, with opposite labels: its rate shows only the other row's, or none."""
-    click = np.arange(2000) % 2
-    rows = pd.DataFrame({"user": [f"u{n // 2}" for n in range(2000)], "click": click})
+    """Each id comes twice, half of them with opposite labels: a rate shows only the other row's, or none."""
+    pairs = {"click": [0, 1, 1, 0, 0, 0, 1, 1] * 500, "agree": ([0.5] * 4 + [1.5] * 4) * 500}
+    rows = pd.DataFrame({"user": [f"u{n // 2}" for n in range(4000)], **pairs})
     schema, spec, rows = dealt(cluster, rows, STACK, 3)
     spec, encoder = _fit_encoder(cluster, schema, spec, rows)
     examples, fitted = forests.draw_examples(cluster, spec, encoder, rows).result(), encoder.result()
     towards_own = (examples.matrix[:, fitted.features.index(("user", "rate"))] - 0.5) * (examples.label - 0.5)
+    towards_own = towards_own[examples.matrix[:, fitted.features.index(("agree", "value"))] < 1]
     assert towards_own.max() == 0
     assert (towards_own < 0).mean() > 0.3
 
