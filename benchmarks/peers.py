@@ -26,7 +26,7 @@ XLEARN = {"k": 16, "lr": 0.2, "lambda": 2e-5}
 LIBFFM_EPOCHS, XLEARN_EPOCHS = 3, 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, since a slice has no hash before Python 3.12
 class Dataset:
     """What the tree peers are told about a real set. Every other column is a category."""
 

@@ -31,6 +31,8 @@ _CACHE_SHARE = 0.2  # of the memory budget; the rest of the rows go to disk
 # The sample has one cell (a column of a row) for this many bytes of the budget, within these row counts.
 _BYTES_PER_CELL = 256
 _LEAST_SAMPLE, _MOST_SAMPLE = 2_000, 400_000
+# With no leaves to lean on and no search, FTRL needs larger steps than it takes in the stack.
+_LONE_ALPHA = 0.08
 _LEAST_HALF_LIFE = 1_000_000
 _LEAST_ROWS_TO_HOLD_OUT = 10
 
@@ -77,7 +79,10 @@ def as_spec(spec: Spec | Mapping[str, Any] | None, label: str | None = None) -> 
     spec.check_applicable()
     if spec.tree_members:
         return spec
-    return spec.settled({f"{name}.inputs": "raw" for name in spec.learners})
+    alone: dict[str, Any] = {f"{name}.inputs": "raw" for name in spec.learners}
+    if "ftrl" in spec.members and not spec.search and replace(spec, search=True).is_open("ftrl.alpha"):
+        alone["ftrl.alpha"] = _LONE_ALPHA / spec.ftrl.epochs**0.5
+    return spec.settled(alone)
 
 
 def fit(
