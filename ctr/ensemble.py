@@ -16,7 +16,7 @@ from ctr.state import State, checked, ensure, nest, part
 from ctr.trees import Forest
 
 # A row counts for at most this many of training's, or one absurd weight would overflow the tables.
-_MOST_WEIGHT = 1e6
+MOST_WEIGHT = 1e6
 _LEAST_UPKEEP_ROWS = 4096
 # Upkeep visits every table, so it runs once per this many bytes of tables for each row learned.
 _UPKEEP_BYTES_PER_ROW = 2048
@@ -131,7 +131,7 @@ class Ensemble:
         return ensemble
 
     def _relative(self, weights: Array) -> Array:
-        return np.minimum(weights, NUMBER(min(_MOST_WEIGHT * self.weight_unit, 1e38))) / NUMBER(
+        return np.minimum(weights, NUMBER(min(MOST_WEIGHT * self.weight_unit, 1e38))) / NUMBER(
             self.weight_unit
         )
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctr.ensemble import MOST_WEIGHT
 from ctr.errors import DataError, suggest
 from ctr.model import Model
 from ctr.readers import LineParser
@@ -17,14 +18,13 @@ from ctr.streaming.joiner import Events
 from ctr.streaming.settings import StreamSettings
 
 Faults = list[tuple[int, str]]  # the index and reason of each bad record
-_MOST_WEIGHT = 1e6  # times the mean in training; one row past that could overflow the learners
 _log = logging.getLogger("ctr")
 
 
 class Decoder:
     def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
         schema, self.reading, self.settings = model.schema, reading, settings
-        self._most_weight = max(_MOST_WEIGHT * model.ensembles[0].weight_unit, 1.0)
+        self._most_weight = max(MOST_WEIGHT * model.ensembles[0].weight_unit, 1.0)
         self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
         if settings.window and self.time not in schema.names("time", "ignore"):
             schema = replace(schema, columns=(*schema.columns, Column(self.time, "ignore")))

@@ -47,7 +47,7 @@ class RowCache:
         self._order, self._lottery = np.random.default_rng(seed).spawn(2)
         self._blocks: list[dict[str, Array | _Spilled]] = []
         self._drawn: list[tuple[Rows, Array]] = []
-        self._chance = self._weight_unit = 1.0
+        self._weight_unit = 1.0
         self._file: BinaryIO | None = None
         self._lock = threading.Lock()
         self._held = self._written = self._drawn_rows = self.rows = 0
@@ -122,11 +122,11 @@ class RowCache:
 
     def _draw(self, rows: Rows) -> None:
         """The sample is the rows with the lowest tickets. Keep each row that may still be among them."""
-        self._chance = (self.sample_rows + 8 * self.sample_rows**0.5) / self.rows
-        self._drawn.append(_lucky(rows, self._lottery.random(len(rows)), self._chance))
+        chance = (self.sample_rows + 8 * self.sample_rows**0.5) / self.rows
+        self._drawn.append(_lucky(rows, self._lottery.random(len(rows)), chance))
         self._drawn_rows += len(self._drawn[-1][0])
         if self._drawn_rows > 4 * self.sample_rows:
-            self._drawn = [_lucky(*drawn, self._chance) for drawn in self._drawn]
+            self._drawn = [_lucky(*drawn, chance) for drawn in self._drawn]
             self._drawn_rows = sum(len(rows) for rows, _ in self._drawn)
 
     def _store(self, block: tuple[list[Rows], bool]) -> dict[str, Array | _Spilled]:
