@@ -23,7 +23,6 @@ def describe(model: Model, top: int = 20) -> dict[str, Any]:
 
     After K-fold training, the settings and pairs are those of the first fold.
     """
-    weights = np.mean([ensemble.stacker.weights for ensemble in model.ensembles], axis=0)
     return {
         "schema": asdict(model.schema),
         "settings": model.spec.to_dict(),
@@ -31,7 +30,7 @@ def describe(model: Model, top: int = 20) -> dict[str, Any]:
         "summary": asdict(model.summary),
         "rows_learned_since": model.ensembles[0].rows_learned,
         "recalibrated": model.calibration is not None,
-        "stack_weights": dict(zip(model.spec.members, weights.tolist(), strict=True)),
+        "stack_weights": model.stack_weights,
         "importance": dict(list(importance(model).items())[:top]),
         "field_pairs": [{"columns": pair, "strength": size} for pair, size in field_pairs(model)[:top]],
         "ftrl": sparsity(model),

@@ -75,6 +75,12 @@ class Model:
         """The settings, as training settled them."""
         return self.ensembles[0].spec
 
+    @property
+    def stack_weights(self) -> dict[str, float]:
+        """Each member's present weight in the stack; with folds, their mean."""
+        weights = np.mean([ensemble.stacker.weights for ensemble in self.ensembles], axis=0)
+        return dict(zip(self.spec.members, weights.tolist(), strict=True))
+
     def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
         """One probability a row, in order, strictly between 0 and 1."""
         threads = threads or default_threads()
@@ -110,7 +116,7 @@ class Model:
     def learn_rows(self, rows: Rows) -> Array:
         """`learn` for rows that are already parsed."""
         logits = (
-            self.blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
+            self._blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
             for piece in rows.chunks(CHUNK_ROWS)
         )
         return sigmoid(_joined(logits))
@@ -126,15 +132,19 @@ class Model:
 
         return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)
 
-    def member_probabilities(self, rows: Rows) -> Array:
-        """Shape (rows, members): what each member predicts alone."""
-        logits = [each.member_logits(each.encode(rows)) for each in self.ensembles]
-        return sigmoid(np.mean(logits, axis=0))
+    def predict_members(self, rows: Rows) -> Array:
+        """Shape (rows, members + 1): what each member predicts alone, then `predict_rows`."""
+        parts = []
+        for piece in rows.chunks(CHUNK_ROWS):
+            members = [ensemble.member_logits(ensemble.encode(piece)) for ensemble in self.ensembles]
+            stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
+            parts.append(np.column_stack((np.mean(members, axis=0), self._blend(stacks))))
+        return sigmoid(np.concatenate(parts))
 
     def logits(self, rows: Rows) -> Array:
-        return self.blend([ensemble.predict(rows) for ensemble in self.ensembles])
+        return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
 
-    def blend(self, logits: list[Array]) -> Array:
+    def _blend(self, logits: list[Array]) -> Array:
         """The model's logits from those of its ensembles."""
         mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
         return mean if self.calibration is None else np.interp(mean, *self.calibration)

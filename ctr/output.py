@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,3 +52,15 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         raise CTRError(f"{path}: cannot write: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_space(folder: StrPath | None = None, setting: str = "TMPDIR") -> Iterator[None]:
+    """Explain a failure to write rows to a temporary file in `folder`, which `setting` chooses."""
+    try:
+        yield
+    except OSError as error:
+        raise CTRError(
+            f"cannot keep the rows in {folder or tempfile.gettempdir()}: {error.strerror}. "
+            f"Free some space, or set {setting} to a larger disk"
+        ) from error

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ctr.errors import CTRError
+from ctr.output import scratch_space
 from ctr.rows import Array, Rows
 
 _BATCH_BYTES = 16 << 20
@@ -44,14 +44,11 @@ class Spool:
                 yield pickle.load(file)
 
     def _write(self, data: Any) -> None:
-        try:
-            with self.path.open("ab") as file:
-                self.size += file.write(data)
-        except OSError as error:
-            raise CTRError(
-                f"a worker cannot keep its rows in {self.path.parent}: {error.strerror}. "
-                "Free some space, or give it a larger disk with --local-directory or TMPDIR"
-            ) from error
+        with (
+            scratch_space(self.path.parent, "the worker's --local-directory or TMPDIR"),
+            self.path.open("ab") as file,
+        ):
+            self.size += file.write(data)
 
 
 class Piles:

@@ -163,7 +163,6 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         self.columns_: History | EnsembleColumns | None = None
         if is_raw:
             self.columns_, X = History.fit(X, labels, objective, weight, spec.seed)
-        self.objective_ = objective
         self.forest_ = grow(
             X,
             labels,

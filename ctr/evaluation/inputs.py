@@ -10,8 +10,6 @@ import numpy as np
 from ctr.errors import DataError, suggest
 
 MISSING = "(missing)"
-_LABEL_WORDS = {"1": 1, "+1": 1, "1.0": 1, "true": 1, "yes": 1}
-_LABEL_WORDS |= {"0": 0, "-1": 0, "0.0": 0, "-1.0": 0, "false": 0, "no": 0}
 
 
 @dataclass(frozen=True)
@@ -39,18 +37,17 @@ def labels(values: Any, name: str = "labels") -> np.ndarray:
     array = _vector(values, name, None)
     if array.dtype == bool:
         return array
-    fault = "is not a label; use 0/1, -1/1, true/false or yes/no"
-    if array.dtype.kind in "iuf":
-        positive, zero, minus = array == 1, array == 0, array == -1
-        _refuse(~(positive | zero | minus), array, name, fault)
-        if zero.any():
-            _refuse(minus, array, name, "stands among labels of 0; use 0/1 or -1/1, and drop unlabelled rows")
-        return positive
-    words = coded(array, name, len(array))
-    meanings = np.array([*(_LABEL_WORDS.get(str(word).strip().lower(), -1) for word in words.names), -1])
-    meant = meanings.astype(np.int8)[words.codes]
-    _refuse(meant < 0, array, name, fault)
-    return meant == 1
+    meant = array
+    if array.dtype.kind not in "iuf":
+        from ctr.readers.cells import Cells
+
+        words = coded(array, name, len(array))
+        meant = Cells.of([*map(str, words.names), ""]).numbers().single[:, 0][words.codes]
+    positive, zero, minus = meant == 1, meant == 0, meant == -1
+    _refuse(~(positive | zero | minus), array, name, "is not a label; use 0/1, -1/1, true/false or yes/no")
+    if zero.any():
+        _refuse(minus, array, name, "stands among labels of 0; use 0/1 or -1/1, and drop unlabelled rows")
+    return positive
 
 
 def numbers(

@@ -170,11 +170,9 @@ def some(scores: Scores | None, source: Source) -> Scores:
 
 def model_details(model: Model, scores: Scores) -> dict[str, Any]:
     """The arguments of `evaluate` that only a model of ours can give."""
-    weights = np.mean([ensemble.stacker.weights for ensemble in model.ensembles], axis=0)
-    shares = dict(zip(model.spec.members, weights, strict=True))
     trained = {one.column: (one.unseen, one.missing) for one in model.summary.coverage}
     return {
-        "members": {name: (alone, shares[name]) for name, alone in scores.members.items()},
+        "members": {name: (alone, model.stack_weights[name]) for name, alone in scores.members.items()},
         "importance": importance(model),
         "shift": [
             Shift(name, *(counts / len(scores.label)).tolist(), *trained.get(name, ()))

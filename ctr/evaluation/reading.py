@@ -65,7 +65,7 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
     own_time = columns.time if schemas and columns.time in schemas[0].names("time") else None
     times = [columns.time] if columns.time and not own_time else []
     texts = list(dict.fromkeys([*columns.by, *columns.identities]))
-    selection = Selection(columns.scores, times, texts, columns.label, columns.weight, graded=False)
+    selection = Selection(columns.scores, times, texts, columns.label, columns.weight)
     features = [column.name for schema in schemas for column in schema.columns if column.kind != "ignore"]
 
     def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]:

@@ -13,12 +13,11 @@ import pyarrow.compute as pc
 from ctr.errors import DataError
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import Chunk, Columns, read_chunks
-from ctr.model import CHUNK_ROWS, Model
+from ctr.model import Model
 from ctr.readers import Source
 from ctr.readers.cells import Cells
 from ctr.readers.lists import LIST, MAPPING
-from ctr.rows import MISSING_KEY, Array, Rows
-from ctr.stack import sigmoid
+from ctr.rows import MISSING_KEY, Array
 from ctr.threads import ordered_map
 
 
@@ -96,16 +95,13 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
     values, probabilities, members, coverage = chunk.values, [], {}, {}
     if models:
         model, rows = models[0], chunk.rows[0]
-        stack, *alone = np.concatenate(
-            [_stack_and_members(model, part) for part in rows.chunks(CHUNK_ROWS)]
-        ).T
+        *alone, stack = model.predict_members(rows).T
         rivals = zip(models[1:], chunk.rows[1:], strict=True)
         probabilities = [stack.copy(), *(rival.predict_rows(own) for rival, own in rivals)]
         if len(alone) > 1:
             members = dict(zip(model.spec.members, np.array(alone, np.float32), strict=True))
         coverage = {name: np.array(n) for name, n in model.ensembles[0].encoder.coverage(rows).items()}
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
-    assert values.label is not None
     return Scores(
         values.label > 0,
         [*probabilities, *(values.numbers[name] for name in columns.scores)],
@@ -116,13 +112,6 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
         {name: _hashes(categories[name]) for name in columns.identities},
         coverage,
     )
-
-
-def _stack_and_members(model: Model, rows: Rows) -> Array:
-    """What `predict_rows` and then `member_probabilities` give, for the cost of one."""
-    members = [ensemble.member_logits(ensemble.encode(rows)) for ensemble in model.ensembles]
-    stacks = [each.stacker.predict(own) for each, own in zip(model.ensembles, members, strict=True)]
-    return np.column_stack((sigmoid(model.blend(stacks)), sigmoid(np.mean(members, axis=0))))
 
 
 def _categories(name: str, texts: Array) -> pa.DictionaryArray:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ctr.errors import CTRError
+from ctr.output import scratch_space
 from ctr.rows import OFFSET, Array, Rows
 
 _OFFSETS = "items.offsets"
@@ -26,18 +26,13 @@ class Spool(ExitStack):
         if rows.items:
             state[_OFFSETS] = rows.items.offsets[bool(self._files) :] + self._items
             self._items = state[_OFFSETS][-1]
-        try:
+        with scratch_space():
             for name, array in state.items():
                 if name not in self._files:
                     self._files[name] = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                     self._empty[name] = array[:0].copy()
                 self._files[name].write(array.tobytes())
                 self._files[name].flush()
-        except OSError as error:
-            raise CTRError(
-                f"cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space, or set TMPDIR to a larger disk"
-            ) from error
 
     def rows(self, count: int) -> Rows:
         """The `count` rows that were added, mapped into memory."""

@@ -18,9 +18,10 @@ import numpy as np
 
 from ctr import progress
 from ctr.ensemble import Ensemble
-from ctr.errors import CTRError, DataError
+from ctr.errors import DataError
 from ctr.features import Encoder, Mode
 from ctr.features.ids import Ids, IdTable
+from ctr.output import scratch_space
 from ctr.rows import NUMBER, Array, Rows
 from ctr.threads import ordered_map
 
@@ -180,15 +181,10 @@ class _Spool:
         self.length = 0
 
     def add(self, item: object) -> None:
-        try:
+        with scratch_space():
             remaining = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
             while remaining:
                 remaining = remaining[self.file.write(remaining) :]
-        except OSError as error:
-            raise CTRError(
-                f"cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space, or set TMPDIR to a larger disk"
-            ) from error
         self.length += 1
 
     def __iter__(self) -> Iterator[Any]:

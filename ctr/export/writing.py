@@ -17,6 +17,7 @@ from ctr.members import Feed
 from ctr.model import CHUNK_ROWS, Model
 from ctr.readers import Data, Source, open_source
 from ctr.readers.block import blaming
+from ctr.readers.source import top_rows
 from ctr.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
 from ctr.schema import Schema
 from ctr.spec import LearnerSettings
@@ -113,5 +114,5 @@ def _has_labels(source: Source, schema: Schema) -> bool:
         position = header.find("label") if header.sparse else header.find(schema.label, schema.all_names)
         if position is None:
             return False
-        top = next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
+        top = top_rows(part, header)
     return top is not None and bool((top.column(position).keys() != MISSING_KEY).any())

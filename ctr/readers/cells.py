@@ -3,8 +3,6 @@
 Saved models depend on the hash and on the rules for missing values here: neither may change.
 """
 
-# The type checker sees the typing context that numba passes to an intrinsic.
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 

@@ -20,16 +20,17 @@ class Values:
     numbers: dict[str, Array]  # float64, never NaN
     times: dict[str, Array]  # float64 epoch seconds; NaN where empty
     text: dict[str, Array]  # object arrays of str
-    label: Array | None = None
-    weight: Array | None = None
+    label: Array
+    weight: Array | None
 
     def take(self, index: Array) -> "Values":
         numbers, times, text = (
             {name: values[index] for name, values in columns.items()}
             for columns in (self.numbers, self.times, self.text)
         )
-        label, weight = (None if values is None else values[index] for values in (self.label, self.weight))
-        return Values(numbers, times, text, label, weight)
+        return Values(
+            numbers, times, text, self.label[index], None if self.weight is None else self.weight[index]
+        )
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,12 @@ class Selection:
     numbers: Sequence[str]
     times: Sequence[str]
     keep: Sequence[str]
-    label: str | None
+    label: str
     weight: str | None
-    graded: bool
 
     @property
     def names(self) -> list[str]:
-        return [*self.numbers, *self.times, *self.keep, *filter(None, [self.label, self.weight])]
+        return [*self.numbers, *self.times, *self.keep, self.label, *filter(None, [self.weight])]
 
     def reader(
         self, header: Header, date_order: str | None, top: Callable[[], Table | None]
@@ -65,7 +65,7 @@ class Selection:
                 {name: _exact(reading, place[name]) for name in self.numbers},
                 {name: reading.seconds(place[name], *spellings[name]) for name in self.times},
                 {name: reading.texts(place[name]) for name in self.keep},
-                reading.label(place[self.label], self.graded) if self.label else None,
+                reading.label(place[self.label]),
                 reading.weight(place[self.weight]) if self.weight else None,
             )
             return values, reading.faults

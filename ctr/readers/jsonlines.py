@@ -1,7 +1,5 @@
 """JSON Lines. A kernel splits flat objects; `json` takes any line with an escape, nesting or a surprise."""
 
-# The type checker sees the typing context that numba passes to an intrinsic.
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass

@@ -34,12 +34,8 @@ class Reading:
             for row, text in zip(rows.tolist(), texts, strict=True):
                 self.faults.append(Fault(row, prefix + reason.format(shown(_as_written(text)))))
 
-    def label(self, position: int, graded: bool) -> Array:
-        read = self.table.numbers(np.array([position]))
-        values = read.double[:, 0]
-        if graded:
-            self.refuse(~np.isfinite(read.single[:, 0]), position, "the label {} is not a number")
-            return read.single[:, 0]
+    def label(self, position: int) -> Array:
+        values = self.table.numbers(np.array([position])).double[:, 0]
         self.refuse(_not_labels(values), position, f"the label {{}} is not one of {_LABELS}")
         return (values > 0).astype(NUMBER)
 
@@ -110,10 +106,8 @@ class Reading:
 class Layout:
     """Where a schema's columns are in one input."""
 
-    def __init__(
-        self, schema: Schema, header: Header, labelled: bool, keep: Sequence[str] = (), graded: bool = False
-    ) -> None:
-        self.schema, self.header, self.graded = schema, header, graded
+    def __init__(self, schema: Schema, header: Header, labelled: bool, keep: Sequence[str] = ()) -> None:
+        self.schema, self.header = schema, header
         self.orders: dict[str, str | None] = {}
         taken = frozenset(schema.all_names)
 
@@ -148,7 +142,7 @@ class Layout:
     def convert(self, table: Any) -> tuple[Rows, list[Fault]]:
         """All the rows of a table, and the faults of those that must not be used."""
         reading = Reading(table, self.header)
-        label = None if self.label is None else reading.label(self.label, self.graded)
+        label = None if self.label is None else reading.label(self.label)
         weight = None if self.weight is None else reading.weight(self.weight)
         if weight is not None and not self.schema.weight and (weight == 1).all():
             weight = None

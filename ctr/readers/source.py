@@ -13,7 +13,6 @@ from ctr.errors import DataError
 from ctr.progress import Advance
 from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
 from ctr.readers.cells import Table
-from ctr.readers.exact import Selection, Values
 from ctr.readers.files import STDIN, File, find_files
 from ctr.readers.infer import Sample, infer_schema
 from ctr.readers.layout import Layout, labels_of
@@ -80,43 +79,21 @@ class Source:
         *,
         labelled: bool,
         keep: Sequence[str] = (),
-        graded: bool = False,
         threads: int = 1,
         progress: Advance | None = None,
     ) -> Iterator[Rows]:
-        """The rows in order, in chunks that are never empty. `graded` labels are any real numbers."""
+        """The rows in order, in chunks that are never empty."""
 
         needed = [column.name for column in schema.columns if column.kind != "ignore"]
         needed += [*keep, *(schema.all_names[len(schema.columns) :] if labelled else ())]
 
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
             header = widened(part, part.header(schema), needed)
-            layout = Layout(schema, header, labelled, keep, graded)
+            layout = Layout(schema, header, labelled, keep)
             layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, layout.convert
 
         return self.converted(prepare, Rows.take, threads, progress)
-
-    def table(
-        self,
-        *,
-        numbers: Sequence[str] = (),
-        times: Sequence[str] = (),
-        keep: Sequence[str] = (),
-        label: str | None = None,
-        weight: str | None = None,
-        graded: bool = False,
-        threads: int = 1,
-        progress: Advance | None = None,
-    ) -> Iterator[Values]:
-        """Named columns in chunks, with no schema. An empty cell among `numbers` makes a bad row."""
-        selection = Selection(numbers, times, keep, label, weight, graded)
-
-        def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Values, list[Fault]]]]:
-            header = widened(part, part.header(), selection.names)
-            return header, selection.reader(header, self.options.date_order, lambda: top_rows(part, header))
-
-        return self.converted(prepare, Values.take, threads, progress)
 
     def shards(self, count: int) -> list["Source"]:
         """At most `count` picklable sources of similar size, which hold these rows in order."""

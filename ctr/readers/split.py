@@ -4,8 +4,6 @@ A quote opens a cell only at its start, and never reaches past a NUL, which both
 stands between the messages of a stream.
 """
 
-# The type checker sees the typing context that numba passes to an intrinsic.
-
 import numpy as np
 
 from ctr.jit import kernel

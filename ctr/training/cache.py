@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ctr.errors import CTRError
+from ctr.output import scratch_space
 from ctr.rows import NUMBER, Array, Rows
 from ctr.state import State
 from ctr.threads import in_background, ordered_map
@@ -135,17 +135,11 @@ class RowCache:
         return {name: array if stays else self._spill(array) for name, array in state.items()}
 
     def _spill(self, array: Array) -> _Spilled:
-        try:
-            with self._lock:
-                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115  # closed in __exit__
-                spilled = _Spilled(self._written, array.dtype, array.shape)
-                self._written += self._file.write(array.reshape(-1).view(np.uint8).data)
-                self._file.flush()
-        except OSError as error:
-            raise CTRError(
-                f"cannot write the row cache in {tempfile.gettempdir()} after {self._written >> 20} MB: "
-                f"{error.strerror}. Free some space, or set TMPDIR to a larger disk"
-            ) from error
+        with scratch_space(), self._lock:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115  # closed in __exit__
+            spilled = _Spilled(self._written, array.dtype, array.shape)
+            self._written += self._file.write(array.reshape(-1).view(np.uint8).data)
+            self._file.flush()
         return spilled
 
     def _read(self, array: Array | _Spilled, start: int, stop: int | None) -> Array:

@@ -88,19 +88,15 @@ def train_folds(
             advance(1)
     if by_time:
         models = list(jobs.run(_fit_all, [(source, schema, spec)]))
-    ensembles = [model.ensembles[0] for model in models]
-    scored = np.flatnonzero(fold != _NO_FOLD)
-    shares = [*np.mean([each.stacker.weights for each in ensembles], axis=0).tolist(), None]
+    whole = Model(schema, [model.ensembles[0] for model in models], models[0].summary)
+    scored, shares = np.flatnonzero(fold != _NO_FOLD), [*whole.stack_weights.values(), None]
     truth = (outline.labels[scored], outline.weights[scored])
     scores = tuple(
         score(*each, *truth) for each in zip((*spec.members, "stack"), shares, members[scored].T, strict=True)
     )
-    summary = Summary(
-        len(fold), int(outline.labels.sum(dtype=int)), len(scored), scores, models[0].summary.coverage
-    )
-    return FoldResult(
-        Model(schema, ensembles, summary), fold, members[:, -1], outline.text[echo] if echo else None
-    )
+    positives = int(outline.labels.sum(dtype=int))
+    whole.summary = Summary(len(fold), positives, len(scored), scores, whole.summary.coverage)
+    return FoldResult(whole, fold, members[:, -1], outline.text[echo] if echo else None)
 
 
 def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int) -> Array:
@@ -144,11 +140,7 @@ def _fit_fold(
         model = fit(schema, spec, rows(fold < at if by_time else fold != at), threads)
     except DataError as error:
         raise type(error)(f"fold {at}: {error}") from error
-    scores = (
-        np.column_stack((model.member_probabilities(part), model.predict_rows(part)))
-        for part in rows(fold == at)
-    )
-    return model, np.concatenate(list(scores))
+    return model, np.concatenate(list(map(model.predict_members, rows(fold == at))))
 
 
 def _select(chunks: Iterable[Rows], chosen: Array) -> Iterator[Rows]:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from ctr.errors import DataError, ModelFileError, SettingError
+from ctr.errors import DataError, SettingError
+from ctr.state import ensure
 from ctr.trees import traversal
 from ctr.trees.traversal import CATEGORICAL, MISSING_RIGHT, SPLIT, LeafMasks
 
@@ -95,13 +96,11 @@ class Forest:
 
     def score(self, X: Any) -> np.ndarray:
         """Raw scores: (rows,), or (rows, classes) for several classes. A classifier's are finite logits."""
-        return self._as_scores(self._sums(X))
-
-    def score_leaves(self, leaves: np.ndarray) -> np.ndarray:
-        """`score` for rows whose `leaves` this forest has already found. Their range is not checked."""
-        if leaves.ndim != 2 or leaves.shape[1] != len(self):
-            raise DataError(f"expected leaves of shape (rows, {len(self)}), not {leaves.shape}")
-        return self._as_scores(self._add_values(np.ascontiguousarray(leaves, np.int32)))
+        sums, single = self._sums(X), len(self.start) == 1
+        if self.link == Link.SHARES:
+            shares = sums.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+            sums = np.log(shares / (1 - shares) if single else shares)
+        return sums[:, 0] if single else sums
 
     def probabilities(self, X: Any) -> np.ndarray:
         """The positive class's probability (rows,), or each class's (rows, classes) if there are several."""
@@ -177,13 +176,6 @@ class Forest:
         traversal.add_values(leaves, self.leaf_offsets, self.values, self.start, sums)
         return sums
 
-    def _as_scores(self, sums: np.ndarray) -> np.ndarray:
-        single = len(self.start) == 1
-        if self.link == Link.SHARES:
-            shares = sums.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
-            sums = np.log(shares / (1 - shares) if single else shares)
-        return sums[:, 0] if single else sums
-
     @cached_property
     def _split_offsets(self) -> np.ndarray:
         return self.leaf_offsets - np.arange(len(self) + 1)
@@ -238,8 +230,7 @@ def as_matrix(X: Any) -> Any:
 
 
 def _require(holds: Any, fault: str) -> None:
-    if not holds:
-        raise ModelFileError(f"the model's trees are damaged: {fault}")
+    ensure(holds, f"the model's trees are damaged: {fault}")
 
 
 def _are_offsets(offsets: np.ndarray, end: int) -> bool:

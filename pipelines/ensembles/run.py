@@ -24,7 +24,7 @@ def main(train, test, label, spec=None):
     model = ctr.train(train, ctr.Spec.read(spec or Path(__file__).with_name("spec.toml")), label=label)
     chunks = list(model.read(test, labelled=True))
     labels = np.concatenate([rows.label for rows in chunks])
-    members = np.concatenate([model.member_probabilities(rows) for rows in chunks])
+    members = np.concatenate([model.predict_members(rows)[:, :-1] for rows in chunks])
     stack = model.predict(test)
     weights = {score.name: score.weight for score in model.summary.scores}
 

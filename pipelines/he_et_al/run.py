@@ -37,7 +37,7 @@ def entropy_on_test(train, test, label, member, settings, knob, candidates):
     models = (ctr.train(train, fixed | {knob: value}, label=label) for value in candidates)
     model = min(models, key=lambda model: model.summary.scores[len(members) - 1].log_loss)
     chunks = list(model.read(test, labelled=True))
-    scores = np.concatenate([model.member_probabilities(rows)[:, -1] for rows in chunks])
+    scores = np.concatenate([model.predict_members(rows)[:, -2] for rows in chunks])
     return ctr.evaluate(np.concatenate([rows.label for rows in chunks]), scores).normalized_entropy
 
 

@@ -140,7 +140,9 @@ def test_a_mistake_exits_2_and_harms_nothing(run, log, ads, tmp_path, arguments,
     assert (tmp_path / "model.ctr").read_text() == "precious"
 
 
-@pytest.mark.parametrize(("rows", "message"), [(4000, "model.ctr: cannot write"), (200_000, "row cache")])
+@pytest.mark.parametrize(
+    ("rows", "message"), [(4000, "model.ctr: cannot write"), (200_000, "cannot keep the rows")]
+)
 def test_a_full_disk_harms_nothing(run, tmp_path, rows, message):
     """A limit on file size stands in for the full disk."""
     run("simulate", "--rows", rows, "--shape", "criteo", "-o", "log.tsv")

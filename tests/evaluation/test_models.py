@@ -31,7 +31,7 @@ def test_a_model_is_measured_as_its_predictions_are(model, rival, fresh):
 
 def test_members_importance_and_shift(model, fresh):
     result = evaluate_model(model, fresh)
-    alone = model.member_probabilities(Rows.concat(list(model.read(fresh))))
+    alone = model.predict_members(Rows.concat(list(model.read(fresh))))[:, :-1]
     assert {one.name: one.log_loss for one in result.members} == pytest.approx(
         {name: log_loss(fresh.click, own) for name, own in zip(model.spec.members, alone.T, strict=True)}
     )

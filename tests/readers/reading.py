@@ -16,12 +16,10 @@ def infer(data, label="click", options=None, **roles):
     return open_source(data, options or ReadOptions()).infer(Roles(label=label, **roles))
 
 
-def read(data, schema=None, *, labelled=True, keep=(), graded=False, threads=1, **options):
+def read(data, schema=None, *, labelled=True, keep=(), threads=1, **options):
     source = open_source(data, ReadOptions(**options))
     schema = schema or source.infer(Roles(label="click"))
-    return Rows.concat(
-        list(source.rows(schema, labelled=labelled, keep=keep, graded=graded, threads=threads))
-    )
+    return Rows.concat(list(source.rows(schema, labelled=labelled, keep=keep, threads=threads)))
 
 
 def keys_of(*texts):

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 
 from ctr.errors import DataError
+from ctr.evaluation.reading import Columns, read_chunks
 from ctr.readers import from_records, open_source
 from ctr.rows import Rows
 from ctr.schema import ReadOptions, Roles
@@ -200,15 +201,18 @@ def test_a_shard_names_the_true_line(form, log, write, small_blocks):
 def test_named_columns_come_at_full_precision(write):
     scores = np.random.default_rng(0).random(2000) ** 20
     frame = pd.DataFrame({"y": "yes", "p": scores, "at": 14102315, "g": "007"})
-    [values] = open_source(write(frame.to_csv(index=False))).table(
-        numbers=["p"], times=["at"], keep=["g"], label="y"
-    )
+
+    def read_values(path, skip=False, **columns):
+        source = open_source(path, ReadOptions(skip_bad_rows=skip))
+        return [chunk.values for chunk in read_chunks(source, [], Columns("y", scores=("p",), **columns), 1)]
+
+    [values] = read_values(write(frame.to_csv(index=False)), time="at", by=("g",))
     assert values.numbers["p"].tolist() == scores.tolist()
     assert (values.times["at"][0], values.text["g"][0], values.label[0]) == (1414076400, "007", 1)
     gappy = write("y,p\n1,\n0,0.5\n")
     with pytest.raises(DataError, match="line 2: column 'p'"):
-        list(open_source(gappy).table(numbers=["p"]))
-    [values] = open_source(gappy, ReadOptions(skip_bad_rows=True)).table(numbers=["p"], label="y")
+        read_values(gappy)
+    [values] = read_values(gappy, skip=True)
     assert values.label.tolist() == [0]
 
 

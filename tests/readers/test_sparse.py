@@ -112,15 +112,15 @@ def test_a_comment_in_another_encoding_spoils_no_row(write):
 
 
 def test_side_files(write):
-    path = write("2 1:1\n0 1:2\n1.5 2:1\n", "rank.train")
+    path = write("1 1:1\n0 1:2\n1 2:1\n", "rank.train")
     write("2\n1\n", "rank.train.query")
     write("1\n2\n3\n", "rank.train.weight")
-    rows = read(path.parent, graded=True, keep=["qid"])
-    assert (rows.label.tolist(), rows.weight.tolist()) == ([2, 0, 1.5], [1, 2, 3])
+    rows = read(path.parent, keep=["qid"])
+    assert (rows.label.tolist(), rows.weight.tolist()) == ([1, 0, 1], [1, 2, 3])
     assert rows.text["qid"][0] == rows.text["qid"][1] != rows.text["qid"][2]
     write("2\n2\n", "rank.train.query")
     with pytest.raises(DataError, match="3 rows, but the sizes"):
-        read(path, graded=True)
+        read(path)
 
 
 def test_a_model_refuses_another_kind_of_file(write):
@@ -142,4 +142,4 @@ def test_limits(write):
 
 def test_the_peers_own_samples(datasets):
     for path in [*(datasets / "formats").iterdir(), datasets / "ranking/rank.test"]:
-        assert len(read(path, graded=True)) == sum(bool(line.strip()) for line in path.open()), path
+        assert len(read(path, labelled=False)) == sum(bool(line.strip()) for line in path.open()), path

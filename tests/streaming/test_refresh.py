@@ -36,7 +36,7 @@ def test_better_trees_are_swapped_in_and_no_row_is_learned_twice(stream, first, 
     later = world(4000, "cd", 2)
     rows = next(plain.read(later))
     new, old = (
-        [log_loss(later.click, member) for member in model.member_probabilities(rows).T]
+        [log_loss(later.click, member) for member in model.predict_members(rows)[:, :-1].T]
         for model in (run.model, plain)
     )
     # The truth scores 0.52. Trees that had read labels from the users' history would be far from it.

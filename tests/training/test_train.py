@@ -47,7 +47,7 @@ def test_defaults_get_much_of_the_way_to_the_truth_and_beat_each_member(large):
     model = train(log)
     best, base = log_loss(test.click, test.true_probability), base_loss(log, test)
     assert loss(model, test) < base - 0.4 * (base - best)
-    members = np.concatenate([model.member_probabilities(rows) for rows in model.read(test)])
+    members = np.concatenate([model.predict_members(rows)[:, :-1] for rows in model.read(test)])
     assert loss(model, test) < min(log_loss(test.click, member) for member in members.T) + 0.001
     assert ("price", "scroll_depth") in model.spec.features.crosses
 

@@ -42,7 +42,6 @@ def test_a_row_scores_the_same_alone_and_in_any_batch(forest, monkeypatch):
     for size in (1, 15, 16, 129):
         pieces = [forest.score(X[first : first + size]) for first in range(0, len(X), size)]
         np.testing.assert_array_equal(np.concatenate(pieces), whole)
-    np.testing.assert_array_equal(forest.score_leaves(forest.leaves(X)), whole)
     monkeypatch.setattr("ctr.trees.forest._BLOCK_CELLS", 1000)
     np.testing.assert_array_equal(forest.score(X), whole)
 
