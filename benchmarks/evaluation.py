@@ -32,7 +32,7 @@ def true_metrics(intercept: float, population: int) -> dict[str, float]:
     data = simulate(np.random.default_rng(0), population, intercept)
     return {
         name: found.value
-        for name, found in evaluate("label", "first", data=data, groups="user").metrics.items()
+        for name, found in evaluate("label", "first", data=data, group="user").metrics.items()
     }
 
 
@@ -40,7 +40,7 @@ def trial(intercept: float, rows: int, truth: dict[str, float], number: int) -> 
     """Whether each interval holds the true value, and whether a gap is claimed."""
     rng = np.random.default_rng([1, number])
     data, by = simulate(rng, rows, intercept), {"site": rng.zipf(1.5, rows) % 12}
-    result = evaluate("label", "first", data=data, against="second", groups="user", by=by)
+    result = evaluate("label", "first", data=data, against="second", group="user", by=by)
     return {
         f"`{name}` covered": found.low <= truth[name] <= found.high for name, found in result.metrics.items()
     } | {

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ctr.readers import Source
     from ctr.schema import ReadOptions
 
+Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
 By = Annotated[list[str] | None, Option(metavar="COLS", help="Also measure within each value of these.")]
 Group = Annotated[str | None, Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR.")]
 Depth = Annotated[int | None, Option("--k", min=1, metavar="N", help="The depth of NDCG. Default: 10.")]
@@ -26,7 +27,7 @@ Unit = Annotated[
     Option(metavar="COL", help="Cluster intervals by this column, such as the user. Default: --group."),
 ]
 Time = Annotated[str | None, Option(metavar="COL", help="The time column. Default: the model's.")]
-Window = Annotated[str | None, Option(metavar="LENGTH", help="Measure in windows this long, such as 6h.")]
+Every = Annotated[str | None, Option(metavar="DURATION", help="Measure in windows this long, such as 6h.")]
 Weight = Annotated[str | None, Option(metavar="COL", help="A column of row weights. Default: the model's.")]
 Unweighted = Annotated[bool, Option("--unweighted", help="Pass over the model's weight column.")]
 Report = Annotated[Path | None, Option(metavar="OUT.html", help="Write a report that opens offline.")]
@@ -55,15 +56,13 @@ def evaluate(
         list[str] | None,
         Option(metavar="COL", help="The probabilities in --scores. A second one is compared with."),
     ] = None,
-    label: Annotated[
-        str | None, Option(metavar="COL", help="The label column. Default: the model's.")
-    ] = None,
+    label: Label = None,
     by: By = None,
     group: Group = None,
     k: Depth = None,
     unit: Unit = None,
     time: Time = None,
-    window: Window = None,
+    every: Every = None,
     weight: Weight = None,
     unweighted: Unweighted = False,
     require: Annotated[
@@ -91,8 +90,8 @@ def evaluate(
 
     source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
     check_report(report, [*paths, *source.paths])
-    options: dict[str, Any] = {"by": split_names(by), "groups": group, "k": k, "unit": unit}
-    options |= {"time": time, "window": window, "weight": weight, "unweighted": unweighted}
+    options: dict[str, Any] = {"by": split_names(by), "group": group, "k": k, "unit": unit}
+    options |= {"time": time, "every": every, "weight": weight, "unweighted": unweighted}
     if score and label:
         second = score[1] if score[1:] else None
         result = evaluate_scores(source, label, score[0], against=second, threads=threads, **options)
@@ -110,7 +109,7 @@ def evaluate(
     if as_json:
         print(result.to_json())
     else:
-        show(result, windows=bool(time or window))
+        show(result, windows=bool(time or every))
     save_report(result, report, source)
     if require and result.comparison and (verdict := result.comparison.verdict) not in _PASSING[require]:
         print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr.cli.evaluate import Unweighted, Weight
+from ctr.cli.evaluate import Label, Unweighted, Weight
 from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
 from ctr.output import check_output
 
@@ -29,6 +29,7 @@ def recalibrate(
     method: Annotated[
         Method, Option(help="platt fits a line in logits; isotonic fits any rising shape, given many clicks.")
     ] = Method.PLATT,
+    label: Label = None,
     weight: Weight = None,
     unweighted: Unweighted = False,
     threads: Threads = None,
@@ -40,7 +41,13 @@ def recalibrate(
     source = open_source(data, reading)
     check_output(output, [model_path, *source.paths])
     model = evaluation.recalibrate(
-        store.load(model_path), source, method.value, weight=weight, unweighted=unweighted, threads=threads
+        store.load(model_path),
+        source,
+        method.value,
+        label=label,
+        weight=weight,
+        unweighted=unweighted,
+        threads=threads,
     )
     store.save(model, output)
     logging.getLogger("ctr").info(f"Wrote {output}. Judge it on other rows, with ctr evaluate --against.")

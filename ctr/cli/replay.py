@@ -5,7 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr.cli.evaluate import By, Depth, Group, Report, Time, Unit, Window, check_report, save_report, show
+from ctr.cli.evaluate import (
+    By,
+    Depth,
+    Every,
+    Group,
+    Label,
+    Report,
+    Time,
+    Unit,
+    check_report,
+    save_report,
+    show,
+)
 from ctr.cli.options import AsJson, DataPaths, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
@@ -17,11 +29,12 @@ def replay(
     model_path: ModelPath,
     data: DataPaths,
     reading: "ReadOptions",
+    label: Label = None,
     time: Time = None,
     delay: Annotated[
-        str | None, Option(metavar="LENGTH", help="How long a label takes to be known, such as 30m.")
+        str | None, Option(metavar="DURATION", help="How long a label takes to be known, such as 30m.")
     ] = None,
-    window: Window = None,
+    every: Every = None,
     by: By = None,
     group: Group = None,
     k: Depth = None,
@@ -40,11 +53,12 @@ def replay(
     result = evaluation.replay(
         load(model_path),
         source,
+        label=label,
         delay=delay,
         time=time,
-        window=window,
+        every=every,
         by=split_names(by),
-        groups=group,
+        group=group,
         k=k,
         unit=unit,
         threads=threads,

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ctr.durations import seconds
 from ctr.errors import SettingError
 from ctr.output import check_output
 
@@ -23,7 +24,9 @@ def simulate(
     world: Annotated[int | None, Option(help="Picks the true effects.")] = None,
     start: Annotated[int | None, Option(help="The first row's number, to go on from an earlier log.")] = None,
     rows_per_day: Annotated[int | None, Option(help="The pace of the timestamps. Default: 20,000.")] = None,
-    click_delay: Annotated[float | None, Option(help="With --events, the mean delay in seconds.")] = None,
+    click_delay: Annotated[
+        str | None, Option(metavar="DURATION", help="With --events, the mean wait for a click. Default: 5m.")
+    ] = None,
     events: Annotated[
         bool, Option("--events", help="Write impressions and delayed clicks as JSON Lines.")
     ] = False,
@@ -32,8 +35,10 @@ def simulate(
     given = {name: value for name, value in locals().items() if value is not None}
     from ctr.simulate import Simulation, write, write_events
 
-    if click_delay is not None and not events:
-        raise SettingError("--click-delay applies only with --events")
+    if click_delay is not None:
+        if not events:
+            raise SettingError("--click-delay applies only with --events")
+        given["click_delay"] = seconds(click_delay)
     if output != "-":
         check_output(output)
     del given["output"], given["events"]

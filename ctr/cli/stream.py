@@ -27,7 +27,8 @@ def stream(
     reading: "ReadOptions",
     follow: Annotated[bool, Option("--follow", help="At the end of the source, wait for more.")] = False,
     window: Annotated[
-        str | None, Option(metavar="TIME", help="Join clicks that come this soon, as 30m, to impressions.")
+        str | None,
+        Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),
     ] = None,
     id: Annotated[str | None, Option(metavar="COL", help="The request id to join on. Default: id.")] = None,
     time: Annotated[str | None, Option(metavar="COL", help="The event time. Default: the model's.")] = None,

@@ -53,7 +53,7 @@ def train(
     with joined(address, threads) as cluster:
         if folds:
             result = training.train_folds(
-                source, spec, folds=folds, by=fold_by or "label", echo=id, threads=threads, cluster=cluster
+                source, spec, folds=folds, by=fold_by or "label", id=id, threads=threads, cluster=cluster
             )
             model = result.model
         elif cluster:

@@ -25,7 +25,7 @@ def tune(
         int | None, Option(min=1, help=f"Trials in all, with earlier runs'. Default: {_USUAL_TRIALS}.")
     ] = None,
     timeout: Annotated[
-        str | None, Option(metavar="TIME", help="Start no trial after this long, as 10m.")
+        str | None, Option(metavar="DURATION", help="Start no trial after this long, as 10m.")
     ] = None,
     study: Annotated[
         Path | None,
@@ -35,7 +35,6 @@ def tune(
     address: Address = None,
 ) -> None:
     """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
-    from ctr import durations
     from ctr.readers import open_source
     from ctr.training.tune import tune as search
 
@@ -44,11 +43,10 @@ def tune(
         raise SettingError(f"{study}: --study and --output name the same file")
     for path in (output, study):
         check_output(path, [*source.paths, *filter(None, [spec.origin])])
-    seconds = durations.seconds(timeout) if timeout else None
     trials = trials or (None if timeout else _USUAL_TRIALS)
     with joined(address, threads) as cluster:
         best = search(
-            source, spec, trials=trials, seconds=seconds, study=study,
+            source, spec, trials=trials, timeout=timeout, study=study,
             jobs=cluster.threads if cluster else 1, threads=threads, cluster=cluster,
         )  # fmt: skip
     with atomic_write(output) as file:

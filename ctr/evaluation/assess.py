@@ -29,11 +29,11 @@ def evaluate(
     data: Any = None,
     weight: Column | None = None,
     against: Column | None = None,
-    groups: Categories | None = None,
-    cluster: Categories | None = None,
+    group: Categories | None = None,
+    unit: Categories | None = None,
     by: Categories | list[str] | Mapping[str, Categories] | None = None,
     time: Column | None = None,
-    window: float | str | timedelta | None = None,
+    every: float | str | timedelta | None = None,
     k: int | None = None,
     name: str | None = None,
     against_name: str | None = None,
@@ -51,11 +51,11 @@ def evaluate(
         data: A pandas or polars frame, an Arrow table, or a dict of arrays.
         weight: Sampling or importance weights. Only their ratios matter.
         against: Another model's probabilities, for a paired comparison.
-        groups: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
-        cluster: Rows that share this value may depend on each other. Defaults to `groups`.
+        group: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
+        unit: Rows that share this value may depend on each other. Defaults to `group`.
         by: Columns to slice by: one, a list of names, or a mapping from titles to columns.
         time: Each row's time, for metrics in windows.
-        window: Seconds, a timedelta, or text such as "6h". By default, a round length that suits the rows.
+        every: The windows' length: seconds, a timedelta, or text such as "6h". By default, a round one.
         name, against_name: What to call the two models. By default, their columns' names.
         members: For a stack, each member's probabilities and its weight in the stack.
         importance, shift: Each column's share of importance, and its shift since training, to be reported.
@@ -68,29 +68,29 @@ def evaluate(
     >>> result.metrics["auc"].low < result.auc < result.metrics["auc"].high
     True
     """
-    if window is not None and time is None:
-        raise SettingError("window needs a time column")
-    if k is not None and groups is None:
-        raise SettingError("k is the depth of NDCG, which needs groups")
+    if every is not None and time is None:
+        raise SettingError("every sets the length of windows, and so needs a time column")
+    if k is not None and group is None:
+        raise SettingError("k is the depth of NDCG, which needs a group")
     table = _Table.read(data, labels, weight)
     score, rival = (
         table.scores(scores, "scores"),
         None if against is None else table.scores(against, "against"),
     )
-    group = table.identities(groups, "groups")
-    sample = table.sample(group if cluster is None else table.identities(cluster, "cluster"))
+    groups = table.identities(group, "group")
+    sample = table.sample(groups if unit is None else table.identities(unit, "unit"))
     splits = {title: slices.by_value(values) for title, values in table.slicings(by)}
-    windows = [] if time is None else [slices.by_time(table.seconds(time), window, sample.positives)]
+    windows = [] if time is None else [slices.by_time(table.seconds(time), every, sample.positives)]
     k = grouped.DEFAULT_K if k is None and group is not None else k
 
     with progress.step("Evaluating"):
         name = name or inputs.column(data, scores, "model")[1]
-        result, ours = _measure(name, sample, score, group, k)
+        result, ours = _measure(name, sample, score, groups, k)
         comparison = None
         if rival is not None:
             against_name = against_name or inputs.column(data, against, "baseline")[1]
             against_name += " (baseline)" if against_name == name else ""
-            comparison = _compare(table, ours, *_measure(against_name, sample, rival, group, k))
+            comparison = _compare(table, ours, *_measure(against_name, sample, rival, groups, k))
         loss = ours["log_loss"]
         del ours  # frees the ranks, before slices sort again
         sliced = slices.evaluate_slices(sample, score, rival, [*splits.values(), *windows])

@@ -30,32 +30,34 @@ class Breakdown:
 
     by: str | Sequence[str] = ()
     """Columns to slice by."""
-    groups: str | None = None
+    group: str | None = None
     """The user or request. Adds grouped AUC, NDCG@`k` and MRR."""
     k: int | None = None
     unit: str | None = None
-    """Rows that share this column's value may depend on each other. Defaults to `groups`."""
+    """Rows that share this column's value may depend on each other. Defaults to `group`."""
     time: str | None = None
     """Defaults to the model's time column, if the data has it."""
-    window: float | str | timedelta | None = None
+    every: float | str | timedelta | None = None
+    """The length of the windows of time."""
     weight: str | None = None
     """Defaults to the model's weight column, if the data has it."""
     unweighted: bool = False
 
-    def columns(self, source: Source, model: Model | None, label: str) -> Columns:
+    def columns(self, source: Source, model: Model | None, label: str | None) -> Columns:
         """What to read. Options that cannot apply are refused here, before any row is scored."""
-        if self.k is not None and not self.groups:
-            raise SettingError("k is the depth of NDCG, which needs groups: give --group")
+        if self.k is not None and not self.group:
+            raise SettingError("k is the depth of NDCG, which needs a group: give --group")
         if self.weight and self.unweighted:
             raise SettingError("give --weight or --unweighted, not both")
         by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
-        identities = tuple(filter(None, (self.groups, self.unit)))
+        identities = tuple(filter(None, (self.group, self.unit)))
+        label = label or (model.schema.label if model else "")
         columns = Columns(label, self.weight, self.time, by=by, identities=identities)
         columns = columns.completed(source, model.schema, not self.unweighted) if model else columns
-        if self.window is not None:
-            seconds(self.window)
+        if self.every is not None:
+            seconds(self.every)
             if not columns.time:
-                raise SettingError("a window needs a time column: give --time")
+                raise SettingError("--every needs a time column: give --time")
         return columns
 
     def evaluate(
@@ -70,12 +72,12 @@ class Breakdown:
             against=rival[0] if rival else None,
             against_name=names[-1],
             weight=scores.weight,
-            groups=scores.identity(self.groups) if self.groups else None,
+            group=scores.identity(self.group) if self.group else None,
             k=self.k,
-            cluster=scores.identity(self.unit) if self.unit else None,
+            unit=scores.identity(self.unit) if self.unit else None,
             by={name: scores.slicing(name) for name in scores.by} | dict(more_slices),
             time=None if scores.time is None else _as_dates(scores.time),
-            window=self.window,
+            every=self.every,
             **more,
         )
 
@@ -100,7 +102,7 @@ def evaluate_model(
     `scored`, to have the rows scored elsewhere.
     """
     source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
-    columns = breakdown.columns(source, model, label or model.schema.label)
+    columns = breakdown.columns(source, model, label)
     scores = (scorer or scored)(source, [model, against] if against else [model], columns, threads)
     result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
     notes = weight_notes(model, columns, scores, breakdown.unweighted)
@@ -135,6 +137,7 @@ def recalibrate(
     data: Data,
     method: Method = "platt",
     *,
+    label: str | None = None,
     weight: str | None = None,
     unweighted: bool = False,
     reading: ReadOptions | None = None,
@@ -142,7 +145,7 @@ def recalibrate(
 ) -> Model:
     """A copy of the model whose probabilities fit these fresh rows. An earlier recalibration is replaced."""
     source, plain = open_source(data, reading or ReadOptions()), replace(model, calibration=None)
-    columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, model.schema.label)
+    columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, label)
     scores = scored(source, [plain], replace(columns, time=None), threads)
     before = scores.probabilities[0]
     knots = fit_recalibration(scores.label, before, method, weight=scores.weight)

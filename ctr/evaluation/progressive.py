@@ -35,6 +35,7 @@ def replay(
     model: Model,
     data: Data,
     *,
+    label: str | None = None,
     delay: float | str | timedelta | None = None,
     reading: ReadOptions | None = None,
     threads: int | None = None,
@@ -48,14 +49,14 @@ def replay(
     source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
     if breakdown.weight:
         raise SettingError("a replay learns with the model's own weight column, and takes no other")
-    columns = breakdown.columns(source, model, model.schema.label)
+    columns = breakdown.columns(source, model, label)
     wait = 0.0 if delay is None else seconds(delay)
     if wait and not columns.time:
         raise SettingError("a delay needs a time column: give --time")
     with Spool() as spool:
         scores = some(Scores.concat(_frozen(model, source, columns, threads, spool)), source)
         if scores.time is not None and np.isnan(scores.time).all():
-            if wait or breakdown.time or breakdown.window is not None:
+            if wait or breakdown.time or breakdown.every is not None:
                 raise SettingError(f"the time column {columns.time!r} is empty")
             scores = replace(scores, time=None)
         order, online = _order(scores), scores.probabilities[0].copy()

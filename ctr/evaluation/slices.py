@@ -52,7 +52,7 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
         return Split(np.zeros(len(time), np.uint8), [MISSING], [math.nan])
     width = _round_window(last - first, positives) if window is None else seconds(window)
     if not 1 <= width <= 1e10:
-        raise SettingError(f"window must be from a second to 300 years long, not {window!r}")
+        raise SettingError(f"a window must be from a second to 300 years long, not {window!r}")
     if (last - first) / width >= MAX_WINDOWS:
         raise SettingError(
             f"a window of {width:g} s gives these rows over {MAX_WINDOWS:,} windows; choose a longer one"

@@ -50,7 +50,7 @@ def train_folds(
     label: str | None = None,
     folds: int = 5,
     by: str = "label",
-    echo: str | None = None,
+    id: str | None = None,
     threads: int | None = None,
     cluster: Jobs | None = None,
 ) -> FoldResult:
@@ -67,7 +67,7 @@ def train_folds(
     if by_time and not schema.time:
         raise SettingError("folds by time need a time column; name it with --time")
     group = None if by_time or by in ("label", schema.label) else by
-    keep = list(dict.fromkeys(filter(None, (group, echo))))
+    keep = list(dict.fromkeys(filter(None, (group, id))))
     chunks = source.rows(schema, labelled=True, keep=keep, threads=threads)
     parts = [
         replace(rows, keys=np.empty((len(rows), 0)), numbers=np.empty((len(rows), 0)), items=None)
@@ -96,7 +96,7 @@ def train_folds(
     )
     positives = int(outline.labels.sum(dtype=int))
     whole.summary = Summary(len(fold), positives, len(scored), scores, whole.summary.coverage)
-    return FoldResult(whole, fold, members[:, -1], outline.text[echo] if echo else None)
+    return FoldResult(whole, fold, members[:, -1], outline.text[id] if id else None)
 
 
 def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int) -> Array:

@@ -6,11 +6,13 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
 from ctr import progress
+from ctr.durations import seconds
 from ctr.errors import SettingError, require
 from ctr.learners.base import DivergedError
 from ctr.output import StrPath
@@ -70,21 +72,21 @@ def tune(
     *,
     label: str | None = None,
     trials: int | None = None,
-    seconds: float | None = None,
+    timeout: float | str | timedelta | None = None,
     study: StrPath | None = None,
     jobs: int = 1,
     threads: int | None = None,
     cluster: Jobs | None = None,
 ) -> Tuned:
-    """Search until the study holds `trials` trials or `seconds` have passed. Settings in `spec` stay fixed.
+    """Search until the study holds `trials` trials or `timeout` has passed. Settings in `spec` stay fixed.
 
     `study` is a file that records each trial, so that the same call goes on where it stopped.
     `jobs` trials run at a time, on this machine or on `cluster`.
     """
     optuna = require("optuna", "tune")
-    if trials is None and seconds is None:
+    if trials is None and timeout is None:
         raise SettingError("give a budget: a number of trials, a time, or both")
-    deadline = time.monotonic() + (np.inf if seconds is None else seconds)
+    deadline = time.monotonic() + (np.inf if timeout is None else seconds(timeout))
     spec, threads = as_spec(spec, label), threads or default_threads()
     if not spec.search:
         raise SettingError("tuning is a search, so it cannot go with --epochs or search = false")

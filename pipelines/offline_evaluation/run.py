@@ -38,7 +38,7 @@ def main() -> int:
     # One user's rows are alike, so `groups` also widens the intervals to allow for that.
     result = evaluate_model(
         candidate, test, against=incumbent, name="candidate", against_name="incumbent",
-        by=["device", "country"], groups="user_id",
+        by=["device", "country"], group="user_id",
     )  # fmt: skip
     write_report(result, options.out / "comparison.html", "a synthetic log")
     (options.out / "comparison.json").write_text(result.to_json())

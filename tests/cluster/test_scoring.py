@@ -17,7 +17,7 @@ def test_scores_match_one_machine_in_order(cluster, stack_file, log, tmp_path, n
 
 
 def test_evaluation_matches_one_machine(cluster, stack_file, log):
-    model, options = ctr.load(stack_file), {"by": ["device"], "groups": "user_id", "time": "timestamp"}
+    model, options = ctr.load(stack_file), {"by": ["device"], "group": "user_id", "time": "timestamp"}
     there = on.evaluate(cluster, model, log, against=model, **options)
     assert there.to_json() == evaluate_model(model, log, against=model, **options).to_json()
 

@@ -48,7 +48,7 @@ def test_metrics_match_scikit_learn(rows):
 def test_any_rows_give_strict_json_and_text(rows, copies):
     label, score, code = map(np.array, zip(*rows * copies, strict=True))
     groups = np.arange(len(label)) // 3
-    result = evaluate(label, score, against=score[::-1], groups=groups, by=code, time=code * 3600)
+    result = evaluate(label, score, against=score[::-1], group=groups, by=code, time=code * 3600)
     found = strict(result)
     assert (found["rows"], found["positives"]) == (len(label), label.sum())
     assert sum(one["rows"] for one in found["slices"]["by"]) == len(label)
@@ -64,7 +64,7 @@ def test_lift_is_the_click_rate_of_the_top_tenth(log):
 
 
 def test_arrays_and_every_kind_of_frame_agree(log):
-    names = {"weight": "weight", "against": "stale", "groups": "user", "time": "time"}
+    names = {"weight": "weight", "against": "stale", "group": "user", "time": "time"}
     arrays = {role: log[name].to_numpy() for role, name in names.items()}
     coded = Coded(*pd.factorize(log.device))
     expected = evaluate(
@@ -77,15 +77,15 @@ def test_arrays_and_every_kind_of_frame_agree(log):
 def test_row_order_and_the_scale_of_weights_do_not_matter(log):
     log = log.assign(good=log.good.round(2))
     other = log.sample(frac=1, random_state=0).assign(weight=lambda frame: frame.weight * 1e-60)
-    first, second = (evaluate("click", "good", data=d, weight="weight", groups="user") for d in (log, other))
+    first, second = (evaluate("click", "good", data=d, weight="weight", group="user") for d in (log, other))
     np.testing.assert_allclose(values(first), values(second), rtol=1e-5)
 
 
 def test_rows_of_weight_zero_change_nothing(log):
     kept = log.user % 3 > 0
-    zeroed = evaluate("click", "good", data=log, weight=kept, groups="user")
+    zeroed = evaluate("click", "good", data=log, weight=kept, group="user")
     np.testing.assert_allclose(
-        values(zeroed), values(evaluate("click", "good", data=log[kept], groups="user"))
+        values(zeroed), values(evaluate("click", "good", data=log[kept], group="user"))
     )
     assert zeroed.rows == len(log)
 
@@ -124,13 +124,13 @@ def test_one_class_gives_nulls_and_says_why(label):
         ({"scores": "scor", "data": {"score": [0.1, 0.2]}}, "did you mean 'score'"),
         ({"by": [[1], [2, 3]]}, "one value, not a list"),
         ({"by": Coded(np.array([0, 1]), ["a"])}, "code that has no name"),
-        ({"window": "1h"}, "needs a time column"),
-        ({"time": [0, 9], "window": "soon"}, "not a length of time"),
-        ({"time": [0, 9], "window": 0}, "window must be"),
-        ({"time": [0, 1e9], "window": "1s"}, "choose a longer one"),
+        ({"every": "1h"}, "needs a time column"),
+        ({"time": [0, 9], "every": "soon"}, "not a length of time"),
+        ({"time": [0, 9], "every": 0}, "window must be"),
+        ({"time": [0, 1e9], "every": "1s"}, "choose a longer one"),
         ({"time": ["01/02/2024", "02/02/2024"]}, "day or month first"),
         ({"k": 5}, "needs groups"),
-        ({"k": 0, "groups": [1, 1]}, "k must be"),
+        ({"k": 0, "group": [1, 1]}, "k must be"),
     ],
 )
 def test_mistakes_get_one_clear_message(change, message):

@@ -133,7 +133,7 @@ def test_bad_scores_are_located(run, rows, message):
         ("evaluate model.ctr fresh.csv --time device", "line 2: .* is not a time"),
         ("evaluate model.ctr fresh.csv --weight w --unweighted", "not both"),
         ("evaluate model.ctr fresh.csv --report model.ctr", "also an input"),
-        ("evaluate rival.ctr fresh.csv --window 1h", "needs a time column"),
+        ("evaluate rival.ctr fresh.csv --every 1h", "needs a time column"),
         ("evaluate --scores scores.csv --score p", "needs --label"),
         (f"{SCORES} model.ctr", "MODEL does not go with --scores"),
         (f"{SCORES} --against model.ctr", "give a second --score"),

@@ -41,10 +41,10 @@ def test_grouped_metrics_match_references(groups, k, random):
 
 
 def test_blocks_split_no_group(log, monkeypatch):
-    whole = evaluate("click", "good", data=log, groups="user", k=3)
+    whole = evaluate("click", "good", data=log, group="user", k=3)
     assert whole.ndcg == ndcg(log.click, log.good, log.user, k=3)
     monkeypatch.setattr(grouped, "CHUNK", 700)
-    blocks = evaluate("click", "good", data=log, groups="user", k=3)
+    blocks = evaluate("click", "good", data=log, group="user", k=3)
     for name in ("grouped_auc", "ndcg", "mrr"):
         assert vars(blocks.metrics[name]) == pytest.approx(vars(whole.metrics[name]))
 

@@ -41,14 +41,14 @@ def test_copies_of_a_row_add_no_certainty_once_clustered(log):
     rows = log[:3000]
     copied = rows.loc[rows.index.repeat(4)]
     once = evaluate("click", "good", data=rows, against="stale")
-    clustered = evaluate("click", "good", data=copied, against="stale", cluster=copied.index)
+    clustered = evaluate("click", "good", data=copied, against="stale", unit=copied.index)
     for name in STATISTICS:
         for found in (lambda result: result.metrics, lambda result: result.comparison.differences):
             assert vars(found(clustered)[name]) == pytest.approx(vars(found(once)[name]), rel=1e-4, abs=1e-6)
 
 
 def test_a_few_clusters_support_no_claim(log):
-    result = evaluate("click", "good", data=log, against="stale", cluster="device")
+    result = evaluate("click", "good", data=log, against="stale", unit="device")
     assert result.comparison.verdict == "too few"
 
 

@@ -18,11 +18,11 @@ from ctr.schema import ReadOptions
 
 
 def test_a_model_is_measured_as_its_predictions_are(model, rival, fresh):
-    options = {"by": ["device", "country"], "groups": "user_id", "k": 3, "weight": "w", "window": "1h"}
+    options = {"by": ["device", "country"], "group": "user_id", "k": 3, "weight": "w", "every": "1h"}
     found = evaluate_model(model, fresh, against=rival, unit="site", **options).to_dict()
     scored = fresh.assign(model=model.predict(fresh), baseline=rival.predict(fresh))
     expected = evaluate(
-        "click", "model", data=scored, against="baseline", cluster="site", time="timestamp", **options
+        "click", "model", data=scored, against="baseline", unit="site", time="timestamp", **options
     ).to_dict()
     for part in expected.keys() - {"members", "importance", "shift", "notes"}:
         assert found[part] == expected[part], part
@@ -59,6 +59,10 @@ def test_the_models_weights_are_used_where_they_are_present(rival, fresh):
 def test_a_label_under_another_name(rival, fresh):
     renamed = fresh.rename(columns={"click": "bought"})
     assert evaluate_model(rival, renamed, label="bought").auc == evaluate_model(rival, fresh).auc
+    assert replay(rival, renamed, label="bought").gain == replay(rival, fresh).gain
+    assert (
+        recalibrate(rival, renamed, label="bought").calibration == recalibrate(rival, fresh).calibration
+    ).all()
     with pytest.raises(DataError, match="no label column 'click'"):
         evaluate_model(rival, renamed)
 
@@ -89,7 +93,7 @@ SPELLINGS |= {"": "(missing)", "NA": "(missing)", "null": "(missing)"}
 @given(st.lists(st.lists(st.sampled_from(list(SPELLINGS)), min_size=1), min_size=1, max_size=3))
 def test_values_are_told_apart_as_a_model_would(parts):
     data = [[{"y": 1, "p": 0.5, "value": value} for value in part] for part in parts]
-    result = evaluate_scores(data, "y", "p", by="value", groups="value")
+    result = evaluate_scores(data, "y", "p", by="value", group="value")
     counts = pd.Series([SPELLINGS[value] for part in parts for value in part]).value_counts().to_dict()
     assert {one.value: one.rows for one in result.slices["value"]} == counts
     assert result.groups == counts.pop("(missing)", 0) + len(counts)
@@ -103,7 +107,7 @@ def test_a_list_is_no_slice():
 def test_score_files_keep_every_digit(log, tmp_path):
     close = log.assign(good=0.5 + log.good * 1e-13)
     close.to_csv(tmp_path / "scores.csv", index=False, sep=";", decimal=",")
-    found = evaluate_scores(tmp_path / "scores.csv", "click", "good", time="time", window="1d")
+    found = evaluate_scores(tmp_path / "scores.csv", "click", "good", time="time", every="1d")
     assert found.auc == pytest.approx(roc_auc_score(close.click, close.good), abs=1e-12)
     assert [one.rows for one in found.windows] == log.groupby(log.time.dt.date).size().tolist()
 
@@ -116,7 +120,7 @@ def test_sparse_text_with_weights_and_queries(tmp_path):
     path.write_text("".join(f"{label[at]} qid:{at // 6} {feature[at]}:1\n" for at in range(600)))
     np.savetxt(f"{path}.weight", weight)
     model = ctr.train(path, {"members": ["ftrl"], "search": False}, threads=1)
-    result = evaluate_model(model, path, groups="qid")
+    result = evaluate_model(model, path, group="qid")
     assert result.groups == 100
     assert result.log_loss == pytest.approx(log_loss(label, model.predict(path), sample_weight=weight))
     online = replay(model, path).online.log_loss

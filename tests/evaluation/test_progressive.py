@@ -60,7 +60,7 @@ def test_the_model_is_left_alone_and_frozen_is_its_evaluation(model, fresh):
 
 def test_decay_shows_a_world_that_has_changed(model, fresh):
     result = replay(
-        model, fresh.assign(click=fresh.click | (fresh.index > 1000) & (fresh.id % 2)), window="30m"
+        model, fresh.assign(click=fresh.click | (fresh.index > 1000) & (fresh.id % 2)), every="30m"
     )
     first, *_, last = result.decay
     assert result.verdict == "better"

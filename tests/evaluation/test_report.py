@@ -40,7 +40,7 @@ def result(log):
         data=log,
         against="stale",
         against_name=MARKUP,
-        groups="user",
+        group="user",
         by={MARKUP: log.device.replace({"phone": MARKUP, "tv": "\x1b[2J"})},
         time="time",
         members={MARKUP: ("stale", 1.0)},

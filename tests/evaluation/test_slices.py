@@ -11,7 +11,7 @@ from ctr.evaluation.slices import MAX_SLICES
 
 
 def test_a_slice_is_measured_like_its_rows_alone(log):
-    options = {"weight": "weight", "cluster": "user", "against": "stale"}
+    options = {"weight": "weight", "unit": "user", "against": "stale"}
     slices = evaluate("click", "good", data=log, by="device", **options).slices["device"]
     assert {one.value: one.bias for one in slices} == {
         "phone": "none",
@@ -78,13 +78,13 @@ def test_windows_from_every_spelling_of_time(log):
         (log.time.dt.strftime("%y%m%d%H").astype(int), "1d"),
         (log.time.dt.date, "1d"),
     ):
-        windows = evaluate(log.click, log.good, time=time, window=window).windows
+        windows = evaluate(log.click, log.good, time=time, every=window).windows
         assert {one.value: one.positives for one in windows} == expected
 
 
 def test_windows_show_a_model_going_stale(log):
     time = log.time.where(log.index > 5)
-    *windows, untimed = evaluate("click", "stale", data=log, against="good", time=time, window="1d").windows
+    *windows, untimed = evaluate("click", "stale", data=log, against="good", time=time, every="1d").windows
     assert windows[-1].verdict == "worse"
     assert windows[-1].log_loss_difference.low > windows[0].log_loss_difference.high
     assert (untimed.value, untimed.rows) == ("(missing)", 6)

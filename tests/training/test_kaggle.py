@@ -75,4 +75,4 @@ def test_tuning_resumes_and_its_spec_reproduces_its_loss(ads, tmp_path):
 
 
 def test_a_spent_time_budget_leaves_the_defaults(ads):
-    assert tune(ads[0][:500], TUNED, seconds=0).trials == 1
+    assert tune(ads[0][:500], TUNED, timeout=0).trials == 1
