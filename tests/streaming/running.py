@@ -88,3 +88,13 @@ def following(start, source, state, **settings):
         thread.join()
     if errors:
         raise errors[0]
+
+
+def assert_outlasts_a_stray(stream, source, send, lines, state, caplog):
+    """A live source whose very first event is of no use sets that aside, once good ones follow."""
+    send([b'{"ping": 1}\n'])
+    with following(stream, source, state) as published:
+        wait_for(lambda: "Waiting for further events" in caplog.text)
+        send(lines[:150])
+        published(151)
+    assert (status(state)["bad_events"], status(state)["rows"] + status(state)["waiting"]) == (1, 150)

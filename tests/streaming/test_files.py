@@ -6,7 +6,7 @@ import pytest
 import ctr
 from ctr.errors import CTRError
 from ctr.schema import ReadOptions
-from tests.streaming.running import assert_same, following, taught
+from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, taught
 
 WRITERS = {
     "log.csv.gz": lambda log, path: log.to_csv(path, index=False),
@@ -156,3 +156,14 @@ def test_a_copy_under_way_is_not_learned_again(stream, trained, log, lines, tmp_
 def test_parquet_bytes_are_text(stream, trained, log, tmp_path):
     log[:300].assign(site=[site.encode() for site in log.site[:300]]).to_parquet(tmp_path / "log.parquet")
     assert_same(stream(tmp_path / "log.parquet").model, taught(trained, log[:300]))
+
+
+def test_a_stray_first_event_does_not_stop_the_stream(stream, lines, tmp_path, caplog):
+    path = tmp_path / "log.jsonl"
+    assert_outlasts_a_stray(stream, path, lambda some: append(path, *some), lines, tmp_path / "state", caplog)
+
+
+def test_a_followed_log_of_other_events_is_refused(stream, tmp_path):
+    append(tmp_path / "log.jsonl", b'{"ping": 1}\n' * 30)
+    with pytest.raises(CTRError, match="no label column 'click'"):
+        stream(tmp_path / "log.jsonl", follow=True)

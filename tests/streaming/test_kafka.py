@@ -8,7 +8,7 @@ import pytest
 
 import ctr
 from ctr.errors import CTRError
-from tests.streaming.running import assert_same, following, taught
+from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, taught
 
 kafka = pytest.importorskip("confluent_kafka")
 REAL = os.environ.get("CTR_KAFKA")
@@ -101,3 +101,7 @@ def test_mistakes_get_messages(stream, topic, tmp_path):
     (tmp_path / "client.properties").write_text("sasl.passwort=x\n")
     with pytest.raises(CTRError, match=r"sasl\.passwort"):
         stream(topic.url, kafka_config=str(tmp_path / "client.properties"))
+
+
+def test_a_stray_first_event_does_not_stop_the_stream(stream, lines, topic, tmp_path, caplog):
+    assert_outlasts_a_stray(stream, topic.url, topic.send, lines, tmp_path / "state", caplog)

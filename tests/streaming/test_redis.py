@@ -10,7 +10,7 @@ import pytest
 
 import ctr
 from ctr.errors import CTRError
-from tests.streaming.running import assert_same, following, taught, wait_for
+from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, taught, wait_for
 
 redis = pytest.importorskip("redis")
 pytestmark = pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
@@ -105,3 +105,7 @@ def test_mistakes_get_messages(stream, server):
     server.client.set("clicks", "text")
     with pytest.raises(CTRError, match="wrong kind"):
         stream(server.url)
+
+
+def test_a_stray_first_event_does_not_stop_the_stream(stream, lines, server, tmp_path, caplog):
+    assert_outlasts_a_stray(stream, server.url, server.add, lines, tmp_path / "state", caplog)

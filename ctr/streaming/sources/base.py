@@ -2,16 +2,19 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from ctr.errors import DataError
 from ctr.readers import LineParser
 from ctr.streaming.settings import StreamSettings
 
 MakeParser = Callable[[bytes, str], LineParser]  # from the first bytes of an input, and its name
 POLL_SECONDS = 0.2
 _HEAD_MESSAGES = 200
+_MOST_STRAYS = 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Source(ABC):
     def __init__(self, settings: StreamSettings, make_parser: MakeParser) -> None:
         self.settings, self.make_parser = settings, make_parser
         self.position: dict[str, Any] = {}
-        self._lost = 0
+        self._lost, self._doubted = 0, False
 
     @abstractmethod
     def batches(self, size: int) -> Generator[Records | None]:
@@ -51,17 +54,34 @@ class Source(ABC):
         lost, self._lost = self._lost, 0
         return lost
 
+    def _is_usable(self, head: bytes, name: str) -> bool:
+        """Whether a live input can be read by its first events. A few bad ones may be strays, so it waits."""
+        try:
+            self.make_parser(head, name)
+        except DataError as error:
+            if head.count(b"\n") > _MOST_STRAYS:
+                raise
+            if not self._doubted:
+                logging.getLogger("ctr").warning(f"{error}. Waiting for further events.")
+            self._doubted = True
+            return False
+        return True
+
 
 class Broker(Source):
     """A source of messages, each of which is one record."""
 
     _parser: LineParser | None = None
 
+    def _can_begin(self, messages: Iterable[bytes]) -> bool:
+        """Whether the format is settled, or these first messages would settle it."""
+        settled = "head" in self.position or not self.settings.follow
+        return settled or not (head := _head(messages)) or self._is_usable(head, self.name)
+
     def _records(self, messages: list[bytes], places: Callable[[], list[str]]) -> Records:
         if self._parser is None:
-            lines = (message.strip().replace(b"\n", b" ") + b"\n" for message in messages[:_HEAD_MESSAGES])
             # The first messages settle the format for good, so that a restart reads as this run does.
-            head = self.position.get("head") or b"".join(lines).decode("latin-1")
+            head = self.position.get("head") or _head(messages).decode("latin-1")
             self._parser = self.make_parser(head.encode("latin-1"), self.name)
             self.position["head"] = head
         return Records(messages, self._parser, places)
@@ -69,3 +89,9 @@ class Broker(Source):
     def _report_lost(self, count: int, where: str) -> None:
         self._lost += count
         logging.getLogger("ctr").warning(f"{where}: {count:,} entries were trimmed before they were read.")
+
+
+def _head(messages: Iterable[bytes]) -> bytes:
+    return b"".join(
+        message.strip().replace(b"\n", b" ") + b"\n" for message in islice(messages, _HEAD_MESSAGES)
+    )

@@ -14,9 +14,9 @@ from ctr.errors import DataError
 from ctr.readers.files import File, find_files
 from ctr.streaming.folder import OWN_FILES
 from ctr.streaming.settings import StreamSettings
-from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records, Source
+from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
 from ctr.streaming.sources.logfile import LogFile
-from ctr.streaming.sources.text import Cutter, shows_format
+from ctr.streaming.sources.text import Cutter, TextSource
 
 _log = logging.getLogger("ctr")
 _MOST_VANISHED_FILES = 1000
@@ -36,7 +36,7 @@ class Mark:
     """The file's stamp when it was last read to its end."""
 
 
-class Files(Source):
+class Files(TextSource):
     """Reads each file that has changed, in the order of their names, from its mark."""
 
     def __init__(self, pattern: str, settings: StreamSettings, make_parser: MakeParser, state: Path) -> None:
@@ -78,7 +78,7 @@ class Files(Source):
             raise DataError(f"{file.name}: a stream cannot take weights from the .weight file beside it")
         with LogFile(file) as log:
             growing = self.settings.follow and log.is_plain
-            if growing and not shows_format(log.head):
+            if growing and not self._shows_format(log.head, file.name):
                 return
             mark = self._find_mark(log)
             if mark is None and not own and self._is_partial_copy(log):

@@ -70,7 +70,8 @@ class Kafka(Broker):
         self._discover()
         discovered = heard = time.monotonic()
         while True:
-            if merged := self._merge(size):
+            buffered = (message.value() for each in self._partitions.values() for message in each.messages)
+            if self._can_begin(filter(None, buffered)) and (merged := self._merge(size)):
                 yield self._pass(merged)
                 continue
             if not self.settings.follow and all(each.caught_up for each in self._partitions.values()):

@@ -8,11 +8,11 @@ from collections.abc import Generator
 
 from ctr.readers.files import STDIN
 from ctr.streaming.settings import StreamSettings
-from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records, Source
-from ctr.streaming.sources.text import HEAD_BYTES, READ_BYTES, Cutter, shows_format
+from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
+from ctr.streaming.sources.text import HEAD_BYTES, READ_BYTES, Cutter, TextSource
 
 
-class Pipe(Source):
+class Pipe(TextSource):
     name = "standard input"
 
     def __init__(self, path: str, settings: StreamSettings, make_parser: MakeParser) -> None:
@@ -34,7 +34,7 @@ class Pipe(Source):
 
     def _batches(self, pipe: int, size: int) -> Generator[Records | None]:
         text, ended = b"", False
-        while not (ended or shows_format(text)):
+        while not (ended or self._shows_format(text, self.name)):
             yield None
             more, ended = _read(pipe)
             text += more

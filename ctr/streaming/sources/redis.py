@@ -58,7 +58,7 @@ class Redis(Broker):
                     if not is_down:
                         _log.warning(f"{self.name}: {error} Trying again.")
                     entries, is_down = [], True
-                if entries:
+                if entries and self._can_begin(_record(fields) for _, fields in entries):
                     yield self._pass(entries)
                 elif not self.settings.follow:
                     return

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ctr.readers import LineParser
-from ctr.streaming.sources.base import Records
+from ctr.streaming.sources.base import Records, Source
 
 # How much of an input's start decides its format, and how much is read at a time.
 HEAD_BYTES = 1 << 20
@@ -33,10 +33,17 @@ class Cutter:
             yield Records(batch, self.parser, places), used
 
 
-def shows_format(head: bytes) -> bool:
-    """Whether enough of a growing input has come to tell its format: a JSON object, or two whole lines."""
-    lines = [line for line in head.split(b"\n")[:-1] if line.strip()]
-    return len(head) >= HEAD_BYTES or len(lines) > 1 or any(line.rstrip().endswith(b"}") for line in lines)
+class TextSource(Source):
+    """A source of text, which may be cut anywhere."""
+
+    def _shows_format(self, head: bytes, name: str) -> bool:
+        """Whether enough of a growing input has come: a usable JSON object, or two other lines."""
+        if len(head) >= HEAD_BYTES:
+            return True
+        lines = [line.strip() for line in head.split(b"\n")[:-1] if line.strip()]
+        if any(line.startswith(b"{") or line.endswith(b"}") for line in lines):
+            return self._is_usable(head, name)
+        return len(lines) > 1
 
 
 def _places(name: str, line: int, records: list[bytes]) -> list[str]:
