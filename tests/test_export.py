@@ -193,6 +193,8 @@ def test_the_text_is_the_same_for_any_chunks_and_threads_and_the_model_is_unchan
 def test_what_would_leak_is_refused(case):
     with pytest.raises(DataError, match="give their labels away"):
         text(case.model, case.train.drop(columns="click"))
+    with pytest.raises(DataError, match="Export the two kinds apart"):
+        text(case.model, pd.concat([case.train[:300], case.test]))
     with pytest.raises(SettingError, match="--negative-rate"):
         text(fit(case.train[:500], negative_rate=0.5), case.train)
 

@@ -1,0 +1,105 @@
+"""Tells from a model's counts whether some rows are among those that it has learned from."""
+
+from copy import deepcopy
+
+import numpy as np
+
+from ctr.ensemble import Ensemble
+from ctr.features import Encoder, Mode
+from ctr.features.ids import Ids, IdTable
+from ctr.rows import NUMBER, Array, Rows
+
+_LEAST_EVIDENCE = 10
+# One label hardly moves the rate of a commoner id, and its float32 sums are too coarse to compare.
+_RARE_COUNT = 100
+# In a region fuller than this, ids of the training rows may have been pushed out.
+_ROOMY_LOAD = 0.55
+_SURE = 4  # standard errors
+
+
+def remember(encoder: Encoder, rows: Rows, weight: Array) -> None:
+    """Add the rows' labels to the history of the ids that the model has."""
+    for group, ids in encoder.ids(rows).items():
+        encoder.tables[group].look_up(ids, Mode.COUNTED, rows.labels, weight, 0)
+
+
+class Overlap:
+    """Evidence of whether some rows are those that a model has learned from."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble, self.recounted = ensemble, deepcopy(ensemble.encoder)
+        self.recounted.forget_labels()
+        self.novelty = {group: _novelty(table) for group, table in ensemble.encoder.tables.items()}
+        self.rows = self.clicks = self.unseen = 0
+        self.expected_unseen = 0.0
+        self.echoes = np.zeros((2, 2, 2))
+        """Rows with an id that the model saw once: by whether they have an unseen id too, by the label of
+        that one sighting, and by their own."""
+
+    def add(self, rows: Rows) -> None:
+        rows = rows if rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
+        self.rows += len(rows)
+        is_new, echo = np.zeros(len(rows), int), np.full(len(rows), -1)
+        for group, ids in self.recounted.ids(rows).items():
+            table = self.ensemble.encoder.tables[group]
+            novelty = self.novelty[group][_columns(ids, table)]
+            counts, seen, clicks = table.look_up(ids, Mode.FROZEN, None, None, 0)[1].T
+            row = np.repeat(np.arange(len(rows)), np.diff(ids.offsets))
+            unseen, once = (counts == 0) & ~np.isnan(novelty), (counts <= 1) & (seen > 0)
+            is_new[row[unseen]], echo[row[once]] = 1, 2 * clicks[once] > seen[once]
+            self.unseen += int(np.count_nonzero(unseen))
+            self.expected_unseen += float(np.nansum(novelty))
+        if rows.label is not None:
+            self.clicks += int(np.count_nonzero(rows.label))
+            np.add.at(
+                self.echoes, tuple(each[echo >= 0] for each in (is_new, echo, rows.label.astype(int))), 1
+            )
+            remember(self.recounted, rows, self.ensemble.as_sampled(rows).weights)
+
+    def is_contained(self) -> bool:
+        """Whether all are training rows: they use up the history of some ids, and overdraw that of none."""
+        surplus = self._surplus(_RARE_COUNT)
+        used_up = np.count_nonzero(~surplus.any(axis=1))
+        familiar = self.unseen <= self.expected_unseen / 100  # even a roomy table loses the odd id
+        return bool(familiar and surplus.max(initial=0) <= 0 and used_up >= _LEAST_EVIDENCE)
+
+    def is_large(self) -> bool:
+        """Whether most are training rows, or nearly all the training rows are among them."""
+        if self.expected_unseen >= 2 * _LEAST_EVIDENCE and self.unseen < self.expected_unseen / 2:
+            return True
+        covered = self._surplus(2).min(axis=1) >= 0
+        return len(covered) >= 2 * _LEAST_EVIDENCE and covered.mean() > 0.98
+
+    def is_partial(self) -> bool:
+        """Whether a few are training rows. Such a row has no unseen id, and the ids that the model saw once
+        repeat its label; rows that are surely new show how often chance and real effects do that.
+        """
+        (doubtful, new), differ = self.echoes.sum(axis=2), self.echoes[:, [0, 1], [1, 0]]
+        usual = (differ[1] + 0.5) / (new + 1)
+        expected, found = doubtful @ usual, differ[0].sum()
+        variance = (doubtful * (1 + doubtful / (new + 1))) @ (usual * (1 - usual))
+        return bool(found < min(expected / 2, expected - _SURE * variance**0.5))
+
+    def _surplus(self, most: int) -> Array:
+        """For each id counted at most so often: these rows' clicks and non-clicks, less the model's."""
+        parts = []
+        for group, table in self.ensemble.encoder.tables.items():
+            rare = (table.counts > 0) & (table.counts <= most)
+            given, known = (each.outcomes(rare) for each in (self.recounted.tables[group], table))
+            rounding = 1e-4 * known.sum(axis=1, keepdims=True)
+            parts.append(np.where(abs(given - known) <= rounding, 0, given - known))
+        return np.concatenate(parts)
+
+
+def _novelty(table: IdTable) -> Array:
+    """For each column, Good and Turing's chance that a new row's id is unseen; NaN if it may be forgotten."""
+    chances = np.full(table.columns, np.nan, NUMBER)
+    for column in range(table.columns):
+        counts = table.counts[table.starts[column] : table.starts[column + 1]]
+        if 0 < np.count_nonzero(counts) < _ROOMY_LOAD * len(counts):
+            chances[column] = counts[counts <= 1].sum() / counts.sum()
+    return chances
+
+
+def _columns(ids: Ids, table: IdTable) -> Array:
+    return np.tile(np.arange(table.columns), len(ids.offsets) - 1) if ids.column is None else ids.column
