@@ -129,7 +129,7 @@ def test_one_class_gives_nulls_and_says_why(label):
         ({"time": [0, 9], "every": 0}, "window must be"),
         ({"time": [0, 1e9], "every": "1s"}, "choose a longer one"),
         ({"time": ["01/02/2024", "02/02/2024"]}, "day or month first"),
-        ({"k": 5}, "needs groups"),
+        ({"k": 5}, "needs a group"),
         ({"k": 0, "group": [1, 1]}, "k must be"),
     ],
 )

@@ -128,7 +128,7 @@ def test_bad_scores_are_located(run, rows, message):
         ("evaluate model.ctr", "give MODEL DATA"),
         ("evaluate model.ctr fresh.csv --score p", "--score names a column of --scores"),
         ("evaluate model.ctr fresh.csv --require better", "needs a comparison"),
-        ("evaluate model.ctr fresh.csv --k 5", "needs groups"),
+        ("evaluate model.ctr fresh.csv --k 5", "needs a group"),
         ("evaluate model.ctr fresh.csv --by devise", "did you mean 'device'"),
         ("evaluate model.ctr fresh.csv --time device", "line 2: .* is not a time"),
         ("evaluate model.ctr fresh.csv --weight w --unweighted", "not both"),
