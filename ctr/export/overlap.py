@@ -14,7 +14,11 @@ _LEAST_EVIDENCE = 10
 _RARE_COUNT = 100
 # In a region fuller than this, ids of the training rows may have been pushed out.
 _ROOMY_LOAD = 0.55
-_SURE = 4  # standard errors
+# A new row whose ids are all known is often a returning user's. In real logs, its label differs from the
+# earlier one's only about half as often as that of a row with unseen ids.
+_LEAST_DIFFERING = 0.4
+_MOST_ECHOES = 4
+_SURE = 3  # standard errors
 
 
 def remember(encoder: Encoder, rows: Rows, weight: Array) -> None:
@@ -32,14 +36,14 @@ class Overlap:
         self.novelty = {group: _novelty(table) for group, table in ensemble.encoder.tables.items()}
         self.rows = self.clicks = self.unseen = 0
         self.expected_unseen = 0.0
-        self.echoes = np.zeros((2, 2, 2))
-        """Rows with an id that the model saw once: by whether they have an unseen id too, by the label of
-        that one sighting, and by their own."""
+        self.echoes = np.zeros((2, _MOST_ECHOES, 2, 2))
+        """Rows with ids that the model saw once: by whether they have an unseen id too, by how many such ids
+        they have, by the label of one of those sightings, and by their own."""
 
     def add(self, rows: Rows) -> None:
         rows = rows if rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
         self.rows += len(rows)
-        is_new, echo = np.zeros(len(rows), int), np.full(len(rows), -1)
+        is_new, echoes, echo = np.zeros((3, len(rows)), int)
         for group, ids in self.recounted.ids(rows).items():
             table = self.ensemble.encoder.tables[group]
             novelty = self.novelty[group][_columns(ids, table)]
@@ -47,13 +51,13 @@ class Overlap:
             row = np.repeat(np.arange(len(rows)), np.diff(ids.offsets))
             unseen, once = (counts == 0) & ~np.isnan(novelty), (counts <= 1) & (seen > 0)
             is_new[row[unseen]], echo[row[once]] = 1, 2 * clicks[once] > seen[once]
+            echoes += np.bincount(row[once], minlength=len(rows))
             self.unseen += int(np.count_nonzero(unseen))
             self.expected_unseen += float(np.nansum(novelty))
         if rows.label is not None:
             self.clicks += int(np.count_nonzero(rows.label))
-            np.add.at(
-                self.echoes, tuple(each[echo >= 0] for each in (is_new, echo, rows.label.astype(int))), 1
-            )
+            cell = (is_new, np.minimum(echoes, _MOST_ECHOES) - 1, echo, rows.label.astype(int))
+            np.add.at(self.echoes, tuple(each[echoes > 0] for each in cell), 1)
             remember(self.recounted, rows, self.ensemble.as_sampled(rows).weights)
 
     def is_contained(self) -> bool:
@@ -68,17 +72,18 @@ class Overlap:
         if self.expected_unseen >= 2 * _LEAST_EVIDENCE and self.unseen < self.expected_unseen / 2:
             return True
         covered = self._surplus(2).min(axis=1) >= 0
-        return len(covered) >= 2 * _LEAST_EVIDENCE and covered.mean() > 0.98
+        return bool(len(covered) >= 2 * _LEAST_EVIDENCE and covered.mean() > 0.98)
 
     def is_partial(self) -> bool:
         """Whether a few are training rows. Such a row has no unseen id, and the ids that the model saw once
         repeat its label; rows that are surely new show how often chance and real effects do that.
         """
-        (doubtful, new), differ = self.echoes.sum(axis=2), self.echoes[:, [0, 1], [1, 0]]
-        usual = (differ[1] + 0.5) / (new + 1)
-        expected, found = doubtful @ usual, differ[0].sum()
-        variance = (doubtful * (1 + doubtful / (new + 1))) @ (usual * (1 - usual))
-        return bool(found < min(expected / 2, expected - _SURE * variance**0.5))
+        # The more such ids a row has, the less likely it is to be new without any unseen one.
+        doubtful, new = self.echoes[0, ::-1].cumsum(axis=0), self.echoes[1].sum(axis=0)
+        rows, others = doubtful.sum(axis=2), new.sum(axis=1) + 1
+        least = _LEAST_DIFFERING * (new[[0, 1], [1, 0]] + 0.5) / others
+        variance = (rows * (1 + _LEAST_DIFFERING * rows / others)) @ (least * (1 - least))
+        return bool((doubtful[:, 0, 1] + doubtful[:, 1, 0] < rows @ least - _SURE * variance**0.5).any())
 
     def _surplus(self, most: int) -> Array:
         """For each id counted at most so often: these rows' clicks and non-clicks, less the model's."""
