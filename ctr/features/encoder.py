@@ -11,7 +11,8 @@ import numpy as np
 from ctr.features import history
 from ctr.features.bins import bin_counts, find_bins
 from ctr.features.crosses import MOST_PARTS, cross_keys
-from ctr.features.ids import NO_SLOT, Ids, IdTable, Mode
+from ctr.features.ids import NO_SLOT, Ids, IdTable
+from ctr.features.probing import Mode
 from ctr.features.tokens import Block, column_slots, item_values
 from ctr.rows import MISSING_KEY, NUMBER, SLOT, Array, Rows
 from ctr.schema import Schema

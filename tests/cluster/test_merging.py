@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctr.features.ids import Ids, IdTable, Mode
+from ctr.features.ids import Ids, IdTable
 from ctr.features.merging import HistoryChange, add_history, merge_counts
+from ctr.features.probing import Mode
 from ctr.rows import KEY, NUMBER
 
 shards = st.lists(
