@@ -25,7 +25,7 @@ from ctr.simd import prefetch, splat16, total
 from ctr.simulate import Simulation, chunks, frame
 from ctr.spec import FactorSettings, FTRLSettings, Spec
 
-FILE_ROWS, EPOCH_ROWS, TEST_ROWS = 4_000_000, 400_000, 100_000
+FILE_ROWS, EPOCH_ROWS, TEST_ROWS = (4_000_000, 16_000_000), 400_000, 100_000
 FIELDS = 39
 RARE = 3  # values seen fewer times share one token a field
 # xLearn aborts without USER.
@@ -34,7 +34,7 @@ _on_one_thread = partial(isolated, env={"OMP_NUM_THREADS": "1", "USER": "bench"}
 
 def run(quick: bool) -> str:
     file_rows, epoch_rows, test_rows = (
-        (50_000, 10_000, 5_000) if quick else (FILE_ROWS, EPOCH_ROWS, TEST_ROWS)
+        ((50_000,), 10_000, 5_000) if quick else (FILE_ROWS, EPOCH_ROWS, TEST_ROWS)
     )
     test = Simulation(test_rows, seed=1, shape="criteo")
     truth = frame(replace(test, truth=True))
@@ -44,14 +44,23 @@ def run(quick: bool) -> str:
             f"Synthetic Criteo-shaped rows. Log loss is on {test_rows:,} other rows, where the best possible "
             f"is {log_loss(truth.click, truth.true_probability):.4f} and the base rate scores "
             f"{log_loss(truth.click, np.full(test_rows, truth.click.mean())):.4f}.",
-            _file_to_model(Simulation(file_rows, shape="criteo"), test, truth.click),
+            _file_to_model(file_rows, test, truth.click),
             _epochs(*tokens),
             _limits(tokens[0]),
         ]
     )
 
 
-def _file_to_model(train: Simulation, test: Simulation, labels: pd.Series) -> str:
+def _file_to_model(sizes: tuple[int, ...], test: Simulation, labels: pd.Series) -> str:
+    rows = [row for size in sizes for row in _one_pass(Simulation(size, shape="criteo"), test, labels)]
+    header = ("", "Rows", "Seconds", "CPU seconds", "Rows a second", "Ratio", "Peak memory", "Log loss")
+    return (
+        "### Text file to FTRL model\n\nOne pass, whole process. We read raw CSV; "
+        "Vowpal Wabbit reads its own format, with the numbers already binned.\n\n"
+    ) + table(header, rows)
+
+
+def _one_pass(train: Simulation, test: Simulation, labels: pd.Series) -> list[tuple[str, ...]]:
     with scratch() as folder:
         options = ("--label", "click", "--members", "ftrl", "--epochs", 1, "-o", folder / "model.ctr")
         run_ctr("train", simulated(test), *options)  # compiles the kernels
@@ -65,15 +74,11 @@ def _file_to_model(train: Simulation, test: Simulation, labels: pd.Series) -> st
         theirs = vw("-d", text, "-f", model, *peers.VOWPAL_WABBIT)
         vw("-d", test_text, "-i", model, "-t", "-p", scores)
         their_loss = log_loss(labels, expit(np.loadtxt(scores)))
-    rows = [
-        (name, f"{used.wall:.1f}", f"{used.cpu:.1f}", f"{train.rows / used.wall:,.0f}",
+    return [
+        (name, f"{train.rows:,}", f"{used.wall:.1f}", f"{used.cpu:.1f}", f"{train.rows / used.wall:,.0f}",
          f"{theirs.wall / used.wall:.2f}", megabytes(used.peak_memory), f"{loss:.4f}")
         for name, used, loss in (("ctr", ours, our_loss), ("Vowpal Wabbit", theirs, their_loss))
     ]  # fmt: skip
-    return (
-        f"### Text file to FTRL model\n\nOne pass over {train.rows:,} rows, whole process. We read raw CSV; "
-        "Vowpal Wabbit reads its own format, with the numbers already binned.\n\n"
-    ) + table(("", "Seconds", "CPU seconds", "Rows a second", "Ratio", "Peak memory", "Log loss"), rows)
 
 
 def _tokens(*logs: Simulation) -> list[Tokens]:
