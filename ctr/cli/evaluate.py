@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from ctr.cli.clusters import Address, joined
-from ctr.cli.options import AsJson, Threads, split_names, with_reading
+from ctr.cli.options import AsJson, Label, Threads, split_names, with_reading
 from ctr.errors import SettingError
 from ctr.output import StrPath, check_output
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from ctr.readers import Source
     from ctr.schema import ReadOptions
 
-Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
 By = Annotated[list[str] | None, Option(metavar="COLS", help="Also measure within each value of these.")]
 Group = Annotated[str | None, Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR.")]
 Depth = Annotated[int | None, Option("--k", min=1, metavar="N", help="The depth of NDCG. Default: 10.")]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 DataPaths = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders or globs; - is stdin.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
+Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr.cli.evaluate import Label, Unweighted, Weight
-from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.cli.evaluate import Unweighted, Weight
+from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
 from ctr.output import check_output
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ def recalibrate(
     label: Label = None,
     weight: Weight = None,
     unweighted: Unweighted = False,
+    assume_new: Annotated[
+        bool, Option("--assume-new", help="Go on although the rows look like the training rows.")
+    ] = False,
     threads: Threads = None,
 ) -> None:
     """Correct a model's probabilities on fresh labelled rows, keeping their order."""
@@ -47,6 +50,7 @@ def recalibrate(
         label=label,
         weight=weight,
         unweighted=unweighted,
+        assume_new=assume_new,
         threads=threads,
     )
     store.save(model, output)

@@ -10,7 +10,6 @@ from ctr.cli.evaluate import (
     Depth,
     Every,
     Group,
-    Label,
     Report,
     Time,
     Unit,
@@ -18,7 +17,7 @@ from ctr.cli.evaluate import (
     save_report,
     show,
 )
-from ctr.cli.options import AsJson, DataPaths, ModelPath, Threads, split_names, with_reading
+from ctr.cli.options import AsJson, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions

@@ -12,6 +12,7 @@ from ctr.durations import seconds
 from ctr.errors import DataError, SettingError
 from ctr.evaluation import metrics
 from ctr.evaluation.assess import evaluate
+from ctr.evaluation.familiarity import look_learned
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import Columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
@@ -110,7 +111,7 @@ def evaluate_model(
         notes.append(
             f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
         )
-    return replace(result, notes=(*result.notes, *notes))
+    return replace(result, notes=(*result.notes, *notes), training_rows=look_learned(model, scores))
 
 
 def evaluate_scores(
@@ -140,6 +141,7 @@ def recalibrate(
     label: str | None = None,
     weight: str | None = None,
     unweighted: bool = False,
+    assume_new: bool = False,
     reading: ReadOptions | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -147,6 +149,11 @@ def recalibrate(
     source, plain = open_source(data, reading or ReadOptions()), replace(model, calibration=None)
     columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, label)
     scores = scored(source, [plain], replace(columns, time=None), threads)
+    if not assume_new and look_learned(model, scores):
+        raise DataError(
+            "these look like the model's training rows, and recalibrating on those would make it "
+            "overconfident. Give other rows, or --assume-new if it has never seen these"
+        )
     before = scores.probabilities[0]
     knots = fit_recalibration(scores.label, before, method, weight=scores.weight)
     both = (before, apply_recalibration(before, knots))

@@ -12,6 +12,7 @@ import numpy as np
 from ctr import progress
 from ctr.durations import seconds
 from ctr.errors import SettingError
+from ctr.evaluation.familiarity import look_learned
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
 from ctr.evaluation.reading import Chunk, Columns, read_chunks
@@ -69,7 +70,7 @@ def replay(
     stretches = {} if scores.time is not None else {_POSITION: _stretches(len(online))}
     result = breakdown.evaluate(both, ["online", "frozen"], more_slices=stretches, shift=details["shift"])
     notes = [*weight_notes(model, columns, scores, breakdown.unweighted), *_notes(scores.label, order, wait)]
-    result = replace(result, notes=(*result.notes, *notes))
+    result = replace(result, notes=(*result.notes, *notes), training_rows=look_learned(model, scores))
     assert result.comparison
     gap = result.comparison.differences["log_loss"]
     gain = -gap.value / frozen.log_loss

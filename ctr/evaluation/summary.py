@@ -153,6 +153,8 @@ class Evaluation(Scored, Result):
     k: int | None = None
     """The depth of NDCG."""
     notes: tuple[str, ...] = ()
+    training_rows: bool = False
+    """Whether the rows look like those that the model learned from, which would flatter it."""
     comparison: Comparison | None = None
     bins: tuple[Bin, ...] = field(default=(), repr=False)
     slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)

@@ -88,7 +88,11 @@ def headline(result: Evaluation) -> Headline:
 def findings(result: Evaluation) -> Iterator[Cell]:
     """What else someone who decides on a release should know."""
     ratio = result.metrics["calibration"]
-    if ratio.has_interval and ratio.low <= 1 <= ratio.high:
+    if result.training_rows:
+        yield Cell(
+            "These look like its training rows, which flatter every figure. Give new rows.", tone="bad"
+        )
+    elif ratio.has_interval and ratio.low <= 1 <= ratio.high:
         yield Cell("Predicted clicks match observed clicks in total, within chance.", tone="good")
     elif ratio.has_interval:
         amount = f"{abs(ratio.value - 1):.1%} {'more' if ratio.value > 1 else 'fewer'}"
@@ -202,8 +206,8 @@ def shift_table(result: Evaluation, limit: int) -> Table:
         for one in result.shift[:limit]
     ]
     header = ["Column", "Unseen here", "Unseen in training", "Missing here", "Missing in training", "Finding"]
-    note = f"The {limit} of {len(result.shift)} columns that moved most." if len(result.shift) > limit else ""
-    return Table(header, rows, True, note)
+    note = f"{limit} of {len(result.shift)} columns, by rise in unseen values or change in missing ones."
+    return Table(header, rows, True, note * (len(result.shift) > limit))
 
 
 def percent(share: float) -> str:

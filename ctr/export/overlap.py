@@ -7,13 +7,11 @@ import numpy as np
 from ctr.ensemble import Ensemble
 from ctr.features import Encoder, Mode
 from ctr.features.ids import Ids, IdTable
-from ctr.rows import NUMBER, Array, Rows
+from ctr.rows import Array, Rows
 
 _LEAST_EVIDENCE = 10
 # One label hardly moves the rate of a commoner id, and its float32 sums are too coarse to compare.
 _RARE_COUNT = 100
-# In a region fuller than this, ids of the training rows may have been pushed out.
-_ROOMY_LOAD = 0.55
 # A new row whose ids are all known is often a returning user's. In real logs, its label differs from the
 # earlier one's only about half as often as that of a row with unseen ids.
 _LEAST_DIFFERING = 0.4
@@ -33,7 +31,7 @@ class Overlap:
     def __init__(self, ensemble: Ensemble) -> None:
         self.ensemble, self.recounted = ensemble, deepcopy(ensemble.encoder)
         self.recounted.forget_labels()
-        self.novelty = {group: _novelty(table) for group, table in ensemble.encoder.tables.items()}
+        self.novelty = {group: table.novelty() for group, table in ensemble.encoder.tables.items()}
         self.rows = self.clicks = self.unseen = 0
         self.expected_unseen = 0.0
         self.echoes = np.zeros((2, _MOST_ECHOES, 2, 2))
@@ -94,16 +92,6 @@ class Overlap:
             rounding = 1e-4 * known.sum(axis=1, keepdims=True)
             parts.append(np.where(abs(given - known) <= rounding, 0, given - known))
         return np.concatenate(parts)
-
-
-def _novelty(table: IdTable) -> Array:
-    """For each column, Good and Turing's chance that a new row's id is unseen; NaN if it may be forgotten."""
-    chances = np.full(table.columns, np.nan, NUMBER)
-    for column in range(table.columns):
-        counts = table.counts[table.starts[column] : table.starts[column + 1]]
-        if 0 < np.count_nonzero(counts) < _ROOMY_LOAD * len(counts):
-            chances[column] = counts[counts <= 1].sum() / counts.sum()
-    return chances
 
 
 def _columns(ids: Ids, table: IdTable) -> Array:

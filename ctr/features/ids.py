@@ -13,6 +13,7 @@ from ctr.rows import FIELD, KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
 from ctr.state import State, checked, ensure, is_finite
 
 _NO_NUMBERS = np.empty(0, NUMBER)
+_ROOMY_LOAD = 0.55  # a fuller region may have pushed ids out
 NO_SLOT = -1
 LOAD = 0.4
 """The share of its entries that a table is sized to fill, at which windows seldom overflow."""
@@ -107,6 +108,15 @@ class IdTable:
         region = slice(*self.starts[column : column + 2])
         slots, counts = self.entries[region, OWNED].astype(SLOT) - 1, self.counts[region]
         return slots[slots >= 0], counts[slots >= 0], float(counts[slots < 0].sum())
+
+    def novelty(self) -> Array:
+        """For each column, Good and Turing's chance that a new row's id is unseen; NaN if ids may be lost."""
+        chances = np.full(self.columns, np.nan, NUMBER)
+        for column in range(self.columns):
+            counts = self.counts[self.starts[column] : self.starts[column + 1]]
+            if 0 < np.count_nonzero(counts) < _ROOMY_LOAD * len(counts):
+                chances[column] = counts[counts <= 1].sum() / counts.sum()
+        return chances
 
     def frequent(self, min_count: int) -> int:
         """How many ids deserve a slot."""

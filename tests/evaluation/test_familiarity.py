@@ -1,0 +1,26 @@
+import pandas as pd
+import pytest
+
+from ctr.errors import DataError
+from ctr.evaluation import evaluate_model, recalibrate, replay
+from ctr.evaluation.wording import findings
+from ctr.simulate import Simulation, frame
+
+
+def test_training_rows_are_called_out(model, past, fresh):
+    for rows in (past, past[:1000], pd.concat([past, fresh[past.columns][:500]])):
+        result = evaluate_model(model, rows)
+        assert result.training_rows
+        assert "training rows" in next(findings(result)).text
+    assert replay(model, past).online.training_rows
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_new_rows_are_not(model, seed):
+    assert not evaluate_model(model, frame(Simulation(rows=300 * seed, seed=seed))).training_rows
+
+
+def test_recalibration_refuses_them_unless_told(model, past):
+    with pytest.raises(DataError, match="--assume-new"):
+        recalibrate(model, past)
+    assert recalibrate(model, past, assume_new=True).calibration is not None
