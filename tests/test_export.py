@@ -190,6 +190,13 @@ def test_the_text_is_the_same_for_any_chunks_and_threads_and_the_model_is_unchan
     assert np.array_equal(case.model.predict(case.test), before)
 
 
+def test_the_label_may_have_another_name(case):
+    renamed = case.test.rename(columns={"click": "hit"})
+    assert text(case.model, renamed, label="hit") == text(case.model, case.test)
+    with pytest.raises(DataError, match="no label column 'z'"):
+        text(case.model, renamed, label="z")
+
+
 def test_what_would_leak_is_refused(case):
     with pytest.raises(DataError, match="give their labels away"):
         text(case.model, case.train.drop(columns="click"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
 from ctr.errors import SettingError
 from ctr.output import atomic_write, check_output
 from ctr.threads import default_threads
@@ -42,6 +42,7 @@ def export(
     to: Annotated[
         _Format | None, Option(help="The format to write. Default: by the output's .ffm, .svm or .vw.")
     ] = None,
+    label: Label = None,
     leaves: Annotated[bool, Option(help="Include the leaves of the model's trees.")] = True,
     history: Annotated[
         _History,
@@ -68,7 +69,9 @@ def export(
         check_output(output, [model_path, *source.paths])
     model, threads = load(model_path), threads or default_threads()
     with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
-        done = export(model, source, file, format, leaves=leaves, history=history.value, threads=threads)
+        done = export(
+            model, source, file, format, label=label, leaves=leaves, history=history.value, threads=threads
+        )
         file.flush()
     labels = "with labels" if done.labelled else "without labels" + " (0 stands in)" * (format != "vw")
     logging.getLogger("ctr").info(f"Wrote {done.rows:,} rows {labels}; indices run up to {done.indices:,}.")

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ctr.cli.options import ModelPath, Threads, with_reading
-from ctr.durations import seconds
+from ctr.cli.options import Label, ModelPath, Threads, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -26,6 +25,7 @@ def stream(
     state: Annotated[Path, Option(metavar="DIR", help="Holds the checkpoint, and the current model.ctr.")],
     reading: "ReadOptions",
     follow: Annotated[bool, Option("--follow", help="At the end of the source, wait for more.")] = False,
+    label: Label = None,
     window: Annotated[
         str | None,
         Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),
@@ -70,8 +70,6 @@ def stream(
 
     for name in ("model_path", "source", "state", "reading", "as_json", "threads"):
         given.pop(name, None)
-    if window is not None:
-        given["window"] = seconds(window)
     settings = streaming.StreamSettings(**given)
 
     def show(report: "Report") -> None:

@@ -41,6 +41,7 @@ def export(
     file: BinaryIO,
     format: Format,
     *,
+    label: str | None = None,
     leaves: bool = True,
     history: History = "auto",
     threads: int = 1,
@@ -52,10 +53,11 @@ def export(
             "this model counted only some of the rows without a click, so its tokens would hint at the "
             "labels; export from a model trained without --negative-rate"
         )
-    tokens, labelled = _Tokens(ensemble, format, leaves), _has_labels(source, model.schema)
+    schema = replace(model.schema, label=label or model.schema.label)
+    tokens, labelled = _Tokens(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
     written, weighted = 0, False
     with progress.step("Reading", source.size) as advance:
-        read = source.rows(model.schema, labelled=labelled, threads=threads, progress=advance)
+        read = source.rows(schema, labelled=labelled, threads=threads, progress=advance)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
         if tokens.forest and history != "frozen":
             chunks = leak_free_leaves(ensemble, read, tokens.leaves, history, threads)

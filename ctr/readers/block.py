@@ -61,7 +61,8 @@ class Header:
         if not self.names:
             raise DataError(f"there is no {role} {name!r}")
         others = [own for own in self.names if own not in taken] or self.names
-        raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}")
+        advice = " (see --label)" * (role == "label column")
+        raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}{advice}")
 
     _places: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 

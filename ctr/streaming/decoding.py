@@ -23,7 +23,8 @@ _log = logging.getLogger("ctr")
 
 class Decoder:
     def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
-        schema, self.reading, self.settings = model.schema, reading, settings
+        self.reading, self.settings = reading, settings
+        schema = replace(model.schema, label=settings.label or model.schema.label)
         self._most_weight = max(MOST_WEIGHT * model.ensembles[0].weight_unit, 1.0)
         self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
         if settings.window and self.time not in schema.names("time", "ignore"):
@@ -53,7 +54,7 @@ class Decoder:
         absent = [feature for feature in features if feature.casefold() not in columns]
         if features and columns and not self.settings.window:  # Only JSON gets this far without them.
             if self.schema.label.casefold() not in columns:
-                raise DataError(f"{name}: there is no label column {self.schema.label!r}")
+                raise DataError(f"{name}: there is no label column {self.schema.label!r} (see --label)")
             if len(absent) == len(features):
                 raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
         # JSON may leave out an empty field, so this is no error.

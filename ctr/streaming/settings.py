@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ctr.checking import Checked, between
+from ctr.durations import seconds
 from ctr.errors import SettingError
 
 REFRESH_ROWS = 500_000
@@ -14,6 +15,7 @@ _JOIN_OPTIONS = ("id", "time", "event", "max_pending")
 class StreamSettings(Checked):
     """Each is the option of `ctr stream` with the same name; see docs/streaming.md."""
 
+    label: str | None = None
     follow: bool = False
     new_source: bool = False
     kafka_config: str | None = None
@@ -25,14 +27,18 @@ class StreamSettings(Checked):
     guard: bool = True
     accept_rate: float | None = between(None, 1e-6, 1 - 1e-6)
     window: float | None = between(None, 1e-3)
-    """In seconds. With it, events are impressions and clicks; without, labelled rows."""
+    """In seconds; "30m" or a timedelta is converted. With it, events are impressions and clicks, not rows."""
     id: str = "id"
     time: str | None = None
     event: str = "event"
     max_pending: int = between(5_000_000, 1)
 
     def __post_init__(self) -> None:
+        if self.window is not None:
+            object.__setattr__(self, "window", seconds(self.window))
         super().__post_init__()
+        if self.label and self.window:
+            raise SettingError("--label is for labelled rows; with --window, the clicks give the labels")
         for name in _JOIN_OPTIONS:
             if self.window is None and getattr(self, name) != getattr(StreamSettings, name):
                 raise SettingError(f"--{name.replace('_', '-')} applies to joining clicks; add --window")

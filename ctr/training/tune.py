@@ -117,7 +117,8 @@ def tune(
                 if result:
                     trial.set_user_attr("spec", result[1].to_dict())
                     record.tell(trial, result[0])
-                    _log.info(f"Trial {trial.number}: log loss {result[0]:.5f}; best {record.best_value:.5f}")
+                    losses = f"log loss {result[0]:.5f}; best {record.best_value:.5f}"
+                    _log.info(f"Trial {trial.number + 1}: {losses}")
                 else:
                     record.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 advance(1)

@@ -2,6 +2,7 @@
 # Kaggle's Avazu files, gzipped or not, to an id,click submission.
 # Usage: run.sh train.gz test.gz submission.csv [more options for ctr train]
 set -eu
+[ $# -ge 3 ] || { grep "^# Usage" "$0" | cut -c3- >&2; exit 2; }
 train=$1 test=$2 submission=$3
 shift 3
 

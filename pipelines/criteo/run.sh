@@ -2,6 +2,7 @@
 # Kaggle's Criteo files to an Id,Predicted submission.
 # Usage: run.sh train.txt test.txt submission.csv [more options for ctr train]
 set -eu
+[ $# -ge 3 ] || { grep "^# Usage" "$0" | cut -c3- >&2; exit 2; }
 train=$1 test=$2 submission=$3
 shift 3
 

@@ -35,7 +35,7 @@ def main() -> int:
     # Both get the same fresh rows, so that the comparison is fair.
     incumbent, candidate = recalibrate(incumbent, recent), recalibrate(trained, recent)
 
-    # One user's rows are alike, so `groups` also widens the intervals to allow for that.
+    # One user's rows are alike, so `group` also widens the intervals to allow for that.
     result = evaluate_model(
         candidate, test, against=incumbent, name="candidate", against_name="incumbent",
         by=["device", "country"], group="user_id",

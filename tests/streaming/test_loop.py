@@ -33,6 +33,21 @@ def test_a_healthy_log_is_learned_as_by_learn_and_only_once(stream, trained, csv
         assert_same(run.model, expected)
 
 
+def test_the_label_may_have_another_name(stream, trained, log, csv, tmp_path):
+    log.rename(columns={"click": "y"}).to_csv(tmp_path / "renamed.csv", index=False)
+    with pytest.raises(CTRError, match="see --label"):
+        stream(tmp_path / "renamed.csv")
+    run = stream(tmp_path / "renamed.csv", label="y")
+    assert_same(run.model, taught(trained, csv))
+    assert run.model.schema.label == "click"
+
+
+def test_a_window_is_a_length_of_time():
+    assert StreamSettings(window="30m") == StreamSettings(window=1800)
+    with pytest.raises(CTRError, match="write it like"):
+        StreamSettings(window="30")
+
+
 def test_rolling_metrics_are_those_of_the_predictions_before_learning(stream, trained, log, csv):
     reports = stream(csv, report_rows=3000).reports("metrics")
     label, probability = log.click[3000:6000], ctr.load(trained).learn(csv)[3000:6000]
@@ -54,7 +69,7 @@ def rough(events, tmp_path_factory):
     return path
 
 
-ROUGH = {"window": 1800, "refresh_rows": 2500, "report_rows": 700}
+ROUGH = {"window": "30m", "refresh_rows": 2500, "report_rows": 700}
 
 
 def test_nothing_depends_on_checkpoints_or_on_where_runs_end(stream, rough, tmp_path):
