@@ -216,7 +216,15 @@ def _blamed(part: Part, items: Iterator[Chunk]) -> Iterator[Chunk]:
 
 def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # noqa: B008 - frozen
     """Data of any kind as a `Source`. Files are found now and read later."""
-    return data if isinstance(data, Source) else Source(_parts(data, options), options)
+    if isinstance(data, Source):
+        return data
+    parts = _parts(data, options)
+    # Spark and Hadoop leave parts of no bytes among the others.
+    filled = [part for part in parts if part.size != 0] or parts
+    if empty := len(parts) - len(filled):
+        first = next(part.name for part in parts if part.size == 0)
+        _log.warning(f"Passing over the empty file {first}" + f" and {empty - 1:,} more" * (empty > 1) + ".")
+    return Source(filled, options)
 
 
 def _parts(data: Data, options: ReadOptions) -> list[Part]:

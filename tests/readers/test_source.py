@@ -162,6 +162,7 @@ def test_folders_globs_lists_and_urls(log, write, tmp_path):
     first = write(log[:150].to_csv(index=False), "days/day_2.csv")
     second = write(log[150:][log.columns[::-1]].to_csv(index=False, sep=";", decimal=","), "days/day_10.csv")
     write("", "days/_SUCCESS")
+    write("", "days/day_1.csv")
     for data in (tmp_path / "days", f"{tmp_path}/*/day_*", [first, second], f"file://{tmp_path}/days/*.csv"):
         assert_same(read(data), read(log))
     source, amounts = open_source(tmp_path / "days"), []
