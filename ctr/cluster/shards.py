@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ctr.cluster.workers import Cluster
+from ctr.errors import DataError
 from ctr.readers import Source
 
 _SKIPS_LOGGED = 5
@@ -15,6 +16,8 @@ _log = logging.getLogger("ctr")
 
 def cut(cluster: Cluster, source: Source, least: int, most_bytes: int) -> list[Source]:
     """About `least` shards, or as many as keep each under `most_bytes`. They hold the rows in order."""
+    for path in (path for path in source.paths if path.startswith(("/dev/stdin", "/dev/fd/"))):
+        raise DataError(f"{path} means another file to each worker; give the file's own path")
     if source.size is None:  # tables in memory; or a pipe, which this refuses
         return source.shards(least)
     count = max(least, -(-source.size // most_bytes))

@@ -5,7 +5,6 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,15 @@ from ctr.output import scratch_space
 from ctr.rows import Array, Rows
 
 _BATCH_BYTES = 16 << 20
+FOLDERS: dict[str, str] = {}
+"""The folder of each worker in this process, which Dask clears even if the worker is killed."""
 
 
 class Spool:
     """A file of rows that lasts as long as this object. Pickling sends what is in the file."""
 
     def __init__(self, content: Array | None = None) -> None:
-        handle, name = tempfile.mkstemp(".rows", "ctr-", _folder())
+        handle, name = tempfile.mkstemp(".rows", "ctr-", next(iter(FOLDERS.values()), None))
         os.close(handle)
         self.path, self.size = Path(name), 0
         weakref.finalize(self, self.path.unlink, missing_ok=True)
@@ -98,12 +99,3 @@ def _batches(chunks: Iterable[Rows]) -> Iterator[Rows]:
             parts, size = [], 0
     if parts:
         yield Rows.concat(parts)
-
-
-def _folder() -> str | None:
-    """The worker's own folder, which Dask clears even if the worker is killed."""
-    from distributed import get_worker
-
-    with suppress(ValueError):
-        return get_worker().local_directory
-    return None

@@ -32,7 +32,7 @@ from ctr.spec import Spec
 from ctr.training.encoding import assign_slots, count_ids, plan_encoder
 from ctr.training.fitting import with_crosses
 from ctr.training.leaks import check_leaks
-from ctr.training.schedule import as_spec, finish, open_log, settle_on_all, settle_on_sample
+from ctr.training.schedule import as_spec, finish, fit_in_memory, open_log, settle_on_all, settle_on_sample
 from ctr.training.streamed import learn_tail, scaled_up
 from ctr.training.tally import Tally
 from ctr.trees import Forest
@@ -40,6 +40,7 @@ from ctr.trees import Forest
 USUAL_SHARDS, MOST_SHARDS = 8, 1024
 # With this many times the sample's rows, the search says too little about tree size to wait for it.
 _GROWTH_BEYOND_SEARCH = 4
+_LEAST_ROWS_TO_SHARD = 30_000  # on fewer, mixing costs accuracy and saves no time
 _log = logging.getLogger("ctr")
 
 
@@ -52,15 +53,21 @@ def train(
     shards: int | None = None,
 ) -> Model:
     """Like `ctr.train`. `shards` copies of each learner work at once: by default 8, or one a thread."""
-    spec, shards = as_spec(spec, label), max(USUAL_SHARDS, cluster.threads) if shards is None else shards
+    spec, asked = as_spec(spec, label), shards
+    shards = max(USUAL_SHARDS, cluster.threads) if asked is None else asked
     if not 1 <= shards <= MOST_SHARDS:
         raise SettingError(f"shards must be from 1 to {MOST_SHARDS}, not {shards}")
     if spec.lock_free:
         raise SettingError("lock_free does not apply on a cluster, where each shard has its own learners")
     source, schema = open_log(data, spec)
     rows = shuffle(cluster, source, schema, spec, shards)
-    _log.info(f"Dealt {rows.tally.kept_rows:,} rows to {shards} shards, in {len(rows.rounds)} rounds a pass.")
     cluster.result(cluster.submit(check_leaks, schema, spec.columns, rows.sample), "Checking columns")
+    if asked is None and rows.sampled_share == 1 and rows.tally.kept_rows < _LEAST_ROWS_TO_SHARD:
+        _log.info(f"{rows.tally.kept_rows:,} rows are too few to share out, so one worker trains on them.")
+        return cluster.result(
+            cluster.at_length(_fit_alone, schema, spec, rows.sample, rows.tally), "Training"
+        )
+    _log.info(f"Dealt {rows.tally.kept_rows:,} rows to {shards} shards, in {len(rows.rounds)} rounds a pass.")
 
     search = cluster.at_length(_settle, schema, spec, rows.sample, rows.tally.kept_rows)
     crossed, encoder = _fit_encoder(cluster, schema, spec, rows)
@@ -83,6 +90,10 @@ def train(
     return cluster.result(
         cluster.at_length(_finish, ensemble, members, rows.tail, whole, rows.tally), "Stacking"
     )
+
+
+def _fit_alone(schema: Schema, spec: Spec, rows: Rows, tally: Tally, threads: int) -> Model:
+    return finish(schema, *fit_in_memory(schema, spec, rows, threads), tally)
 
 
 def _settle(schema: Schema, spec: Spec, sample: Rows, rows: int, threads: int) -> Spec:

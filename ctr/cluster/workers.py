@@ -26,6 +26,7 @@ Future: TypeAlias = Any
 
 LOCAL = "local"
 _CONNECT_SECONDS, _WORKER_SECONDS = 10, 120
+_SCHEMES = ("tcp", "tls", "ws", "wss", "ucx", "ucxx")
 _FAN_IN = 4
 # Where each version is found, and how many of its parts must agree.
 _MUST_MATCH = {
@@ -41,6 +42,10 @@ class Cluster:
     """Runs tasks through a `distributed.Client`. `connect` makes one."""
 
     def __init__(self, client: Any) -> None:
+        from ctr.cluster.plugins import LocalDirectory, Unpin
+
+        for plugin in (Unpin(), LocalDirectory()):
+            client.register_plugin(plugin)
         self.client = client
         self._long: dict[str, Future] = {}
 
@@ -134,7 +139,8 @@ class Cluster:
 def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
     """Join the scheduler at `address`; or, for "local", start one-thread `workers` on loopback."""
     dask = require("distributed", "dask")
-    if address != LOCAL and not re.search(r":\d+/?$", address):
+    scheme = address.rpartition("://")[0] or "tcp"
+    if address != LOCAL and not (re.search(r":\d+/?$", address) and scheme in _SCHEMES):
         raise CTRError(f"the cluster {address!r} is neither {LOCAL} nor an address such as tcp://HOST:8786")
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
@@ -197,6 +203,8 @@ def _local(dask: Any, workers: int | None) -> Any:
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its health routes would take port 8787
         memory_limit=0,  # `Spec.memory` sizes all that we hold
+        # A terminal sends Ctrl-C to the workers too; the client stops them.
+        preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],
         silence_logs=logging.CRITICAL,
     )
 

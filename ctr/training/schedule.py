@@ -98,7 +98,7 @@ def fit(
             warnings.warn(str(error), LeakWarning, stacklevel=3)
         held_out: HeldOut | None
         if len(sample) == cache.rows:
-            ensemble, held_out = _fit_in_memory(schema, spec, sample, threads)
+            ensemble, held_out = fit_in_memory(schema, spec, sample, threads)
         else:
             settled = settle_on_sample(schema, spec, sample, cache.rows, threads)
             stop_early = spec.is_open("gbdt.trees")
@@ -173,7 +173,7 @@ def settle_on_all(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple
     return spec, held_out
 
 
-def _fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Ensemble, HeldOut | None]:
+def fit_in_memory(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[Ensemble, HeldOut | None]:
     spec, held_out = settle_on_all(schema, spec, rows, threads)
     data = prepare(schema, spec, rows, threads)
     return fit_members(data, data.spec, threads), held_out

@@ -54,8 +54,10 @@ def dask(tmp_path):
         process.wait()
 
 
-def test_a_worker_killed_during_training_changes_nothing(dask, cluster, log, tmp_path):
-    victim, _ = dask.worker(), dask.worker()
+@pytest.mark.parametrize("workers", [2, 1], ids=["one of two", "the only one, then replaced"])
+def test_a_worker_killed_during_training_changes_nothing(dask, cluster, log, tmp_path, workers):
+    (tmp_path / "tmp").mkdir()
+    victim, *_ = [dask.worker(TMPDIR=str(tmp_path / "tmp")) for _ in range(workers)]
 
     @contextmanager
     def sabotage(name, total):
@@ -65,11 +67,14 @@ def test_a_worker_killed_during_training_changes_nothing(dask, cluster, log, tmp
             rounds.append(amount)
             if name.startswith("Learning") and len(rounds) == 3:
                 victim.kill()
+                assert not list((tmp_path / "tmp").glob("*.rows"))
+                if workers == 1:
+                    dask.worker()
 
         yield advance
 
     with on.connect(dask.address) as real, progress.shown_by(sabotage):
-        real.client.wait_for_workers(2, 60)
+        real.client.wait_for_workers(workers, 60)
         survived = on.train(real, log, SETTINGS, label="click", shards=2)
         assert real.threads == 1
     ctr.save(survived, tmp_path / "survived.ctr")
@@ -101,8 +106,9 @@ def test_an_unreachable_scheduler_is_named(monkeypatch):
             pass
 
 
-def test_an_empty_address_is_refused():
-    with pytest.raises(CTRError, match="neither local nor an address"), on.connect(""):
+@pytest.mark.parametrize("address", ["", "http://127.0.0.1:8787"])
+def test_what_is_no_address_is_refused(address):
+    with pytest.raises(CTRError, match="neither local nor an address"), on.connect(address):
         pass
 
 

@@ -112,7 +112,7 @@ def test_many_shards_are_shuffled_in_waves_and_lessons_stay_small(cluster, log, 
 @pytest.mark.parametrize("size", [2, 12])
 def test_fewer_rows_than_lessons(cluster, size):
     rows = [{"site": f"s{n % 3}", "click": n % 2} for n in range(size)]
-    model = on.train(cluster, rows, {"members": ["gbdt", "ftrl"], "ftrl.epochs": 1}, label="click")
+    model = on.train(cluster, rows, {"members": ["gbdt", "ftrl"], "ftrl.epochs": 1}, label="click", shards=8)
     assert model.summary.rows == size
     assert np.abs(model.predict(rows) - 0.5).max() < 0.4
 
@@ -159,3 +159,11 @@ def test_trials_match_one_machine(cluster, log):
     rows, settings = pd.read_csv(log, nrows=1000), {"members": ["fm"], "columns.label": "click"}
     here, there = (tune(rows, settings, trials=3, jobs=2, threads=1, cluster=c) for c in (None, cluster))
     assert here == there
+
+
+def test_few_rows_are_trained_as_on_one_machine(cluster, log):
+    there, here = on.train(cluster, log, LINEAR, label="click"), ctr.train(log, LINEAR, label="click")
+    assert there.summary.held_out_rows == here.summary.held_out_rows
+    np.testing.assert_allclose(
+        there.predict(log), here.predict(log), atol=1e-3
+    )  # ties in time fall otherwise
