@@ -105,7 +105,8 @@ def test_out_of_core_is_as_good_as_in_memory_and_leaves_no_files(large, tmp_path
 
 def test_lock_free_threads_are_about_as_good(large):
     locked, free = (train(large[0], LINEAR, {"lock_free": free}, threads=2) for free in (False, True))
-    assert loss(free, large[1]) == pytest.approx(loss(locked, large[1]), rel=0.005)
+    # They mix the log's hours as they race, which on these rows gains up to about 1%.
+    assert loss(free, large[1]) < 1.005 * loss(locked, large[1])
 
 
 @pytest.mark.parametrize("budget", [{}, SMALL])
