@@ -5,18 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr.cli.evaluate import (
-    By,
-    Depth,
-    Every,
-    Group,
-    Report,
-    Time,
-    Unit,
-    check_report,
-    save_report,
-    show,
-)
+from ctr.cli.evaluate import By, Depth, Every, Group, Report, Time, Unit, check_report, save_report, show
 from ctr.cli.options import AsJson, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ctr.ensemble import Ensemble
 from ctr.features import Encoder, Mode
-from ctr.features.ids import Ids, IdTable
+from ctr.features.ids import Ids, IdTable, too_few_unseen
 from ctr.rows import Array, Rows
 
 _LEAST_EVIDENCE = 10
@@ -67,7 +67,7 @@ class Overlap:
 
     def is_large(self) -> bool:
         """Whether most are training rows, or nearly all the training rows are among them."""
-        if self.expected_unseen >= 2 * _LEAST_EVIDENCE and self.unseen < self.expected_unseen / 2:
+        if too_few_unseen(self.unseen, self.expected_unseen):
             return True
         covered = self._surplus(2).min(axis=1) >= 0
         return bool(len(covered) >= 2 * _LEAST_EVIDENCE and covered.mean() > 0.98)

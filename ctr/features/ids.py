@@ -14,9 +14,15 @@ from ctr.state import State, checked, ensure, is_finite
 
 _NO_NUMBERS = np.empty(0, NUMBER)
 _ROOMY_LOAD = 0.55  # a fuller region may have pushed ids out
+_LEAST_EXPECTED = 20  # unseen ids, for their lack to mean anything
 NO_SLOT = -1
 LOAD = 0.4
 """The share of its entries that a table is sized to fill, at which windows seldom overflow."""
+
+
+def too_few_unseen(unseen: float, expected: float) -> bool:
+    """Whether rows have far fewer unseen ids than `IdTable.novelty` expects of new rows."""
+    return expected >= _LEAST_EXPECTED and unseen < expected / 2
 
 
 @dataclass(slots=True)

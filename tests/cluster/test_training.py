@@ -164,6 +164,5 @@ def test_trials_match_one_machine(cluster, log):
 def test_few_rows_are_trained_as_on_one_machine(cluster, log):
     there, here = on.train(cluster, log, LINEAR, label="click"), ctr.train(log, LINEAR, label="click")
     assert there.summary.held_out_rows == here.summary.held_out_rows
-    np.testing.assert_allclose(
-        there.predict(log), here.predict(log), atol=1e-3
-    )  # ties in time fall otherwise
+    # Rows of the same second come in another order.
+    np.testing.assert_allclose(there.predict(log), here.predict(log), atol=1e-3)
