@@ -64,13 +64,13 @@ def replay(
         time = None if scores.time is None else scores.time[order]
         online[order] = _online(model.copy(), spool.rows(len(online)), order, time, wait)
 
-    details = model_details(model, scores)
-    frozen = breakdown.evaluate(scores, ["frozen"], **details)
+    details, learned = model_details(model, scores), look_learned(model, scores)
+    frozen = replace(breakdown.evaluate(scores, ["frozen"], **details), training_rows=learned)
     both = replace(scores, probabilities=[online, *scores.probabilities])
     stretches = {} if scores.time is not None else {_POSITION: _stretches(len(online))}
     result = breakdown.evaluate(both, ["online", "frozen"], more_slices=stretches, shift=details["shift"])
     notes = [*weight_notes(model, columns, scores, breakdown.unweighted), *_notes(scores.label, order, wait)]
-    result = replace(result, notes=(*result.notes, *notes), training_rows=look_learned(model, scores))
+    result = replace(result, notes=(*result.notes, *notes), training_rows=learned)
     assert result.comparison
     gap = result.comparison.differences["log_loss"]
     gain = -gap.value / frozen.log_loss

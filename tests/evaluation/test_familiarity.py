@@ -12,7 +12,9 @@ def test_training_rows_are_called_out(model, past, fresh):
         result = evaluate_model(model, rows)
         assert result.training_rows
         assert "training rows" in next(findings(result)).text
-    assert replay(model, past).online.training_rows
+    replayed = replay(model, past)
+    assert replayed.online.training_rows
+    assert replayed.frozen.training_rows
 
 
 @pytest.mark.parametrize("seed", range(1, 6))
