@@ -8,7 +8,7 @@ import time
 import traceback
 from importlib import import_module
 
-from ctr.threads import default_threads
+from ctr._core.threads import default_threads
 
 NAMES = (
     "accuracy", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",

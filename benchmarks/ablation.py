@@ -7,10 +7,10 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from benchmarks import harness
+from ctr.dataset.rows import Rows
 from ctr.evaluation.metrics import log_loss
 from ctr.features import Mode
 from ctr.readers import open_source
-from ctr.rows import Rows
 from ctr.schema import Roles
 from ctr.training.cache import ranks
 from ctr.training.holdout import splits

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
+from ctr._core.threads import default_threads
 from ctr.evaluation import evaluate
-from ctr.threads import default_threads
 
 # Click rate, the intercept that gives it, and the rows of one simulated test set.
 SETTINGS = {"20%": (-1.65, 5_000), "0.5%": (-5.79, 40_000)}

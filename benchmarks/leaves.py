@@ -8,7 +8,7 @@ from time import process_time
 import lightgbm
 import numpy as np
 
-from ctr.trees import flatten
+from ctr.members.trees import flatten
 
 FEATURES = 65  # Criteo's 13 numbers, and a count and a click rate for each of its 26 categories
 TRAINING_ROWS = 10_000

@@ -18,12 +18,12 @@ from sklearn.metrics import log_loss
 from benchmarks import peers
 from benchmarks.harness import evaluate, isolated, measure, megabytes, run_ctr, scratch, simulated, table
 from benchmarks.peers import Tokens
-from ctr.jit import fast_kernel
-from ctr.learners import FFM, FM, FTRL, Layout, Learner
-from ctr.rows import Array, Batch
-from ctr.simd import prefetch, splat16, total
+from ctr._core.jit import fast_kernel
+from ctr._core.simd import prefetch, splat16, total
+from ctr.dataset.rows import Array, Batch
+from ctr.members import FFM, FM, FTRL, Layout, Learner
+from ctr.model.spec import FactorSettings, FTRLSettings, Spec
 from ctr.simulate import Simulation, chunks, frame
-from ctr.spec import FactorSettings, FTRLSettings, Spec
 
 FILE_ROWS, EPOCH_ROWS, TEST_ROWS = (4_000_000, 16_000_000), 400_000, 100_000
 FIELDS = 39

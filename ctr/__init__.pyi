@@ -13,11 +13,11 @@ from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .evaluation.grouped import mrr as mrr
 from .evaluation.grouped import ndcg as ndcg
-from .model import Model as Model
+from .model.model import Model as Model
+from .model.spec import Spec as Spec
+from .model.store import load as load
+from .model.store import save as save
 from .schema import ReadOptions as ReadOptions
-from .spec import Spec as Spec
-from .store import load as load
-from .store import save as save
 from .training import train as train
 from .training import train_folds as train_folds
 from .training.leaks import LeakWarning as LeakWarning

@@ -16,10 +16,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import ctr
+from ctr.dataset.rows import Batch, offsets_of
 from ctr.errors import DataError, SettingError
 from ctr.export import export
 from ctr.export.text import as_text
-from ctr.rows import Batch, offsets_of
 
 QUICK = {"search": False, "members": ["ftrl", "gbdt"], "gbdt.trees": 30}
 

@@ -22,7 +22,7 @@ main()
 ONE_KERNEL = """
 import numpy as np
 from ctr.cli.console import reporting
-from ctr.rows import Items
+from ctr.dataset.rows import Items
 with reporting():
     print(Items(np.array([0, 1, 3]), *[np.arange(3, dtype=np.uint32)] * 3).take(np.array([1])).key)
 """

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
-from ctr import progress
+from ctr._core import progress
 
 if TYPE_CHECKING:
-    from ctr.model import Summary
+    from ctr.model.model import Summary
 
 
 class _ToStderr(logging.Handler):

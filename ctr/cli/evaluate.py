@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from ctr._core.output import StrPath, check_output
 from ctr.cli.clusters import Address, joined
 from ctr.cli.options import AsJson, Label, Threads, split_names, with_reading
 from ctr.errors import SettingError
-from ctr.output import StrPath, check_output
 
 if TYPE_CHECKING:
     from ctr.evaluation.summary import Evaluation
@@ -84,8 +84,8 @@ def evaluate(
         raise SettingError("--require needs a comparison: give --against MODEL, or a second --score")
 
     from ctr.evaluation import evaluate_model, evaluate_scores
+    from ctr.model.store import load
     from ctr.readers import open_source
-    from ctr.store import load
 
     source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
     check_report(report, [*paths, *source.paths])

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from ctr._core.output import atomic_write, check_output
+from ctr._core.threads import default_threads
 from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
 from ctr.errors import SettingError
-from ctr.output import atomic_write, check_output
-from ctr.threads import default_threads
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -54,8 +54,8 @@ def export(
 ) -> None:
     """Write each row's encoded features, leaves included, for libffm, libsvm or Vowpal Wabbit."""
     from ctr.export import export
+    from ctr.model.store import load
     from ctr.readers import open_source
-    from ctr.store import load
 
     output = None if str(output) == "-" else output
     suffix = output.suffix.lower() if output else ""

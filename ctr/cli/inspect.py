@@ -19,8 +19,9 @@ def inspect(
     ] = False,
 ) -> None:
     """Describe a model: its schema, settings, stack weights, important columns and pairs."""
-    from ctr import inspection, readers
-    from ctr.store import load
+    from ctr import readers
+    from ctr.model import inspection
+    from ctr.model.store import load
 
     if as_json and as_toml:
         raise SettingError("choose one of --json and --toml")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
+    from ctr.model.spec import Spec
     from ctr.schema import ReadOptions
-    from ctr.spec import Spec
 
 DataPaths = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders or globs; - is stdin.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
@@ -48,7 +48,7 @@ def _read_settings(
 
 
 def _read_options(**given: Any) -> "ReadOptions":
-    from ctr.checking import build
+    from ctr._core.checking import build
     from ctr.schema import ReadOptions
 
     return build(ReadOptions, _read_settings(**given))
@@ -90,7 +90,7 @@ def _training_spec(
     ] = None,
     **reading: Any,
 ) -> "Spec":
-    from ctr.spec import Spec
+    from ctr.model.spec import Spec
 
     columns = {"ignore": ignore, "categorical": categorical, "numeric": numeric, "lists": lists}
     spec = (Spec.read(spec_file) if spec_file else Spec()).updated(

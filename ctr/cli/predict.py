@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ctr import progress
+from ctr._core import progress
+from ctr._core.output import check_output
+from ctr._core.threads import default_threads, ordered_map
 from ctr.cli.clusters import Address, joined
 from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
-from ctr.output import check_output
-from ctr.threads import default_threads, ordered_map
 
 if TYPE_CHECKING:
-    from ctr.model import Model
-    from ctr.rows import Array, Rows
+    from ctr.dataset.rows import Array, Rows
+    from ctr.model.model import Model
     from ctr.schema import ReadOptions
 
 
@@ -37,9 +37,9 @@ def predict(
     address: Address = None,
 ) -> None:
     """Write each row's click probability as CSV, in the order of the input."""
-    from ctr.predictions import numbered, write_predictions
+    from ctr.cli.predictions import numbered, write_predictions
+    from ctr.model.store import load
     from ctr.readers import open_source
-    from ctr.store import load
 
     source, threads = open_source(data, reading), threads or default_threads()
     output = None if str(output) == "-" else output

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ctr._core.output import check_output
 from ctr.cli.evaluate import Unweighted, Weight
 from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
-from ctr.output import check_output
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -38,7 +38,8 @@ def recalibrate(
     threads: Threads = None,
 ) -> None:
     """Correct a model's probabilities on fresh labelled rows, keeping their order."""
-    from ctr import evaluation, store
+    from ctr import evaluation
+    from ctr.model import store
     from ctr.readers import open_source
 
     source = open_source(data, reading)

@@ -33,8 +33,8 @@ def replay(
 ) -> None:
     """Predict, then learn, through a log, and compare that with leaving the model alone."""
     from ctr import evaluation
+    from ctr.model.store import load
     from ctr.readers import open_source
-    from ctr.store import load
 
     source = open_source(data, reading)
     check_report(report, [model_path, *source.paths])

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ctr.durations import seconds
+from ctr._core.durations import seconds
+from ctr._core.output import check_output
 from ctr.errors import SettingError
-from ctr.output import check_output
 
 
 def simulate(

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ctr._core.output import check_output
 from ctr.cli.clusters import Address, Shards, joined
 from ctr.cli.console import print_scores
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import CTRError, SettingError
-from ctr.output import check_output
 
 if TYPE_CHECKING:
-    from ctr.spec import Spec
+    from ctr.model.spec import Spec
 
 
 @with_spec
@@ -35,8 +35,9 @@ def train(
     shards: Shards = None,
 ) -> None:
     """Fit a model on a click log."""
-    from ctr import store, training
-    from ctr.predictions import write_predictions
+    from ctr import training
+    from ctr.cli.predictions import write_predictions
+    from ctr.model import store
     from ctr.readers import open_source
 
     if (fold_by or oof) and not folds:

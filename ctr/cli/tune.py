@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ctr._core.output import atomic_write, check_output
 from ctr.cli.clusters import Address, joined
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import SettingError
-from ctr.output import atomic_write, check_output
 
 if TYPE_CHECKING:
-    from ctr.spec import Spec
+    from ctr.model.spec import Spec
 
 _USUAL_TRIALS = 30
 

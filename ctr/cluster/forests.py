@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
+from ctr._core import progress
 from ctr.cluster.rounds import looked_up, run_round
 from ctr.cluster.shuffle import Shuffled
 from ctr.cluster.spool import Spool, load
 from ctr.cluster.workers import Cluster, Future
-from ctr.ensemble import Ensemble
+from ctr.dataset.rows import Rows
 from ctr.features import Encoded, Encoder, Mode
-from ctr.rows import Rows
-from ctr.spec import Spec
+from ctr.members.trees import Forest
+from ctr.model.ensemble import Ensemble
+from ctr.model.spec import Spec
 from ctr.training.encoding import encode_out_of_fold
 from ctr.training.fitting import Prepared, fit_members, grow_member
 from ctr.training.streamed import grow_forests, most_tree_rows
-from ctr.trees import Forest
 
 
 def draw_examples(cluster: Cluster, spec: Spec, encoder: Future, rows: Shuffled) -> Future:

@@ -12,11 +12,11 @@ import numpy as np
 
 from ctr.cluster.spool import Spool, load
 from ctr.cluster.workers import Cluster, Future
-from ctr.ensemble import Ensemble
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder, Mode
 from ctr.features.merging import HistoryChange, add_history
-from ctr.learners.mixing import Change, Mixer
-from ctr.rows import NUMBER, Array, Rows
+from ctr.members.mixing import Change, Mixer
+from ctr.model.ensemble import Ensemble
 from ctr.training.streamed import in_pieces, learn_pass
 
 Changes = dict[str, Change]

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ctr import progress
+from ctr._core import progress
 from ctr.cluster.shards import Skips, cut, noting_skips
 from ctr.cluster.workers import Cluster
-from ctr.model import Model
+from ctr.dataset.rows import Array, Rows
+from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
-from ctr.rows import Array, Rows
 from ctr.schema import ReadOptions, Schema
 
 if TYPE_CHECKING:

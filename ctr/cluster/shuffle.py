@@ -16,11 +16,11 @@ import numpy as np
 from ctr.cluster.shards import Skips, cut, noting_skips
 from ctr.cluster.spool import Piles, Spool, load
 from ctr.cluster.workers import Cluster, Future
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
+from ctr.model.spec import Spec
 from ctr.readers import Source
-from ctr.rows import NUMBER, Array, Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
 from ctr.training.cache import ranks
 from ctr.training.schedule import sample_rows
 from ctr.training.streamed import tail_share

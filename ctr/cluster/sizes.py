@@ -1,9 +1,9 @@
 """Tells Dask how large our results are, since it places tasks and limits transfers by size."""
 
-from ctr.ensemble import Ensemble
+from ctr.dataset.rows import Rows
 from ctr.errors import require
 from ctr.features import Encoded, Encoder
-from ctr.rows import Rows
+from ctr.model.ensemble import Ensemble
 
 sizeof = require("dask.sizeof", "dask").sizeof
 

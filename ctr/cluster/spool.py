@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ctr.output import scratch_space
-from ctr.rows import Array, Rows
+from ctr._core.output import scratch_space
+from ctr.dataset.rows import Array, Rows
 
 _BATCH_BYTES = 16 << 20
 FOLDERS: dict[str, str] = {}

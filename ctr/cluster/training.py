@@ -13,29 +13,29 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
+from ctr._core import progress
 from ctr.cluster import forests
 from ctr.cluster.rounds import looked_up, run_round, without_history
 from ctr.cluster.shuffle import Shuffled, shuffle
 from ctr.cluster.spool import Spool
 from ctr.cluster.workers import Cluster, Future
-from ctr.ensemble import Ensemble
+from ctr.dataset.rows import Rows
 from ctr.errors import SettingError
 from ctr.features import Encoder
 from ctr.features.merging import merge_counts
-from ctr.learners.mixing import Mixer
-from ctr.model import Model
+from ctr.members.mixing import Mixer
+from ctr.members.trees import Forest
+from ctr.model.ensemble import Ensemble
+from ctr.model.model import Model
+from ctr.model.spec import Spec
 from ctr.readers import Data
-from ctr.rows import Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
 from ctr.training.encoding import assign_slots, count_ids, plan_encoder
 from ctr.training.fitting import with_crosses
 from ctr.training.leaks import check_leaks
 from ctr.training.schedule import as_spec, finish, fit_in_memory, open_log, settle_on_all, settle_on_sample
 from ctr.training.streamed import learn_tail, scaled_up
 from ctr.training.tally import Tally
-from ctr.trees import Forest
 
 USUAL_SHARDS, MOST_SHARDS = 8, 1024
 # With this many times the sample's rows, the search says too little about tree size to wait for it.

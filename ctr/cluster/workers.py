@@ -17,9 +17,9 @@ from itertools import cycle
 from pkgutil import resolve_name
 from typing import Any, TypeAlias
 
-from ctr import progress
+from ctr._core import progress
+from ctr._core.threads import default_threads
 from ctr.errors import CTRError, require
-from ctr.threads import default_threads
 
 Future: TypeAlias = Any
 """A result that stays on the workers."""

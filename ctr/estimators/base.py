@@ -11,10 +11,10 @@ from sklearn.utils import Tags, assert_all_finite
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from ctr.dataset.rows import NUMBER, Array
 from ctr.errors import DataError
 from ctr.estimators.inputs import forget_fit, weights_of
-from ctr.rows import NUMBER, Array
-from ctr.stack import sigmoid
+from ctr.model.stacker import sigmoid
 
 
 @dataclass(frozen=True)

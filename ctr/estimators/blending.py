@@ -9,11 +9,11 @@ from scipy.special import logit
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import checked
-from ctr.rows import Array
-from ctr.stack import Stacker
+from ctr.model.stacker import Stacker
 
 
 @dataclass(frozen=True)

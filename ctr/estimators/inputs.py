@@ -10,9 +10,9 @@ from scipy import sparse
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import validate_data
 
+from ctr._core.threads import default_threads
+from ctr.dataset.rows import NUMBER, Array
 from ctr.errors import DataError, SettingError, suggest
-from ctr.rows import NUMBER, Array
-from ctr.threads import default_threads
 
 
 def as_frame(X: Any) -> pd.DataFrame | None:

@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
+from ctr.dataset.rows import Array
 from ctr.errors import SettingError
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import as_frame, checked, may_hold_ids, seed_setting, text_columns
 from ctr.estimators.matrices import MatrixCore, Tokens, as_csr, fields_of
 from ctr.estimators.tables import TableCore, read_table
 from ctr.estimators.tuning import tuned
-from ctr.learners import LEARNERS
-from ctr.rows import Array
-from ctr.spec import LearnerSettings, Spec
+from ctr.members import LEARNERS
+from ctr.model.spec import LearnerSettings, Spec
 from ctr.training.schedule import as_spec
 
 

@@ -13,6 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, column_or_1d
 
+from ctr.dataset.rows import NUMBER, Array
 from ctr.errors import DataError, SettingError
 from ctr.estimators.inputs import (
     as_frame,
@@ -26,10 +27,9 @@ from ctr.estimators.inputs import (
 )
 from ctr.estimators.tables import read_table
 from ctr.estimators.tree_inputs import EnsembleColumns, History
-from ctr.rows import NUMBER, Array
-from ctr.spec import Spec, TreeSettings
-from ctr.trees import Forest, flatten, grow
-from ctr.trees.forest import Link
+from ctr.members.trees import Forest, flatten, grow
+from ctr.members.trees.forest import Link
+from ctr.model.spec import Spec, TreeSettings
 
 # Whole numbers with more values than this are taken for amounts.
 _MOST_CLASSES = 20

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.scaling import Scaling
-from ctr.learners import LEARNERS, Layout, Learner, Probit
-from ctr.members import MOST_FIELDS
-from ctr.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
-from ctr.spec import Spec
+from ctr.members import LEARNERS, Layout, Learner, Probit
+from ctr.members.inputs import MOST_FIELDS
+from ctr.model.spec import Spec
 
 # Batches are made this many tokens at a time, so that no pass copies the whole matrix.
 _CHUNK_TOKENS = 1 << 17

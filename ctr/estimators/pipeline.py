@@ -9,16 +9,16 @@ from typing import Any
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from ctr import store
+from ctr._core.output import StrPath
+from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import seed_setting, threads_of
 from ctr.estimators.tables import TableCore, read_table
-from ctr.model import CHUNK_ROWS, Model
-from ctr.output import StrPath
+from ctr.model import store
+from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.spec import Spec
 from ctr.readers import labels_of
-from ctr.rows import Array
-from ctr.spec import Spec
 from ctr.training.schedule import as_spec
 
 Names = str | Sequence[str] | None

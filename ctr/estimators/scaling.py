@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from ctr.rows import NUMBER, Array
+from ctr.dataset.rows import NUMBER, Array
 
 _SAMPLE_VALUES = 1 << 20
 _TRIMMED = 0.01

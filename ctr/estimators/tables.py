@@ -10,15 +10,15 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import validate_data
 
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, checked
-from ctr.model import CHUNK_ROWS, Model
+from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.spec import Spec
 from ctr.readers import open_source
-from ctr.rows import Array, Rows
 from ctr.schema import ReadOptions, Schema
-from ctr.spec import Spec
-from ctr.threads import ordered_map
 from ctr.training.leaks import LeakWarning
 from ctr.training.schedule import fit
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, by_name, text_columns
 from ctr.estimators.tables import Table
 from ctr.features import Encoder
-from ctr.rows import NUMBER, Array, Rows
-from ctr.spec import Spec
+from ctr.model.spec import Spec
 from ctr.training.encoding import encode_out_of_fold, fit_encoder
 
 

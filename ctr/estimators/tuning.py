@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ctr.dataset.rows import Array, Batch
 from ctr.estimators.base import Target
 from ctr.estimators.matrices import Tokens
-from ctr.learners import LEARNERS, Learner
-from ctr.rows import Array, Batch
-from ctr.spec import Spec
+from ctr.members import LEARNERS, Learner
+from ctr.model.spec import Spec
 from ctr.training.descent import Descent, Judge
 from ctr.training.holdout import stratified
 

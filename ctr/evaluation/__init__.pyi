@@ -12,7 +12,6 @@ from .recalibration import fit_recalibration as fit_recalibration
 from .report import check_report_extra as check_report_extra
 from .report import render_html as render_html
 from .report import write_report as write_report
-from .summary import Estimate as Estimate
 from .summary import Evaluation as Evaluation
 from .summary import Replay as Replay
 from .summary import Shift as Shift

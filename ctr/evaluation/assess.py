@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctr import progress
+from ctr._core import progress
 from ctr.errors import SettingError
-from ctr.evaluation import grouped, inputs, losses, slices
+from ctr.evaluation import grouped, inputs, slices
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.intervals import Statistic, verdict_of
-from ctr.evaluation.ranking import Ranking
 from ctr.evaluation.reliability import reliability
-from ctr.evaluation.sample import Sample
-from ctr.evaluation.summary import MIN_POSITIVES, Comparison, Evaluation, Member, Shift
+from ctr.evaluation.summary import Comparison, Evaluation, Member, Shift
+from ctr.metrics import losses
+from ctr.metrics.estimates import MIN_POSITIVES
+from ctr.metrics.intervals import Statistic, verdict_of
+from ctr.metrics.ranking import Ranking
+from ctr.metrics.sample import Sample
 
 Column = ArrayLike | str
 Categories = Column | Coded

@@ -5,7 +5,7 @@ import math
 from ctr.evaluation import metrics
 from ctr.evaluation.scoring import Scores
 from ctr.features.ids import too_few_unseen
-from ctr.model import Model
+from ctr.model.model import Model
 
 _FLATTERED = 0.98  # of the held-out normalized entropy
 

@@ -11,10 +11,10 @@ from scipy import special
 
 from ctr.errors import SettingError
 from ctr.evaluation import inputs
-from ctr.evaluation.intervals import Statistic, mean_of
-from ctr.evaluation.ranking import changes
-from ctr.evaluation.sample import CHUNK, Sample
-from ctr.evaluation.summary import MIN_POSITIVES
+from ctr.metrics.estimates import MIN_POSITIVES
+from ctr.metrics.intervals import Statistic, mean_of
+from ctr.metrics.ranking import changes
+from ctr.metrics.sample import CHUNK, Sample
 
 DEFAULT_K = 10
 _MAX_GRADE = 100

@@ -1,6 +1,6 @@
 """Point metrics on 0/1 labels and probabilities. Each is a float, and NaN where it is undefined.
 
-These trust their input and need only numpy. `evaluate` checks its input and adds intervals.
+These trust their input. `evaluate` checks its input and adds intervals.
 """
 
 import math
@@ -8,8 +8,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-# A probability of exactly 0 or 1 is moved in by this much, as in scikit-learn, to keep the loss finite.
-EPSILON = float(np.finfo(np.float64).eps)
+from ctr.metrics.losses import entropy, row_losses
 
 
 def log_loss(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
@@ -44,19 +43,6 @@ def auc(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = Non
 def calibration(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
     """Predicted clicks over observed clicks. Above 1, the model predicts too many."""
     return _ratio(_mean(probability, weight), _mean(label, weight))
-
-
-def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
-    """Each row's log loss."""
-    likelihood = np.array(probability, np.float64)
-    np.subtract(1.0, likelihood, out=likelihood, where=np.asarray(label) <= 0)
-    np.clip(likelihood, EPSILON, 1 - EPSILON, out=likelihood)
-    return np.negative(np.log(likelihood, out=likelihood), out=likelihood)
-
-
-def entropy(rate: float) -> float:
-    """The log loss of always predicting `rate` where that is the click rate."""
-    return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0.0
 
 
 def _ascending(score: np.ndarray, mass: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ctr.durations import seconds
+from ctr._core.durations import seconds
+from ctr._core.threads import default_threads
 from ctr.errors import DataError, SettingError
 from ctr.evaluation import metrics
 from ctr.evaluation.assess import evaluate
@@ -18,11 +19,10 @@ from ctr.evaluation.reading import Columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
-from ctr.inspection import importance
-from ctr.model import Model
+from ctr.model.inspection import importance
+from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
-from ctr.threads import default_threads
 
 
 @dataclass(frozen=True)

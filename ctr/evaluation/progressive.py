@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
-from ctr.durations import seconds
+from ctr._core import progress
+from ctr._core.durations import seconds
+from ctr._core.threads import default_threads, ordered_map
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import SettingError
 from ctr.evaluation.familiarity import look_learned
 from ctr.evaluation.inputs import Coded
@@ -19,11 +21,9 @@ from ctr.evaluation.reading import Chunk, Columns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk
 from ctr.evaluation.spool import Spool
 from ctr.evaluation.summary import Age, Evaluation, Replay
-from ctr.model import Model
+from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
-from ctr.rows import NUMBER, Array, Rows
 from ctr.schema import ReadOptions
-from ctr.threads import default_threads, ordered_map
 
 SLACK = 0.05
 """A label may wait this share of the delay longer, so that rows go through in batches."""

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ctr import progress
+from ctr._core import progress
+from ctr.dataset.rows import Array, Rows
 from ctr.readers import Source, Values
 from ctr.readers.block import Fault, Header, Part, blaming
 from ctr.readers.cells import Table
 from ctr.readers.exact import Selection
 from ctr.readers.layout import Layout, Reading
 from ctr.readers.source import top_rows, widened
-from ctr.rows import Array, Rows
 from ctr.schema import Schema
 
 _NOT_PROBABILITY = "{} is not from 0 to 1; scores must be probabilities, not logits or percentages"

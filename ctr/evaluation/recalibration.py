@@ -13,10 +13,10 @@ from scipy import optimize, special
 
 from ctr.errors import DataError, SettingError, suggest
 from ctr.evaluation import inputs
-from ctr.evaluation.metrics import EPSILON
 from ctr.evaluation.reliability import GRID, grid_points, logits
-from ctr.evaluation.sample import Sample
-from ctr.evaluation.summary import MIN_POSITIVES
+from ctr.metrics.estimates import MIN_POSITIVES
+from ctr.metrics.losses import EPSILON
+from ctr.metrics.sample import Sample
 
 Knots = tuple[np.ndarray, np.ndarray]
 Method = Literal["platt", "isotonic"]

@@ -5,11 +5,11 @@ import math
 import numpy as np
 from scipy import special
 
-from ctr.evaluation.intervals import Z, standard_error, two_sided
-from ctr.evaluation.losses import residuals
-from ctr.evaluation.metrics import EPSILON
-from ctr.evaluation.sample import Sample, partition
-from ctr.evaluation.summary import MIN_POSITIVES, Bin, Estimate
+from ctr.evaluation.summary import Bin
+from ctr.metrics.estimates import MIN_POSITIVES, Estimate
+from ctr.metrics.intervals import Z, standard_error, two_sided
+from ctr.metrics.losses import EPSILON, residuals
+from ctr.metrics.sample import Sample, partition
 
 # Scores are counted on a grid of logits, which needs no sort and tells apart odds that differ by 0.1%.
 _STEPS = 1024

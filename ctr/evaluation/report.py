@@ -3,10 +3,10 @@
 from importlib.resources import files
 
 from ctr import __version__
+from ctr._core.output import StrPath, atomic_write
 from ctr.errors import require
 from ctr.evaluation import wording
 from ctr.evaluation.summary import Evaluation
-from ctr.output import StrPath, atomic_write
 
 
 def write_report(result: Evaluation, path: StrPath, source: str = "") -> None:

@@ -10,15 +10,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import Chunk, Columns, read_chunks
-from ctr.model import Model
+from ctr.model.model import Model
 from ctr.readers import Source
 from ctr.readers.cells import Cells
 from ctr.readers.lists import LIST, MAPPING
-from ctr.rows import MISSING_KEY, Array
-from ctr.threads import ordered_map
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from ctr.durations import seconds
+from ctr._core.durations import seconds
 from ctr.errors import SettingError
-from ctr.evaluation import losses
 from ctr.evaluation.inputs import MISSING, Coded
-from ctr.evaluation.intervals import ALPHA, Statistic, holm, verdict_of
-from ctr.evaluation.ranking import Ranking
 from ctr.evaluation.reliability import bias_p_value
-from ctr.evaluation.sample import Sample, partition
-from ctr.evaluation.summary import MIN_POSITIVES, Bias, Estimate, Scored, Slice
+from ctr.evaluation.summary import Bias, Scored, Slice
+from ctr.metrics import losses
+from ctr.metrics.estimates import MIN_POSITIVES, Estimate
+from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
+from ctr.metrics.ranking import Ranking
+from ctr.metrics.sample import Sample, partition
 
 MAX_SLICES = 200
 """A column's rarer values are pooled, beyond this many."""

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ctr.output import scratch_space
-from ctr.rows import OFFSET, Array, Rows
+from ctr._core.output import scratch_space
+from ctr.dataset.rows import OFFSET, Array, Rows
 
 _OFFSETS = "items.offsets"
 

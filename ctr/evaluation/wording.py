@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ctr.evaluation.summary import LIFT_DEPTH, MIN_POSITIVES, Estimate, Evaluation, Slice
+from ctr.evaluation.summary import Evaluation, Slice
+from ctr.metrics.estimates import LIFT_DEPTH, MIN_POSITIVES, Estimate
 
 Tone = Literal["good", "bad", "plain", "muted"]
 

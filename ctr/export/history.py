@@ -16,14 +16,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ctr import progress
-from ctr.ensemble import Ensemble
+from ctr._core import progress
+from ctr._core.output import scratch_space
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
 from ctr.export.overlap import Overlap, remember
 from ctr.features import Encoder, Mode
-from ctr.output import scratch_space
-from ctr.rows import Array, Rows
-from ctr.threads import ordered_map
+from ctr.model.ensemble import Ensemble
 
 History = Literal["auto", "frozen", "out-of-fold"]
 

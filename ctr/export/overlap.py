@@ -4,10 +4,10 @@ from copy import deepcopy
 
 import numpy as np
 
-from ctr.ensemble import Ensemble
+from ctr.dataset.rows import Array, Rows
 from ctr.features import Encoder, Mode
 from ctr.features.ids import Ids, IdTable, too_few_unseen
-from ctr.rows import Array, Rows
+from ctr.model.ensemble import Ensemble
 
 _LEAST_EVIDENCE = 10
 # One label hardly moves the rate of a commoner id, and its float32 sums are too coarse to compare.

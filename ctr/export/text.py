@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from ctr.jit import inline, kernel
-from ctr.rows import NUMBER, OFFSET, SLOT, Array, Batch
+from ctr._core.jit import inline, kernel
+from ctr.dataset.rows import NUMBER, OFFSET, SLOT, Array, Batch
 
 Format = Literal["libffm", "libsvm", "vw"]
 

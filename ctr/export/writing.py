@@ -7,21 +7,21 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ctr import progress
-from ctr.ensemble import Ensemble
+from ctr._core import progress
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
 from ctr.errors import SettingError
 from ctr.export.history import History, leak_free_leaves
 from ctr.export.text import Format, as_text
 from ctr.features.tokens import Block
-from ctr.members import Feed
-from ctr.model import CHUNK_ROWS, Model
+from ctr.members.inputs import Feed
+from ctr.model.ensemble import Ensemble
+from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.spec import LearnerSettings
 from ctr.readers import Data, Source, open_source
 from ctr.readers.block import blaming
 from ctr.readers.source import top_rows
-from ctr.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
 from ctr.schema import Schema
-from ctr.spec import LearnerSettings
-from ctr.threads import ordered_map
 
 _log = logging.getLogger("ctr")
 _NAMESPACES = {"leaves": "l", "columns": "c", "items": "i", "crosses": "x"}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ctr.jit import kernel
-from ctr.rows import KEY, NUMBER, Array
+from ctr._core.jit import kernel
+from ctr.dataset.rows import KEY, NUMBER, Array
 
 _TILE = 256
 _MOST_ROWS = 100_000

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from ctr.jit import fast_kernel, kernel
-from ctr.rows import KEY, NUMBER, Array
+from ctr._core.jit import fast_kernel, kernel
+from ctr.dataset.rows import KEY, NUMBER, Array
 
 MOST_PARTS = 4
 _UNUSED = -1

@@ -8,16 +8,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from ctr._core.state import State, checked, ensure, nest, part
+from ctr.dataset.rows import MISSING_KEY, NUMBER, SLOT, Array, Rows
 from ctr.features import history
 from ctr.features.bins import bin_counts, find_bins
 from ctr.features.crosses import MOST_PARTS, cross_keys
 from ctr.features.ids import NO_SLOT, Ids, IdTable
 from ctr.features.probing import Mode
 from ctr.features.tokens import Block, column_slots, item_values
-from ctr.rows import MISSING_KEY, NUMBER, SLOT, Array, Rows
+from ctr.model.spec import FeatureSettings
 from ctr.schema import Schema
-from ctr.spec import FeatureSettings
-from ctr.state import State, checked, ensure, nest, part
 
 GROUPS = ("columns", "crosses", "items")
 WHOLE_ROW = ""

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ctr.jit import kernel
-from ctr.rows import Array, Items
+from ctr._core.jit import kernel
+from ctr.dataset.rows import Array, Items
 
 ID_STATISTICS = ("count", "rate")
 ITEM_STATISTICS = ("items", "mean count", "lowest rate", "highest rate", "evidence")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctr._core.state import State, checked, ensure, is_finite
+from ctr.dataset.rows import FIELD, KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
 from ctr.features import probing
 from ctr.features.probing import CLICKS, COUNT, MARK, OWNED, SEEN, WINDOW, Mode
-from ctr.rows import FIELD, KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
-from ctr.state import State, checked, ensure, is_finite
 
 _NO_NUMBERS = np.empty(0, NUMBER)
 _ROOMY_LOAD = 0.55  # a fuller region may have pushed ids out

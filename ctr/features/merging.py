@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ctr.dataset.rows import NUMBER, Array
 from ctr.features.ids import Ids, IdTable
 from ctr.features.probing import CLICKS, SEEN, merge, sum_history
-from ctr.rows import NUMBER, Array
 
 
 def merge_counts(table: IdTable, other: IdTable) -> None:

@@ -8,9 +8,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from ctr.jit import inline, kernel
-from ctr.rows import KEY, NUMBER, Array
-from ctr.simd import prefetch
+from ctr._core.jit import inline, kernel
+from ctr._core.simd import prefetch
+from ctr.dataset.rows import KEY, NUMBER, Array
 
 # An entry's words. A mark is a scrambled key, 0 where the entry is empty; the slot it owns is stored plus 1.
 # The rest are float32: rows seen, and for history the weight of those rows and of their clicks.

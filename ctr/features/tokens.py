@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctr.jit import kernel
-from ctr.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch, Items
+from ctr._core.jit import kernel
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch, Items
 
 
 @dataclass(slots=True)

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError, suggest
 from ctr.readers import limits
 from ctr.readers.cells import Table
-from ctr.rows import Array
 from ctr.schema import Schema
 
 POSITIONAL = "column_{}"

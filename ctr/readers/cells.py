@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ctr.jit import inline, kernel
-from ctr.rows import KEY, NUMBER, Array
-from ctr.simd import load_word
+from ctr._core.jit import inline, kernel
+from ctr._core.simd import load_word
+from ctr.dataset.rows import KEY, NUMBER, Array
 
 PADDING = 64
 POSITION = np.int32

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from ctr.dataset.rows import KEY, NUMBER, Array
 from ctr.errors import DataError
 from ctr.readers.block import Block, Header, Part, Piece, block_rows, column_names, runs
 from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, padded
 from ctr.readers.files import File
 from ctr.readers.lists import ITEM, LIST
 from ctr.readers.values import spell
-from ctr.rows import KEY, NUMBER, Array
 from ctr.schema import Schema
 
 _TEXT = pa.large_string()

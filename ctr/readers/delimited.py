@@ -9,12 +9,12 @@ from itertools import islice
 
 import numpy as np
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import POSITIONAL, Block, Fault, Header, check_width, column_names
 from ctr.readers.cells import AMBIGUOUS, COMMA, EMPTY, FRACTION, POINT, TEXT, UNKNOWN_MARK, Cells, padded
 from ctr.readers.split import split
-from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
 _SEPARATORS = "\t,;|\x01 "

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctr.dataset.rows import Array
 from ctr.readers.block import Fault, Header
 from ctr.readers.cells import FRACTION, WHOLE, Cells, Table
 from ctr.readers.layout import Reading
 from ctr.readers.times import find_clock, read_times
-from ctr.rows import Array
 from ctr.schema import Column
 
 

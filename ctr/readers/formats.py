@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Block, Fault, Header
@@ -13,7 +14,6 @@ from ctr.readers.cells import PADDING
 from ctr.readers.delimited import Delimited
 from ctr.readers.jsonlines import JsonLines
 from ctr.readers.sparse import SparseText, sparse_format
-from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
 Format = Delimited | JsonLines | SparseText

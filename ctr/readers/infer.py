@@ -8,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 
+from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Header, shown
@@ -16,7 +17,6 @@ from ctr.readers.lists import ITEM, LIST, MAPPING
 from ctr.readers.quantity import is_quantity
 from ctr.readers.sparse import SparseTable
 from ctr.readers.times import find_clock, read_times
-from ctr.rows import MISSING_KEY, Array
 from ctr.schema import Column, Kind, Roles, Schema
 
 _GLANCE = 1000  # filled cells that are looked at as text

@@ -7,16 +7,16 @@ from numbers import Number
 
 import numpy as np
 
+from ctr._core.jit import inline, kernel
+from ctr._core.simd import load_word, lowest_bit, match64
+from ctr.dataset.rows import Array
 from ctr.errors import DataError
-from ctr.jit import inline, kernel
 from ctr.readers import limits
 from ctr.readers.block import Block, Fault, Header
 from ctr.readers.cells import PADDING, POSITION, Cells
 from ctr.readers.split import count_lines
 from ctr.readers.values import spell
-from ctr.rows import Array
 from ctr.schema import Schema
-from ctr.simd import load_word, lowest_bit, match64
 
 U = np.uint64
 _NEWLINE, _QUOTE, _COMMA, _COLON, _BACKSLASH, _OPEN, _CLOSE = b'\n",:\\{}'

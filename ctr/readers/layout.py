@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ctr.dataset.rows import FIELD, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
 from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.block import Fault, Header, shown
@@ -12,7 +13,6 @@ from ctr.readers.cells import AMBIGUOUS, EMPTY, GROUPED, TEXT, TRUTH, Cells, Num
 from ctr.readers.lists import ITEM, LIST, MAPPING, split_items
 from ctr.readers.times import read_times, with_time_parts
 from ctr.readers.values import spell
-from ctr.rows import FIELD, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
 from ctr.schema import Column, Schema
 
 _LABELS = "0/1, -1/1, true/false or yes/no"

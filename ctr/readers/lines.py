@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ctr.dataset.rows import Array, Rows, offsets_of
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Block, Header, blaming
@@ -16,7 +17,6 @@ from ctr.readers.formats import encoding_of, parse_text, sniff
 from ctr.readers.jsonlines import JsonLines
 from ctr.readers.layout import Layout
 from ctr.readers.split import record_ends
-from ctr.rows import Array, Rows, offsets_of
 from ctr.schema import ReadOptions, Schema
 
 # No quote reaches past the NUL, and a line that holds nothing else is blank.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ctr.jit import kernel
+from ctr._core.jit import kernel
+from ctr.dataset.rows import OFFSET, Array
 from ctr.readers.cells import POSITION, Cells
-from ctr.rows import OFFSET, Array
 
 # Native lists and mappings become text too: a mark, then items (or keys and values in turn) parted by ITEM.
 LIST, MAPPING, ITEM = "\x1d", "\x1e", "\x1f"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctr.rows import Array
+from ctr.dataset.rows import Array
 
 _FEWEST_VALUES = 5
 _BINS = 32

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.readers.block import Block, Header, Part, Piece, block_rows, column_names, runs
 from ctr.readers.cells import Cells
 from ctr.readers.layout import Layout
 from ctr.readers.lists import LIST, MAPPING
 from ctr.readers.values import spell
-from ctr.rows import Rows
 from ctr.schema import Schema
 
 Record = Mapping[Any, Any]

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.readers.block import Block, Header, Part, Piece
 from ctr.readers.cells import Cells
@@ -14,7 +15,6 @@ from ctr.readers.files import File
 from ctr.readers.sparse import SparseTable
 from ctr.readers.text import TextFile
 from ctr.readers.tokens import TAG, WEIGHT
-from ctr.rows import Array
 from ctr.schema import Schema
 
 

@@ -9,8 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ctr._core.progress import Advance
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
-from ctr.progress import Advance
 from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
 from ctr.readers.cells import Table
 from ctr.readers.files import STDIN, File, find_files
@@ -21,9 +23,7 @@ from ctr.readers.sidefiles import TextWithSideFiles, has_side_files
 from ctr.readers.sparse import Matrix
 from ctr.readers.split import count_lines
 from ctr.readers.text import TextFile
-from ctr.rows import Array, Rows
 from ctr.schema import ReadOptions, Roles, Schema
-from ctr.threads import ordered_map
 
 Data: TypeAlias = Any
 """A path, folder, glob, URL or "-", a list of them, a frame, an array, a list of dicts, or a `Source`."""

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, Array, Items, offsets_of
 from ctr.errors import DataError
 from ctr.readers import limits, tokens
 from ctr.readers.block import Block, Fault, Header, Part, Piece, runs, shown
 from ctr.readers.cells import CODE, EMPTY, FIRST, TRUTH, Cells, Numbers
 from ctr.readers.tokens import BASE, LABEL, NAME, VALUE, WEIGHT, Tokens
-from ctr.rows import FIELD, NUMBER, OFFSET, Array, Items, offsets_of
 from ctr.schema import Schema
 
 DEFAULT_NAMESPACE = "features"

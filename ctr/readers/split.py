@@ -6,10 +6,10 @@ stands between the messages of a stream.
 
 import numpy as np
 
-from ctr.jit import kernel
+from ctr._core.jit import kernel
+from ctr._core.simd import count_bits, lowest_bit, match64
+from ctr.dataset.rows import Array
 from ctr.readers.cells import PADDING, POSITION
-from ctr.rows import Array
-from ctr.simd import count_bits, lowest_bit, match64
 
 U = np.uint64
 NEWLINE, QUOTE = 10, 34

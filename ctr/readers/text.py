@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.block import Header, Part, Piece
@@ -16,7 +17,6 @@ from ctr.readers.cells import PADDING, padded
 from ctr.readers.files import File
 from ctr.readers.formats import Format, encoding_of, parse_text, sniff
 from ctr.readers.split import NEWLINE, count_lines, record_ends
-from ctr.rows import Array
 from ctr.schema import ReadOptions, Schema
 
 BLOCK_BYTES = 1 << 20  # With its cells, about what a core has in cache.

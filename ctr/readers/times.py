@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from ctr.jit import inline, kernel
+from ctr._core.jit import inline, kernel
+from ctr.dataset.rows import Array
 from ctr.readers.cells import EMPTY, TEXT, Cells
-from ctr.rows import Array
 from ctr.schema import Clock
 
 # What a bare number may be. auto: a date in digits or an epoch time. calendar: those or a spreadsheet's

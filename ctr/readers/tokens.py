@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ctr.jit import kernel
+from ctr._core.jit import kernel
+from ctr.dataset.rows import OFFSET, Array
 from ctr.readers.cells import PADDING, POSITION
 from ctr.readers.split import count_lines
-from ctr.rows import OFFSET, Array
 
 U = np.uint64
 LIBSVM, LIBFFM, VW = range(3)

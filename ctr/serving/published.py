@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ctr._core.output import StrPath
 from ctr.errors import DataError, ModelFileError
-from ctr.model import Model
-from ctr.output import StrPath
+from ctr.model.model import Model
+from ctr.model.store import load
 from ctr.serving.description import example_row
 from ctr.serving.scoring import probabilities
-from ctr.store import load
 
 _log = logging.getLogger("ctr")
 _POLL_SECONDS = 0.2

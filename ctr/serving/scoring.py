@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from ctr.errors import DataError
-from ctr.model import Model
+from ctr.model.model import Model
 from ctr.readers import from_records
 from ctr.readers.jsonlines import DECODER
 from ctr.readers.limits import NESTING

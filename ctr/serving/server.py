@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 
 import uvicorn
 
+from ctr._core.output import StrPath
 from ctr.errors import CTRError
-from ctr.output import StrPath
 from ctr.serving.app import create_app
 from ctr.serving.published import Published
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctr.rows import Array
+from ctr.dataset.rows import Array
 from ctr.simulate.draws import Draws
 
 _FIRST_SECOND = 1_736_121_600  # Monday 2025-01-06, 00:00 UTC

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from ctr.jit import inline, kernel
-from ctr.rows import Array
+from ctr._core.jit import inline, kernel
+from ctr.dataset.rows import Array
 from ctr.simulate.draws import Draws, power_law
 
 _LEVELS = (0, 0.25, 0.5, 0.75, 0.9, 0.99, 1)

@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from ctr.rows import Array
+from ctr.dataset.rows import Array
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -16,13 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from ctr._core.output import StrPath, atomic_write, check_output
+from ctr._core.threads import default_threads, ordered_map
 from ctr.errors import SettingError
-from ctr.output import StrPath, atomic_write, check_output
 from ctr.simulate import criteo
 from ctr.simulate.ads import timestamps
 from ctr.simulate.log import chunks, event_seconds, map_chunks
 from ctr.simulate.settings import Simulation
-from ctr.threads import default_threads, ordered_map
 
 Compress = Callable[[Any], Any]
 

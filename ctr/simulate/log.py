@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from ctr._core.progress import step
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import Array
 from ctr.errors import SettingError
-from ctr.progress import step
-from ctr.rows import Array
 from ctr.simulate import ads, criteo
 from ctr.simulate.draws import Draws
 from ctr.simulate.settings import DRIFT_ROWS, Simulation
-from ctr.threads import ordered_map
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ctr.checking import Checked, between
+from ctr._core.checking import Checked, between
 
 DRIFT_ROWS = 100_000
 

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from ctr.rows import Rows
-from ctr.state import State
+from ctr._core.state import State
+from ctr.dataset.rows import Rows
 
 
 class Backlog:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr.ensemble import MOST_WEIGHT
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, suggest
-from ctr.model import Model
+from ctr.model.ensemble import MOST_WEIGHT
+from ctr.model.model import Model
 from ctr.readers import LineParser
 from ctr.readers.block import shown
 from ctr.readers.cells import Cells
-from ctr.rows import Array, Rows
 from ctr.schema import Column, ReadOptions
 from ctr.streaming.joiner import Events
 from ctr.streaming.settings import StreamSettings

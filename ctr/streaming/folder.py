@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ctr import store
+from ctr._core.output import StrPath, atomic_write
 from ctr.errors import CTRError, ModelFileError
-from ctr.model import Model
-from ctr.output import StrPath, atomic_write
-from ctr.store import Attachment
+from ctr.model import store
+from ctr.model.model import Model
+from ctr.model.store import Attachment
 
 _VERSION = 1
 OWN_FILES = ("model.ctr", "checkpoint.ctr", "status.json", "lock", "metrics.jsonl", "dead-letters.jsonl")

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctr.model import Model
-from ctr.rows import Rows
-from ctr.state import State, nest, part
+from ctr._core.state import State, nest, part
+from ctr.dataset.rows import Rows
+from ctr.model.model import Model
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Report
 

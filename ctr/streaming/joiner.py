@@ -18,9 +18,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ctr.jit import inline, kernel
-from ctr.rows import NUMBER, Array, Rows
-from ctr.state import State, nest, part
+from ctr._core.jit import inline, kernel
+from ctr._core.state import State, nest, part
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Report
 

@@ -9,12 +9,13 @@ from contextlib import closing
 from threading import Event
 from typing import Any
 
-from ctr import store
+from ctr._core.output import StrPath
+from ctr._core.threads import default_threads
 from ctr.errors import CTRError, SettingError
-from ctr.model import Model
-from ctr.output import StrPath
+from ctr.model import store
+from ctr.model.model import Model
+from ctr.model.store import Attachment
 from ctr.schema import ReadOptions
-from ctr.store import Attachment
 from ctr.streaming.decoding import Decoder, Faults
 from ctr.streaming.folder import DEAD_LETTERS, REPORTS, StateFolder
 from ctr.streaming.joiner import COUNTS
@@ -22,7 +23,6 @@ from ctr.streaming.pipeline import Pipeline
 from ctr.streaming.reports import Report
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources import Records, open_stream
-from ctr.threads import default_threads
 
 _log = logging.getLogger("ctr")
 _BATCH_RECORDS = 8192

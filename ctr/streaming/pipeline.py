@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
+from ctr._core.state import nest, part
+from ctr.dataset.rows import Rows
 from ctr.errors import SettingError
-from ctr.model import Model
-from ctr.rows import Rows
-from ctr.state import nest, part
-from ctr.store import Attachment
+from ctr.model.model import Model
+from ctr.model.store import Attachment
 from ctr.streaming.guard import Guard, Watch
 from ctr.streaming.joiner import Events, Joiner
 from ctr.streaming.refresh import Refresher

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ctr.ensemble import Ensemble
-from ctr.evaluation.metrics import row_losses
+from ctr._core.state import State, nest, part
+from ctr.dataset.rows import Array, Rows
 from ctr.features import Encoded, Mode
-from ctr.model import Model
-from ctr.rows import Array, Rows
-from ctr.stack import Stacker, sigmoid
-from ctr.state import State, nest, part
+from ctr.metrics.losses import row_losses
+from ctr.model.ensemble import Ensemble
+from ctr.model.model import Model
+from ctr.model.stacker import Stacker, sigmoid
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Meter, Report
 from ctr.training.fitting import grow_member

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ctr.evaluation.metrics import entropy, row_losses
-from ctr.rows import Array, Rows
+from ctr.dataset.rows import Array, Rows
+from ctr.metrics.losses import entropy, row_losses
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ctr.checking import Checked, between
-from ctr.durations import seconds
+from ctr._core.checking import Checked, between
+from ctr._core.durations import seconds
 from ctr.errors import SettingError
 
 REFRESH_ROWS = 500_000

@@ -14,10 +14,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ctr.output import scratch_space
-from ctr.rows import NUMBER, Array, Rows
-from ctr.state import State
-from ctr.threads import in_background, ordered_map
+from ctr._core.output import scratch_space
+from ctr._core.state import State
+from ctr._core.threads import in_background, ordered_map
+from ctr.dataset.rows import NUMBER, Array, Rows
 
 # Rows of the same instant are shuffled within this many seconds, in case the log is sorted by label.
 _JITTER = 0.01

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ctr.learners import Learner
-from ctr.learners.base import DivergedError
-from ctr.rows import Array, Batch
-from ctr.spec import Spec
+from ctr.dataset.rows import Array, Batch
+from ctr.members import Learner
+from ctr.members.base import DivergedError
+from ctr.model.spec import Spec
 from ctr.training.fitting import epochs
 
 _MOST_EPOCHS, _MOST_MOVES = 24, 4

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctr._core.threads import ordered_map
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import SettingError, suggest
 from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import fit_edges
@@ -12,12 +14,10 @@ from ctr.features.crosses import MOST_PARTS, as_parts
 from ctr.features.encoder import GROUPS, column_names
 from ctr.features.history import ITEM_STATISTICS, is_rationed
 from ctr.features.ids import LOAD, Ids, IdTable
-from ctr.learners import LEARNERS
-from ctr.members import Feed
-from ctr.rows import NUMBER, Array, Rows
+from ctr.members import LEARNERS
+from ctr.members.inputs import Feed
+from ctr.model.spec import Spec
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import ordered_map
 
 # Shares of the memory budget. The rest is for the row cache, the samples and chunks in flight.
 ID_SHARE, LEARNER_SHARE = 0.3, 0.25

@@ -6,19 +6,19 @@ from itertools import count
 
 import numpy as np
 
-from ctr import progress
-from ctr.ensemble import Ensemble
+from ctr._core import progress
+from ctr._core.threads import ordered_map, share_threads, stop_if_abandoned
+from ctr.dataset.rows import Batch, Rows
 from ctr.features import Encoded, Encoder, Mode
 from ctr.features.bins import find_bins
 from ctr.features.crosses import choose_crosses
-from ctr.learners import Learner
-from ctr.members import Feed, with_leaves
-from ctr.rows import Batch, Rows
+from ctr.members import Learner
+from ctr.members.inputs import Feed, with_leaves
+from ctr.members.trees import Forest, average, grow
+from ctr.model.ensemble import Ensemble
+from ctr.model.spec import CROSS_LEARNERS, FTRLSettings, Spec
 from ctr.schema import Schema
-from ctr.spec import CROSS_LEARNERS, FTRLSettings, Spec
-from ctr.threads import ordered_map, share_threads, stop_if_abandoned
 from ctr.training.encoding import encode_out_of_fold, fit_encoder
-from ctr.trees import Forest, average, grow
 
 # Smaller pieces than this are not worth a thread.
 _LEAST_LOCK_FREE_ROWS = 512

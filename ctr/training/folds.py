@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
+from ctr._core import progress
+from ctr._core.threads import default_threads
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
-from ctr.model import Model, Summary
+from ctr.model.model import Model, Summary
+from ctr.model.spec import Spec
 from ctr.readers import Data, Source
-from ctr.rows import Array, Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import default_threads
 from ctr.training.holdout import score, stratified
 from ctr.training.jobs import Jobs, LocalJobs
 from ctr.training.schedule import as_spec, fit, open_log

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from ctr.dataset.rows import Array, Rows
 from ctr.evaluation import metrics
 from ctr.features import Encoded, Encoder
-from ctr.members import with_leaves
-from ctr.model import Coverage, Score
-from ctr.rows import Array, Rows
+from ctr.members.inputs import with_leaves
+from ctr.model.model import Coverage, Score
+from ctr.model.spec import Spec
+from ctr.model.stacker import Stacker, sigmoid
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.stack import Stacker, sigmoid
 from ctr.training.fitting import Prepared, prepare
 
 HELD_OUT_SHARE = 0.2

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
 from ctr.evaluation.metrics import auc
 from ctr.features.bins import find_bins, fit_edges
-from ctr.rows import Array, Rows
 from ctr.schema import Roles, Schema
 
 _GIVES_AWAY = 0.99  # AUC; the best honest columns of real click logs reach about 0.8

@@ -11,14 +11,14 @@ from itertools import chain
 
 import numpy as np
 
-from ctr import progress
-from ctr.ensemble import Ensemble
+from ctr._core import progress
+from ctr._core.threads import in_background
+from ctr.dataset.rows import Rows
 from ctr.features import Mode
+from ctr.model.ensemble import Ensemble
+from ctr.model.spec import Spec
 from ctr.readers import Source
-from ctr.rows import Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import in_background
 from ctr.training.encoding import click_rate, drop_rare, open_slots, plan_encoder
 from ctr.training.holdout import HeldOut, coverage, has_both_classes
 from ctr.training.leaks import check_leaks

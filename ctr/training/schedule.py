@@ -8,14 +8,14 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ctr import progress
-from ctr.ensemble import Ensemble
-from ctr.model import Model, Summary
+from ctr._core import progress
+from ctr._core.threads import default_threads, share_threads
+from ctr.dataset.rows import Rows
+from ctr.model.ensemble import Ensemble
+from ctr.model.model import Model, Summary
+from ctr.model.spec import Spec
 from ctr.readers import Data, Source, describe, open_source
-from ctr.rows import Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import default_threads, share_threads
 from ctr.training import one_pass
 from ctr.training.cache import RowCache
 from ctr.training.encoding import cells

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
-from ctr.learners import Learner
-from ctr.members import Feed
-from ctr.rows import Batch, Rows
-from ctr.spec import LearnerSettings, Spec
-from ctr.threads import ordered_map, share_threads
+from ctr._core import progress
+from ctr._core.threads import ordered_map, share_threads
+from ctr.dataset.rows import Batch, Rows
+from ctr.members import Learner
+from ctr.members.inputs import Feed
+from ctr.members.trees import Forest
+from ctr.model.spec import LearnerSettings, Spec
 from ctr.training.descent import Descent, Judge, Trial
 from ctr.training.encoding import cells
 from ctr.training.fitting import grow_member
 from ctr.training.holdout import Fold, HeldOut, coverage, has_both_classes
-from ctr.trees import Forest
 
 # A second start, for logs where interactions matter far more than usual. Small moves would not reach it.
 _BOLD: dict[str, dict[str, Any]] = {

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr import progress
-from ctr.ensemble import Ensemble
+from ctr._core import progress
+from ctr._core.threads import in_background, ordered_map
+from ctr.dataset.rows import NUMBER, Rows
 from ctr.features import Encoded, Encoder, Mode
-from ctr.members import Feed
-from ctr.rows import NUMBER, Rows
+from ctr.members.inputs import Feed
+from ctr.members.trees import Forest, average
+from ctr.model.ensemble import Ensemble
+from ctr.model.spec import Spec
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import in_background, ordered_map
 from ctr.training.cache import RowCache
 from ctr.training.encoding import assign_slots, count_ids, plan_encoder
 from ctr.training.fitting import grow_member, teach
 from ctr.training.holdout import HeldOut, coverage
-from ctr.trees import Forest, average
 
 _MOST_HELD_OUT_ROWS, _HELD_OUT_SHARE = 100_000, 0.1
 _TREE_SHARE = 0.15  # of the memory budget, for the rows that trees grow on

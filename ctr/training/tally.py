@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctr.dataset.rows import NUMBER, Rows
 from ctr.errors import DataError
-from ctr.rows import NUMBER, Rows
-from ctr.spec import Spec
+from ctr.model.spec import Spec
 
 
 @dataclass

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ctr import progress
-from ctr.durations import seconds
+from ctr._core import progress
+from ctr._core.durations import seconds
+from ctr._core.output import StrPath
+from ctr._core.threads import default_threads
+from ctr.dataset.rows import Rows
 from ctr.errors import SettingError, require
-from ctr.learners.base import DivergedError
-from ctr.output import StrPath
+from ctr.members.base import DivergedError
+from ctr.model.spec import Spec
 from ctr.readers import Data
-from ctr.rows import Rows
 from ctr.schema import Schema
-from ctr.spec import Spec
-from ctr.threads import default_threads
 from ctr.training.encoding import click_rate
 from ctr.training.holdout import blend
 from ctr.training.jobs import Jobs, LocalJobs

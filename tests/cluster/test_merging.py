@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctr.dataset.rows import KEY, NUMBER
 from ctr.features.ids import Ids, IdTable
 from ctr.features.merging import HistoryChange, add_history, merge_counts
 from ctr.features.probing import Mode
-from ctr.rows import KEY, NUMBER
 
 shards = st.lists(
     st.lists(st.tuples(st.integers(0, 40), st.integers(0, 5), st.booleans())), min_size=1, max_size=4

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from ctr.cluster.rounds import total
-from ctr.learners import LEARNERS, Layout
-from ctr.learners.mixing import Mixer
-from ctr.rows import FIELD, NUMBER, OFFSET, SLOT, Batch
-from ctr.spec import Spec
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Batch
+from ctr.members import LEARNERS, Layout
+from ctr.members.mixing import Mixer
+from ctr.model.spec import Spec
 
 FIELDS, IDS = 8, 200
 pytestmark = pytest.mark.parametrize("name", LEARNERS)

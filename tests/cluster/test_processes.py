@@ -12,7 +12,7 @@ import pytest
 
 import ctr
 from ctr import cluster as on
-from ctr import progress
+from ctr._core import progress
 from ctr.errors import CTRError
 
 pytest.importorskip("distributed")

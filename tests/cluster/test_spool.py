@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 
 from ctr.cluster.spool import Piles, load
-from ctr.rows import KEY, NUMBER, Rows
+from ctr.dataset.rows import KEY, NUMBER, Rows
 
 
 def test_a_spool_travels_with_its_rows_and_removes_its_file():

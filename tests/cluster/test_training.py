@@ -12,10 +12,10 @@ from ctr import cluster as on
 from ctr.cluster import forests, shuffle
 from ctr.cluster.spool import load
 from ctr.cluster.training import _fit_encoder
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError, SettingError
 from ctr.features import Mode
 from ctr.readers import open_source
-from ctr.rows import Rows
 from ctr.simulate import Simulation, frame
 from ctr.training.leaks import LeakError
 from ctr.training.schedule import as_spec

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from ctr.durations import seconds
+from ctr._core.durations import seconds
 from ctr.errors import SettingError
 
 

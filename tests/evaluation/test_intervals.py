@@ -3,10 +3,11 @@ import pytest
 from scipy.special import expit
 
 from benchmarks.evaluation import SETTINGS, tally, trial, true_metrics
-from ctr.evaluation import evaluate, losses
-from ctr.evaluation.intervals import holm, standard_error
-from ctr.evaluation.ranking import Ranking
-from ctr.evaluation.sample import Sample
+from ctr.evaluation import evaluate
+from ctr.metrics import losses
+from ctr.metrics.intervals import holm, standard_error
+from ctr.metrics.ranking import Ranking
+from ctr.metrics.sample import Sample
 
 STATISTICS = {
     "log_loss": losses.log_loss,

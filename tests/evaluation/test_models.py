@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctr
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.evaluation import evaluate, evaluate_model, evaluate_scores, recalibrate, replay
 from ctr.evaluation.reading import Columns
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.readers import open_source
-from ctr.rows import Rows
 from ctr.schema import ReadOptions
 
 

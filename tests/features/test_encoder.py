@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from ctr.dataset.rows import KEY, NUMBER
 from ctr.features import Mode
 from ctr.features.bins import find_bins, fit_edges
 from ctr.features.crosses import choose_crosses
 from ctr.features.ids import NO_SLOT, Ids, IdTable
+from ctr.model.spec import Spec
 from ctr.readers import from_records
-from ctr.rows import KEY, NUMBER
 from ctr.schema import Column, Schema
-from ctr.spec import Spec
 from ctr.training.encoding import encode_out_of_fold, fit_encoder
 
 SCHEMA = Schema(

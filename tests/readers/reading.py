@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ctr.dataset.rows import Rows
 from ctr.readers import open_source
 from ctr.readers.cells import Cells
-from ctr.rows import Rows
 from ctr.schema import Column, ReadOptions, Roles, Schema
 
 

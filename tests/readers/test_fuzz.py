@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ctr.dataset.rows import Rows
 from ctr.errors import CTRError
 from ctr.readers import LineParser, from_records, open_source
-from ctr.rows import Rows
 from ctr.schema import ReadOptions, Roles
 from tests.readers.reading import assert_same, infer, read, schema_of
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from ctr.dataset.rows import Rows
 from ctr.readers import LineParser
-from ctr.rows import Rows
 from ctr.schema import Column, ReadOptions, Schema
 from tests.readers.reading import assert_same, infer, read, schema_of
 

@@ -13,10 +13,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.evaluation.reading import Columns, read_chunks
 from ctr.readers import from_records, open_source
-from ctr.rows import Rows
 from ctr.schema import ReadOptions, Roles
 from tests.readers.reading import assert_same, infer, items_of, keys_of, read, schema_of
 

@@ -5,9 +5,9 @@ import pytest
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError, SettingError
 from ctr.readers import from_records, limits, open_source
-from ctr.rows import Rows
 from ctr.schema import Roles
 from tests.readers.reading import assert_same, infer, items_of, keys_of, read, schema_of
 

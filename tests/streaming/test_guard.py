@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ctr
-from ctr.rows import Rows
+from ctr.dataset.rows import Rows
 from ctr.simulate import frame
 from ctr.streaming.guard import Guard, Watch
 from tests.streaming.running import LIVE, SMALL, assert_same, taught

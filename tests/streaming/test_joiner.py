@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctr.rows import Rows
+from ctr.dataset.rows import Rows
 from ctr.streaming.joiner import Events, Joiner
 from tests.streaming.running import assert_same, taught
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctr.rows import FIELD, KEY, NUMBER, Items, Rows, offsets_of
+from ctr.dataset.rows import FIELD, KEY, NUMBER, Items, Rows, offsets_of
 from ctr.training.cache import RowCache
 
 SIZE = 3000

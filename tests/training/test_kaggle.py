@@ -6,7 +6,7 @@ import pytest
 import ctr
 from ctr.errors import DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
-from ctr.spec import Spec
+from ctr.model.spec import Spec
 from ctr.training.tune import tune
 
 LINEAR = {"members": ["ftrl"], "search": False, "columns.label": "click", "ftrl.alpha": 0.2}

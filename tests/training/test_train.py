@@ -7,7 +7,7 @@ import pytest
 import ctr
 from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
-from ctr.learners import Learner
+from ctr.members import Learner
 from ctr.simulate import Simulation, frame
 from ctr.training import one_pass
 from ctr.training.leaks import LeakError

@@ -1,0 +1,1 @@
+"""Plumbing that every layer shares: compiling, threads, progress, files and state arrays."""

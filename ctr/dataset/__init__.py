@@ -1,0 +1,1 @@
+"""Parsed rows, and the dataset that training reads them from."""

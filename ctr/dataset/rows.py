@@ -1,0 +1,223 @@
+"""The two shapes that data takes: `Rows` as parsed, and `Batch` as a learner sees it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctr._core.jit import kernel
+from ctr._core.simd import prefetch
+
+Array = NDArray[Any]
+
+KEY = np.uint32
+NUMBER = np.float32
+OFFSET = np.int64
+FIELD = np.int32
+SLOT = np.int32
+MISSING_KEY = 0
+
+
+@dataclass(frozen=True)
+class Items:
+    """The ragged part of rows: list items and sparse features. Row i owns `offsets[i]:offsets[i + 1]`."""
+
+    offsets: Array  # (rows + 1,) OFFSET, from 0
+    column: Array  # (items,) FIELD, a position in Schema.item_names
+    key: Array  # (items,) KEY, never MISSING_KEY
+    value: Array  # (items,) NUMBER, never NaN; 1 for a list item
+
+    def take(self, index: Array) -> "Items":
+        return Items(*_take_ragged(index, self.offsets, self.column, self.key, self.value))
+
+    def span(self, start: int, stop: int) -> "Items":
+        return Items(*_span_ragged(start, stop, self.offsets, self.column, self.key, self.value))
+
+    @staticmethod
+    def concat(parts: Sequence["Items"]) -> "Items":
+        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+        return Items(
+            offsets_of(lengths),
+            np.concatenate([part.column for part in parts]),
+            np.concatenate([part.key for part in parts]),
+            np.concatenate([part.value for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Parsed rows, laid out by a `Schema`. They hold no fitted state. All arrays are C-contiguous."""
+
+    keys: Array  # (rows, len(Schema.key_names)) KEY: stable hashes; MISSING_KEY where empty
+    numbers: Array  # (rows, len(Schema.number_names)) NUMBER: NaN where empty; may be infinite
+    items: Items | None = None  # present exactly when the schema has item_names
+    label: Array | None = None  # (rows,) NUMBER, 0 or 1
+    weight: Array | None = None  # (rows,) NUMBER, finite and not negative; None means all 1
+    time: Array | None = None  # (rows,) float64 epoch seconds of Schema.time; NaN where empty
+    text: dict[str, Array] = field(default_factory=dict)  # columns kept as written: object arrays of str
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def labels(self) -> Array:
+        """The labels of rows that are known to have them."""
+        assert self.label is not None
+        return self.label
+
+    @property
+    def weights(self) -> Array:
+        """A weight for every row."""
+        return np.ones(len(self), NUMBER) if self.weight is None else self.weight
+
+    @property
+    def nbytes(self) -> int:
+        ragged = vars(self.items).values() if self.items else ()
+        return sum(array.nbytes for array in (*self._dense().values(), *ragged))
+
+    def take(self, index: Array) -> "Rows":
+        """A copy of the rows at these integer positions."""
+        return Rows(
+            items=self.items and self.items.take(index),
+            text={name: values[index] for name, values in self.text.items()},
+            **{name: array.take(index, axis=0) for name, array in self._dense().items()},
+        )
+
+    def span(self, start: int, stop: int) -> "Rows":
+        """A view of consecutive rows."""
+        return Rows(
+            items=self.items and self.items.span(start, stop),
+            text={name: values[start:stop] for name, values in self.text.items()},
+            **{name: array[start:stop] for name, array in self._dense().items()},
+        )
+
+    def chunks(self, size: int) -> Iterator["Rows"]:
+        """Views of at most `size` rows each."""
+        return (self.span(start, start + size) for start in range(0, len(self), size))
+
+    @staticmethod
+    def concat(parts: Sequence["Rows"]) -> "Rows":
+        """One or more parts, laid out alike, end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        if any(part.weight is not None for part in parts):
+            parts = [replace(part, weight=part.weights) for part in parts]
+        first = parts[0]
+        return Rows(
+            items=first.items and Items.concat([part.items for part in parts if part.items]),
+            text={name: np.concatenate([part.text[name] for part in parts]) for name in first.text},
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in first._dense()},
+        )
+
+    @staticmethod
+    def in_time_order(parts: Sequence["Rows"]) -> "Rows":
+        """`concat`, then a sort by time, in one copy instead of two."""
+        time = np.concatenate([part.time for part in parts if part.time is not None])
+        order = np.argsort(time)
+        if not np.diff(time[order]).all():  # the quick sort's order of ties depends on the processor
+            order = np.argsort(time, kind="stable")
+        first = parts[0]
+        if first.items or first.text or len({part.weight is None for part in parts}) > 1:
+            return Rows.concat(parts).take(order)
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        merged: dict[str, Any] = {}
+        for name, like in first._dense().items():
+            merged[name], done = np.empty((len(order), *like.shape[1:]), like.dtype), 0
+            for part in filter(len, parts):
+                _scatter(_words(getattr(part, name)), places[done : done + len(part)], _words(merged[name]))
+                done += len(part)
+        return Rows(**merged)
+
+    def state(self) -> dict[str, Array]:
+        """Everything but `text` as named arrays, for caches and checkpoints."""
+        ragged = vars(self.items).items() if self.items else ()
+        return self._dense() | {f"items.{name}": array for name, array in ragged}
+
+    @staticmethod
+    def from_state(state: dict[str, Array]) -> "Rows":
+        ragged = {name.removeprefix("items."): a for name, a in state.items() if name.startswith("items.")}
+        dense: dict[str, Any] = {name: a for name, a in state.items() if not name.startswith("items.")}
+        return Rows(items=Items(**ragged) if ragged else None, **dense)
+
+    def _dense(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Encoded rows: ragged (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
+
+    offsets: Array  # (rows + 1,) OFFSET, from 0
+    field: Array  # (tokens,) FIELD
+    slot: Array  # (tokens,) SLOT, a row of the learner's table
+    value: Array  # (tokens,) NUMBER, finite
+    label: Array | None = None  # (rows,) NUMBER, 0 or 1
+    weight: Array | None = None  # (rows,) NUMBER; None means all 1
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, index: Array) -> "Batch":
+        """A copy of the rows at these integer positions."""
+        return self._select(_take_ragged(index, self.offsets, self.field, self.slot, self.value), index)
+
+    def span(self, start: int, stop: int) -> "Batch":
+        """A view of consecutive rows."""
+        tokens = _span_ragged(start, stop, self.offsets, self.field, self.slot, self.value)
+        return self._select(tokens, slice(start, stop))
+
+    def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
+        label, weight = (None if array is None else array[rows] for array in (self.label, self.weight))
+        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], label, weight)
+
+
+def offsets_of(lengths: Array) -> Array:
+    """Where each of these consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, OFFSET)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:
+    part = offsets[start : stop + 1]
+    return [part - part[0], *(array[part[0] : part[-1]] for array in arrays)]
+
+
+def _take_ragged(index: Array, offsets: Array, *arrays: Array) -> list[Array]:
+    """New offsets, then these rows' part of each array. The arrays have elements of four bytes."""
+    assert all(array.itemsize == 4 for array in arrays)
+    starts = offsets[:-1][index]
+    taken = offsets_of(offsets[1:][index] - starts)
+    copies = [np.empty(taken[-1], array.dtype) for array in arrays]
+    for array, copy in zip(arrays, copies, strict=True):
+        _copy_runs(array.view(np.uint32), starts, taken, copy.view(np.uint32))
+    return [taken, *copies]
+
+
+def _words(array: Array) -> Array:
+    return array.reshape(len(array), array.size // len(array)).view(np.uint32)
+
+
+@kernel
+def _scatter(source: Array, places: Array, target: Array) -> None:
+    width, last = source.shape[1], len(places) - 1
+    for row in range(len(places)):
+        for word in range(0, width + 15, 16):
+            prefetch(target, places[np.uint64(min(row + 12, last))] * width + word)
+        place = np.uint64(places[row])
+        for word in range(width):
+            target[place, word] = source[row, word]
+
+
+@kernel
+def _copy_runs(source: Array, starts: Array, offsets: Array, target: Array) -> None:
+    last = len(starts) - 1
+    for row in range(len(starts)):
+        for word in range(0, 80, 16):
+            prefetch(source, starts[np.uint64(min(row + 8, last))] + word)
+        first, place = np.uint64(starts[row]), np.uint64(offsets[row])
+        for at in range(np.uint64(offsets[row + 1] - offsets[row])):
+            target[place + at] = source[first + at]

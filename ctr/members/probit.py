@@ -1,0 +1,109 @@
+"""Bayesian online probit regression (Graepel et al. 2010), with a Gaussian belief about each weight.
+
+Kernel legend: m and s2 the mean and variance of a row's score; y the label as -1 or 1; x a token's
+value; v and w the paper's corrections to the mean and the variance. The noise has variance 1.
+"""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from ctr._core.jit import inline, kernel
+from ctr.dataset.rows import NUMBER, Array, Batch
+from ctr.members.base import Layout, Learner
+from ctr.model.spec import ProbitSettings
+
+_MEAN, _VARIANCE = range(2)
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Probit(Learner):
+    """A linear model that knows how sure it is of each prediction."""
+
+    settings: ProbitSettings
+
+    @staticmethod
+    def widths(settings: ProbitSettings, layout: Layout) -> dict[str, int]:
+        return {"belief": 2}
+
+    def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array:
+        """For each row, half the width of the central 68% credible interval of its click probability.
+
+        `shift` is added to the logits at both ends, to undo down-sampling.
+        """
+        ends, nothing = np.empty((len(batch), 2)), np.empty(0, NUMBER)
+        self._pass(batch, nothing, nothing, np.empty(len(batch)), ends)
+        return np.diff(np.exp(-np.logaddexp(0, -ends - shift)))[:, 0] / 2
+
+    def reset(self, slots: Array) -> None:
+        self.tables["belief"][slots, _MEAN] = 0
+        self.tables["belief"][slots, _VARIANCE] = self._prior(slots)
+
+    def fade(self, keep: float) -> None:
+        belief = self.tables["belief"]
+        for rows, prior in (
+            (belief, self._prior(np.arange(len(belief)))),
+            (self.intercept, self._prior(None)),
+        ):
+            rows[:, _VARIANCE] = 1 / (keep / rows[:, _VARIANCE] + (1 - keep) / prior)
+
+    def _prior(self, slots: Array | None) -> Array:
+        is_leaf = False if slots is None else slots < self.layout.leaf_slots
+        return np.where(is_leaf, self.settings.leaf_variance, self.settings.variance)
+
+    def _new_intercept(self) -> Array:
+        rate = 1 / (1 + math.exp(-self.layout.base_logit))
+        return np.array([[NormalDist().inv_cdf(rate), self.settings.variance]], NUMBER)
+
+    def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
+        self._pass(batch, label, weight, logits, np.empty((0, 2)))
+
+    def _pass(self, batch: Batch, label: Array, weight: Array, logits: Array, ends: Array) -> None:
+        belief = self.tables["belief"]
+        _pass(batch.offsets, batch.slot, batch.value, label, weight, belief, self.intercept, logits, ends)
+
+
+@kernel
+def _log_cdf(t: float) -> float:
+    if t > -30:
+        return math.log(0.5 * math.erfc(-t / math.sqrt(2)))
+    return -0.5 * t * t - _LOG_ROOT_TWO_PI - math.log(-t - 1 / t)  # the tail, where erfc underflows
+
+
+@inline
+def _update(belief: Array, at: int, x: float, move: float, shrink: float) -> None:
+    variance = belief[at, _VARIANCE]
+    belief[at, _MEAN] += x * variance * move
+    belief[at, _VARIANCE] = variance * max(1 - x * x * variance * shrink, 1e-6)
+
+
+@kernel
+def _pass(
+    offsets: Array, slot: Array, value: Array, label: Array, weight: Array, belief: Array, intercept: Array,
+    logits: Array, ends: Array,
+) -> None:  # fmt: skip
+    for row in range(len(logits)):
+        m, s2 = np.float64(intercept[0, _MEAN]), np.float64(intercept[0, _VARIANCE])
+        for t in range(offsets[row], offsets[row + 1]):
+            m += value[t] * belief[slot[t], _MEAN]
+            s2 += value[t] * value[t] * belief[slot[t], _VARIANCE]
+        scale = math.sqrt(1 + s2)
+        log_click, log_other = _log_cdf(m / scale), _log_cdf(-m / scale)
+        logits[row] = log_click - log_other
+        if len(ends):
+            for side in range(2):
+                end = m + (2 * side - 1) * math.sqrt(s2)
+                ends[row, side] = _log_cdf(end) - _log_cdf(-end)
+        if len(label) == 0 or weight[row] == 0:
+            continue
+        y = 2.0 * label[row] - 1
+        margin = y * m / scale
+        v = math.exp(-0.5 * margin * margin - _LOG_ROOT_TWO_PI - (log_click if y > 0 else log_other))
+        w = min(max(v * (v + margin), 0.0), 1.0)
+        # A weight raises the row's Gaussian message to that power; at weight 1 the gain is 1.
+        gain = weight[row] / (1 + (weight[row] - 1) * w * s2 / (1 + s2))
+        move, shrink = gain * y * v / scale, gain * w / (1 + s2)
+        _update(intercept, 0, 1.0, move, shrink)
+        for t in range(offsets[row], offsets[row + 1]):
+            _update(belief, slot[t], value[t], move, shrink)

@@ -1,0 +1,99 @@
+"""The rows that trees learn from, checked against the objective."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctr.errors import DataError, SettingError
+from ctr.members.trees.forest import as_matrix
+from ctr.model.spec import Objective
+
+RANKING = ("gbrank", "lambdarank")
+# LightGBM's limits. A group's pairs grow with the square of its size, so GBRank keeps the second too.
+_MOST_GRADE = 30
+_MOST_GROUP_ROWS = 10_000
+_MOST_NUMBER = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """With groups, a group's rows are adjacent and `sizes` counts them."""
+
+    X: Any
+    y: np.ndarray
+    weight: np.ndarray | None
+    sizes: np.ndarray | None
+
+
+def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: Any = None) -> Examples:
+    X = as_matrix(X)
+    if 0 in X.shape:
+        raise DataError(f"trees need at least one row and one feature, but X has the shape {X.shape}")
+    y = _numbers(y, "label", X.shape[0])
+    _check_labels(y, objective)
+    if weight is not None:
+        weight = _numbers(weight, "weight", len(y))
+        _refuse(weight, weight < 0, "weights cannot be negative")
+        if not weight.any():
+            raise DataError("all the weights are zero")
+    if objective not in RANKING:
+        if groups is not None:
+            raise SettingError(f"groups are for the objectives gbrank and lambdarank, not for {objective}")
+        return Examples(X, y, weight, None)
+    order, sizes = _gather(groups, len(y), objective)
+    return Examples(X[order], y[order], None if weight is None else weight[order], sizes)
+
+
+def check_stopping(train: Examples, held_out: Examples) -> None:
+    """Check what stopping early needs of the two sets together."""
+    if held_out.X.shape[1] != train.X.shape[1]:
+        raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
+    if train.sizes is not None:
+        for rows in (train, held_out):
+            _check_grades(rows.y, "stopping early by NDCG")
+
+
+def _numbers(values: Any, name: str, rows: int) -> np.ndarray:
+    try:
+        numbers = np.array(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name}s must be numbers: {error}") from None
+    if numbers.shape != (rows,):
+        raise DataError(f"expected one {name} for each of {rows} rows, not the shape {numbers.shape}")
+    _refuse(numbers, ~(np.abs(numbers) <= _MOST_NUMBER), f"{name}s must be finite in float32")
+    return numbers
+
+
+def _refuse(values: np.ndarray, wrong: np.ndarray, rule: str) -> None:
+    if wrong.any():
+        raise DataError(f"{rule}, but row {wrong.argmax() + 1} has {values[wrong.argmax()]:g}")
+
+
+def _check_labels(y: np.ndarray, objective: Objective) -> None:
+    if objective == "logistic":
+        _refuse(y, (y != 0) & (y != 1), "the logistic objective needs labels 0 and 1")
+    elif objective == "multiclass":
+        _refuse(y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ...")
+    elif objective == "lambdarank":
+        _check_grades(y, "lambdarank, unlike gbrank,")
+
+
+def _check_grades(y: np.ndarray, user: str) -> None:
+    if len(wrong := y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]):
+        raise DataError(f"{user} needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}")
+
+
+def _gather(groups: Any, rows: int, objective: Objective) -> tuple[np.ndarray, np.ndarray]:
+    """The order that brings each group's rows together, and the groups' sizes."""
+    if groups is None or np.shape(groups) != (rows,):
+        raise DataError(
+            f"{objective} needs groups: the id of the query or request of each of the {rows} rows"
+        )
+    ids, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if sizes.max() > _MOST_GROUP_ROWS:
+        raise DataError(
+            f"group {ids[sizes.argmax()]} has {sizes.max():,} rows, and the limit is {_MOST_GROUP_ROWS:,}; "
+            "a group should be one query or request"
+        )
+    return np.argsort(group, kind="stable"), sizes

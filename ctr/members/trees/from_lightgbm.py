@@ -1,0 +1,83 @@
+"""Reads LightGBM's text model, which is several times quicker to get than its JSON dump."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ctr.errors import SettingError
+from ctr.members.trees.forest import Forest, Link
+from ctr.members.trees.traversal import CATEGORICAL, MISSING_RIGHT, TRUNCATED, ZERO, ZERO_IS_MISSING
+
+_LINKS = {
+    "binary": Link.SIGMOID,
+    "cross_entropy": Link.SIGMOID,
+    "multiclassova": Link.SIGMOID,
+    "multiclass": Link.SOFTMAX,
+}
+# LightGBM's decision_type: two flags, then two bits that say which values are missing.
+_IS_CATEGORICAL, _DEFAULT_LEFT = 1, 2
+_NONE_MISSING, _ZERO_MISSING = 0, 1
+
+
+def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
+    """The trees of the first `rounds` rounds; by default those that the booster predicts with."""
+    text = booster.model_to_string(num_iteration=rounds).partition("\nend of trees")[0]
+    header, _, trees = text.partition("\nTree=")
+    if not trees:
+        raise SettingError("this LightGBM model has no trees; train it first")
+    if "\nis_linear=1" in trees:
+        raise SettingError("LightGBM's linear trees cannot be flattened; train with linear_tree=False")
+    outputs = int(_lines(header, "num_tree_per_iteration")[0])
+    sizes = _numbers(trees, "num_leaves", np.int64)
+    leaf_offsets = np.append(0, sizes.cumsum())
+    objective = "".join(_lines(header, "objective"))
+    scale = float(objective.partition("sigmoid:")[2] or 1)
+    if "\naverage_output\n" in header:
+        scale /= len(sizes) // outputs
+    threshold, rule = _rules(_numbers(trees, "threshold"), _numbers(trees, "decision_type", np.int64))
+    sets = _category_sets(trees)
+    threshold[(rule & CATEGORICAL) > 0] = np.arange(len(sets))
+    return Forest(
+        n_features=booster.num_feature(),
+        link=_LINKS.get(objective.partition(" ")[0], Link.NONE),
+        start=np.zeros(outputs),
+        leaf_offsets=leaf_offsets,
+        values=scale * _numbers(trees, "leaf_value")[:, None],
+        node_ids=np.arange(leaf_offsets[-1]) - np.repeat(leaf_offsets[:-1], sizes),
+        feature=_numbers(trees, "split_feature", np.int32),
+        threshold=threshold,
+        rule=rule,
+        gain=_numbers(trees, "split_gain"),
+        children=np.column_stack([_numbers(trees, side, np.int32) for side in ("left_child", "right_child")]),
+        set_offsets=np.cumsum([0, *map(len, sets)]),
+        categories=np.concatenate([[], *sets]),
+    )
+
+
+def _lines(text: str, key: str) -> list[str]:
+    return re.findall(f"\n{key}=(.*)", text)
+
+
+def _numbers(text: str, key: str, dtype: type = np.float64) -> np.ndarray:
+    return np.array(" ".join(_lines(text, key)).split(), dtype)
+
+
+def _rules(threshold: np.ndarray, decision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    missing = decision >> 2
+    # Where nothing was missing in training, NaN is taken for 0.
+    missing_right = np.where(missing == _NONE_MISSING, threshold < 0, (decision & _DEFAULT_LEFT) == 0)
+    rule = MISSING_RIGHT * missing_right + ZERO_IS_MISSING * (missing == _ZERO_MISSING)
+    rule[(decision & _IS_CATEGORICAL) > 0] = CATEGORICAL | TRUNCATED | MISSING_RIGHT
+    # LightGBM makes values within ZERO of 0 into 0; moving thresholds out of that band does the same.
+    beside = np.where(threshold < 0, np.nextafter(-ZERO, -1), ZERO)
+    return np.where(np.abs(threshold) <= ZERO, beside, threshold), rule
+
+
+def _category_sets(trees: str) -> list[np.ndarray]:
+    """The categories that go left at each categorical split, in the order of the splits."""
+    sets = []
+    for bounds, words in zip(_lines(trees, "cat_boundaries"), _lines(trees, "cat_threshold"), strict=True):
+        for bitset in np.split(np.array(words.split(), "<u4"), np.array(bounds.split()[1:-1], np.int64)):
+            sets.append(np.flatnonzero(np.unpackbits(bitset.view(np.uint8), bitorder="little")))
+    return sets

@@ -1,0 +1,213 @@
+"""Grows every kind of ensemble with LightGBM."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, get_args
+
+import numpy as np
+
+from ctr._core import progress
+from ctr._core.threads import stop_if_abandoned
+from ctr.errors import CTRError, DataError, SettingError, suggest
+from ctr.members.trees import objectives
+from ctr.members.trees.examples import RANKING, Examples, check_stopping, examples
+from ctr.members.trees.forest import Forest, Link
+from ctr.members.trees.from_lightgbm import from_lightgbm
+from ctr.members.trees.objectives import Loss
+from ctr.model.spec import Objective, TreeSettings
+
+# LightGBM's name for each objective, and the metric that stops it early.
+_NATIVE = {
+    "logistic": ("binary", "binary_logloss"),
+    "squared": ("regression", "l2"),
+    "multiclass": ("multiclass", "multi_logloss"),
+    "gbrank": ("none", "ndcg"),
+    "lambdarank": ("lambdarank", "ndcg"),
+}
+# The share of distinct rows in a bootstrap sample. LightGBM draws without replacement.
+_BOOTSTRAP = 1 - 1 / math.e
+# Growing stops when the learning rates of the rounds since the best one add up to this.
+_PATIENCE = 1.5
+_LEAST_PATIENCE = 10
+# Bin edges come from a sample, since sorting every column is most of the cost of a Dataset.
+_SAMPLE_PER_BIN = 64
+_LEAST_SAMPLE = 16_384
+
+
+def grow(
+    X: Any,
+    y: Any,
+    settings: TreeSettings,
+    *,
+    objective: Objective = "logistic",
+    weight: Any = None,
+    groups: Any = None,
+    valid: tuple[Any, ...] | None = None,
+    rising: Sequence[int] = (),
+    seed: int = 0,
+    threads: int = 1,
+) -> Forest:
+    """Grow an ensemble on a dense or sparse matrix. The result is the same for any number of threads.
+
+    Labels are 0 and 1, amounts, classes numbered from 0, or grades, as the objective requires.
+    `groups` holds each row's query id, in any order. `valid` is `(X, y, weight)`, and for ranking
+    `(X, y, weight, groups)`; with it, boosting stops early and keeps its best number of trees.
+    The score never falls as a feature listed in `rising` grows.
+
+    >>> forest = grow([[1], [2], [3], [4]], [0, 0, 1, 1], TreeSettings(trees=2, min_rows=1))
+    >>> forest.leaves([[0], [9]]).tolist()
+    [[0, 0], [1, 1]]
+    """
+    _check_choices(settings, objective, valid is not None)
+    train = examples(objective, X, y, weight, groups)
+    held_out = examples(objective, *valid) if valid is not None else None
+    if held_out:
+        check_stopping(train, held_out)
+    classes = _count_classes(train, held_out) if objective == "multiclass" else 1
+    loss = _own_loss(settings, objective, train, classes)
+    native, metric = _NATIVE[objective]
+    parameters = _parameters(settings, train, seed, threads) | {
+        "objective": "none" if loss else native,
+        "metric": metric if held_out else "none",
+        "num_class": classes,
+    }
+    if rising:
+        parameters["monotone_constraints"] = np.isin(np.arange(train.X.shape[1]), rising).astype(int).tolist()
+    booster = _booster(parameters, train, held_out)
+    if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
+        # With a loss from outside, LightGBM fails if every feature is constant.
+        return Forest.constant(train.X.shape[1], loss.link, loss.start)
+    forest = from_lightgbm(booster, _boost(booster, loss, settings, held_out is not None))
+    if loss:
+        scale = classes / len(forest) if settings.kind == "forest" else 1
+        forest = replace(forest, link=loss.link, start=loss.start, values=scale * forest.values)
+    if not np.isfinite(forest.values).all():
+        raise SettingError("the trees diverged; lower learning_rate or raise l2")
+    return forest
+
+
+def _check_choices(settings: TreeSettings, objective: str, stops_early: bool) -> None:
+    if objective not in _NATIVE:
+        raise SettingError(
+            f"objective cannot be {objective!r}; {suggest(str(objective), get_args(Objective))}"
+        )
+    if settings.kind != "gbdt" and stops_early:
+        raise SettingError(f"only gbdt stops early; {settings.kind} takes no validation rows")
+    if (settings.kind != "gbdt" and objective in RANKING) or (settings.kind, objective) == (
+        "adaboost",
+        "squared",
+    ):
+        raise SettingError(f"{settings.kind} cannot take the objective {objective}; use the kind gbdt")
+
+
+def _count_classes(train: Examples, held_out: Examples | None) -> int:
+    classes = int(max(train.y.max(), held_out.y.max() if held_out else 0, 1)) + 1
+    # Each class costs a tree a round, and a cross-validation fold may well lack a few.
+    if classes > 2 * len(np.unique(train.y)) + 10:
+        raise DataError(f"the labels reach {classes - 1} with many gaps; number the classes 0, 1, 2, ...")
+    return classes
+
+
+def _own_loss(settings: TreeSettings, objective: Objective, train: Examples, classes: int) -> Loss | None:
+    weight = np.ones(len(train.y)) if train.weight is None else train.weight
+    if objective == "gbrank" and train.sizes is not None:
+        return objectives.gbrank(train.y, weight, train.sizes)
+    if settings.kind == "gbdt":
+        return None
+    targets = train.y[:, None] == np.arange(classes) if classes > 1 else train.y[:, None]
+    if settings.kind == "adaboost":
+        return objectives.exponential(targets, weight)
+    return objectives.bagging(targets, weight, Link.NONE if objective == "squared" else Link.SHARES)
+
+
+def _parameters(settings: TreeSettings, train: Examples, seed: int, threads: int) -> dict[str, Any]:
+    bagged = settings.kind == "forest"
+    row_sample = _BOOTSTRAP if bagged and settings.row_sample == 1 else settings.row_sample
+    parameters = {
+        "num_leaves": min(settings.leaves, max(len(train.y), 2)),
+        "learning_rate": 1.0 if bagged else settings.learning_rate,
+        "min_data_in_leaf": min(settings.min_rows, len(train.y)),
+        "min_sum_hessian_in_leaf": 1e-3 * (1 if train.weight is None else train.weight.mean()),
+        "min_data_in_bin": min(settings.min_rows, 3),
+        # A sample of a few rows could come out empty.
+        "bagging_fraction": min(max(row_sample, 20 / len(train.y)), 1),
+        "bagging_freq": 1,
+        "feature_fraction_bynode" if bagged else "feature_fraction": settings.column_sample,
+        "lambda_l1": settings.l1,
+        "lambda_l2": settings.l2,
+        "max_bin": settings.bins,
+        "extra_trees": settings.random_splits,
+        "feature_pre_filter": False,
+        "eval_at": 10,
+        "seed": seed,
+        "deterministic": True,
+        "force_col_wise": True,
+        "verbosity": -1,
+    }
+    # LightGBM sums sparse columns in one block a thread, so their rounding depends on the thread count.
+    if not isinstance(train.X, np.ndarray):
+        return parameters | {"num_threads": 1}
+    return parameters | {
+        "num_threads": threads,
+        "is_enable_sparse": False,
+        "enable_bundle": False,
+        "bin_construct_sample_cnt": max(_SAMPLE_PER_BIN * settings.bins, _LEAST_SAMPLE),
+    }
+
+
+def _booster(parameters: dict[str, Any], train: Examples, held_out: Examples | None) -> Any:
+    lightgbm = _import_lightgbm()
+
+    def dataset(rows: Examples, reference: Any = None) -> Any:
+        return lightgbm.Dataset(
+            rows.X, rows.y, reference=reference, weight=rows.weight, group=rows.sizes, params=parameters
+        )
+
+    booster = lightgbm.Booster(parameters, dataset(train))
+    if held_out:
+        booster.add_valid(dataset(held_out, booster.train_set), "valid")
+    return booster
+
+
+def _boost(booster: Any, loss: Loss | None, settings: TreeSettings, stops_early: bool) -> int:
+    """Add trees; return the number of rounds to keep."""
+
+    def derivatives(scores: np.ndarray, _: Any) -> Any:
+        assert loss
+        return [part.reshape(scores.shape) for part in loss.derivatives(scores.reshape(len(scores), -1))]
+
+    patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
+    best_error, best_round = math.inf, 1
+    with progress.step("Growing trees", settings.trees) as advance:
+        for done in range(1, settings.trees + 1):
+            stop_if_abandoned()
+            booster.update(fobj=derivatives if loss else None)
+            advance(1)
+            if stops_early:
+                _, _, value, higher_is_better = booster.eval_valid()[0][:4]
+                if (error := -value if higher_is_better else value) < best_error:
+                    best_error, best_round = error, booster.current_iteration()
+                elif done - best_round >= patience:
+                    break
+    return best_round if stops_early else settings.trees
+
+
+def _import_lightgbm() -> ModuleType:
+    # OpenMP threads spin for milliseconds while they wait, which on a busy machine slows growing many times.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    try:
+        import lightgbm
+    except OSError as error:
+        fix = (
+            "brew install libomp"
+            if sys.platform == "darwin"
+            else "apt-get install libgomp1 (or dnf install libgomp)"
+        )
+        raise CTRError(
+            f"LightGBM, which grows the trees, needs the OpenMP runtime ({error}). Run: {fix}"
+        ) from error
+    return lightgbm

@@ -1,0 +1,186 @@
+"""Two ways to find the leaves that rows reach, and the sum of those leaves' values.
+
+`walk` follows any tree. `LeafMasks` is quicker for batches through small trees with plain splits.
+Kernels cast indices to unsigned, which spares numba's test for a negative index.
+"""
+
+import numpy as np
+from numba import uint64
+
+from ctr._core.jit import inline, kernel
+from ctr._core.simd import lowest_bit
+
+# A split sends a value right if it is above the threshold. The bits of its rule add:
+MISSING_RIGHT = 1  # NaN goes right, not left
+ZERO_IS_MISSING = 2  # anything within ZERO of 0 goes the way of NaN
+CATEGORICAL = 4  # the threshold numbers a set; all values outside that set go the way of NaN
+TRUNCATED = 8  # a category's fraction is dropped first
+
+ZERO = float(np.float32(1e-35))  # LightGBM's kZeroThreshold
+
+# A child is the number of a split in the whole forest, or ~leaf with the leaf numbered within its tree.
+SPLIT = np.dtype([("threshold", "f8"), ("feature", "u4"), ("rule", "u4"), ("children", "i4", 2)])
+
+MASK_LEAVES = 32
+_TILE = 128
+_LOWEST, _HIGHEST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
+
+
+@kernel
+def walk(
+    X: np.ndarray,
+    roots: np.ndarray,
+    splits: np.ndarray,
+    set_offsets: np.ndarray,
+    categories: np.ndarray,
+    plain: bool,
+    walkers: np.ndarray,
+    leaves: np.ndarray,
+) -> None:
+    """Take one step in every unfinished tree, drop those that reached a leaf, and repeat.
+
+    Steps in different trees are independent and need no branch, so the processor overlaps them.
+    `plain` says that no rule is above MISSING_RIGHT. `walkers` has room for a tree and a node, per tree.
+    """
+    for row in range(len(X)):
+        count = len(roots)
+        for tree in range(count):
+            walkers[0, tree], walkers[1, tree] = tree, roots[tree]
+        while count:
+            walking, count = count, 0
+            for at in range(walking):
+                walker, node = walkers[0, at], walkers[1, at]
+                leaves[row, uint64(walker)] = ~node
+                walkers[0, uint64(count)], walkers[1, uint64(count)] = walker, node
+                count += node >= 0
+            if plain:
+                for at in range(count):
+                    split = splits[uint64(walkers[1, at])]
+                    value = X[row, split.feature]
+                    right = (value > split.threshold) | ((value != value) & split.rule)
+                    walkers[1, at] = split.children[uint64(right)]
+            else:
+                for at in range(count):
+                    split = splits[uint64(walkers[1, at])]
+                    turn = _goes_right(
+                        X[row, split.feature], split.threshold, split.rule, set_offsets, categories
+                    )
+                    walkers[1, at] = split.children[uint64(turn)]
+
+
+@inline
+def _goes_right(
+    value: float, threshold: float, rule: int, set_offsets: np.ndarray, categories: np.ndarray
+) -> bool:
+    missing_right = (rule & MISSING_RIGHT) != 0
+    if not rule & CATEGORICAL:
+        missing = (value != value) | (((rule & ZERO_IS_MISSING) != 0) & (abs(value) <= ZERO))
+        return (missing & missing_right) | ((not missing) & (value > threshold))
+    category = np.trunc(value) if rule & TRUNCATED else value
+    low, high = set_offsets[int(threshold)], set_offsets[int(threshold) + 1]
+    listed = False
+    while low < high:
+        middle = (low + high) >> 1
+        listed |= categories[middle] == category
+        if categories[middle] < category:
+            low = middle + 1
+        else:
+            high = middle
+    return listed != missing_right
+
+
+@kernel
+def add_values(
+    leaves: np.ndarray, leaf_offsets: np.ndarray, values: np.ndarray, start: np.ndarray, sums: np.ndarray
+) -> None:
+    """Sum in the order of the trees, so that a row's score does not depend on its batch."""
+    outputs = len(start)
+    in_turns = values.shape[1] < outputs
+    for row in range(len(leaves)):
+        for output in range(outputs):
+            tree, stride, column = (output, outputs, 0) if in_turns else (0, 1, output)
+            total = start[output]
+            while tree < leaves.shape[1]:
+                leaf = leaf_offsets[uint64(tree)] + leaves[row, uint64(tree)]
+                total += values[uint64(leaf), uint64(column)]
+                tree += stride
+            sums[row, output] = total
+
+
+def round_down(thresholds: np.ndarray) -> np.ndarray:
+    """The largest float32 at or below each threshold, which parts float32 values in the same way."""
+    with np.errstate(over="ignore"):
+        nearest = thresholds.astype(np.float32)
+        return np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
+class LeafMasks:
+    """Each split strikes out the leaves on the side that a row does not take, until one is left.
+
+    After QuickScorer (Lucchese et al. 2015). It tests every split, but on many rows an instruction.
+    Values are compared as integer keys in the order of the floats, with NaN lowest or highest.
+    """
+
+    def __init__(self, splits: np.ndarray, split_offsets: np.ndarray) -> None:
+        children = splits["children"]
+        below = np.where(children < 0, 1 << np.maximum(~children, 0).astype(np.int64), 0).astype(np.uint32)
+        inner = children >= 0
+        subtrees = children[inner]
+        for _ in range(np.diff(split_offsets).max()):
+            below[inner] = below[subtrees, 0] | below[subtrees, 1]
+        self._survivors = ~np.ascontiguousarray(below[:, ::-1])
+        self._columns, self._column_of = np.unique(
+            2 * splits["feature"].astype(np.int64) + splits["rule"], return_inverse=True
+        )
+        bits = (round_down(splits["threshold"]) + np.float32(0)).view(np.int32)  # adding 0 makes -0 into 0
+        self._limits = np.where(bits < 0, bits ^ _HIGHEST, bits)
+        self._split_offsets = split_offsets
+
+    def find(self, X: np.ndarray, leaves: np.ndarray) -> None:
+        """Fill `leaves` for the float32 rows `X`."""
+        keys = np.zeros((len(self._columns), _TILE), np.int32)
+        alive = np.empty(_TILE, np.uint32)
+        _strike(
+            X.view(np.int32),
+            self._columns,
+            self._split_offsets,
+            self._column_of,
+            self._limits,
+            self._survivors,
+            keys,
+            alive,
+            leaves,
+        )
+
+
+@kernel
+def _strike(
+    bits: np.ndarray,
+    columns: np.ndarray,
+    split_offsets: np.ndarray,
+    column_of: np.ndarray,
+    limits: np.ndarray,
+    survivors: np.ndarray,
+    keys: np.ndarray,
+    alive: np.ndarray,
+    leaves: np.ndarray,
+) -> None:
+    for first in range(0, len(bits), _TILE):
+        rows = min(_TILE, len(bits) - first)
+        for column in range(len(columns)):
+            feature = uint64(columns[column] >> 1)
+            missing = _HIGHEST if columns[column] & MISSING_RIGHT else _LOWEST
+            for row in range(rows):
+                word = bits[uint64(first + row), feature]
+                key = word ^ ((word >> 31) & _HIGHEST)
+                keys[column, row] = missing if word & _HIGHEST > 0x7F800000 else key
+        for tree in range(leaves.shape[1]):
+            for row in range(_TILE):
+                alive[row] = 0xFFFFFFFF
+            for split in range(split_offsets[tree], split_offsets[tree + 1]):
+                tested, limit = uint64(column_of[split]), limits[split]
+                if_left, if_right = survivors[split, 0], survivors[split, 1]
+                for row in range(_TILE):
+                    alive[row] &= if_right if keys[tested, row] > limit else if_left
+            for row in range(rows):
+                leaves[uint64(first + row), tree] = lowest_bit(alive[row])

@@ -1,0 +1,56 @@
+"""Metrics of the probabilities themselves, each with its influence function."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ctr.metrics.intervals import Statistic, mean_of
+from ctr.metrics.sample import Sample
+
+# A probability of exactly 0 or 1 is moved in by this much, as in scikit-learn, to keep the loss finite.
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
+    """Each row's log loss."""
+    likelihood = np.array(probability, np.float64)
+    np.subtract(1.0, likelihood, out=likelihood, where=np.asarray(label) <= 0)
+    np.clip(likelihood, EPSILON, 1 - EPSILON, out=likelihood)
+    return np.negative(np.log(likelihood, out=likelihood), out=likelihood)
+
+
+def entropy(rate: float) -> float:
+    """The log loss of always predicting `rate` where that is the click rate."""
+    return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0.0
+
+
+def log_loss(sample: Sample, score: np.ndarray) -> Statistic:
+    return mean_of(sample, lambda part: row_losses(sample.label[part], score[part]))
+
+
+def normalized_entropy(loss: Statistic) -> Statistic:
+    """The click rate in the divisor comes from the same rows, and cancels most of the loss's noise."""
+    sample, on_loss, rate = loss.sample, loss.influence, loss.sample.click_rate
+    if on_loss is None or not 0 < rate < 1:
+        return Statistic(sample)
+    base = entropy(rate)
+    ratio = loss.value / base
+    slope = ratio * math.log((1 - rate) / rate) / sample.mass
+    return Statistic(sample, ratio, lambda part: (on_loss(part) - slope * (sample.label[part] - rate)) / base)
+
+
+def brier(sample: Sample, score: np.ndarray) -> Statistic:
+    return mean_of(sample, lambda part: residuals(sample, score, part) ** 2, ceiling=1.0)
+
+
+def calibration(sample: Sample, score: np.ndarray) -> Statistic:
+    if not sample.positives:
+        return Statistic(sample)
+    ratio = sample.mean(lambda part: score[part]) / sample.click_rate
+    clicks = sample.mass * sample.click_rate
+    return Statistic(sample, ratio, lambda part: (score[part] - ratio * sample.label[part]) / clicks)
+
+
+def residuals(sample: Sample, score: np.ndarray, part: slice) -> np.ndarray:
+    return np.subtract(sample.label[part], score[part], dtype=np.float64)

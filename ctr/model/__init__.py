@@ -1,0 +1,1 @@
+"""The spec, the fitted model and its file."""

@@ -1,0 +1,154 @@
+"""A trained model: what `ctr.train` and `ctr.load` return."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ctr._core.threads import default_threads, ordered_map
+from ctr.dataset.rows import Array, Rows
+from ctr.errors import SettingError
+from ctr.members import Probit
+from ctr.model.ensemble import Ensemble
+from ctr.model.spec import Spec
+from ctr.model.stacker import sigmoid
+from ctr.readers import Data, from_records, open_source
+from ctr.schema import ReadOptions, Schema
+
+# Rows scored at a time: few enough for their tokens to stay in the processor's cache.
+CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Score:
+    """How one member, or the stack, did on held-out rows. A figure is `None` where it is undefined."""
+
+    name: str
+    log_loss: float
+    normalized_entropy: float | None
+    auc: float | None
+    calibration: float | None
+    weight: float | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The share of a column's values that were new to the model, and the share that were missing."""
+
+    column: str
+    unseen: float
+    missing: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What training saw and measured."""
+
+    rows: int
+    positives: int
+    held_out_rows: int = 0
+    scores: tuple[Score, ...] = ()
+    coverage: tuple[Coverage, ...] = ()
+    """On the held-out rows."""
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """Gives each row its click probability, and goes on learning.
+
+    `data` is a path or several, a pandas or polars frame, or a list of dicts. Columns match by name.
+    """
+
+    schema: Schema
+    ensembles: list[Ensemble]
+    """One; after K-fold training, one a fold, and their logits are averaged."""
+    summary: Summary
+    calibration: Array | None = None
+    """Shape (2, knots): a piecewise-linear map from logit to logit, applied last."""
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(self.spec.members)}; trained on {self.summary.rows:,} rows)"
+
+    @property
+    def spec(self) -> Spec:
+        """The settings, as training settled them."""
+        return self.ensembles[0].spec
+
+    @property
+    def stack_weights(self) -> dict[str, float]:
+        """Each member's present weight in the stack; with folds, their mean."""
+        weights = np.mean([ensemble.stacker.weights for ensemble in self.ensembles], axis=0)
+        return dict(zip(self.spec.members, weights.tolist(), strict=True))
+
+    def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
+        """One probability a row, in order, strictly between 0 and 1."""
+        threads = threads or default_threads()
+        return _joined(ordered_map(self.predict_rows, self.read(data, reading, threads=threads), threads))
+
+    def predict_one(self, row: Mapping[str, Any]) -> float:
+        """The probability for one row, by the quickest path. `None` is a missing value."""
+        return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
+
+    def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
+        """Learn from labelled rows in order, and return the probability that each had just before."""
+        return _joined(map(self.learn_rows, self.read(data, reading, labelled=True)))
+
+    def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
+        """The probit member's doubt about each row: half its 68% credible interval for the probability."""
+        return _joined(map(self.uncertainty_rows, self.read(data, reading)))
+
+    def copy(self) -> "Model":
+        """A model that learns without changing this one."""
+        return replace(self, ensembles=[ensemble.copy() for ensemble in self.ensembles])
+
+    def read(
+        self, data: Data, reading: ReadOptions | None = None, labelled: bool = False, threads: int = 1
+    ) -> Iterator[Rows]:
+        """`data` as chunks of `Rows` for this model."""
+        source = open_source(data, reading or ReadOptions())
+        return source.rows(self.schema, labelled=labelled, threads=threads)
+
+    def predict_rows(self, rows: Rows) -> Array:
+        """`predict` for rows that are already parsed. Threads may call it at the same time."""
+        return sigmoid(_joined(map(self.logits, rows.chunks(CHUNK_ROWS))))
+
+    def learn_rows(self, rows: Rows) -> Array:
+        """`learn` for rows that are already parsed."""
+        logits = (
+            self._blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
+            for piece in rows.chunks(CHUNK_ROWS)
+        )
+        return sigmoid(_joined(logits))
+
+    def uncertainty_rows(self, rows: Rows) -> Array:
+        if "probit" not in self.spec.members:
+            raise SettingError("uncertainty comes from the probit member; train with it among the members")
+
+        def spread(ensemble: Ensemble) -> Array:
+            probit = ensemble.learners["probit"]
+            assert isinstance(probit, Probit)
+            return probit.uncertainty(ensemble.feeds["probit"].batch(ensemble.encode(rows)), ensemble.shift)
+
+        return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)
+
+    def predict_members(self, rows: Rows) -> Array:
+        """Shape (rows, members + 1): what each member predicts alone, then `predict_rows`."""
+        parts = []
+        for piece in rows.chunks(CHUNK_ROWS):
+            members = [ensemble.member_logits(ensemble.encode(piece)) for ensemble in self.ensembles]
+            stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
+            parts.append(np.column_stack((np.mean(members, axis=0), self._blend(stacks))))
+        return sigmoid(np.concatenate(parts))
+
+    def logits(self, rows: Rows) -> Array:
+        return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
+
+    def _blend(self, logits: list[Array]) -> Array:
+        """The model's logits from those of its ensembles."""
+        mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
+        return mean if self.calibration is None else np.interp(mean, *self.calibration)
+
+
+def _joined(parts: Iterable[Array]) -> Array:
+    return np.concatenate([np.empty(0), *parts])

@@ -1,0 +1,183 @@
+"""The stacker: a non-negative blend of members' logits, which also calibrates them.
+
+    logit = base + intercept + sum of weight * (member's logit - base)
+
+With every weight at 0 it predicts the base rate, so useless members can be left out altogether.
+"""
+
+import math
+
+import numpy as np
+
+from ctr._core.jit import kernel
+from ctr._core.state import State, checked
+from ctr.dataset.rows import Array
+
+# Precisions of the Gaussian prior: of each weight about the mean weight, of their sum about 1, and of the
+# intercept about 0. A free intercept only learns the noise in the held-out rows' click rate.
+_EQUAL, _SUM, _INTERCEPT = 30.0, 2.0, 2000.0
+# How fast the true coefficients are taken to wander in a stream: variance per unit of p (1 - p).
+_WANDER = 1e-7
+_MOST_VARIANCE = 0.05
+_LIMIT = 30.0
+_NOTHING, _NO_KNOTS = np.empty(0), np.empty((2, 0))
+
+
+class Stacker:
+    """Fitted on logits of rows that no member had learned from; in a stream, a Kalman filter."""
+
+    def __init__(self, base: float, coefficients: Array, covariance: Array) -> None:
+        self.base = base
+        self.coefficients = coefficients  # the weights, then the intercept
+        self.covariance = covariance
+
+    @staticmethod
+    def equal(members: int, base: float) -> "Stacker":
+        """The mean of the members' logits."""
+        return Stacker(base, np.append(np.full(members, 1 / members), 0), np.eye(members + 1) / _EQUAL)
+
+    @staticmethod
+    def fit(
+        logits: Array, label: Array, weight: Array, base: float, start: "Stacker | None" = None
+    ) -> "Stacker":
+        """The most probable blend of `logits`, of shape (rows, members), by projected Newton steps."""
+        members = logits.shape[1]
+        inputs = np.column_stack((np.clip(logits, -_LIMIT, _LIMIT) - base, np.ones(len(logits))))
+        prior = np.zeros((members + 1, members + 1))
+        prior[:members, :members] = _EQUAL * (np.eye(members) - 1 / members) + _SUM
+        prior[-1, -1] = _INTERCEPT
+        centre = Stacker.equal(members, base).coefficients
+
+        def loss(at: Array) -> float:
+            z = base + np.einsum("ij,j", inputs, at)
+            return (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ prior @ (
+                at - centre
+            ) / 2
+
+        found = start.coefficients if start else centre
+        for _ in range(50):
+            # einsum, because BLAS may round differently for each number of threads
+            p = sigmoid(base + np.einsum("ij,j", inputs, found))
+            slope = np.einsum("i,ij", weight * (p - label), inputs) + prior @ (found - centre)
+            curve = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
+            step, before = _non_negative_step(found, slope, curve), loss(found)
+            while loss(found + step) > before + 1e-9:
+                step /= 2
+            found = found + step
+            if np.abs(step).max() < 1e-5:
+                break
+        return Stacker(base, found, np.linalg.inv(curve))
+
+    @property
+    def weights(self) -> Array:
+        return self.coefficients[:-1]
+
+    def predict(self, logits: Array) -> Array:
+        return self._run(logits, _NOTHING, _NOTHING, _NO_KNOTS)
+
+    def learn(self, logits: Array, label: Array, weight: Array, calibration: Array | None = None) -> Array:
+        """Learn from each row in turn, and return the blend from before each update.
+
+        If the knots of a `calibration` will be applied to the blend, errors are measured after them;
+        otherwise the stacker would learn the same correction a second time.
+        """
+        knots = _NO_KNOTS if calibration is None else np.ascontiguousarray(calibration)
+        return self._run(logits, label.astype(np.float64), weight.astype(np.float64), knots)
+
+    def state(self) -> State:
+        return {
+            "base": np.array([self.base]),
+            "coefficients": self.coefficients,
+            "covariance": self.covariance,
+        }
+
+    @staticmethod
+    def from_state(state: State, members: int) -> "Stacker":
+        size = members + 1
+        return Stacker(
+            float(checked(state, "base", np.float64, 1)[0]),
+            checked(state, "coefficients", np.float64, size),
+            checked(state, "covariance", np.float64, size, size),
+        )
+
+    def _run(self, logits: Array, label: Array, weight: Array, knots: Array) -> Array:
+        blended, scratch = np.empty(len(logits)), np.empty((2, len(self.coefficients)))
+        _blend(logits, label, weight, knots, self.base, self.coefficients, self.covariance, scratch, blended)
+        return blended
+
+
+def sigmoid(logits: Array) -> Array:
+    """Probabilities strictly between 0 and 1."""
+    return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -_LIMIT), _LIMIT)))
+
+
+def _non_negative_step(at: Array, slope: Array, curve: Array) -> Array:
+    """The step to a quadratic's minimum that leaves no weight below 0, by an active-set search."""
+    held = np.zeros(len(at), bool)
+    bounded = np.arange(len(at)) < len(at) - 1
+    step = np.zeros(len(at))
+    for _ in range(4 * len(at)):
+        target = np.where(held, -at, 0.0)
+        target[~held] = np.linalg.solve(curve[~held][:, ~held], -(slope + curve @ target)[~held])
+        below = bounded & ~held & (at + target < 0)
+        if below.any():
+            reach = np.where(below, (at + step) / np.where(below, step - target, 1), np.inf)
+            step += reach.min() * (target - step)
+            held[reach.argmin()] = True
+            continue
+        step, pull = target, np.where(held, slope + curve @ target, 0)
+        if pull.min() >= 0:
+            break
+        held[pull.argmin()] = False
+    return step
+
+
+@kernel
+def _through(knots: Array, z: float) -> float:
+    low, high = 0, knots.shape[1] - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if knots[0, middle] <= z else (low, middle)
+    share = (z - knots[0, low]) / (knots[0, high] - knots[0, low])
+    return knots[1, low] + share * (knots[1, high] - knots[1, low])
+
+
+@kernel
+def _blend(
+    logits: Array, label: Array, weight: Array, knots: Array, base: float, coefficients: Array,
+    covariance: Array, scratch: Array, blended: Array,
+) -> None:  # fmt: skip
+    size, x, gain = len(coefficients), scratch[0], scratch[1]
+    for row in range(len(logits)):
+        z = base
+        for i in range(size):
+            x[i] = min(max(logits[row, i], -_LIMIT), _LIMIT) - base if i < size - 1 else 1.0
+            z += coefficients[i] * x[i]
+        blended[row] = z
+        if len(label) == 0:
+            continue
+        z = _through(knots, z) if knots.shape[1] > 1 else z
+        p = 1 / (1 + math.exp(min(-z, _LIMIT)))
+        error, curve = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
+        spread = 0.0
+        for i in range(size):
+            covariance[i, i] += min(_WANDER * curve, max(_MOST_VARIANCE - covariance[i, i], 0.0))
+            gain[i] = 0
+            for j in range(size):
+                gain[i] += covariance[i, j] * x[j]
+            spread += x[i] * gain[i]
+        # A confident miss has little curvature, so its error also damps the step.
+        damping = 1 + max(curve, abs(error)) * spread
+        for i in range(size):
+            coefficients[i] += gain[i] * error / damping
+            for j in range(size):
+                covariance[i, j] -= gain[i] * gain[j] * (curve / (1 + curve * spread))
+        # Clipping at 0 alone would keep the rise of correlated weights, and their sum would creep up.
+        for _ in range(2):
+            for i in range(size - 1):
+                if coefficients[i] < 0 < covariance[i, i]:
+                    pull = coefficients[i] / covariance[i, i]
+                    for j in range(size):
+                        coefficients[j] -= pull * covariance[i, j]
+        for i in range(size - 1):
+            coefficients[i] = max(coefficients[i], 0.0)
