@@ -1,4 +1,8 @@
-"""Errors that a user can act on. The command line prints them and exits 2."""
+"""Errors that a user can act on. The command line prints them and exits 2.
+
+A message names a setting by its Python name in backticks, alone or with a value: `memory`, `columns.ignore`,
+`guard=False`. The command line turns that into its flag. Users' own text goes in quotes, as `repr` writes it.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -12,6 +12,7 @@ from ctr import __version__
 from ctr.cli.console import reporting
 from ctr.cli.evaluate import evaluate
 from ctr.cli.export import export
+from ctr.cli.flags import Flags, running_flags, use_flags, with_flags
 from ctr.cli.inspect import inspect
 from ctr.cli.predict import predict
 from ctr.cli.recalibrate import recalibrate
@@ -49,12 +50,15 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _describe(
+def _start(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Click-through-rate prediction: from a raw log to a stacked, calibrated model."""
+    command = context.command.commands[context.invoked_subcommand]  # type: ignore[attr-defined]
+    use_flags(Flags(command.params, sys.argv[1:]))
 
 
 def _stop(message: str, status: int) -> NoReturn:
@@ -77,8 +81,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except CTRError as error:
-        _stop(f"error: {error}", 2)
+        _stop(f"error: {with_flags(str(error))}", 2)
     except OSError as error:
         _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 2)
     except MemoryError:
-        _stop("error: out of memory; lower --memory, which sizes the tables, samples and row cache", 2)
+        advice = "; lower --memory, which sizes the tables, samples and row cache"
+        _stop("error: out of memory" + (advice if "memory" in running_flags() else ""), 2)

@@ -8,6 +8,7 @@ from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from ctr._core import progress
+from ctr.cli.flags import with_flags
 
 if TYPE_CHECKING:
     from ctr.model.model import Summary
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            message = f"warning: {with_flags(message)}"
         # sys.stderr is looked up each time, since progress bars stand in for it while they show.
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(message, file=sys.stderr)
 
 
 class _Bars:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ctr.cli.evaluate import By, Depth, Every, Group, Report, Time, Unit, check_report, save_report, show
+from ctr.cli.flags import with_flags
 from ctr.cli.options import AsJson, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def replay(
         unit=unit,
         threads=threads,
     )
+    result = replace(result, online=replace(result.online, notes=tuple(map(with_flags, result.online.notes))))
     if as_json:
         print(result.to_json())
     else:

@@ -3,12 +3,14 @@
 import json
 import logging
 import signal
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ctr.cli.flags import with_flags
 from ctr.cli.options import Label, ModelPath, Threads, with_reading
 
 if TYPE_CHECKING:
@@ -76,6 +78,7 @@ def stream(
         if report.event == "hold":
             logging.getLogger("ctr").warning(report.message)
         if as_json or report.event != "hold":
+            report = replace(report, message=with_flags(report.message))
             print(json.dumps(report.to_dict()) if as_json else report.message, flush=True)
 
     show(

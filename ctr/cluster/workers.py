@@ -151,7 +151,7 @@ def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
             client = stack.enter_context(dask.Client(target, timeout=_CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
             raise CTRError(
-                f"cannot reach a Dask scheduler at {address} ({error}); start one, or use --cluster {LOCAL}"
+                f"cannot reach a Dask scheduler at {address} ({error}); start one, or use `cluster={LOCAL!r}`"
             ) from error
         _await_worker(client, address)
         if address != LOCAL:
@@ -161,7 +161,7 @@ def connect(address: str, workers: int | None = None) -> Iterator[Cluster]:
         except dask.KilledWorker as error:
             raise CTRError(
                 f"one task was running on several workers as they died, last on {error.last_worker.address}; "
-                "they probably ran out of memory: lower --memory, or give them fewer threads"
+                "they probably ran out of memory: lower `memory`, or give them fewer threads"
             ) from error
         except (CancelledError, dask.comm.CommClosedError) as error:
             raise CTRError(f"lost the Dask scheduler at {address} before the work was done") from error

@@ -71,9 +71,9 @@ def evaluate(
     True
     """
     if every is not None and time is None:
-        raise SettingError("every sets the length of windows, and so needs a time column")
+        raise SettingError("`every` needs a time column: give `time`")
     if k is not None and group is None:
-        raise SettingError("k is the depth of NDCG, which needs a group")
+        raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
     table = _Table.read(data, labels, weight)
     score, rival = (
         table.scores(scores, "scores"),

@@ -64,7 +64,7 @@ class _Groups(Sample):
 def statistics(sample: Sample, score: np.ndarray, group: np.ndarray, k: int) -> dict[str, Statistic]:
     """Each metric as a weighted mean over groups. `sample.label` may hold grades."""
     if not isinstance(k, int | np.integer) or k < 1:
-        raise SettingError(f"k must be a whole number of at least 1, not {k!r}")
+        raise SettingError(f"`k` must be a whole number of at least 1, not {k!r}")
     found: dict[str, list[tuple[np.ndarray, ...]]] = {"grouped_auc": [], "ndcg": [], "mrr": []}
     for rows in _whole_groups(group):
         rows = rows[np.lexsort((-score[rows], group[rows]))]

@@ -47,9 +47,9 @@ class Breakdown:
     def columns(self, source: Source, model: Model | None, label: str | None) -> Columns:
         """What to read. Options that cannot apply are refused here, before any row is scored."""
         if self.k is not None and not self.group:
-            raise SettingError("k is the depth of NDCG, which needs a group: give --group")
+            raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
         if self.weight and self.unweighted:
-            raise SettingError("give --weight or --unweighted, not both")
+            raise SettingError("give `weight` or `unweighted`, not both")
         by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
         identities = tuple(filter(None, (self.group, self.unit)))
         label = label or (model.schema.label if model else "")
@@ -58,7 +58,7 @@ class Breakdown:
         if self.every is not None:
             seconds(self.every)
             if not columns.time:
-                raise SettingError("--every needs a time column: give --time")
+                raise SettingError("`every` needs a time column: give `time`")
         return columns
 
     def evaluate(
@@ -152,7 +152,7 @@ def recalibrate(
     if not assume_new and look_learned(model, scores):
         raise DataError(
             "these look like the model's training rows, and recalibrating on those would make it "
-            "overconfident. Give other rows, or --assume-new if it has never seen these"
+            "overconfident. Give other rows, or `assume_new=True` if it has never seen these"
         )
     before = scores.probabilities[0]
     knots = fit_recalibration(scores.label, before, method, weight=scores.weight)

@@ -53,7 +53,7 @@ def replay(
     columns = breakdown.columns(source, model, label)
     wait = 0.0 if delay is None else seconds(delay)
     if wait and not columns.time:
-        raise SettingError("a delay needs a time column: give --time")
+        raise SettingError("`delay` needs a time column: give `time`")
     with Spool() as spool:
         scores = some(Scores.concat(_frozen(model, source, columns, threads, spool)), source)
         if scores.time is not None and np.isnan(scores.time).all():
@@ -171,7 +171,7 @@ def _notes(label: Array, order: Array, delay: float) -> Iterator[str]:
     if untimed := len(label) - len(order):
         yield f"Rows with no time keep the frozen model's score, and are not learned: {untimed:,}."
     if not delay:
-        yield "Each label is learned at once. Real clicks take a while to arrive; --delay allows for that."
+        yield "Each label is learned at once. Real clicks take a while to arrive; `delay` allows for that."
         ordered, rate = label[order], label[order].mean()
         expected = 2 * rate * (1 - rate) * len(order)
         if expected > 100 and np.count_nonzero(ordered[1:] != ordered[:-1]) < expected / 2:

@@ -56,7 +56,7 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
         raise SettingError(f"a window must be from a second to 300 years long, not {window!r}")
     if (last - first) / width >= MAX_WINDOWS:
         raise SettingError(
-            f"a window of {width:g} s gives these rows over {MAX_WINDOWS:,} windows; choose a longer one"
+            f"a window of {width:g} s gives these rows over {MAX_WINDOWS:,} windows; raise `every`"
         )
     offset = math.floor(first / width)
     starts = [index * width for index in range(offset, math.floor(last / width) + 1)]

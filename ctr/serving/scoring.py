@@ -16,8 +16,8 @@ MOST_BYTES = 16 << 20
 MOST_ROWS = 10_000
 MOST_VALUES = 1_000_000
 
-# The readers end some messages with options of the command line, which a client does not have.
-_OPTIONS = re.compile(r"[:;] (?:see|give) --[a-z -]+$")
+# The readers end some messages with settings, which a client cannot change.
+_SETTINGS = re.compile(r"[:;] [a-z ]+(?:`[^`]+`[a-z ,]*)+$")
 
 
 class Refusal(Exception):
@@ -38,7 +38,7 @@ def score(model: Model, body: bytearray) -> list[float]:
     try:
         return probabilities(model, rows)
     except DataError as error:
-        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _OPTIONS.sub("", str(error))) from None
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS.sub("", str(error))) from None
 
 
 def probabilities(model: Model, rows: Sequence[Any]) -> list[float]:

@@ -64,5 +64,5 @@ def _blaming(host: str, port: int) -> Iterator[None]:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
         raise CTRError(
-            f"cannot listen on {host}:{port}: {reason}; choose another --port or --host"
+            f"cannot listen on {host}:{port}: {reason}; choose another `port` or `host`"
         ) from error

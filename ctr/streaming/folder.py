@@ -28,7 +28,7 @@ class StateFolder:
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, so none is ever stale."""
         if self.path.exists() and not self.path.is_dir():
-            raise CTRError(f"{self.path}: --state must name a folder")
+            raise CTRError(f"{self.path}: `state` must name a folder")
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self.path / _LOCK, "a") as lock:
             try:
@@ -49,7 +49,7 @@ class StateFolder:
                 if (self.path / name).exists():
                     raise CTRError(
                         f"{self.path}: it holds {name} but no checkpoint, and a stream would overwrite "
-                        "that; give --state a new folder"
+                        "that; give `state` a new folder"
                     )
             return None
         try:
@@ -57,7 +57,7 @@ class StateFolder:
             if saved is None or saved.notes.get("version") != _VERSION:
                 raise ModelFileError(f"{self.checkpoint}: this is not a checkpoint that this release reads")
         except ModelFileError as error:
-            advice = f"Restore it, or stream from {self.model} with a new --state folder"
+            advice = f"Restore it, or stream from {self.model} with a new `state` folder"
             raise ModelFileError(f"{error}. {advice}") from error
         return model, saved
 

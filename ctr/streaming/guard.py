@@ -161,5 +161,5 @@ def _reason(rate: float, usual: float, rows: int) -> str:
     return (
         f"{what}: {rate:.2%} over {rows:,} rows, where {usual:.2%} is usual. The guard keeps the last good "
         "model, and learns nothing until the rate is back."
-        + ("" if stalled or rate == 1 else f" If the change is real, restart with --accept-rate {rate:.3g}")
+        + ("" if stalled or rate == 1 else f" If the change is real, restart with `accept_rate={rate:.3g}`")
     )

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -51,7 +52,7 @@ def stream(
     if any(own.exists() and own.samefile(model) for own in (folder.model, folder.checkpoint)):
         raise SettingError(
             f"{model}: the stream overwrites this file. To go on, give the model that it began with; "
-            "to begin again from this one, give --state a new folder"
+            "to begin again from this one, give `state` a new folder"
         )
     with open(model, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -61,6 +62,22 @@ def stream(
         return run.until(stop or Event())
 
 
+def _stored_join(window: float | None, **columns: str | None) -> str | None:
+    """The join's settings as checkpoints hold them. This text is a stored format, and must not change."""
+    if not window:
+        return None
+    return f"{window:g}s" + "".join(f", --{name} {column}" for name, column in columns.items())
+
+
+def _described_join(stored: str | None) -> str:
+    """What `_stored_join` wrote, for a message."""
+    if stored is None:
+        return "without `window`"
+    window, *columns = re.split(r", --(\w+) ", stored)
+    settings = [("window", window), *zip(columns[::2], columns[1::2], strict=True)]
+    return "with " + ", ".join(f"`{name}={value!r}`" for name, value in settings)
+
+
 class _Run:
     def __init__(
         self, first: Model, digest: str, source: StrPath, folder: StateFolder, settings: StreamSettings,
@@ -68,11 +85,7 @@ class _Run:
     ) -> None:  # fmt: skip
         self.folder, self.settings, self.report = folder, settings, report
         self.decoder = Decoder(first, reading, settings)
-        join = (
-            f"{settings.window:g}s, --id {settings.id}, --time {self.decoder.time}"
-            if settings.window
-            else None
-        )
+        join = _stored_join(settings.window, id=settings.id, time=self.decoder.time)
         self.origin = {"model": digest, "window": join}
         model, saved = self._resume() or (first.copy(), Attachment({}, {}))
         self.counts: dict[str, int] = saved.notes.get(
@@ -115,12 +128,12 @@ class _Run:
         if notes["origin"]["model"] != self.origin["model"]:
             raise SettingError(
                 f"{path}: this stream began with another model. Give that one to go on, "
-                "or give --state a new folder to begin with this one"
+                "or give `state` a new folder to begin with this one"
             )
         if (window := notes["origin"]["window"]) != self.origin["window"]:
             raise SettingError(
-                f"{path}: this stream runs {f'with --window {window}' if window else 'without --window'}. "
-                f"Keep to that, or stream from {self.folder.model} with a new --state folder"
+                f"{path}: this stream runs {_described_join(window)}. "
+                f"Keep to that, or stream from {self.folder.model} with a new `state` folder"
             )
         return checkpoint
 
@@ -193,7 +206,7 @@ class _Run:
         self.folder.write_status(status)
         advice = {
             "bad_events": f"bad events are in {self.folder.path / DEAD_LETTERS}",
-            "overflow_impressions": "impressions were left out for want of room; raise --max-pending",
+            "overflow_impressions": "impressions were left out for want of room; raise `max_pending`",
             "misdated_impressions": "impressions were dated far in the future, and were left out",
             "late_impressions": "impressions came after their windows had closed, and were left out",
         }

@@ -27,7 +27,7 @@ class Pipeline:
         self.model, self.settings, self._report = model, settings, report
         notes, arrays = saved.notes, saved.arrays
         if settings.refresh_rows and not model.spec.tree_members:
-            raise SettingError("--refresh-rows regrows trees, and this model has none")
+            raise SettingError("`refresh_rows` regrows trees, and this model has none")
         for ensemble in model.ensembles:
             ensemble.spec = replace(ensemble.spec, half_life=settings.half_life or ensemble.spec.half_life)
         self.total, self._recent = (Meter(**notes.get(name, {})) for name in ("total", "recent"))

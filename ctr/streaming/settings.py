@@ -38,11 +38,11 @@ class StreamSettings(Checked):
             object.__setattr__(self, "window", seconds(self.window))
         super().__post_init__()
         if self.label and self.window:
-            raise SettingError("--label is for labelled rows; with --window, the clicks give the labels")
+            raise SettingError("`label` is for labelled rows; with `window`, the clicks give the labels")
         for name in _JOIN_OPTIONS:
             if self.window is None and getattr(self, name) != getattr(StreamSettings, name):
-                raise SettingError(f"--{name.replace('_', '-')} applies to joining clicks; add --window")
+                raise SettingError(f"`{name}` applies to joining clicks; add `window`")
         if self.accept_rate and not self.guard:
-            raise SettingError("--accept-rate applies to the guard, which --no-guard turns off")
+            raise SettingError("`accept_rate` applies to the guard, which `guard=False` turns off")
         if self.refresh_rows and self.refresh_rows < _LEAST_REFRESH_ROWS:
-            raise SettingError(f"--refresh-rows must be at least {_LEAST_REFRESH_ROWS}, or 0 for never")
+            raise SettingError(f"`refresh_rows` must be at least {_LEAST_REFRESH_ROWS}, or 0 for never")

@@ -23,6 +23,6 @@ def test_new_rows_are_not(model, seed):
 
 
 def test_recalibration_refuses_them_unless_told(model, past):
-    with pytest.raises(DataError, match="--assume-new"):
+    with pytest.raises(DataError, match="`assume_new=True`"):
         recalibrate(model, past)
     assert recalibrate(model, past, assume_new=True).calibration is not None

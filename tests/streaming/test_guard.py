@@ -86,7 +86,7 @@ def test_an_accepted_rate_ends_the_hold_and_learns_the_withheld_rows(stream, tra
     frame(replace(LIVE, rows=3000, click_rate=0.7)).to_csv(tmp_path / "log.csv", index=False)
     run = stream(tmp_path / "log.csv")
     assert run.summary["rows"] == 0
-    rate = float(run.summary["holding"].split("--accept-rate")[1])
+    rate = float(run.summary["holding"].split("`accept_rate=")[1].rstrip("`"))
     for _ in range(2):
         run = stream(tmp_path / "log.csv", accept_rate=rate)
         assert (run.summary["holding"], run.summary["withheld"]) == (None, 0)

@@ -151,7 +151,7 @@ def test_a_state_folder_keeps_to_its_model_source_and_window(stream, trained, lo
         ({"model": tmp_path / "other.ctr"}, "began with another model"),
         ({"model": tmp_path / "state/model.ctr"}, "overwrites this file"),
         ({"source": tmp_path / "other.csv"}, "--new-source"),
-        ({"window": 60}, "runs without --window"),
+        ({"window": 60}, "runs without `window`"),
     ]:
         with pytest.raises(CTRError, match=message):
             stream(**{"source": csv} | change)
@@ -177,7 +177,7 @@ def test_files_that_a_stream_did_not_write_are_safe(stream, csv, tmp_path):
 def test_a_damaged_checkpoint_says_how_to_go_on(stream, csv):
     checkpoint = stream(csv).state / "checkpoint.ctr"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
-    with pytest.raises(CTRError, match=r"truncated.*new --state folder"):
+    with pytest.raises(CTRError, match=r"truncated.*new `state` folder"):
         stream(csv)
 
 
