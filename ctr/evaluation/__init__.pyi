@@ -9,10 +9,10 @@ from .models import recalibrate as recalibrate
 from .progressive import replay as replay
 from .recalibration import apply_recalibration as apply_recalibration
 from .recalibration import fit_recalibration as fit_recalibration
-from .report import check_report_extra as check_report_extra
-from .report import render_html as render_html
-from .report import write_report as write_report
+from .report.page import check_report_extra as check_report_extra
+from .report.page import render_html as render_html
+from .report.page import write_report as write_report
+from .report.terminal import render_terminal as render_terminal
 from .summary import Evaluation as Evaluation
 from .summary import Replay as Replay
 from .summary import Shift as Shift
-from .terminal import render_terminal as render_terminal

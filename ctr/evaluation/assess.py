@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 
 from ctr._core import progress
 from ctr.errors import SettingError
-from ctr.evaluation import grouped, inputs, slices
+from ctr.evaluation import inputs, slices
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.reliability import reliability
 from ctr.evaluation.summary import Comparison, Evaluation, Member, Shift
-from ctr.metrics import losses
+from ctr.metrics import grouped, losses
 from ctr.metrics.estimates import MIN_POSITIVES
 from ctr.metrics.intervals import Statistic, verdict_of
 from ctr.metrics.ranking import Ranking
+from ctr.metrics.reliability import reliability
 from ctr.metrics.sample import Sample
 
 Column = ArrayLike | str

@@ -13,9 +13,9 @@ from scipy import optimize, special
 
 from ctr.errors import DataError, SettingError, suggest
 from ctr.evaluation import inputs
-from ctr.evaluation.reliability import GRID, grid_points, logits
 from ctr.metrics.estimates import MIN_POSITIVES
 from ctr.metrics.losses import EPSILON
+from ctr.metrics.reliability import GRID, grid_points, logits
 from ctr.metrics.sample import Sample
 
 Knots = tuple[np.ndarray, np.ndarray]

@@ -9,12 +9,12 @@ import numpy as np
 from ctr._core.durations import seconds
 from ctr.errors import SettingError
 from ctr.evaluation.inputs import MISSING, Coded
-from ctr.evaluation.reliability import bias_p_value
 from ctr.evaluation.summary import Bias, Scored, Slice
 from ctr.metrics import losses
 from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
 from ctr.metrics.ranking import Ranking
+from ctr.metrics.reliability import bias_p_value
 from ctr.metrics.sample import Sample, partition
 
 MAX_SLICES = 200

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ctr.metrics.estimates import Curve, Difference, Estimate, Verdict
+from ctr.metrics.estimates import Bin, Curve, Difference, Estimate, Verdict
 
 Bias = Literal["over", "under", "none", "too few"]
 
@@ -22,18 +22,6 @@ class Scored:
         if name not in vars(self).get("metrics", ()):
             raise AttributeError(f"{type(self).__name__} has no {name!r}")
         return self.metrics[name].value
-
-
-@dataclass(frozen=True)
-class Bin:
-    """Rows with neighbouring scores: one point of the reliability curve."""
-
-    lowest: float
-    highest: float
-    rows: int
-    positives: int
-    predicted: float
-    observed: Estimate
 
 
 @dataclass(frozen=True)

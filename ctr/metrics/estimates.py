@@ -40,3 +40,15 @@ class Curve:
     rows: tuple[float, ...]
     positives: tuple[float, ...]
     negatives: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Bin:
+    """Rows with neighbouring scores: one point of the reliability curve."""
+
+    lowest: float
+    highest: float
+    rows: int
+    positives: int
+    predicted: float
+    observed: Estimate

@@ -3,7 +3,7 @@ import pytest
 
 from ctr.errors import DataError
 from ctr.evaluation import evaluate_model, recalibrate, replay
-from ctr.evaluation.wording import findings
+from ctr.evaluation.report.wording import findings
 from ctr.simulate import Simulation, frame
 
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score, roc_auc_score
 
-from ctr.evaluation import evaluate, grouped, grouped_auc, mrr, ndcg
+from ctr.evaluation import evaluate, grouped_auc, mrr, ndcg
+from ctr.metrics import grouped
 
 GROUPS = st.lists(
     st.lists(st.tuples(st.integers(0, 3), st.integers(-2, 2), st.integers(1, 3)), min_size=2, max_size=5),

@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ctr.evaluation import wording
+from ctr.evaluation.report import wording
 from ctr.evaluation.summary import Evaluation
 
 _STYLES = {"good": "green", "bad": "red", "plain": "", "muted": "dim"}

@@ -14,8 +14,8 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ctr.evaluation.report.wording import percent, printable
 from ctr.evaluation.summary import Evaluation
-from ctr.evaluation.wording import percent, printable
 from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 
 _BLUE, _ORANGE, _GREY, _RULE = "#2563c9", "#d9822b", "#66707f", "#e4e7ec"

@@ -5,8 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from ctr.evaluation.summary import Bin
-from ctr.metrics.estimates import MIN_POSITIVES, Estimate
+from ctr.metrics.estimates import MIN_POSITIVES, Bin, Estimate
 from ctr.metrics.intervals import Z, standard_error, two_sided
 from ctr.metrics.losses import EPSILON, residuals
 from ctr.metrics.sample import Sample, partition

@@ -5,7 +5,7 @@ from importlib.resources import files
 from ctr import __version__
 from ctr._core.output import StrPath, atomic_write
 from ctr.errors import require
-from ctr.evaluation import wording
+from ctr.evaluation.report import wording
 from ctr.evaluation.summary import Evaluation
 
 
@@ -20,7 +20,7 @@ def render_html(result: Evaluation, source: str = "") -> str:
     check_report_extra()
     import jinja2
 
-    from ctr.evaluation.charts import draw_charts
+    from ctr.evaluation.report.charts import draw_charts
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
