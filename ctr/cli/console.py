@@ -60,16 +60,22 @@ def reporting() -> Iterator[None]:
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 5) -> None:
     """A plain table on stdout, which is never cut to the terminal's width. Numbers align right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     rows = list(rows)
-    numeric = [any(isinstance(row[at], int | float) for row in rows) for at in range(len(header))]
-    lines = [list(header), *([_cell(value, digits) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(title)
-    for line in lines:
-        cells = zip(line, widths, numeric, strict=True)
-        print(
-            "  " + "  ".join(text.rjust(n) if right else text.ljust(n) for text, n, right in cells).rstrip()
-        )
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    for at, name in enumerate(header):
+        numeric = any(isinstance(row[at], int | float) for row in rows)
+        table.add_column(Text(_cell(name, digits)), justify="right" if numeric else "left")
+    for row in rows:
+        table.add_row(*(Text(_cell(value, digits)) for value in row))
+    # Given a width alone, rich keeps to 80 columns on a dumb terminal.
+    console = Console(width=sys.maxsize, height=1)
+    with console.capture() as captured:
+        console.print(table)
+    print(title, *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
 def print_scores(summary: "Summary") -> None:

@@ -139,7 +139,7 @@ def show(result: "Evaluation", windows: bool) -> None:
 
     from ctr.evaluation import render_terminal
 
-    Console(width=None if sys.stdout.isatty() else 120).print(render_terminal(result, windows))
+    Console(width=None if sys.stdout.isatty() else 120).print(render_terminal(result, windows), crop=False)
 
 
 def save_report(result: "Evaluation", report: Path | None, source: "Source") -> None:

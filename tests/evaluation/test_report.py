@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -99,6 +100,16 @@ def test_a_missing_extra_is_named(result, tmp_path, monkeypatch):
     with pytest.raises(CTRError, match="'report' extra"):
         write_report(result, tmp_path / "report.html")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("width", [10, 40, 80])
+def test_a_narrow_terminal_cuts_no_cell(result, width):
+    def figures(width):
+        console = Console(file=io.StringIO(), width=width)
+        console.print(render_terminal(result), crop=False)
+        return re.findall(r"\d\.\d{3,}", console.file.getvalue())
+
+    assert figures(width) == figures(500)
 
 
 def test_terminal_text(result):

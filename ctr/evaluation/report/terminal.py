@@ -1,7 +1,10 @@
 """An evaluation as text for a terminal."""
 
+import sys
+from dataclasses import dataclass
+
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -19,7 +22,7 @@ _SHORT = {
 
 
 def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
-    """For `rich.console.Console.print`. The bins and curves are left to the JSON form and the report."""
+    """For rich's `Console.print`, with `crop=False`. Bins and curves are left to the JSON and the report."""
     verdict = wording.headline(result)
     parts: list[RenderableType] = [
         _text(verdict.title, f"bold {_STYLES[verdict.tone]}"),
@@ -27,7 +30,7 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
         *(_text(finding.text, _STYLES[finding.tone]) for finding in wording.findings(result)),
         "",
         _text(wording.extent(result), "dim"),
-        _table(_with_last_interval(wording.metric_table(result))),
+        _UncutTable(_with_last_interval(wording.metric_table(result))),
     ]
     tables = [wording.slice_table(column, slices, 20) for column, slices in result.slices.items()]
     if windows and result.windows:
@@ -37,7 +40,7 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     if result.shift:
         tables.append(wording.shift_table(result, 8))
     for table in tables:
-        parts += ["", _table(table)]
+        parts += ["", _UncutTable(table)]
         if table.footnote:
             parts.append(_text(table.footnote, "dim"))
     return Group(*parts)
@@ -49,12 +52,28 @@ def _with_last_interval(table: wording.Table) -> wording.Table:
     return wording.Table([*table.header, "95% interval"], rows, ends_in_words=True)
 
 
+@dataclass(frozen=True)
+class _UncutTable:
+    """In a narrow terminal the headings wrap. If that is not enough, lines run over: no cell is ever cut."""
+
+    source: wording.Table
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table, unbounded = _table(self.source), options.update_width(sys.maxsize)
+        if console.measure(table, options=unbounded).maximum > options.max_width:
+            for column in table.columns:
+                longest_word = console.measure(column.header, options=unbounded).minimum
+                cells = (console.measure(cell, options=unbounded).maximum for cell in column.cells)
+                column.width = max([longest_word, *cells])
+        return console.render(table, unbounded)
+
+
 def _table(source: wording.Table) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, title in enumerate(source.header):
         words = at == 0 or (source.ends_in_words and at == len(source.header) - 1)
         heading = _text(_SHORT.get(title, title) if at else title)
-        table.add_column(heading, justify="left" if words else "right", overflow="fold")
+        table.add_column(heading, justify="left" if words else "right")
     for row in source.rows:
         table.add_row(*(Text(wording.printable(cell.text, 40), _STYLES[cell.tone]) for cell in row))
     return table
