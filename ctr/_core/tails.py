@@ -1,0 +1,18 @@
+"""Tail probabilities for significance tests, without the cost of importing scipy."""
+
+import math
+
+
+def binomial_tail(successes: int, trials: int, chance: float) -> float:
+    """Chernoff's upper bound on the probability of this many successes or more. It is exact if all succeed.
+
+    >>> round(binomial_tail(10, 10, 0.5) * 1024, 6)
+    1.0
+    """
+    if successes <= trials * chance:
+        return 1.0
+    failures = trials - successes
+    exponent = successes * math.log(successes / (trials * chance))
+    if failures:
+        exponent += failures * math.log(failures / (trials * (1 - chance)))
+    return math.exp(-exponent)

@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from ctr.dataset.hashing import row_hashes
+from ctr.dataset.rows import Items, Rows
+
+
+def row(keys=(1, 2), numbers=(0.5, 0.0), items=((0, 7, 1.0), (1, 8, 2.0)), time=1.7e9):
+    columns = (np.array([item[at] for item in items], kind) for at, kind in enumerate(("i4", "u4", "f4")))
+    ragged = Items(np.array([0, len(items)]), *columns)
+    return Rows(np.array([keys], "u4"), np.array([numbers], "f4"), ragged, time=np.array([time]))
+
+
+def test_the_hash_is_a_stored_format():
+    assert row_hashes(row()).tolist() == [6038667478830639582]
+
+
+def test_every_feature_counts():
+    rows = [row(), row(keys=(2, 1)), row(numbers=(0, 0.5)), row(numbers=(-0.5, 0)), row(items=())]
+    rows += [row(numbers=(0.5, odd)) for odd in (np.nan, np.inf, -np.inf)]
+    rows += [row(items=((0, 7, 1), last)) for last in ((0, 8, 2), (1, 9, 2), (1, 8, 3), (0, 7, 1))]
+    rows += [row(time=1.7e9 + 1e-3), row(time=np.nan), row(time=0.0), row(time=-1.0)]
+    assert len(set(row_hashes(Rows.concat(rows)))) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (row(), row(numbers=(0.5, -0.0))),
+        (row(numbers=(np.nan, 1)), row(numbers=(-np.nan, 1))),
+        (row(), row(items=((1, 8, 2), (0, 7, 1)))),
+        (row(), row(time=np.nextafter(1.7e9, 0))),
+        (row(time=np.nan), replace(row(), time=None)),
+        (row(), replace(row(), label=np.ones(1, "f4"), weight=np.full(1, 3, "f4"))),
+    ],
+)
+def test_nothing_else_does(one, other):
+    assert row_hashes(one) == row_hashes(other)
+
+
+def test_hashes_of_a_grid_are_distinct_and_uniform():
+    grid = np.indices((60, 60, 60)).reshape(3, -1).T
+    hashes = row_hashes(Rows(grid[:, :2].astype("u4", "C"), grid[:, 2:].astype("f4", "C")))
+    assert len(np.unique(hashes)) == len(grid)
+    assert stats.kstest(hashes / 2.0**64, "uniform").pvalue > 1e-3
