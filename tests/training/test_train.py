@@ -200,7 +200,7 @@ def test_named_crosses(ads):
 )
 def test_a_column_that_gives_the_label_away_stops_training(ads, leak):
     log = ads[0].assign(after=leak(ads[0]))
-    with pytest.raises(LeakError, match=r"'after'.*--ignore after"):
+    with pytest.raises(LeakError, match=r"'after'.*`columns.ignore="):
         train(log, LINEAR)
     assert "after" in train(log, LINEAR, {"columns.ignore": ["after"]}).schema.names("ignore")
     assert "after" in train(log, LINEAR, {"columns.categorical": ["after"]}).schema.names("category")
