@@ -156,12 +156,11 @@ def _leaks(log: _Columns, few: _Columns) -> Iterator[tuple[str, str]]:
     for name, codes in _coarse_codes(few):
         if (auc := _auc(few.clicked, _held_out_rates(codes, few.rows.labels))) >= _GIVES_AWAY:
             yield name, f"alone gives the label away (AUC {auc:.3f} on held-out rows)"
-    for label in (True, False):
-        purity = _Purity(log, label)
-        yield from _one_sided(log, few, purity)
-        # Ids that recur without a click are crawlers, unless it is clicks that are usual.
-        if label or purity.members < purity.others:
-            yield from _telling_ids(log, few, purity)
+    clicks, others = _Purity(log, True), _Purity(log, False)
+    yield from _one_sided(log, few, clicks)
+    yield from _one_sided(log, few, others)
+    # Ids that recur without a click are crawlers, unless it is clicks that are usual.
+    yield from _telling_ids(log, few, [clicks, others] if others.members < clicks.members else [clicks])
 
 
 def _coarse_codes(few: _Columns) -> Iterator[tuple[str, Array]]:
@@ -246,18 +245,19 @@ def _is_dead(log: _Columns, name: str, picked: Array) -> bool:
     return bool(counts[dead].sum() > counts.sum() / 2)
 
 
-def _telling_ids(log: _Columns, few: _Columns, purity: _Purity) -> Iterator[tuple[str, str]]:
-    """Columns in which one row of this class tells that another row with the same id is of it too."""
-    inside = few.clicked == purity.label
+def _telling_ids(log: _Columns, few: _Columns, purities: list[_Purity]) -> Iterator[tuple[str, str]]:
+    """Columns in which a row of one of these classes tells that another with the same id is of it too."""
     for name in log.schema.names("category", "integer"):
         keys = few.keys(name)
-        ids = np.unique(keys[inside])
-        if 2 * len(np.intersect1d(ids, keys[~inside])) > len(ids):  # most ids have both labels
+        ids = np.unique(keys[few.clicked]), np.unique(keys[~few.clicked])
+        mixed = len(np.intersect1d(*ids, assume_unique=True))
+        if 2 * mixed > max(map(len, ids)):  # most ids have both labels
             continue
         first, second = _labels_of_pairs(log, name)
-        if purity.holds(agree := second[first == purity.label] == purity.label):
-            share = f"{np.count_nonzero(agree):,} of {len(agree):,} ids"
-            yield name, f"gives the label away: an id {_CLASSES[purity.label]} repeats that label ({share})"
+        for purity in purities:
+            if purity.holds(agree := second[first == purity.label] == purity.label):
+                share = f"{np.count_nonzero(agree):,} of {len(agree):,} ids"
+                yield name, f"gives the label away: an id {_CLASSES[purity.label]} keeps its label ({share})"
 
 
 def _labels_of_pairs(log: _Columns, name: str) -> tuple[Array, Array]:
