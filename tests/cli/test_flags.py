@@ -1,6 +1,7 @@
 """The library names settings, and the command line turns them into the running command's flags."""
 
 import ast
+import importlib
 import logging
 import re
 import subprocess
@@ -13,6 +14,7 @@ from typer.main import get_command
 import ctr
 from ctr.cli import app, console, flags
 from ctr.cli.flags import Flags
+from ctr.streaming import Report
 
 PACKAGE = Path(ctr.__file__).parent
 COMMANDS = get_command(app).commands
@@ -62,6 +64,15 @@ def test_warnings_are_translated(monkeypatch, capsys):
     with console.reporting():
         log.warning("raise `max_pending`")
     assert capsys.readouterr().err == "warning: raise --max-pending\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_streams_reports_are_translated(monkeypatch, capsys, options):
+    monkeypatch.setattr(flags, "_running", Flags())
+    monkeypatch.setattr(importlib.import_module("ctr.cli.stream"), "_stop_on_signals", lambda: None)
+    monkeypatch.setattr("ctr.streaming.stream", lambda *_, **__: Report("summary", "give `accept_rate=0.3`"))
+    app(["stream", "model.ctr", "-", "--state", "state", *options], standalone_mode=False)
+    assert "give --accept-rate 0.3" in capsys.readouterr().out
 
 
 def test_errors_are_translated(tmp_path):

@@ -127,10 +127,10 @@ def test_one_class_gives_nulls_and_says_why(label):
         ({"every": "1h"}, "needs a time column"),
         ({"time": [0, 9], "every": "soon"}, "not a length of time"),
         ({"time": [0, 9], "every": 0}, "window must be"),
-        ({"time": [0, 1e9], "every": "1s"}, "choose a longer one"),
+        ({"time": [0, 1e9], "every": "1s"}, "raise `every`"),
         ({"time": ["01/02/2024", "02/02/2024"]}, "day or month first"),
         ({"k": 5}, "needs a group"),
-        ({"k": 0, "group": [1, 1]}, "k must be"),
+        ({"k": 0, "group": [1, 1]}, "`k` must be"),
     ],
 )
 def test_mistakes_get_one_clear_message(change, message):
