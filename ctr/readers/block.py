@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ctr.dataset.rows import Array
@@ -63,6 +63,12 @@ class Header:
         others = [own for own in self.names if own not in taken] or self.names
         advice = " (see --label)" * (role == "label column")
         raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}{advice}")
+
+    def including(self, names: Sequence[str]) -> "Header":
+        """With those of these columns that it lacks added at its end."""
+        wanted = dict.fromkeys(names)
+        absent = [name for name in wanted if self.find(name, wanted) is None]
+        return replace(self, names=(*self.names, *absent))
 
     _places: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 

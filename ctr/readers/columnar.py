@@ -27,13 +27,13 @@ class Columns:
     """A table whose Arrow columns are fetched only if they are read."""
 
     def __init__(self, rows: int, fetch: Callable[[int], Any]) -> None:
-        self.rows, self.array = rows, cache(lambda position: _plain(fetch(int(position))))
+        self.rows, self.array = rows, cache(lambda position: plain(fetch(int(position))))
 
     def __len__(self) -> int:
         return self.rows
 
     def column(self, position: int) -> Cells:
-        array = _as_text(self.array(position)).fill_null("")
+        array = as_text(self.array(position)).fill_null("")
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + self.rows + 1]
         if bounds[-1] - bounds[0] > np.iinfo(POSITION).max:
@@ -65,13 +65,14 @@ class Columns:
         return Numbers(single, double.T, form.T, bool((form > CODE).any()))
 
 
-def _plain(array: Any) -> Any:
+def plain(array: Any) -> Any:
+    """An array in one chunk, with no dictionary."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
-def _as_text(array: Any) -> Any:
+def as_text(array: Any) -> Any:
     """Each value as Python would write it, so that a frame and its CSV file give the same keys."""
     kind = array.type
     if types.is_floating(kind):
@@ -85,7 +86,7 @@ def _as_text(array: Any) -> Any:
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         if not types.is_nested(kind.value_type):
             offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy()))
-            items = pa.LargeListArray.from_arrays(offsets, _as_text(_plain(array.flatten())).fill_null(""))
+            items = pa.LargeListArray.from_arrays(offsets, as_text(plain(array.flatten())).fill_null(""))
             joined = pc.binary_join(items, pa.scalar(ITEM, _TEXT))
             return pc.binary_join_element_wise(pa.scalar(LIST, _TEXT), joined, pa.scalar("", _TEXT))
     elif types.is_map(kind):
@@ -94,15 +95,6 @@ def _as_text(array: Any) -> Any:
         return array.cast(_TEXT)
     except pa.ArrowException:
         return pa.array(map(spell, array.to_pylist()), _TEXT)
-
-
-def python_values(array: Any) -> list[Any]:
-    """Values that, once written as JSON, are read as this column is."""
-    array = _plain(array)
-    if types.is_map(array.type):
-        return [pairs and dict(pairs) for pairs in array.to_pylist()]
-    is_bytes = types.is_binary(array.type) or types.is_large_binary(array.type)
-    return (_as_text(array) if is_bytes or types.is_float32(array.type) else array).to_pylist()
 
 
 def _to_arrow(values: Any) -> Any:
@@ -179,12 +171,15 @@ class ParquetFile(Part):
             groups = range(parquet.num_row_groups) if peek or self.groups is None else self.groups
             total = sum(parquet.metadata.row_group(group).num_rows for group in groups)
             done, size = 0, self.size or 0
-            # One group at a time, since Arrow reads ahead through all that it is given.
-            for group in groups:
-                for batch in parquet.iter_batches(block_rows(len(header.names)), [group], use_threads=False):
-                    share = size * (done + len(batch)) // total - size * done // total
-                    yield Piece(partial(_block, len(batch), batch.column), self.first + done, share)
-                    done += len(batch)
+            for batch in _batches(parquet, groups):
+                share = size * (done + len(batch)) // total - size * done // total
+                yield Piece(partial(_block, len(batch), batch.column), self.first + done, share)
+                done += len(batch)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows of the whole file, in order."""
+        with self._open() as parquet:
+            yield from _batches(parquet, range(parquet.num_row_groups))
 
     def cut(self, count: int) -> list[Part]:
         with self._open() as parquet:
@@ -208,3 +203,10 @@ class ParquetFile(Part):
                 yield parquet.ParquetFile(stream)
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"it cannot be read as Parquet: {error}") from error
+
+
+def _batches(parquet: Any, groups: range) -> Iterator[pa.RecordBatch]:
+    rows = block_rows(len(parquet.schema_arrow))
+    # One group at a time, since Arrow reads ahead through all that it is given.
+    for group in groups:
+        yield from parquet.iter_batches(rows, [group], use_threads=False)

@@ -50,7 +50,7 @@ def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None)
         if "\ufffd" in "".join(found.names) and "\ufffd".encode() not in body:
             raise DataError(NOT_UTF8)
     elif name == "parquet":
-        raise DataError("Parquet cannot be read as a stream")
+        raise DataError("it is not a Parquet file, and Parquet cannot come through a pipe or in messages")
     else:
         found = SparseText(name, queries=any(b"qid:" in line for line in lines))
     return replace(found, skip=found.skip + len(head) - len(body))

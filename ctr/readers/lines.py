@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -71,7 +70,7 @@ class LineParser:
         self, records: Sequence[bytes], *, labelled: bool, keep: Sequence[str] = ()
     ) -> tuple[Rows, list[tuple[int, str]]]:
         """One row for each good record, and the index and reason of each of the others."""
-        layout = self._layout(labelled, tuple(keep))
+        layout = self.layout(labelled, tuple(keep))
         bad: dict[int, str] = {}
         lines = self._as_lines(records, bad)
         starts = offsets_of(np.fromiter(map(len, lines), np.int64, len(lines)) + len(_BETWEEN))
@@ -110,14 +109,12 @@ class LineParser:
     def _block(self, data: bytes, header: Header) -> Block:
         return parse_text(self._format, padded(data + b"\n"), header)
 
-    def _layout(self, labelled: bool, keep: tuple[str, ...]) -> Layout:
+    def layout(self, labelled: bool, keep: tuple[str, ...] = ()) -> Layout:
         if (labelled, keep) not in self._layouts:
             with blaming(self.name):
                 header = self._header
                 if header.open:
-                    wanted = dict.fromkeys([*self.schema.all_names, *keep])
-                    absent = [name for name in wanted if header.find(name, wanted) is None]
-                    header = replace(header, names=(*header.names, *absent))
+                    header = header.including([*self.schema.all_names, *keep])
                 layout = Layout(self.schema, header, labelled, keep)
                 layout.settle_date_order(
                     self.options.date_order, lambda: self._block(self._top, header).table

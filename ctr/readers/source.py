@@ -253,14 +253,15 @@ def _parts(data: Data, options: ReadOptions) -> list[Part]:
 
 
 def _file_part(file: File, options: ReadOptions) -> Part:
-    if options.format == "parquet" or (not options.format and _is_parquet(file)):
+    if options.format == "parquet" or (not options.format and is_parquet(file)):
         from ctr.readers.columnar import ParquetFile
 
         return ParquetFile(file)
     return (TextWithSideFiles if has_side_files(file) else TextFile)(file, options)
 
 
-def _is_parquet(file: File) -> bool:
+def is_parquet(file: File) -> bool:
+    """By its extension, or else by its first bytes."""
     if file.suffix in (".parquet", ".pq"):
         return True
     if file.suffix in (".csv", ".tsv") or file.size is None:

@@ -1,8 +1,8 @@
 """From a source's records to labelled rows, or to impressions and clicks."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from ctr.readers.cells import Cells
 from ctr.schema import Column, ReadOptions
 from ctr.streaming.joiner import Events
 from ctr.streaming.settings import StreamSettings
+from ctr.streaming.sources.base import Faults, Records
 
-Faults = list[tuple[int, str]]  # the index and reason of each bad record
 _log = logging.getLogger("ctr")
 
 
@@ -32,11 +32,15 @@ class Decoder:
         self.schema = replace(schema, time=self.time) if settings.window else schema
         self._warned: set[str] = set()
 
-    def parser(self, head: bytes, name: str) -> LineParser:
-        """A parser for text that begins like `head`. Refuses text of which no record could be used."""
-        # Parquet files reach the parser as JSON Lines.
-        reading = replace(self.reading, format="jsonl") if self.reading.format == "parquet" else self.reading
-        parser = LineParser(self.schema, reading, head, name)
+    def parser(self, head: Any, name: str) -> Any:
+        """A `MakeParser`: for text or Arrow batches that begin like `head`. Refuses an input of no use."""
+        parser: Any
+        if isinstance(head, bytes):
+            parser = LineParser(self.schema, self.reading, head, name)
+        else:
+            from ctr.readers.batches import BatchParser
+
+            parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}
         if self.settings.window:
             needed = {"--event": self.settings.event, "--id": self.settings.id, "--time": self.time}
@@ -49,10 +53,10 @@ class Decoder:
                 f"{name}: there is no label column {self.schema.label!r}. "
                 "If these are impressions and clicks, join them with --window"
             )
-        parser.parse([], labelled=not self.settings.window)
+        parser.layout(labelled=not self.settings.window)  # Refuses text that lacks a column.
         features = self.schema.names("category", "number", "integer", "time", "list")
         absent = [feature for feature in features if feature.casefold() not in columns]
-        if features and columns and not self.settings.window:  # Only JSON gets this far without them.
+        if features and columns and not self.settings.window:  # JSON or Parquet, if any is absent
             if self.schema.label.casefold() not in columns:
                 raise DataError(f"{name}: there is no label column {self.schema.label!r} (see --label)")
             if len(absent) == len(features):
@@ -63,8 +67,8 @@ class Decoder:
             _log.warning(f"{name}: the first events lack {', '.join(absent[:12])}; taken as missing values.")
         return parser
 
-    def rows(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Rows, Faults]:
-        rows, faults = parser.parse(records, labelled=True)
+    def rows(self, records: Records) -> tuple[Rows, Faults]:
+        rows, faults = records.parse(labelled=True)
         heavy = np.flatnonzero(rows.weights > self._most_weight)
         if len(heavy):
             reason = f"the weight is over the limit of {self._most_weight:g}"
@@ -72,11 +76,11 @@ class Decoder:
             rows = rows.take(np.delete(np.arange(len(rows)), heavy))
         return replace(rows, time=None), faults
 
-    def events(self, parser: LineParser, records: Sequence[bytes]) -> tuple[Events, Faults]:
+    def events(self, records: Records) -> tuple[Events, Faults]:
         from pandas.util import hash_array
 
         event, id, weight = self.settings.event, self.settings.id, self.schema.weight
-        rows, faults = parser.parse(records, labelled=False, keep=[event, id, *filter(None, [weight])])
+        rows, faults = records.parse(labelled=False, keep=[event, id, *filter(None, [weight])])
         assert rows.time is not None
         is_click, is_impression = _kinds(rows.text[event])
         checks = [
@@ -99,9 +103,9 @@ class Decoder:
         return Events(ids, rows.time[good], is_click[good], features), sorted(faults)
 
 
-def _parsed(records: Sequence[bytes], faults: Faults) -> Array:
+def _parsed(records: Records, faults: Faults) -> Array:
     """The index of each row's record."""
-    return np.delete(np.arange(len(records)), [index for index, _ in faults])
+    return np.delete(np.arange(records.count), [index for index, _ in faults])
 
 
 def _kinds(texts: Array) -> tuple[Array, Array]:

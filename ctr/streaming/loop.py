@@ -150,17 +150,17 @@ class _Run:
 
     def _take(self, batch: Records) -> None:
         decode = self.decoder.events if self.settings.window else self.decoder.rows
-        arrived, faults = decode(batch.parser, batch.records)
+        arrived, faults = decode(batch)
         if faults:
             self._set_aside(batch, faults)
         self.pipeline.feed(arrived)
-        self.counts["events"] += len(batch.records)
-        self.unsaved += len(batch.records)
+        self.counts["events"] += batch.count
+        self.unsaved += batch.count
 
     def _set_aside(self, batch: Records, faults: Faults) -> None:
         places = batch.places()
         letters = [
-            {"at": places[at], "reason": reason, "record": batch.records[at].decode(errors="surrogateescape")}
+            {"at": places[at], "reason": reason, "record": batch.written(at).decode(errors="surrogateescape")}
             for at, reason in faults
         ]
         self.folder.append(DEAD_LETTERS, letters)

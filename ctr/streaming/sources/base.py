@@ -4,27 +4,50 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.readers import LineParser
 from ctr.streaming.settings import StreamSettings
 
-MakeParser = Callable[[bytes, str], LineParser]  # from the first bytes of an input, and its name
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
+
+    from ctr.readers.batches import BatchParser
+
+Faults = list[tuple[int, str]]  # the index and reason of each bad record
 POLL_SECONDS = 0.2
 _HEAD_MESSAGES = 200
 _MOST_STRAYS = 20
 
 
+class MakeParser(Protocol):
+    """Makes a parser from the first bytes or rows of an input, and its name."""
+
+    @overload
+    def __call__(self, head: bytes, name: str) -> LineParser: ...
+    @overload
+    def __call__(self, head: "RecordBatch", name: str) -> "BatchParser": ...
+
+
 @dataclass(frozen=True)
 class Records:
-    """Consecutive records, and the parser for them."""
+    """Consecutive records, not yet parsed."""
 
-    records: list[bytes]
-    parser: LineParser
+    count: int
+    parse: Callable[..., tuple[Rows, Faults]]
+    """Takes `labelled` and `keep`, as `LineParser.parse` does."""
     places: Callable[[], list[str]]
     """Where each record came from, for dead letters."""
+    written: Callable[[int], bytes]
+    """The text of one record, for dead letters."""
+
+    @staticmethod
+    def of_text(records: list[bytes], parser: LineParser, places: Callable[[], list[str]]) -> "Records":
+        return Records(len(records), partial(parser.parse, records), places, records.__getitem__)
 
 
 class Source(ABC):
@@ -84,7 +107,7 @@ class Broker(Source):
             head = self.position.get("head") or _head(messages).decode("latin-1")
             self._parser = self.make_parser(head.encode("latin-1"), self.name)
             self.position["head"] = head
-        return Records(messages, self._parser, places)
+        return Records.of_text(messages, self._parser, places)
 
     def _report_lost(self, count: int, where: str) -> None:
         self._lost += count

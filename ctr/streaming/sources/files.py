@@ -4,43 +4,35 @@ import logging
 import os
 import re
 import time
-import zlib
 from collections.abc import Generator, Iterator
-from dataclasses import asdict, dataclass, replace
+from contextlib import closing
+from dataclasses import asdict, replace
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import cast
 
 from ctr.errors import DataError
 from ctr.readers.files import File, find_files
+from ctr.readers.source import is_parquet
 from ctr.streaming.folder import OWN_FILES
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
-from ctr.streaming.sources.logfile import LogFile
-from ctr.streaming.sources.text import Cutter, TextSource
+from ctr.streaming.sources.logfile import LogFile, Mark
+from ctr.streaming.sources.text import TextSource
+from ctr.streaming.sources.textfile import TextLog
 
 _log = logging.getLogger("ctr")
 _MOST_VANISHED_FILES = 1000
 _ROTATED = r"[.-]\d[\d_T-]*(\.(gz|bz2|xz|zst|lz4))?"  # what logrotate and its like add to a name
 
 
-@dataclass
-class Mark:
-    """How far a file has been read, with checksums of its start and of the bytes just before `offset`."""
-
-    head_bytes: int
-    head_crc: int
-    offset: int = 0
-    tail_crc: int = 0
-    line: int = 1
-    finished: str | None = None
-    """The file's stamp when it was last read to its end."""
-
-
 class Files(TextSource):
     """Reads each file that has changed, in the order of their names, from its mark."""
 
     def __init__(self, pattern: str, settings: StreamSettings, make_parser: MakeParser, state: Path) -> None:
-        super().__init__(settings, lru_cache(16)(make_parser))  # A followed file is opened at each change.
+        # A followed text file is opened at each change, so its parser is kept.
+        super().__init__(settings, cast(MakeParser, lru_cache(16)(make_parser)))
+        self._make_batch_parser = make_parser
         self.name, self._pattern = os.path.abspath(os.path.expanduser(pattern)), pattern
         self._own = {os.path.abspath(state / name) for name in OWN_FILES}
         self._stamps: dict[str, str] = {}
@@ -76,9 +68,8 @@ class Files(TextSource):
         self._stamps[file.path] = stamp
         if os.path.exists(file.path + ".weight"):
             raise DataError(f"{file.name}: a stream cannot take weights from the .weight file beside it")
-        with LogFile(file) as log:
-            growing = self.settings.follow and log.is_plain
-            if growing and not self._shows_format(log.head, file.name):
+        with closing(self._open(file, self.settings.follow)) as log:
+            if isinstance(log, TextLog) and log.growing and not self._shows_format(log.head, file.name):
                 return
             mark = self._find_mark(log)
             if mark is None and not own and self._is_partial_copy(log):
@@ -87,47 +78,44 @@ class Files(TextSource):
                 yield from self._leave_behind(file, Mark(**own), size)
             elif mark and not own:
                 _log.info(f"{file.name}: its first {mark.line - 1:,} lines were read under another name.")
-            yield from self._read(log, mark, file.name, growing, size)
-        if not growing and file.path in self.position:
+            yield from self._read(log, mark, file.name, size)
+        if not log.growing and file.path in self.position:
             self.position[file.path]["finished"] = stamp
 
-    def _read(
-        self, log: LogFile, mark: Mark | None, name: str, growing: bool, size: int
-    ) -> Iterator[Records]:
-        """Read from `mark`, where `log` is, or else from the start. `growing` leaves a half-written line."""
-        if not log.head.strip():
-            return
-        parser = self.make_parser(log.head[: mark.head_bytes] if mark else log.head, name)
-        # The name keeps its old mark until the new file has a record, so the next rotation is noticed too.
-        is_new = mark is None
-        if mark is None:
-            mark = Mark(
-                len(log.head), zlib.crc32(log.head), line=1 + log.head.count(b"\n", 0, parser.header_bytes)
-            )
-            log.skip_to(parser.header_bytes)
-        else:
-            if self.position.get(log.file.path, {}).get("head_crc") != mark.head_crc:
-                self._retire(log.file.path)
-            self.position[log.file.path] = asdict(mark)
-        cutter, text = Cutter(parser, mark.line), None
-        while text != b"" and (text := log.read()) is not None:
-            for records, used in cutter.batches(text, not (text or growing), size):
-                if is_new:
-                    self._retire(log.file.path)
-                    is_new = False
-                (mark.offset, mark.tail_crc), mark.line = log.used(used), cutter.line
-                self.position[log.file.path] = asdict(mark)
-                yield records
+    def _open(self, file: File, follow: bool = False) -> LogFile:
+        if not is_parquet(file):
+            return TextLog(file, self.make_parser, follow)
+        from ctr.streaming.sources.parquet import ParquetLog
+
+        return ParquetLog(file, self._make_batch_parser)
+
+    def _read(self, log: LogFile, mark: Mark | None, name: str, size: int) -> Iterator[Records]:
+        """Read from `mark`, where `log` is, or else from the start."""
+        path, is_new = log.file.path, mark is None
+        if mark:
+            if self.position.get(path, {}).get("head_crc") != mark.head_crc:
+                self._retire(path)
+            self.position[path] = asdict(mark)
+        for records, reached in log.records(mark, name, size):
+            # The name keeps its old mark until the new file has a record, so a second rotation is noticed.
+            if is_new:
+                self._retire(path)
+                is_new = False
+            self.position[path] = asdict(reached)
+            yield records
 
     def _find_mark(self, log: LogFile, among: list[Mark] | None = None) -> Mark | None:
         """The furthest mark that these contents bear out, under any name. `log` is left there."""
-        head_crc = cache(lambda size: zlib.crc32(log.head[:size]))
-        marks = among or (Mark(**mark) for mark in self.position.values())
-        alike = (mark for mark in marks if head_crc(mark.head_bytes) == mark.head_crc)
-        for mark in sorted(alike, key=lambda mark: -mark.offset):
-            if log.skip_to(mark.offset) == (mark.offset, mark.tail_crc):
+        for mark in sorted(self._alike(log, among), key=lambda mark: (mark.line, mark.offset), reverse=True):
+            if log.go_to(mark):
                 return replace(mark, finished=None)
         return None
+
+    def _alike(self, log: LogFile, among: list[Mark] | None = None) -> list[Mark]:
+        """The marks of files that start as this one does."""
+        head_crc = cache(log.head_crc)
+        marks = among or (Mark(**mark) for mark in self.position.values())
+        return [mark for mark in marks if head_crc(mark.head_bytes) == mark.head_crc]
 
     def _leave_behind(self, file: File, mark: Mark, size: int) -> Iterator[Records]:
         """A file no longer holds what was read from it. If that was rotated away, read the rest of it."""
@@ -142,17 +130,15 @@ class Files(TextSource):
                 "--new-source to learn from its start"
             )
         for old in rotated:
-            with LogFile(old) as log:
-                yield from self._read(log, self._find_mark(log), file.name, False, size)
+            with closing(self._open(old)) as log:
+                yield from self._read(log, self._find_mark(log), file.name, size)
         self._retire(file.path)
         if rotated and (latest := self.position.get(rotated[-1].path)):
             self.position[file.path] = latest | {"finished": None}
 
     def _is_partial_copy(self, log: LogFile) -> bool:
         """Whether this starts like a file that was read further than its end, as a copy under way does."""
-        marks = (Mark(**mark) for mark in self.position.values())
-        alike = (mark for mark in marks if zlib.crc32(log.head[: mark.head_bytes]) == mark.head_crc)
-        return any(log.skip_to(mark.offset)[0] < mark.offset for mark in alike)
+        return any(map(log.ends_before, self._alike(log)))
 
     def _rotated_since(self, file: File, mark: Mark) -> list[File]:
         """The rotated copy that bears out this mark and those that came after it, oldest first."""
@@ -160,7 +146,7 @@ class Files(TextSource):
         copies = [p for p in path.parent.iterdir() if re.fullmatch(re.escape(path.name) + _ROTATED, p.name)]
         for copy in sorted(copies, key=os.path.getmtime, reverse=True):
             files += find_files(copy)
-            with LogFile(files[-1]) as log:
+            with closing(self._open(files[-1])) as log:
                 if self._find_mark(log, [mark]):
                     return files[::-1]
         return []
@@ -168,7 +154,7 @@ class Files(TextSource):
     def _retire(self, path: str) -> None:
         """Free a name, and keep its mark for when the contents turn up under another."""
         if mark := self.position.pop(path, None):
-            self.position[f"{path}:{mark['head_crc']}:{mark['offset']}"] = mark
+            self.position[f"{path}:{mark['head_crc']}:{mark['line']}:{mark['tail_crc']}"] = mark
 
 
 def _stamp(path: str) -> str:

@@ -30,7 +30,7 @@ class Cutter:
             batch = records[start : start + size]
             used, places = b"".join(batch), partial(_places, self.parser.name, self.line, batch)
             self.line += used.count(b"\n")
-            yield Records(batch, self.parser, places), used
+            yield Records.of_text(batch, self.parser, places), used
 
 
 class TextSource(Source):

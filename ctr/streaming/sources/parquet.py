@@ -1,0 +1,114 @@
+"""One Parquet file of a stream, read in Arrow batches.
+
+Like a text file, it is known by checksums of its first rows and of those just before the mark, so a copy
+is recognised however it was compressed or cut into row groups. They are taken over those few rows as JSON.
+Checkpoints hold them, so that spelling may not change.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from ctr.readers.block import blaming
+from ctr.readers.columnar import ParquetFile, as_text, plain
+from ctr.readers.files import File
+from ctr.streaming.sources.base import MakeParser, Records
+from ctr.streaming.sources.logfile import TAIL_BYTES, LogFile, Mark
+
+_HEAD_BYTES = 16 << 10
+_ROWS_SPELT_AT_ONCE = 16
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+class ParquetLog(LogFile):
+    """A mark's `line` is the next row. Its `offset`, where release 0.1.0 counted bytes of JSON, is unused."""
+
+    def __init__(self, file: File, make_parser: MakeParser) -> None:
+        self.file, self._make_parser = file, make_parser
+        self._batches, self._line, self._tail = self._read(), 1, b""
+        batches = self._read()
+        self._top = next(batches, None)
+        self._head = bytearray()
+        self._more_head = _in_pieces(() if self._top is None else chain([self._top], batches))
+
+    def head_crc(self, size: int) -> int:
+        while len(self._head) < size and (text := next(self._more_head, None)):
+            self._head += text
+        return zlib.crc32(self._head[:size])
+
+    def go_to(self, mark: Mark) -> bool:
+        self._rewind()
+        batches = self._batches
+        while (wanted := mark.line - self._line) and (batch := next(batches, None)) is not None:
+            self._pass(batch[:wanted])
+            self._batches = chain([batch[wanted:]], batches)
+        return (self._line, zlib.crc32(self._tail)) == (mark.line, mark.tail_crc)
+
+    def ends_before(self, mark: Mark) -> bool:
+        return sum(map(len, self._read())) < mark.line - 1
+
+    def records(self, mark: Mark | None, name: str, size: int) -> Iterator[tuple[Records, Mark]]:
+        if self._top is None:
+            return
+        parser = self._make_parser(self._top, name)
+        if mark is None:
+            self._rewind()
+            head_crc = self.head_crc(_HEAD_BYTES)
+            mark = Mark(min(len(self._head), _HEAD_BYTES), head_crc)
+        for block in self._batches:
+            for start in range(0, len(block), size):
+                batch = block[start : start + size]
+                places = partial(_places, name, self._line, len(batch))
+                records = Records(len(batch), partial(parser.parse, batch), places, partial(_row, batch))
+                self._pass(batch)
+                yield records, replace(mark, line=self._line, tail_crc=zlib.crc32(self._tail))
+
+    def _read(self) -> Iterator[pa.RecordBatch]:
+        with blaming(self.file.name):
+            yield from filter(len, ParquetFile(self.file).batches())
+
+    def _rewind(self) -> None:
+        self._batches, self._line, self._tail = self._read(), 1, b""
+
+    def _pass(self, batch: pa.RecordBatch) -> None:
+        """Move past these rows, spelling only as many of the last as the checksum covers."""
+        text, stop = b"", len(batch)
+        while stop and len(text) < TAIL_BYTES:
+            start = max(stop - _ROWS_SPELT_AT_ONCE, 0)
+            text, stop = _spelt(batch[start:stop]) + text, start
+        self._line, self._tail = self._line + len(batch), (self._tail + text)[-TAIL_BYTES:]
+
+
+def _places(name: str, first: int, count: int) -> list[str]:
+    return [f"{name}, row {row}" for row in range(first, first + count)]
+
+
+def _row(batch: pa.RecordBatch, at: int) -> bytes:
+    return _spelt(batch[at : at + 1])
+
+
+def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
+    for batch in batches:
+        for start in range(0, len(batch), _ROWS_SPELT_AT_ONCE):
+            yield _spelt(batch[start : start + _ROWS_SPELT_AT_ONCE])
+
+
+def _spelt(batch: pa.RecordBatch) -> bytes:
+    """A few rows as JSON Lines, for a checksum or a dead letter."""
+    names, rows = batch.schema.names, zip(*map(_values, batch.columns), strict=True)
+    return "".join(_encode(dict(zip(names, row, strict=True))) + "\n" for row in rows).encode()
+
+
+def _values(array: pa.Array) -> list[Any]:
+    array = plain(array)
+    if types.is_map(array.type):
+        return [pairs and dict(pairs) for pairs in array.to_pylist()]
+    is_bytes = types.is_binary(array.type) or types.is_large_binary(array.type)
+    return (as_text(array) if is_bytes or types.is_float32(array.type) else array).to_pylist()
