@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ctr._core import progress
-from ctr.cluster.shards import Skips, cut, noting_skips
+from ctr.cluster.shards import cut
 from ctr.cluster.workers import Cluster
 from ctr.dataset.rows import Array, Rows
 from ctr.model.model import Model
-from ctr.readers import Data, Source, open_source
+from ctr.readers import Data, Skips, Source, open_source
 from ctr.schema import ReadOptions, Schema
 
 if TYPE_CHECKING:
@@ -64,14 +64,13 @@ def map_shards(cluster: Cluster, work: Callable[[Source], Result], source: Sourc
             skips.add(skipped)
             yield result
             advance(1)
-    source.skipped = skips.rows
+    source.skips = skips
     skips.report()
 
 
 def _map_shard(work: Callable[[Source], Result], shard: Source) -> tuple[Result, Skips]:
-    with noting_skips(shard) as skips:
-        result = work(shard)
-    return result, skips
+    result = work(shard)
+    return result, shard.skips
 
 
 def _map_chunks(work: Callable[[Rows], Result], shard: Source, **reading: Any) -> list[Result]:

@@ -13,13 +13,13 @@ from itertools import chain
 
 import numpy as np
 
-from ctr.cluster.shards import Skips, cut, noting_skips
+from ctr.cluster.shards import cut
 from ctr.cluster.spool import Piles, Spool, load
 from ctr.cluster.workers import Cluster, Future
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.model.spec import Spec
-from ctr.readers import Source
+from ctr.readers import Skips, Source
 from ctr.schema import Schema
 from ctr.training.cache import ranks
 from ctr.training.schedule import sample_rows
@@ -80,14 +80,13 @@ class _Shard:
     def survey(self) -> _Survey:
         tally, random = Tally(self.spec), np.random.default_rng((self.spec.seed, self.number, 3))
         drawn, chance, nbytes, affordable = np.empty(0), 1.0, 0, 0
-        with noting_skips(self.source) as skips:
-            for rows in self.rows(tally):
-                assert rows.time is not None
-                drawn = np.append(drawn, rows.time[random.random(len(rows)) < chance])
-                while len(drawn) > _MOST_RANKS:
-                    drawn, chance = drawn[::2], chance / 2
-                nbytes, affordable = nbytes + rows.nbytes, affordable or sample_rows(self.spec, rows)
-        return _Survey(tally, drawn, nbytes, affordable, skips)
+        for rows in self.rows(tally):
+            assert rows.time is not None
+            drawn = np.append(drawn, rows.time[random.random(len(rows)) < chance])
+            while len(drawn) > _MOST_RANKS:
+                drawn, chance = drawn[::2], chance / 2
+            nbytes, affordable = nbytes + rows.nbytes, affordable or sample_rows(self.spec, rows)
+        return _Survey(tally, drawn, nbytes, affordable, self.source.skips)
 
     def deal(self, surveyed: Tally, bounds: Array, weight_unit: float, sampled_share: float) -> Piles:
         """A pile for each round, then one for the tail and one for the sample."""
@@ -103,8 +102,7 @@ class _Shard:
                 )
                 yield rows
 
-        with noting_skips(self.source):
-            piles.deal(chunks(), lambda rows: np.searchsorted(bounds, np.asarray(rows.time), side="right"))
+        piles.deal(chunks(), lambda rows: np.searchsorted(bounds, np.asarray(rows.time), side="right"))
         if (tally.rows, tally.positives) != (surveyed.rows, surveyed.positives):
             raise DataError(f"{self.source.parts[0].name}: the data changed during training")
         return piles

@@ -5,6 +5,17 @@ from ctr.readers.infer import describe
 from ctr.readers.layout import labels_of
 from ctr.readers.lines import LineParser
 from ctr.readers.records import from_records
+from ctr.readers.skips import Skips
 from ctr.readers.source import Data, Source, open_source
 
-__all__ = ["Data", "LineParser", "Source", "Values", "describe", "from_records", "labels_of", "open_source"]
+__all__ = [
+    "Data",
+    "LineParser",
+    "Skips",
+    "Source",
+    "Values",
+    "describe",
+    "from_records",
+    "labels_of",
+    "open_source",
+]

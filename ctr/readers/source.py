@@ -20,6 +20,7 @@ from ctr.readers.infer import Sample, infer_schema
 from ctr.readers.layout import Layout, labels_of
 from ctr.readers.records import Records
 from ctr.readers.sidefiles import TextWithSideFiles, has_side_files
+from ctr.readers.skips import Skips
 from ctr.readers.sparse import Matrix
 from ctr.readers.split import count_lines
 from ctr.readers.text import TextFile
@@ -32,17 +33,22 @@ Chunk = TypeVar("Chunk")
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 8_000_000
 _SAMPLE_BYTES = 64 << 20
-_SKIPS_LOGGED = 5
 _log = logging.getLogger("ctr")
 
 
 class Source:
     """Rows that can be read again and again, unless they come from a pipe."""
 
-    def __init__(self, parts: list[Part], options: ReadOptions) -> None:
-        self.parts, self.options = parts, options
-        self.skipped = 0
+    def __init__(self, parts: list[Part], options: ReadOptions, quiet: bool = False) -> None:
+        """A pass ends by reporting its skipped rows, unless the source is `quiet`."""
+        self.parts, self.options, self.quiet = parts, options, quiet
+        self.skips = Skips()
         """The bad rows that the latest pass left out."""
+
+    @property
+    def skipped(self) -> int:
+        """How many they were."""
+        return self.skips.rows
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -108,7 +114,7 @@ class Source:
         for part, share in parts:
             shards.setdefault(int((done + share / 2) / total * count), []).append(part)
             done += share
-        return [Source(shard, self.options) for shard in shards.values()]
+        return [Source(shard, self.options, self.quiet) for shard in shards.values()]
 
     def converted(
         self,
@@ -118,7 +124,7 @@ class Source:
         progress: Advance | None,
     ) -> Iterator[Chunk]:
         """Chunks of any kind: `prepare` gives each input's converter, and `take` leaves bad rows out."""
-        self.skipped = 0
+        self.skips = Skips()
         for part in self.parts:
             with blaming(part.name):
                 header, convert = prepare(part)
@@ -132,25 +138,27 @@ class Source:
             for piece, block, chunk in _blamed(part, ordered_map(work, part.pieces(header), threads)):
                 rows = len(block.origin)
                 if block.faults:
-                    self._report(part, piece.first, block)
+                    self._skip(part, piece.first, block)
                     good = np.flatnonzero(~np.isin(block.origin, [fault.at for fault in block.faults]))
                     chunk, rows = take(chunk, good), len(good)
                 if progress:
                     progress(piece.size)
                 if rows:
                     yield chunk
-        if self.skipped:
-            _log.warning(f"Skipped {self.skipped:,} bad {'row' if self.skipped == 1 else 'rows'}.")
+        if not self.quiet:
+            self.skips.report()
 
-    def _report(self, part: Part, first: int, block: Block) -> None:
+    def _skip(self, part: Part, first: int, block: Block) -> None:
+        """Count a block's bad rows, or refuse the first."""
         reasons = dict(reversed(block.faults))
-        for at in sorted(reasons)[: max(_SKIPS_LOGGED - self.skipped, 0)]:
+
+        def message(at: int) -> str:
             number = first + (at if block.text is None else count_lines(block.text, at))
-            message = f"{part.name}, {part.unit} {number}: {reasons[at]}"
-            if not self.options.skip_bad_rows:
-                raise DataError(f"{message} (--skip-bad-rows leaves such rows out)")
-            _log.warning(f"Skipping {message}")
-        self.skipped += len(reasons)
+            return f"{part.name}, {part.unit} {number}: {reasons[at]}"
+
+        if not self.options.skip_bad_rows:
+            raise DataError(f"{message(min(reasons))} (--skip-bad-rows leaves such rows out)")
+        self.skips.add(Skips(len(reasons), [message(at) for at in sorted(reasons)[: self.skips.room]]))
 
     def _sample(self) -> Sample:
         tables: list[tuple[Table, Array]] = []
@@ -167,7 +175,7 @@ class Source:
             for piece in _blamed(part, part.pieces(header, peek=True)):
                 block = piece.parse()
                 if block.faults and not self.options.skip_bad_rows:
-                    self._report(part, piece.first, block)
+                    self._skip(part, piece.first, block)
                 tables += [(block.table, places)] if len(block.origin) else []
                 rows += len(block.origin)
                 size += _bytes(block)

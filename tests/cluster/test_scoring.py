@@ -7,6 +7,8 @@ import pytest
 import ctr
 from ctr import cluster as on
 from ctr.evaluation import evaluate_model
+from ctr.readers import open_source
+from ctr.schema import ReadOptions
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
@@ -20,6 +22,25 @@ def test_evaluation_matches_one_machine(cluster, stack_file, log):
     model, options = ctr.load(stack_file), {"by": ["device"], "group": "user_id", "time": "timestamp"}
     there = on.evaluate(cluster, model, log, against=model, **options)
     assert there.to_json() == evaluate_model(model, log, against=model, **options).to_json()
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_skipped_rows_are_reported_once_as_on_one_machine(
+    cluster, stack_file, log, tmp_path, caplog, in_memory
+):
+    rows, model = pd.read_csv(log), ctr.load(stack_file)
+    rows.loc[100::700, "timestamp"] = "soon"
+    rows.to_csv(path := tmp_path / "log.csv", index=False)
+    here, there = (
+        open_source(rows if in_memory else path, ReadOptions(skip_bad_rows=True)) for _ in range(2)
+    )
+    model.predict(here)
+    told = caplog.messages
+    caplog.clear()
+    on.predict(cluster, model, there)
+    assert there.skips == here.skips
+    assert there.skipped == len(rows[100::700])
+    assert [message for message in caplog.messages if message.startswith("Skip")] == told
 
 
 @pytest.fixture

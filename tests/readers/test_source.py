@@ -227,3 +227,18 @@ list(source.rows(source.infer(Roles(label="click")), labelled=True))
 assert not {"pandas", "pyarrow", "sklearn"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, write(log.to_csv(index=False))], check=True)
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_skipped_rows_are_kept_as_data(quiet, write, small_blocks, caplog):
+    path = write("click,site\n" + ("1,a\n" * 299 + "7,a\n") * 8)
+    source = open_source(path, ReadOptions(skip_bad_rows=True))
+    schema, source.quiet = source.infer(Roles(label="click")), quiet
+    for _ in range(2):
+        caplog.clear()
+        assert sum(map(len, source.rows(schema, labelled=True))) == 8 * 299
+        assert source.skips.rows == 8
+        places = [message.partition(": ")[0] for message in source.skips.messages]
+        assert places == [f"{path}, line {line}" for line in (301, 601, 901, 1201, 1501)]
+        told = [*(f"Skipping {message}" for message in source.skips.messages), "Skipped 8 bad rows."]
+        assert caplog.messages == ([] if quiet else told)
