@@ -56,12 +56,12 @@ class Header:
         if self.positional:
             raise DataError(
                 f"there is no {role} {name!r}: the table has no header, so its columns are "
-                f"{self.names[0]} to {self.names[-1]}. Name them with --names"
+                f"{self.names[0]} to {self.names[-1]}. Name them with `reading.names`"
             )
         if not self.names:
             raise DataError(f"there is no {role} {name!r}")
         others = [own for own in self.names if own not in taken] or self.names
-        advice = " (see --label)" * (role == "label column")
+        advice = " (see `columns.label`)" * (role == "label column")
         raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}{advice}")
 
     def including(self, names: Sequence[str]) -> "Header":

@@ -98,7 +98,7 @@ class Delimited:
 def _chosen_separator(given: str | None) -> str | None:
     separator = given and _SEPARATOR_NAMES.get(given.lower(), given)
     if separator and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
-        raise SettingError(f"--separator must be one ASCII character or 'tab', not {given!r}")
+        raise SettingError(f"`reading.separator` must be one ASCII character or 'tab', not {given!r}")
     return separator
 
 
@@ -179,7 +179,7 @@ def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> t
     if schema and len(names) == width + 1:
         names = tuple(name for name in names if name != schema.label)
     if len(names) != width:
-        raise DataError(f"it has {width} columns, but --names gives {len(given)}")
+        raise DataError(f"it has {width} columns, but `reading.names` gives {len(given)}")
     return names
 
 

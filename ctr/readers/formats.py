@@ -18,7 +18,7 @@ from ctr.schema import ReadOptions, Schema
 
 Format = Delimited | JsonLines | SparseText
 _TOP_LINES = 200
-NOT_UTF8 = "the text is not UTF-8: give its encoding with --encoding, such as cp1252 or utf-16"
+NOT_UTF8 = "the text is not UTF-8: give its encoding with `reading.encoding`, such as cp1252 or utf-16"
 _NOT_TEXT = {
     b"PK\x03\x04": "it is an Excel workbook or a zip archive: save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "it is an Excel workbook: save the sheet as CSV",
@@ -70,7 +70,7 @@ def encoding_of(options: ReadOptions) -> str:
     try:
         "".encode(options.encoding or "utf-8")  # Also refuses codecs that are not for text.
     except LookupError:
-        raise SettingError(f"--encoding {options.encoding!r} is not a known encoding") from None
+        raise SettingError(f"`reading.encoding` {options.encoding!r} is not a known encoding") from None
     return codecs.lookup(options.encoding or "utf-8").name.removesuffix("-sig")
 
 

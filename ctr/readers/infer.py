@@ -100,15 +100,15 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
             )
     elif labels is None:
         raise SettingError(
-            f"name the label column with --label; the columns are {_listed(header.names[:50])}"
+            f"name the label column with `columns.label`; the columns are {_listed(header.names[:50])}"
         )
     else:
         label = roles.label or "label"
         while not roles.label and header.find(label) is not None:
             label += "_"
     if weight == label:
-        raise SettingError(f"column {label!r} is given to both --label and --weight")
-    declared = _declared_kinds(header, roles, {label: "--label", weight: "--weight"})
+        raise SettingError(f"column {label!r} is given to both `columns.label` and `columns.weight`")
+    declared = _declared_kinds(header, roles, {label: "`columns.label`", weight: "`columns.weight`"})
     if time in (label, weight) and time is not None:
         raise SettingError(f"column {time!r} cannot be the time as well as the label or weight")
     places = [at for at, name in enumerate(header.names) if name not in (label, weight)]
@@ -118,7 +118,8 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     columns = _infer_columns(sample, places, declared, time, labels[: sample.rows])
     if all(column.kind == "ignore" for column in columns):
         raise DataError(
-            f"nothing in {_listed(header.names[:50])} is a feature; see --separator and --categorical"
+            f"nothing in {_listed(header.names[:50])} is a feature; "
+            "see `reading.separator` and `columns.categorical`"
         )
     timed = (
         column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
@@ -128,7 +129,10 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
 
 def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
     if roles.time or roles.numeric or roles.lists or roles.weight not in (None, "weight"):
-        raise SettingError("--time, --weight, --numeric and --list do not apply to sparse formats")
+        raise SettingError(
+            "`columns.time`, `columns.weight`, `columns.numeric` and `columns.lists` "
+            "do not apply to sparse formats"
+        )
     tables = [table for table, _ in sample.tables if isinstance(table, SparseTable)]
     names = list(dict.fromkeys(name for table in tables for name in table.namespaces()))
     if len(names) > limits.FIELDS:
@@ -152,10 +156,10 @@ def _orders_rows(sample: Sample, at: int, column: Column) -> bool:
 
 def _declared_kinds(header: Header, roles: Roles, reserved: dict[str | None, str]) -> dict[str, Kind]:
     options: list[tuple[str, Kind, Sequence[str]]] = [
-        ("--ignore", "ignore", roles.ignore),
-        ("--categorical", "category", roles.categorical),
-        ("--numeric", "number", roles.numeric),
-        ("--list", "list", roles.lists),
+        ("`columns.ignore`", "ignore", roles.ignore),
+        ("`columns.categorical`", "category", roles.categorical),
+        ("`columns.numeric`", "number", roles.numeric),
+        ("`columns.lists`", "list", roles.lists),
     ]
     kinds, given_to = {}, dict(reserved)
     for option, kind, names in options:
@@ -177,7 +181,9 @@ def _infer_columns(
         kind = declared.get(name)
         if name == time:
             if kind not in (None, "ignore"):
-                raise SettingError(f"column {name!r} is given to --time, so it cannot also be a {kind}")
+                raise SettingError(
+                    f"column {name!r} is given to `columns.time`, so it cannot also be a {kind}"
+                )
             values = sample.numbers([at])[0][0]
             clock = find_clock(name, values)[0] if np.isfinite(values).any() else "calendar"
             columns[at] = Column(name, kind or "time", clock=clock)

@@ -54,7 +54,7 @@ class Reading:
         """Refuse the cells that are ambiguous and, given `advice`, those that are no numbers."""
         form = numbers.form[:, out]
         self.refuse(
-            form == AMBIGUOUS, position, "{} could have a decimal or a thousands mark: give --decimal"
+            form == AMBIGUOUS, position, "{} could have a decimal or a thousands mark: set `reading.decimal`"
         )
         if advice is not None:
             self.refuse(form == TEXT, position, "{} is not a number" + advice)
@@ -66,11 +66,15 @@ class Reading:
         if unread.any():
             either = np.isfinite(readings.dmy) & np.isfinite(readings.mdy)
             self.refuse(
-                unread & either, position, "{} could be day or month first: give --date-order dmy or mdy"
+                unread & either,
+                position,
+                "{} could be day or month first: set `reading.date_order` to dmy or mdy",
             )
             spelling = f" in the order {order}" if order else ""
             self.refuse(
-                unread & ~either, position, f"{{}} is not a time{spelling}; see --categorical and --ignore"
+                unread & ~either,
+                position,
+                f"{{}} is not a time{spelling}; see `columns.categorical` and `columns.ignore`",
             )
         return seconds
 
@@ -165,7 +169,7 @@ class Layout:
         for out, position in enumerate(self.numbers.tolist()):
             strict, form = position in self.strict, read.form[:, out]
             reading.check_numbers(
-                read, out, position, "; see --categorical and --decimal" if strict else None
+                read, out, position, "; see `columns.categorical` and `reading.decimal`" if strict else None
             )
             if not strict:
                 read.single[form == TRUTH, out] = np.nan

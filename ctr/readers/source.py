@@ -157,7 +157,7 @@ class Source:
             return f"{part.name}, {part.unit} {number}: {reasons[at]}"
 
         if not self.options.skip_bad_rows:
-            raise DataError(f"{message(min(reasons))} (--skip-bad-rows leaves such rows out)")
+            raise DataError(f"{message(min(reasons))} (`reading.skip_bad_rows` leaves such rows out)")
         self.skips.add(Skips(len(reasons), [message(at) for at in sorted(reasons)[: self.skips.room]]))
 
     def _sample(self) -> Sample:

@@ -157,4 +157,4 @@ def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         for text in codecs.iterdecode(chunks, encoding):
             yield text.encode()
     except UnicodeError as error:
-        raise DataError(f"it is not {encoding} text ({error}): check --encoding") from error
+        raise DataError(f"it is not {encoding} text ({error}): check `reading.encoding`") from error

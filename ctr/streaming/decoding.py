@@ -43,7 +43,7 @@ class Decoder:
             parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}
         if self.settings.window:
-            needed = {"--event": self.settings.event, "--id": self.settings.id, "--time": self.time}
+            needed = {"`event`": self.settings.event, "`id`": self.settings.id, "`time`": self.time}
             for option, column in needed.items():
                 if columns and column.casefold() not in columns:
                     hint = suggest(column, parser.columns)
@@ -51,14 +51,14 @@ class Decoder:
         elif self.settings.event in columns and self.schema.label.casefold() not in columns:
             raise DataError(
                 f"{name}: there is no label column {self.schema.label!r}. "
-                "If these are impressions and clicks, join them with --window"
+                "If these are impressions and clicks, join them with `window`"
             )
         parser.layout(labelled=not self.settings.window)  # Refuses text that lacks a column.
         features = self.schema.names("category", "number", "integer", "time", "list")
         absent = [feature for feature in features if feature.casefold() not in columns]
         if features and columns and not self.settings.window:  # JSON or Parquet, if any is absent
             if self.schema.label.casefold() not in columns:
-                raise DataError(f"{name}: there is no label column {self.schema.label!r} (see --label)")
+                raise DataError(f"{name}: there is no label column {self.schema.label!r} (see `label`)")
             if len(absent) == len(features):
                 raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
         # JSON may leave out an empty field, so this is no error.

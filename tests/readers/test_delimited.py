@@ -92,8 +92,8 @@ def test_ids_are_echoed_byte_for_byte(write):
         (b'1,a,"2', "a quote is not closed"),
         (b"2,a,1", "column 'click': the label '2' is not one of"),
         (b",a,1", "column 'click': the label '' is not one of"),
-        (b"1,a,cheap", "column 'price': 'cheap' is not a number; see --categorical"),
-        (b"1,caf\xe9,1", "the text is not UTF-8: give its encoding with --encoding"),
+        (b"1,a,cheap", "column 'price': 'cheap' is not a number; see `columns.categorical`"),
+        (b"1,caf\xe9,1", "the text is not UTF-8: give its encoding with `reading.encoding`"),
     ],
 )
 @pytest.mark.parametrize("after", [0, 300])
@@ -135,7 +135,7 @@ def test_weights(write):
 
 def test_an_ambiguous_mark_is_never_guessed(write):
     path = write("click;site;price\n1;a;1.234\n0;b;2.500\n")
-    with pytest.raises(DataError, match=r"line 2: .*'1\.234'.*--decimal"):
+    with pytest.raises(DataError, match=r"line 2: .*'1\.234'.*`reading.decimal`"):
         read(path)
     assert read(path, SCHEMA, decimal=",").numbers[:, 0].tolist() == [1234, 2500]
     assert read(path, SCHEMA, decimal=".").numbers[1, 0] == 2.5
@@ -149,7 +149,7 @@ def test_thousands_marks_do_not_change_a_key(write):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_are_named_by_the_user(encoding, log, write):
     path = write(log.to_csv(index=False).encode(encoding))
-    with pytest.raises(DataError, match="--encoding"):
+    with pytest.raises(DataError, match=r"`reading\.encoding`"):
         read(path)
     assert_same(read(path, encoding=encoding), read(log))
 
@@ -168,7 +168,7 @@ def test_a_table_with_no_header(log, write):
     assert_same(read(test, schema, labelled=False), read(log, labelled=False))
     assert_same(read(train, names=names), read(log))
     assert_same(read(test, infer(log), labelled=False, names=names), read(log, labelled=False))
-    with pytest.raises(DataError, match=r"no header.*--names"):
+    with pytest.raises(DataError, match=r"no header.*`reading.names`"):
         read(train, infer(log))
     with pytest.raises(DataError, match="no header and 2 columns, where the model has 7"):
         read(write("1,2\n3,4\n"), schema)

@@ -82,10 +82,14 @@ def test_declared_roles_win(log):
     ("roles", "error", "message"),
     [
         ({"label": "clik"}, DataError, "no label column 'clik'; did you mean 'click'"),
-        ({"label": None}, SettingError, "--label"),
-        ({"ignore": ("sight",)}, DataError, "no --ignore column 'sight'"),
-        ({"ignore": ("site",), "numeric": ("site",)}, SettingError, "both --ignore and --numeric"),
-        ({"weight": "click"}, SettingError, "--weight"),
+        ({"label": None}, SettingError, "`columns.label`"),
+        ({"ignore": ("sight",)}, DataError, "no `columns.ignore` column 'sight'"),
+        (
+            {"ignore": ("site",), "numeric": ("site",)},
+            SettingError,
+            "both `columns.ignore` and `columns.numeric`",
+        ),
+        ({"weight": "click"}, SettingError, "`columns.weight`"),
     ],
 )
 def test_impossible_roles(roles, error, message, log):

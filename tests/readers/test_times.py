@@ -65,7 +65,9 @@ def test_day_and_month_order_belongs_to_the_file(write):
     assert read(times_file(write, ["02/01/2024", "02/13/2024"]), schema).time[0] == first_of_february
     ambiguous = times_file(write, ["01/02/2024"])
     assert read(ambiguous, schema, date_order="dmy").time[0] == first_of_february
-    with pytest.raises(DataError, match=r"line 2: .*'01/02/2024' could be day or month first.*--date-order"):
+    with pytest.raises(
+        DataError, match=r"line 2: .*'01/02/2024' could be day or month first.*`reading.date_order`"
+    ):
         read(ambiguous, schema)
 
 

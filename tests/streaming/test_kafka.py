@@ -90,7 +90,7 @@ def test_a_topic_made_anew_is_noticed(stream, topic, lines):
     other.name = topic.name
     other.send(lines[50:60], partitions=1)
     url = f"kafka://{other.servers}/{topic.name}"
-    with pytest.raises(CTRError, match="--new-source"):
+    with pytest.raises(CTRError, match="`new_source`"):
         stream(url)
     assert stream(url, new_source=True).summary["rows"] == 60
 

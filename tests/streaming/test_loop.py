@@ -35,7 +35,7 @@ def test_a_healthy_log_is_learned_as_by_learn_and_only_once(stream, trained, csv
 
 def test_the_label_may_have_another_name(stream, trained, log, csv, tmp_path):
     log.rename(columns={"click": "y"}).to_csv(tmp_path / "renamed.csv", index=False)
-    with pytest.raises(CTRError, match="see --label"):
+    with pytest.raises(CTRError, match="see `label`"):
         stream(tmp_path / "renamed.csv")
     run = stream(tmp_path / "renamed.csv", label="y")
     assert_same(run.model, taught(trained, csv))
@@ -150,7 +150,7 @@ def test_a_state_folder_keeps_to_its_model_source_and_window(stream, trained, lo
     for change, message in [
         ({"model": tmp_path / "other.ctr"}, "began with another model"),
         ({"model": tmp_path / "state/model.ctr"}, "overwrites this file"),
-        ({"source": tmp_path / "other.csv"}, "--new-source"),
+        ({"source": tmp_path / "other.csv"}, "`new_source`"),
         ({"window": 60}, "runs without --window"),
     ]:
         with pytest.raises(CTRError, match=message):
@@ -160,9 +160,9 @@ def test_a_state_folder_keeps_to_its_model_source_and_window(stream, trained, lo
 
 
 def test_a_false_start_does_not_bind_the_folder(stream, events):
-    with pytest.raises(CTRError, match="join them with --window"):
+    with pytest.raises(CTRError, match="join them with `window`"):
         stream(events)
-    with pytest.raises(CTRError, match=r"needs the column 'request' \(see --id\)"):
+    with pytest.raises(CTRError, match=r"needs the column 'request' \(see `id`\)"):
         stream(events, window=60, id="request")
     assert stream(events, window=1800).summary["rows"] == 8000
 

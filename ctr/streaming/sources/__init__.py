@@ -27,7 +27,7 @@ def open_stream(
     """The source that `where` names, set to go on from `bookmark`. `state` is the stream's own folder."""
     scheme = where.partition("://")[0] if "://" in where else None
     if settings.kafka_config and scheme != "kafka":
-        raise SettingError("--kafka-config applies to a kafka:// source")
+        raise SettingError("`kafka_config` applies to a kafka:// source")
     source: Source
     if scheme == "kafka":
         source = Kafka(where, settings, make_parser)
@@ -44,8 +44,8 @@ def open_stream(
     if bookmark["name"] != source.name:
         if not settings.new_source:
             raise SettingError(
-                f"{state}: this stream reads {bookmark['name']}, not {source.name}. Add --new-source to "
-                "go on learning from that, or give --state a new folder"
+                f"{state}: this stream reads {bookmark['name']}, not {source.name}. Use `new_source` to "
+                "go on learning from that, or give `state` a new folder"
             )
         logging.getLogger("ctr").info(f"Changing from {bookmark['name']} to {source.name}.")
         bookmark["position"].pop("head", None)

@@ -126,8 +126,8 @@ class Files(TextSource):
         else:
             raise DataError(
                 f"{file.name}: the file has been truncated or replaced since its first {mark.line - 1:,} "
-                "lines were read, and no rotated copy is beside it. If it now holds only new events, add "
-                "--new-source to learn from its start"
+                "lines were read, and no rotated copy is beside it. If it now holds only new events, use "
+                "`new_source` to learn from its start"
             )
         for old in rotated:
             with closing(self._open(old)) as log:

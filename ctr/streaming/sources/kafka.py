@@ -52,7 +52,7 @@ class Kafka(Broker):
         self._kafka = require("confluent_kafka", "kafka")
         servers, _, topics = url.removeprefix("kafka://").partition("/")
         if not (servers and all(topics.split(","))) or "@" in url or "?" in url:
-            raise SettingError("a Kafka source is written kafka://HOST:PORT/TOPIC; see also --kafka-config")
+            raise SettingError("a Kafka source is written kafka://HOST:PORT/TOPIC; see also `kafka_config`")
         self.name, self._topics = url, sorted(set(topics.split(",")))
         own = _properties(settings.kafka_config) if settings.kafka_config else {}
         self._config = _DEFAULTS | own | _REQUIRED | {"bootstrap.servers": servers, "error_cb": self._note}
@@ -139,7 +139,7 @@ class Kafka(Broker):
         elif not self.settings.new_source:
             raise DataError(
                 f"{where} ends before offset {partition.next_fetch:,}, up to which it was read. If the topic "
-                "has been made anew, add --new-source to learn from its start"
+                "has been made anew, use `new_source` to learn from its start"
             )
         partition.next_fetch, partition.caught_up = first, False
         if not partition.messages:

@@ -97,7 +97,7 @@ class Redis(Broker):
         if not self.settings.new_source:
             raise DataError(
                 f"{self.name}: the stream has been made anew, or has lost entries that were read. "
-                "If it now holds new events, add --new-source to learn from its start"
+                "If it now holds new events, use `new_source` to learn from its start"
             )
         _log.warning(f"{self.name} has been made anew; reading it from its start.")
         del self.position[self._entry]
