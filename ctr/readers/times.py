@@ -1,6 +1,13 @@
-"""Times in their many spellings, as epoch seconds. A time with no zone is UTC."""
+"""Times in their many spellings, as epoch seconds. A time with no zone is UTC.
+
+Times in digits are read by a kernel. pyarrow is quicker on a long column in one known spelling, but it is
+several times slower on one row, and importing it adds 0.1 s to every `ctr predict`: what it would save on
+about a million rows. `strptime` takes over 20 times as long a row. Dates with a month's name are rarer, and
+go to the libraries. `python -m benchmarks text_readers` measures all this.
+"""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, get_args
@@ -18,6 +25,11 @@ _CLOCKS: tuple[Clock, ...] = get_args(Clock)
 _AUTO, _CALENDAR, _YYMMDDHH, _EPOCH, _ELAPSED = range(5)
 _SHEET_EPOCH, _SHEET_2000, _SHEET_2050 = 25569, 36526, 54789  # as spreadsheets number those New Year's Days
 _MONTH_NAME = re.compile(r"(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.IGNORECASE)
+# `strptime` reads these in a fraction of dateutil's time. It keeps only five layouts compiled.
+_LAYOUTS = ("%a, %d %b %Y %H:%M:%S GMT", "%a, %d %b %Y %H:%M:%S %z", "%d %b %Y %H:%M:%S", "%d %b %Y %H:%M")
+# The calendar repeats every 400 years. Each of their months starts on this day, counted from 1970.
+_MONTH_STARTS = np.arange("0000-01", "0400-02", dtype="datetime64[M]").astype("datetime64[D]").view(np.int64)
+_CYCLE_DAYS = _MONTH_STARTS[-1] - _MONTH_STARTS[0]
 _LAST_SECOND = 253402300800.0
 
 
@@ -90,6 +102,10 @@ def _spelt_out(text: str) -> float:
     """A date with a month's name. It must give year, month and day, which dateutil would invent."""
     if len(text) > 64 or (text.isalnum() and text.islower()) or not _MONTH_NAME.search(text):
         return np.nan
+    for layout in _LAYOUTS:
+        with suppress(ValueError):
+            moment = datetime.strptime(text, layout)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     from dateutil import parser
 
     try:
@@ -126,13 +142,11 @@ def _fill_time_parts(seconds: Array, keys: Array, numbers: Array) -> None:
 @kernel
 def _midnight(year: int, month: int, day: int) -> float:
     """The start of a Gregorian date, or NaN if there is no such date."""
-    leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
-    length = 28 + leap if month == 2 else 30 + (month + month // 8) % 2
-    if not (1 <= year <= 9999 and 1 <= month <= 12 and 1 <= day <= length):
+    if not (1 <= year <= 9999 and 1 <= month <= 12 and day >= 1):
         return np.nan
-    year -= month <= 2  # Counting years from March puts the leap day last.
-    days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * ((month + 9) % 12) + 2) // 5 + day
-    return (days - 719469) * 86400.0
+    at = year % 400 * 12 + month - 1
+    days = _MONTH_STARTS[at] + day - 1
+    return (days + year // 400 * _CYCLE_DAYS) * 86400.0 if days < _MONTH_STARTS[at + 1] else np.nan
 
 
 @kernel

@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta, timezone
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from ctr.errors import DataError
 from ctr.readers import from_records
 from ctr.readers.cells import Cells
-from ctr.readers.times import read_times
+from ctr.readers.times import _LAYOUTS, read_times
 from tests.readers.reading import infer, read, schema_of
 
 INSTANT = datetime(2014, 10, 23, 15, tzinfo=UTC).timestamp()
@@ -30,6 +31,7 @@ def times_file(write, texts, name="time"):
         *("20141023T150000Z", "1414076400", "1414076400000", "1414076400000000", "1414076400000000000"),
         *("14102315", "2014102315", "201410231500", "20141023150000", "1414076400.0"),
         *("23/10/2014 15:00", "10/23/14 3:00 PM", "23 Oct 2014 15:00", "Thu, 23 Oct 2014 08:00:00 -0700"),
+        *("23.10.2014 15:00", "Thu, 23 Oct 2014 15:00:00 GMT"),
     ],
 )
 def test_spellings_of_one_instant(text, write):
@@ -47,6 +49,27 @@ def test_iso_times_match_python(naive, minutes):
     assert read_times(Cells.of([moment.isoformat()])).seconds(None)[0] == pytest.approx(
         moment.timestamp(), abs=1e-6
     )
+
+
+def test_the_calendar_matches_python():
+    def midnight(year, month, day):
+        try:
+            return datetime(year, month, day, tzinfo=UTC).timestamp()
+        except ValueError:
+            return np.nan
+
+    years = (0, 1, 399, 400, 1600, 1900, 1969, 2000, 2023, 2024, 2100, 2399, 9999)
+    dates = list(product(years, range(14), (0, 1, 28, 29, 30, 31, 32)))
+    seconds = read_times(Cells.of(["{:04}-{:02}-{:02}".format(*date) for date in dates])).seconds(None)
+    np.testing.assert_allclose(seconds, [midnight(*date) for date in dates], rtol=1e-15)
+
+
+@pytest.mark.parametrize("layout", [*_LAYOUTS, "%B %d, %Y %I:%M %p", "%d-%b-%Y %H:%M"])
+@given(st.datetimes(datetime(1900, 1, 1), datetime(2200, 1, 1)), st.integers(-720, 840))
+def test_month_names_give_the_instant_that_was_written(layout, naive, minutes):
+    zone = timezone(timedelta(minutes=minutes if "%z" in layout else 0))
+    moment = naive.replace(second=naive.second if "%S" in layout else 0, microsecond=0, tzinfo=zone)
+    assert read_times(Cells.of([moment.strftime(layout)])).seconds(None)[0] == moment.timestamp()
 
 
 @pytest.mark.parametrize(
