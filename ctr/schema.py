@@ -49,6 +49,8 @@ class Column:
     """What stands between the items of a `list` written as text."""
     clock: Clock = "auto"
     """How to read a `time` written as a bare number that fits several spellings, such as 20101112."""
+    date_order: Literal["dmy", "mdy"] | None = None
+    """How training wrote a `time` such as 01/02/2024. It settles such dates where an input does not."""
 
 
 @dataclass(frozen=True)

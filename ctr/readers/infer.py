@@ -4,7 +4,8 @@ import logging
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from dataclasses import replace
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -78,7 +79,9 @@ class Sample:
         return cells.take(filled[:: len(filled) // _GLANCE + 1])
 
 
-def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
+def infer_schema(
+    sample: Sample, roles: Roles, labels: Array | None, date_order: Literal["dmy", "mdy"] | None
+) -> Schema:
     """`labels`, if given, stand in for a label column."""
     header = sample.header
     if header.sparse:
@@ -121,6 +124,12 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
             f"nothing in {_listed(header.names[:50])} is a feature; "
             "see `reading.separator` and `columns.categorical`"
         )
+    for number, (at, column) in enumerate(zip(places, columns, strict=True)):
+        if column.kind == "time" or column.name == time:
+            proved = {read_times(cells, column.clock).order() for cells in sample.cells(at)} - {None}
+            columns[number] = replace(
+                column, date_order=date_order or (proved.pop() if len(proved) == 1 else None)
+            )
     timed = (
         column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
     )

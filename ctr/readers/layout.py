@@ -61,7 +61,7 @@ class Reading:
 
     def seconds(self, position: int, column: Column, order: str | None) -> Array:
         readings = read_times(self.table.column(position), column.clock)
-        seconds = readings.seconds(order)
+        seconds = readings.seconds(order, usual=column.date_order)
         unread = readings.filled & np.isnan(seconds)
         if unread.any():
             either = np.isfinite(readings.dmy) & np.isfinite(readings.mdy)
@@ -137,11 +137,14 @@ class Layout:
         self.keep = {name: header.position(name) for name in keep}
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
-        """Take the order of day and month from the user, or else from the `top` of the input."""
+        """Take the order of day and month from the user, else from the `top` of the input, else from training.
+
+        Until this is called, each cell is read in the order that it proves, or else in training's.
+        """
         table = top() if self.times and not given else None
         for position, column in self.times:
             proved = read_times(table.column(position), column.clock).order() if table else None
-            self.orders[column.name] = given or proved
+            self.orders[column.name] = given or proved or column.date_order
 
     def convert(self, table: Any) -> tuple[Rows, list[Fault]]:
         """All the rows of a table, and the faults of those that must not be used."""

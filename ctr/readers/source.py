@@ -75,7 +75,7 @@ class Source:
         with blaming(self.parts[0].name):
             if labels is not None and len(labels) < sample.rows:
                 raise DataError(f"there are more rows than the {len(labels):,} labels")
-            schema = infer_schema(sample, roles, labels)
+            schema = infer_schema(sample, roles, labels, self.options.date_order)
         unnamed = sample.header.positional or self.options.names
         return replace(schema, positions=sample.header.names) if unnamed else schema
 

@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -40,17 +40,20 @@ class Readings(NamedTuple):
     mdy: Array
     filled: Array
 
-    def order(self) -> str | None:
+    def order(self) -> Literal["dmy", "mdy"] | None:
         """The order that these cells prove, if any."""
         day_first, month_first = np.isfinite(self.dmy).sum(), np.isfinite(self.mdy).sum()
         return None if day_first == month_first else "dmy" if day_first > month_first else "mdy"
 
-    def seconds(self, order: str | None) -> Array:
-        """NaN where a cell is empty, is no time, or could be either of two."""
+    def seconds(self, order: str | None, usual: str | None = None) -> Array:
+        """NaN where a cell is empty or no time. With no `order`, a cell that could be either of two is
+        read in the `usual` order, and without that is NaN too.
+        """
         if order or self.dmy is self.mdy:
             return self.dmy if order == "dmy" else self.mdy
         earlier = np.fmin(self.dmy, self.mdy)
-        return np.where(earlier == np.fmax(self.dmy, self.mdy), earlier, np.nan)
+        either = self.seconds(usual) if usual else np.nan
+        return np.where(earlier == np.fmax(self.dmy, self.mdy), earlier, either)
 
 
 def read_times(cells: Cells, clock: Clock = "auto") -> Readings:

@@ -2,14 +2,20 @@ from datetime import UTC, datetime, timedelta, timezone
 from itertools import product
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ctr
 from ctr.errors import DataError
-from ctr.readers import from_records
+from ctr.evaluation.reading import Columns, read_chunks
+from ctr.readers import LineParser, from_records, open_source
+from ctr.readers.batches import BatchParser
 from ctr.readers.cells import Cells
 from ctr.readers.times import _LAYOUTS, read_times
+from ctr.schema import ReadOptions
 from tests.readers.reading import infer, read, schema_of
 
 INSTANT = datetime(2014, 10, 23, 15, tzinfo=UTC).timestamp()
@@ -82,7 +88,7 @@ def test_what_is_no_time_is_refused(text, write):
 
 
 def test_day_and_month_order_belongs_to_the_file(write):
-    schema = infer(times_file(write, ["25/12/2024"]))
+    schema = infer(times_file(write, ["2024-12-25"]))
     first_of_february = datetime(2024, 2, 1, tzinfo=UTC).timestamp()
     assert read(times_file(write, ["01/02/2024", "13/02/2024"]), schema).time[0] == first_of_february
     assert read(times_file(write, ["02/01/2024", "02/13/2024"]), schema).time[0] == first_of_february
@@ -92,6 +98,70 @@ def test_day_and_month_order_belongs_to_the_file(write):
         DataError, match=r"line 2: .*'01/02/2024' could be day or month first.*`reading.date_order`"
     ):
         read(ambiguous, schema)
+
+
+def _from_lines(records, schema, options):
+    lines = [f"{record['time']}\n".encode() for record in records]
+    parser = LineParser(schema, options, b"time\n" + b"".join(lines), "log.csv")
+    return parser.parse(lines, labelled=False)[0].time
+
+
+def _from_batch(records, schema, options):
+    batch = pa.RecordBatch.from_pylist(records)
+    return BatchParser(schema, options, batch, "log").parse(batch, labelled=False)[0].time
+
+
+def _for_evaluation(records, schema, options):
+    chunks = read_chunks(open_source(records, options), [schema], Columns("click", time="time"), 1)
+    return next(chunks).values.times["time"]
+
+
+@pytest.mark.parametrize("path", ["file", "frame", "dicts", _from_lines, _from_batch, _for_evaluation])
+@pytest.mark.parametrize(
+    ("trained_on", "beside", "given", "month"),
+    [
+        ("25/12/2024", "03/03/2024", None, 2),
+        ("12/25/2024", "03/03/2024", None, 1),
+        ("25/12/2024", "02/13/2024", None, 1),
+        ("25/12/2024", "03/03/2024", "mdy", 1),
+    ],
+)
+def test_date_order_is_the_given_one_then_the_inputs_then_trainings(
+    path, trained_on, beside, given, month, write
+):
+    schema = infer(times_file(write, [trained_on]))
+    records = [{"click": 1, "time": text} for text in ("01/02/2024", beside)]
+    inputs = {
+        "file": times_file(write, ["01/02/2024", beside]),
+        "frame": pd.DataFrame(records),
+        "dicts": records,
+    }
+    if path in inputs:
+        seconds = read(inputs[path], schema, date_order=given).time
+    else:
+        seconds = path(records, schema, ReadOptions(date_order=given))
+    assert datetime.fromtimestamp(seconds[0], UTC).month == month
+
+
+def test_training_proves_the_date_order_by_all_its_first_rows(write, small_blocks):
+    path = times_file(write, ["01/02/2024"] * 1000 + ["13/02/2024"])
+    assert read(path).time[0] == datetime(2024, 2, 1, tzinfo=UTC).timestamp()
+    both = [
+        write(f"click,time\n1,{day}\n", f"{at}.csv") for at, day in enumerate(["13/02/2024", "02/13/2024"])
+    ]
+    assert infer(both).columns[0].date_order is None
+
+
+def test_a_saved_model_reads_single_records_in_the_order_it_was_given(tmp_path):
+    days = [f"{day:02}/{month:02}/2025" for month in range(1, 13) for day in range(1, 13)] * 5
+    weekend = pd.to_datetime(days, dayfirst=True).weekday > 4
+    rows = pd.DataFrame({"day": days, "click": np.random.default_rng(0).random(720) < 0.1 + 0.4 * weekend})
+    settings = {"members": ["ftrl"], "search": False, "reading.date_order": "dmy"}
+    ctr.save(ctr.train(rows, settings, label="click", threads=1), tmp_path / "model.ctr")
+    schema = ctr.load(tmp_path / "model.ctr").schema
+    records = [{"day": text} for text in ("01/02/2025", "02/13/2025")]
+    expected = [datetime(2025, 2, day, tzinfo=UTC).timestamp() for day in (1, 13)]
+    assert from_records(records, schema, labelled=False).time.tolist() == expected
 
 
 def test_the_schema_remembers_how_digits_tell_the_time(write):
