@@ -53,14 +53,19 @@ class Decoder:
                 f"{name}: there is no label column {self.schema.label!r}. "
                 "If these are impressions and clicks, join them with `window`"
             )
-        parser.layout(labelled=not self.settings.window)  # Refuses text that lacks a column.
+        parser.layout(labelled=False)  # Refuses delimited text that lacks a feature.
         features = self.schema.names("category", "number", "integer", "time", "list")
         absent = [feature for feature in features if feature.casefold() not in columns]
-        if features and columns and not self.settings.window:  # JSON or Parquet, if any is absent
+        if features and columns and not self.settings.window:
             if self.schema.label.casefold() not in columns:
-                raise DataError(f"{name}: there is no label column {self.schema.label!r} (see `label`)")
+                others = [column for column in parser.columns if column not in self.schema.all_names]
+                hint = suggest(self.schema.label, others or parser.columns)
+                raise DataError(
+                    f"{name}: there is no label column {self.schema.label!r}; {hint} (see `label`)"
+                )
             if len(absent) == len(features):
                 raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
+        parser.layout(labelled=not self.settings.window)
         # JSON may leave out an empty field, so this is no error.
         if absent := [feature for feature in absent if feature not in self._warned]:
             self._warned.update(absent)
