@@ -5,7 +5,8 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, get_args
+from functools import cache
+from typing import get_args
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Header, shown
 from ctr.readers.cells import AMBIGUOUS, CODE, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells, Table
+from ctr.readers.event_time import find_event_time
 from ctr.readers.lists import ITEM, LIST, MAPPING
+from ctr.readers.names import words
 from ctr.readers.quantity import is_quantity
 from ctr.readers.sparse import SparseTable
-from ctr.readers.times import find_clock, read_times
+from ctr.readers.times import DateOrder, find_clock, read_times
 from ctr.schema import Column, Kind, Roles, Schema
 
 _GLANCE = 1000  # filled cells that are looked at as text
@@ -51,8 +54,8 @@ _TIME_WORD = re.compile(
 class Sample:
     """The first rows of the data, as tables with the position in each of every column."""
 
-    def __init__(self, header: Header, tables: list[tuple[Table, Array]]) -> None:
-        self.header, self.tables = header, tables
+    def __init__(self, header: Header, tables: list[tuple[Table, Array]], is_whole: bool) -> None:
+        self.header, self.tables, self.is_whole = header, tables, is_whole
         self.rows = sum(len(table) for table, _ in tables)
 
     def numbers(self, columns: list[int]) -> tuple[Array, Array]:
@@ -79,9 +82,7 @@ class Sample:
         return cells.take(filled[:: len(filled) // _GLANCE + 1])
 
 
-def infer_schema(
-    sample: Sample, roles: Roles, labels: Array | None, date_order: Literal["dmy", "mdy"] | None
-) -> Schema:
+def infer_schema(sample: Sample, roles: Roles, labels: Array | None, date_order: DateOrder | None) -> Schema:
     """`labels`, if given, stand in for a label column."""
     header = sample.header
     if header.sparse:
@@ -124,16 +125,14 @@ def infer_schema(
             f"nothing in {_listed(header.names[:50])} is a feature; "
             "see `reading.separator` and `columns.categorical`"
         )
-    for number, (at, column) in enumerate(zip(places, columns, strict=True)):
+    by_place, seconds = dict(zip(places, columns, strict=True)), {}
+    for at, column in by_place.items():
         if column.kind == "time" or column.name == time:
-            proved = {read_times(cells, column.clock).order() for cells in sample.cells(at)} - {None}
-            columns[number] = replace(
-                column, date_order=date_order or (proved.pop() if len(proved) == 1 else None)
-            )
-    timed = (
-        column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
-    )
-    return Schema(tuple(columns), label, weight, time or next(timed, None))
+            by_place[at], seconds[column.name] = _with_date_order(sample, at, column, date_order)
+    ids = [at for at in places if by_place[at].kind in ("category", "integer", "number", "ignore")]
+    keys = cache(lambda: [(header.names[at], sample.keys(at)) for at in ids])
+    time = time or find_event_time(seconds, keys, sample.is_whole)
+    return Schema(tuple(by_place.values()), label, weight, time)
 
 
 def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
@@ -159,8 +158,16 @@ def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
     return Schema(columns, roles.label or "label", "weight" if weighted else None)
 
 
-def _orders_rows(sample: Sample, at: int, column: Column) -> bool:
-    return column.kind == "time" and bool(sample.keys(at).all())
+def _with_date_order(
+    sample: Sample, at: int, column: Column, given: DateOrder | None
+) -> tuple[Column, Array]:
+    """A time column with the order that is given or that its rows agree on, and their epoch seconds."""
+    readings = [read_times(cells, column.clock) for cells in sample.cells(at)]
+    proved = {each.order() for each in readings} - {None}
+    order = given or (proved.pop() if len(proved) == 1 else None)
+    # Dates that nothing settles are refused when they are read. Here any order will do.
+    seconds = np.concatenate([each.seconds(order or each.order(), usual="dmy") for each in readings])
+    return replace(column, date_order=order), seconds
 
 
 def _declared_kinds(header: Header, roles: Roles, reserved: dict[str | None, str]) -> dict[str, Kind]:
@@ -244,16 +251,12 @@ def _text_column(sample: Sample, at: int) -> Column | None:
     return Column(name, "ignore" if distinct and _identifies_rows(sample.keys(at)) else "category")
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
 def _named_as_id(name: str) -> bool:
-    return bool(_ID_WORDS.intersection(_words(name)[-1:])) or _words(name)[:1] == ["id"]
+    return bool(_ID_WORDS.intersection(words(name)[-1:])) or words(name)[:1] == ["id"]
 
 
 def _named_as_time(name: str) -> bool:
-    return not _named_as_id(name) and any(_TIME_WORD.search(word) for word in _words(name))
+    return not _named_as_id(name) and any(_TIME_WORD.search(word) for word in words(name))
 
 
 def _is_time(name: str, cells: Cells) -> bool:

@@ -137,7 +137,7 @@ class Layout:
         self.keep = {name: header.position(name) for name in keep}
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
-        """Take the order of day and month from the user, else from the `top` of the input, else from training.
+        """Take the order of day and month from the user, or else the `top` of the input, or training.
 
         Until this is called, each cell is read in the order that it proves, or else in training's.
         """

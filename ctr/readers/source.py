@@ -182,10 +182,10 @@ class Source:
                 if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
                     rows and size > _SAMPLE_BYTES
                 ):
-                    return Sample(top, tables)
+                    return Sample(top, tables, is_whole=False)
         if top is None or not rows:
             raise DataError(f"{self.parts[0].name}: there are no rows")
-        return Sample(top, tables)
+        return Sample(top, tables, is_whole=True)
 
 
 def top_rows(part: Part, header: Header) -> Table | None:

@@ -1,9 +1,9 @@
 """Times in their many spellings, as epoch seconds. A time with no zone is UTC.
 
-Times in digits are read by a kernel. pyarrow is quicker on a long column in one known spelling, but it is
-several times slower on one row, and importing it adds 0.1 s to every `ctr predict`: what it would save on
-about a million rows. `strptime` takes over 20 times as long a row. Dates with a month's name are rarer, and
-go to the libraries. `python -m benchmarks text_readers` measures all this.
+Times in digits are read by a kernel, at about 150 ns a row. `strptime` takes over 20 times as long. pyarrow
+is quicker on a long column in one known spelling, but not on one row, and importing it would add 0.07 s
+to every `ctr predict`: what it saves on half a million ISO times. `python -m benchmarks text_readers`
+measures these. Dates with a month's name are rarer, and go to the libraries.
 """
 
 import re
@@ -18,6 +18,8 @@ from ctr._core.jit import inline, kernel
 from ctr.dataset.rows import Array
 from ctr.readers.cells import EMPTY, TEXT, Cells
 from ctr.schema import Clock
+
+DateOrder = Literal["dmy", "mdy"]
 
 # What a bare number may be. auto: a date in digits or an epoch time. calendar: those or a spreadsheet's
 # day number, but no small count. yymmddhh and epoch settle 8 and 10 digits. elapsed: never a date in digits.
@@ -40,7 +42,7 @@ class Readings(NamedTuple):
     mdy: Array
     filled: Array
 
-    def order(self) -> Literal["dmy", "mdy"] | None:
+    def order(self) -> DateOrder | None:
         """The order that these cells prove, if any."""
         day_first, month_first = np.isfinite(self.dmy).sum(), np.isfinite(self.mdy).sum()
         return None if day_first == month_first else "dmy" if day_first > month_first else "mdy"

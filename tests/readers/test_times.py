@@ -154,7 +154,7 @@ def test_training_proves_the_date_order_by_all_its_first_rows(write, small_block
 
 def test_a_saved_model_reads_single_records_in_the_order_it_was_given(tmp_path):
     days = [f"{day:02}/{month:02}/2025" for month in range(1, 13) for day in range(1, 13)] * 5
-    weekend = pd.to_datetime(days, dayfirst=True).weekday > 4
+    weekend = pd.to_datetime(days, dayfirst=True).day_of_week > 4
     rows = pd.DataFrame({"day": days, "click": np.random.default_rng(0).random(720) < 0.1 + 0.4 * weekend})
     settings = {"members": ["ftrl"], "search": False, "reading.date_order": "dmy"}
     ctr.save(ctr.train(rows, settings, label="click", threads=1), tmp_path / "model.ctr")
