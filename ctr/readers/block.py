@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ctr.dataset.rows import Array
@@ -56,13 +56,19 @@ class Header:
         if self.positional:
             raise DataError(
                 f"there is no {role} {name!r}: the table has no header, so its columns are "
-                f"{self.names[0]} to {self.names[-1]}. Name them with --names"
+                f"{self.names[0]} to {self.names[-1]}. Name them with `reading.names`"
             )
         if not self.names:
             raise DataError(f"there is no {role} {name!r}")
         others = [own for own in self.names if own not in taken] or self.names
-        advice = " (see --label)" * (role == "label column")
+        advice = " (see `columns.label`)" * (role == "label column")
         raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}{advice}")
+
+    def including(self, names: Sequence[str]) -> "Header":
+        """With those of these columns that it lacks added at its end."""
+        wanted = dict.fromkeys(names)
+        absent = [name for name in wanted if self.find(name, wanted) is None]
+        return replace(self, names=(*self.names, *absent))
 
     _places: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -4,6 +4,8 @@ import logging
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import get_args
 
 import numpy as np
@@ -13,10 +15,12 @@ from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.block import Header, shown
 from ctr.readers.cells import AMBIGUOUS, CODE, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells, Table
+from ctr.readers.event_time import find_event_time
 from ctr.readers.lists import ITEM, LIST, MAPPING
+from ctr.readers.names import words
 from ctr.readers.quantity import is_quantity
 from ctr.readers.sparse import SparseTable
-from ctr.readers.times import find_clock, read_times
+from ctr.readers.times import DateOrder, find_clock, read_times
 from ctr.schema import Column, Kind, Roles, Schema
 
 _GLANCE = 1000  # filled cells that are looked at as text
@@ -50,8 +54,8 @@ _TIME_WORD = re.compile(
 class Sample:
     """The first rows of the data, as tables with the position in each of every column."""
 
-    def __init__(self, header: Header, tables: list[tuple[Table, Array]]) -> None:
-        self.header, self.tables = header, tables
+    def __init__(self, header: Header, tables: list[tuple[Table, Array]], is_whole: bool) -> None:
+        self.header, self.tables, self.is_whole = header, tables, is_whole
         self.rows = sum(len(table) for table, _ in tables)
 
     def numbers(self, columns: list[int]) -> tuple[Array, Array]:
@@ -78,7 +82,7 @@ class Sample:
         return cells.take(filled[:: len(filled) // _GLANCE + 1])
 
 
-def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
+def infer_schema(sample: Sample, roles: Roles, labels: Array | None, date_order: DateOrder | None) -> Schema:
     """`labels`, if given, stand in for a label column."""
     header = sample.header
     if header.sparse:
@@ -100,15 +104,15 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
             )
     elif labels is None:
         raise SettingError(
-            f"name the label column with --label; the columns are {_listed(header.names[:50])}"
+            f"name the label column with `columns.label`; the columns are {_listed(header.names[:50])}"
         )
     else:
         label = roles.label or "label"
         while not roles.label and header.find(label) is not None:
             label += "_"
     if weight == label:
-        raise SettingError(f"column {label!r} is given to both --label and --weight")
-    declared = _declared_kinds(header, roles, {label: "--label", weight: "--weight"})
+        raise SettingError(f"column {label!r} is given to both `columns.label` and `columns.weight`")
+    declared = _declared_kinds(header, roles, {label: "`columns.label`", weight: "`columns.weight`"})
     if time in (label, weight) and time is not None:
         raise SettingError(f"column {time!r} cannot be the time as well as the label or weight")
     places = [at for at, name in enumerate(header.names) if name not in (label, weight)]
@@ -118,17 +122,25 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None) -> Schema:
     columns = _infer_columns(sample, places, declared, time, labels[: sample.rows])
     if all(column.kind == "ignore" for column in columns):
         raise DataError(
-            f"nothing in {_listed(header.names[:50])} is a feature; see --separator and --categorical"
+            f"nothing in {_listed(header.names[:50])} is a feature; "
+            "see `reading.separator` and `columns.categorical`"
         )
-    timed = (
-        column.name for at, column in zip(places, columns, strict=True) if _orders_rows(sample, at, column)
-    )
-    return Schema(tuple(columns), label, weight, time or next(timed, None))
+    by_place, seconds = dict(zip(places, columns, strict=True)), {}
+    for at, column in by_place.items():
+        if column.kind == "time" or column.name == time:
+            by_place[at], seconds[column.name] = _with_date_order(sample, at, column, date_order)
+    ids = [at for at in places if by_place[at].kind in ("category", "integer", "number", "ignore")]
+    keys = cache(lambda: [(header.names[at], sample.keys(at)) for at in ids])
+    time = time or find_event_time(seconds, keys, sample.is_whole)
+    return Schema(tuple(by_place.values()), label, weight, time)
 
 
 def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
     if roles.time or roles.numeric or roles.lists or roles.weight not in (None, "weight"):
-        raise SettingError("--time, --weight, --numeric and --list do not apply to sparse formats")
+        raise SettingError(
+            "`columns.time`, `columns.weight`, `columns.numeric` and `columns.lists` "
+            "do not apply to sparse formats"
+        )
     tables = [table for table, _ in sample.tables if isinstance(table, SparseTable)]
     names = list(dict.fromkeys(name for table in tables for name in table.namespaces()))
     if len(names) > limits.FIELDS:
@@ -146,16 +158,24 @@ def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
     return Schema(columns, roles.label or "label", "weight" if weighted else None)
 
 
-def _orders_rows(sample: Sample, at: int, column: Column) -> bool:
-    return column.kind == "time" and bool(sample.keys(at).all())
+def _with_date_order(
+    sample: Sample, at: int, column: Column, given: DateOrder | None
+) -> tuple[Column, Array]:
+    """A time column with the order that is given or that its rows agree on, and their epoch seconds."""
+    readings = [read_times(cells, column.clock) for cells in sample.cells(at)]
+    proved = {each.order() for each in readings} - {None}
+    order = given or (proved.pop() if len(proved) == 1 else None)
+    # Dates that nothing settles are refused when they are read. Here any order will do.
+    seconds = np.concatenate([each.seconds(order or each.order(), usual="dmy") for each in readings])
+    return replace(column, date_order=order), seconds
 
 
 def _declared_kinds(header: Header, roles: Roles, reserved: dict[str | None, str]) -> dict[str, Kind]:
     options: list[tuple[str, Kind, Sequence[str]]] = [
-        ("--ignore", "ignore", roles.ignore),
-        ("--categorical", "category", roles.categorical),
-        ("--numeric", "number", roles.numeric),
-        ("--list", "list", roles.lists),
+        ("`columns.ignore`", "ignore", roles.ignore),
+        ("`columns.categorical`", "category", roles.categorical),
+        ("`columns.numeric`", "number", roles.numeric),
+        ("`columns.lists`", "list", roles.lists),
     ]
     kinds, given_to = {}, dict(reserved)
     for option, kind, names in options:
@@ -177,7 +197,9 @@ def _infer_columns(
         kind = declared.get(name)
         if name == time:
             if kind not in (None, "ignore"):
-                raise SettingError(f"column {name!r} is given to --time, so it cannot also be a {kind}")
+                raise SettingError(
+                    f"column {name!r} is given to `columns.time`, so it cannot also be a {kind}"
+                )
             values = sample.numbers([at])[0][0]
             clock = find_clock(name, values)[0] if np.isfinite(values).any() else "calendar"
             columns[at] = Column(name, kind or "time", clock=clock)
@@ -229,16 +251,12 @@ def _text_column(sample: Sample, at: int) -> Column | None:
     return Column(name, "ignore" if distinct and _identifies_rows(sample.keys(at)) else "category")
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
 def _named_as_id(name: str) -> bool:
-    return bool(_ID_WORDS.intersection(_words(name)[-1:])) or _words(name)[:1] == ["id"]
+    return bool(_ID_WORDS.intersection(words(name)[-1:])) or words(name)[:1] == ["id"]
 
 
 def _named_as_time(name: str) -> bool:
-    return not _named_as_id(name) and any(_TIME_WORD.search(word) for word in _words(name))
+    return not _named_as_id(name) and any(_TIME_WORD.search(word) for word in words(name))
 
 
 def _is_time(name: str, cells: Cells) -> bool:

@@ -54,23 +54,27 @@ class Reading:
         """Refuse the cells that are ambiguous and, given `advice`, those that are no numbers."""
         form = numbers.form[:, out]
         self.refuse(
-            form == AMBIGUOUS, position, "{} could have a decimal or a thousands mark: give --decimal"
+            form == AMBIGUOUS, position, "{} could have a decimal or a thousands mark: set `reading.decimal`"
         )
         if advice is not None:
             self.refuse(form == TEXT, position, "{} is not a number" + advice)
 
     def seconds(self, position: int, column: Column, order: str | None) -> Array:
         readings = read_times(self.table.column(position), column.clock)
-        seconds = readings.seconds(order)
+        seconds = readings.seconds(order, usual=column.date_order)
         unread = readings.filled & np.isnan(seconds)
         if unread.any():
             either = np.isfinite(readings.dmy) & np.isfinite(readings.mdy)
             self.refuse(
-                unread & either, position, "{} could be day or month first: give --date-order dmy or mdy"
+                unread & either,
+                position,
+                "{} could be day or month first: set `reading.date_order` to dmy or mdy",
             )
             spelling = f" in the order {order}" if order else ""
             self.refuse(
-                unread & ~either, position, f"{{}} is not a time{spelling}; see --categorical and --ignore"
+                unread & ~either,
+                position,
+                f"{{}} is not a time{spelling}; see `columns.categorical` and `columns.ignore`",
             )
         return seconds
 
@@ -133,11 +137,14 @@ class Layout:
         self.keep = {name: header.position(name) for name in keep}
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
-        """Take the order of day and month from the user, or else from the `top` of the input."""
+        """Take the order of day and month from the user, or else the `top` of the input, or training.
+
+        Until this is called, each cell is read in the order that it proves, or else in training's.
+        """
         table = top() if self.times and not given else None
         for position, column in self.times:
             proved = read_times(table.column(position), column.clock).order() if table else None
-            self.orders[column.name] = given or proved
+            self.orders[column.name] = given or proved or column.date_order
 
     def convert(self, table: Any) -> tuple[Rows, list[Fault]]:
         """All the rows of a table, and the faults of those that must not be used."""
@@ -165,7 +172,7 @@ class Layout:
         for out, position in enumerate(self.numbers.tolist()):
             strict, form = position in self.strict, read.form[:, out]
             reading.check_numbers(
-                read, out, position, "; see --categorical and --decimal" if strict else None
+                read, out, position, "; see `columns.categorical` and `reading.decimal`" if strict else None
             )
             if not strict:
                 read.single[form == TRUTH, out] = np.nan

@@ -1,9 +1,16 @@
-"""Times in their many spellings, as epoch seconds. A time with no zone is UTC."""
+"""Times in their many spellings, as epoch seconds. A time with no zone is UTC.
+
+Times in digits are read by a kernel, at about 150 ns a row. `strptime` takes over 20 times as long. pyarrow
+is quicker on a long column in one known spelling, but not on one row, and importing it would add 0.07 s
+to every `ctr predict`: what it saves on half a million ISO times. `python -m benchmarks text_readers`
+measures these. Dates with a month's name are rarer, and go to the libraries.
+"""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,12 +19,19 @@ from ctr.dataset.rows import Array
 from ctr.readers.cells import EMPTY, TEXT, Cells
 from ctr.schema import Clock
 
+DateOrder = Literal["dmy", "mdy"]
+
 # What a bare number may be. auto: a date in digits or an epoch time. calendar: those or a spreadsheet's
 # day number, but no small count. yymmddhh and epoch settle 8 and 10 digits. elapsed: never a date in digits.
 _CLOCKS: tuple[Clock, ...] = get_args(Clock)
 _AUTO, _CALENDAR, _YYMMDDHH, _EPOCH, _ELAPSED = range(5)
 _SHEET_EPOCH, _SHEET_2000, _SHEET_2050 = 25569, 36526, 54789  # as spreadsheets number those New Year's Days
 _MONTH_NAME = re.compile(r"(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.IGNORECASE)
+# `strptime` reads these in a fraction of dateutil's time. It keeps only five layouts compiled.
+_LAYOUTS = ("%a, %d %b %Y %H:%M:%S GMT", "%a, %d %b %Y %H:%M:%S %z", "%d %b %Y %H:%M:%S", "%d %b %Y %H:%M")
+# The calendar repeats every 400 years. Each of their months starts on this day, counted from 1970.
+_MONTH_STARTS = np.arange("0000-01", "0400-02", dtype="datetime64[M]").astype("datetime64[D]").view(np.int64)
+_CYCLE_DAYS = _MONTH_STARTS[-1] - _MONTH_STARTS[0]
 _LAST_SECOND = 253402300800.0
 
 
@@ -28,17 +42,20 @@ class Readings(NamedTuple):
     mdy: Array
     filled: Array
 
-    def order(self) -> str | None:
+    def order(self) -> DateOrder | None:
         """The order that these cells prove, if any."""
         day_first, month_first = np.isfinite(self.dmy).sum(), np.isfinite(self.mdy).sum()
         return None if day_first == month_first else "dmy" if day_first > month_first else "mdy"
 
-    def seconds(self, order: str | None) -> Array:
-        """NaN where a cell is empty, is no time, or could be either of two."""
+    def seconds(self, order: str | None, usual: str | None = None) -> Array:
+        """NaN where a cell is empty or no time. With no `order`, a cell that could be either of two is
+        read in the `usual` order, and without that is NaN too.
+        """
         if order or self.dmy is self.mdy:
             return self.dmy if order == "dmy" else self.mdy
         earlier = np.fmin(self.dmy, self.mdy)
-        return np.where(earlier == np.fmax(self.dmy, self.mdy), earlier, np.nan)
+        either = self.seconds(usual) if usual else np.nan
+        return np.where(earlier == np.fmax(self.dmy, self.mdy), earlier, either)
 
 
 def read_times(cells: Cells, clock: Clock = "auto") -> Readings:
@@ -90,6 +107,10 @@ def _spelt_out(text: str) -> float:
     """A date with a month's name. It must give year, month and day, which dateutil would invent."""
     if len(text) > 64 or (text.isalnum() and text.islower()) or not _MONTH_NAME.search(text):
         return np.nan
+    for layout in _LAYOUTS:
+        with suppress(ValueError):
+            moment = datetime.strptime(text, layout)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     from dateutil import parser
 
     try:
@@ -126,13 +147,11 @@ def _fill_time_parts(seconds: Array, keys: Array, numbers: Array) -> None:
 @kernel
 def _midnight(year: int, month: int, day: int) -> float:
     """The start of a Gregorian date, or NaN if there is no such date."""
-    leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
-    length = 28 + leap if month == 2 else 30 + (month + month // 8) % 2
-    if not (1 <= year <= 9999 and 1 <= month <= 12 and 1 <= day <= length):
+    if not (1 <= year <= 9999 and 1 <= month <= 12 and day >= 1):
         return np.nan
-    year -= month <= 2  # Counting years from March puts the leap day last.
-    days = year * 365 + year // 4 - year // 100 + year // 400 + (153 * ((month + 9) % 12) + 2) // 5 + day
-    return (days - 719469) * 86400.0
+    at = year % 400 * 12 + month - 1
+    days = _MONTH_STARTS[at] + day - 1
+    return (days + year // 400 * _CYCLE_DAYS) * 86400.0 if days < _MONTH_STARTS[at + 1] else np.nan
 
 
 @kernel
