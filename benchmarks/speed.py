@@ -21,8 +21,11 @@ from benchmarks.peers import Tokens
 from ctr._core.jit import fast_kernel
 from ctr._core.simd import prefetch, splat16, total
 from ctr.dataset.rows import Array, Batch
-from ctr.members import FFM, FM, FTRL, Layout, Learner
-from ctr.model.spec import FactorSettings, FTRLSettings, Spec
+from ctr.members import Layout
+from ctr.members.factors import FFM, FM, FactorSettings
+from ctr.members.ftrl import FTRL, FTRLSettings
+from ctr.members.learner import Learner
+from ctr.model.spec import Spec
 from ctr.simulate import Simulation, chunks, frame
 
 FILE_ROWS, EPOCH_ROWS, TEST_ROWS = (4_000_000, 16_000_000), 400_000, 100_000

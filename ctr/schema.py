@@ -19,6 +19,7 @@ class Roles:
     categorical: tuple[str, ...] = ()
     numeric: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()
+    group: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Schema:
     """The time column that orders the rows."""
     positions: tuple[str, ...] = ()
     """If the training table had no header, all its columns in order."""
+    group: str | None = None
+    """The column whose rows training kept together, such as a request's. Only training reads it."""
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """The columns of these kinds, in order."""

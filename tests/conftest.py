@@ -38,3 +38,20 @@ def stack_file(ads, tmp_path_factory):
     path = tmp_path_factory.mktemp("stack") / "model.ctr"
     ctr.save(ctr.train(ads[0], settings, label="click", threads=1), path)
     return path
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Four workers in this process, on loopback sockets, so that results are really serialised."""
+    distributed = pytest.importorskip("distributed")
+    from ctr.cluster import Cluster
+
+    place = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+    place["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(
+            n_workers=4, threads_per_worker=1, processes=False, memory_limit=0, **place
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        yield Cluster(client)

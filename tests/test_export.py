@@ -3,6 +3,7 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -112,7 +113,7 @@ def test_a_peer_trained_on_the_export_gains_from_leaves_and_meets_no_leak(case, 
 
 def test_new_rows_get_the_tokens_of_the_models_own_learner(case):
     (ensemble,), (rows,) = case.model.ensembles, case.model.read(case.test)
-    batch = ensemble.feeds["ftrl"].batch(ensemble.encode(rows))
+    batch = ensemble.inputs["ftrl"].batch(ensemble.transform(rows))
     exported, labels = matrix(case.model, case.test)
     expected = np.zeros(exported.shape, np.float32)
     np.add.at(expected, (np.repeat(np.arange(len(batch)), np.diff(batch.offsets)), batch.slot), batch.value)
@@ -202,7 +203,7 @@ def test_what_would_leak_is_refused(case):
         text(case.model, case.train.drop(columns="click"))
     with pytest.raises(DataError, match="Export the two kinds apart"):
         text(case.model, pd.concat([case.train[:300], case.test]))
-    with pytest.raises(SettingError, match="--negative-rate"):
+    with pytest.raises(SettingError, match="negative_rate"):
         text(fit(case.train[:500], negative_rate=0.5), case.train)
 
 
@@ -252,3 +253,10 @@ def test_the_command_reads_a_pipe_and_harms_no_file(case, tmp_path):
         assert (failed.returncode, reason in failed.stderr) == (2, True), failed.stderr
     assert output.read_bytes() == expected
     assert set(tmp_path.iterdir()) == {model, output}
+
+
+def test_a_model_with_no_fingerprint_must_be_told_which_rows_these_are(case):
+    old = replace(case.model, fingerprint=None)
+    with pytest.raises(SettingError, match="cannot recognise its training rows"):
+        text(old, case.train)
+    assert text(old, case.train, history="out-of-fold") == text(case.model, case.train)

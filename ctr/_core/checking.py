@@ -1,19 +1,20 @@
-"""Frozen dataclasses whose fields are checked, and which can be built from plain data."""
+"""Frozen dataclasses of settings, whose fields msgspec checks."""
 
-import math
 import sys
 from collections.abc import Mapping
-from dataclasses import field, fields, is_dataclass
-from numbers import Integral, Real
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from dataclasses import field, fields, replace
+from typing import Any, TypeVar, get_args, get_origin
+
+import msgspec
 
 from ctr.errors import SettingError, suggest
 
 Record = TypeVar("Record")
+_LARGEST = sys.float_info.max
 
 
-def between(default: Any, low: float, high: float = math.inf) -> Any:
+def between(default: Any, low: float, high: float = _LARGEST) -> Any:
+    """A field that must be a finite number in this range."""
     return field(default=default, metadata={"range": (low, high)})
 
 
@@ -22,50 +23,50 @@ class Checked:
 
     def __post_init__(self: Any) -> None:
         for setting in fields(self):
-            value = _convert(setting.type, getattr(self, setting.name), setting.name)
+            value = converted(getattr(self, setting.name), setting.type, setting.name)
             object.__setattr__(self, setting.name, value)
             low, high = setting.metadata.get("range", (None, None))
             if low is not None and value is not None and not low <= value <= high:
-                bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+                bounds = f"at least {low:g} and finite" if high == _LARGEST else f"from {low:g} to {high:g}"
                 raise SettingError(f"{setting.name} must be {bounds}, not {value!r}")
 
 
-def build(kind: type[Record], values: Any, name: str = "") -> Record:
-    """A dataclass from plain data, as TOML and JSON hold it. Unknown names and wrong types are errors."""
-    return _convert(kind, values, name)
-
-
-def _convert(kind: Any, value: Any, name: str) -> Any:
-    origin, options = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        wanted = next(option for option in options if option is not NoneType)
-        return None if value is None else _convert(wanted, value, name)
-    if origin is Literal:
-        if value not in options:
-            raise SettingError(f"{name} cannot be {value!r}; {suggest(str(value), options)}")
-        return value
-    if origin in (tuple, frozenset) and isinstance(value, list | tuple | frozenset):
-        return origin(_convert(options[0], item, name) for item in value)
-    if is_dataclass(kind) and isinstance(kind, type):
-        if isinstance(value, kind):
-            return value
-        if isinstance(value, Mapping):
-            return _convert_table(kind, value, f"{name}." if name else "")
-    accepted = {int: Integral, float: Real, str: str, bool: bool}.get(kind)
-    is_plain = accepted and isinstance(value, accepted) and (kind is bool or not isinstance(value, bool))
-    if is_plain and (kind is not float or abs(value) <= sys.float_info.max):
-        return kind(value)
-    words = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
-    wanted = words.get(kind, "a list" if origin else "a table")
-    raise SettingError(f"{name} must be {wanted}, not {value!r}")
-
-
-def _convert_table(kind: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    known = {setting.name: setting.type for setting in fields(kind)}
-    for name in values.keys() - known:
-        raise SettingError(f"unknown setting '{prefix}{name}'; {suggest(name, known)}")
-    converted = {name: _convert(known[name], value, prefix + name) for name, value in values.items()}
+def changed(record: Record, values: Mapping[str, Any], prefix: str = "") -> Record:
+    """A copy of a dataclass with these values. Unknown names and wrong types are errors."""
+    types = {setting.name: setting.type for setting in fields(record)}  # type: ignore[arg-type]
+    for name in values:
+        if name not in types:
+            raise SettingError(f"unknown setting '{prefix}{name}'; {suggest(name, types)}")
     try:
-        return kind(**converted)
+        return replace(record, **{name: converted(values[name], types[name], name) for name in values})  # type: ignore[type-var]
     except SettingError as error:
         raise SettingError(f"{prefix}{error}") from None
+
+
+def converted(value: Any, kind: Any, name: str) -> Any:
+    """`value`, as TOML, JSON or numpy holds it, in the type `kind`."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError as error:
+        choices = _choices(kind)
+        if choices:
+            raise SettingError(f"{name} cannot be {value!r}; {suggest(str(value), choices)}") from None
+        wanted = _WORDS.get(get_origin(kind)) or _WORDS.get((*get_args(kind), kind)[0])
+        reason = f"must be {wanted}" if wanted else f"is of the wrong type ({error})".replace("`", "")
+        raise SettingError(f"{name} {reason}, not {value!r}") from None
+
+
+_WORDS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    bool: "true or false",
+    tuple: "a list of names",
+}
+
+
+def _choices(kind: Any) -> list[str]:
+    """The values of a `Literal`, which may be optional."""
+    options = (get_args(each) if get_args(each) else [each] for each in get_args(kind))
+    return [value for values in options for value in values if isinstance(value, str)]

@@ -11,7 +11,7 @@ from ctr._core import progress
 from ctr.cli.flags import with_flags
 
 if TYPE_CHECKING:
-    from ctr.model.model import Summary
+    from ctr.model.summary import Summary
 
 
 class _ToStderr(logging.Handler):
@@ -80,11 +80,27 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def print_scores(summary: "Summary") -> None:
     title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
+    title += f", less {summary.copies:,} copies" if summary.copies else ""
     if not summary.scores:
         print(f"{title}: too few to hold any out.")
         return
-    header = ("member", "log loss", "normalized entropy", "AUC", "calibration", "stack weight")
-    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows:", header, map(astuple, summary.scores))
+    header = (
+        "member",
+        "log loss",
+        "normalized entropy",
+        "AUC",
+        "calibration",
+        "stack weight",
+        "log loss, 95%",
+    )
+    rows = [(*astuple(score)[:-1], _range(score.log_loss_interval)) for score in summary.scores]
+    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows ({summary.validation}):", header, rows)
+    if summary.beats_base_rate is False:
+        print("The model is no better than the base rate: on these rows, chance explains any difference.")
+
+
+def _range(interval: tuple[float, float] | None) -> str | None:
+    return None if interval is None else f"{interval[0]:.5f} to {interval[1]:.5f}"
 
 
 def _cell(value: Any, digits: int) -> str:

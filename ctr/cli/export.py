@@ -46,9 +46,7 @@ def export(
     leaves: Annotated[bool, Option(help="Include the leaves of the model's trees.")] = True,
     history: Annotated[
         _History,
-        Option(
-            help="The click rates that the trees see: frozen for new rows, out-of-fold for training rows."
-        ),
+        Option(help="The trees' target encodings: frozen for new rows, out-of-fold for training rows."),
     ] = _History.auto,
     threads: Threads = None,
 ) -> None:

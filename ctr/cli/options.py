@@ -44,14 +44,17 @@ def _read_settings(
     names: Annotated[list[str] | None, _text("--names", "COLS", "Names for a table with no header.")] = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Count bad rows and go on.")] = False,
 ) -> dict[str, Any]:
-    return _given(**locals() | {"names": split_names(names), "skip_bad_rows": skip_bad_rows or None})
+    spelling = _given(
+        format=format, separator=separator, encoding=encoding, decimal=decimal, date_order=date_order
+    )
+    return spelling | _given(names=split_names(names), skip_bad_rows=skip_bad_rows or None)
 
 
 def _read_options(**given: Any) -> "ReadOptions":
-    from ctr._core.checking import build
+    from ctr._core.checking import changed
     from ctr.schema import ReadOptions
 
-    return build(ReadOptions, _read_settings(**given))
+    return changed(ReadOptions(), _read_settings(**given))
 
 
 def _training_spec(
@@ -71,6 +74,9 @@ def _training_spec(
     seed: Annotated[int | None, Option(help="The seed of every random choice. Default: 0.")] = None,
     time: Annotated[str | None, _text("--time", "COL", "The time column that orders the rows.")] = None,
     weight: Annotated[str | None, _text("--weight", "COL", "A column of row weights.")] = None,
+    group: Annotated[
+        str | None, _text("--group", "COL", "Rows that share this value are never split for validation.")
+    ] = None,
     ignore: Annotated[list[str] | None, _text("--ignore", "COLS", "Columns to leave out.")] = None,
     categorical: Annotated[list[str] | None, _text("--categorical", "COLS", "Columns of categories.")] = None,
     numeric: Annotated[list[str] | None, _text("--numeric", "COLS", "Columns of numbers.")] = None,
@@ -98,7 +104,11 @@ def _training_spec(
         | _given(lock_free=lock_free or None, reading=_read_settings(**reading))
         | {
             "columns": _given(
-                label=label, time=time, weight=weight, **{k: split_names(v) for k, v in columns.items()}
+                label=label,
+                time=time,
+                weight=weight,
+                group=group,
+                **{k: split_names(v) for k, v in columns.items()},
             )
         }
     )

@@ -22,6 +22,10 @@ def train(
     output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
     spec: "Spec",
     threads: Threads = None,
+    valid: Annotated[
+        list[str] | None,
+        Option(metavar="DATA", help="Your own validation rows. They steer training, and are not learned."),
+    ] = None,
     folds: Annotated[
         int | None, Option(min=2, max=100, help="Train this many fold models, and average them.")
     ] = None,
@@ -46,9 +50,15 @@ def train(
         raise SettingError("--id names a column for the --oof file; to leave a column out, use --ignore")
     if shards and (folds or not address):
         raise SettingError("--shards needs --cluster, and no --folds: each fold is trained on one worker")
-    source = open_source(data, spec.reading)
+    if valid and folds:
+        raise SettingError("--valid does not go with --folds, which validates on its own folds")
+    source, valid_source = (
+        open_source(data, spec.reading),
+        open_source(valid, spec.reading) if valid else None,
+    )
+    inputs = [*source.paths, *(valid_source.paths if valid_source else ()), *filter(None, [spec.origin])]
     for path in filter(None, (output, oof)):
-        check_output(path, [*source.paths, *filter(None, [spec.origin])])
+        check_output(path, inputs)
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
     with joined(address, threads) as cluster:
@@ -60,9 +70,9 @@ def train(
         elif cluster:
             from ctr.cluster import train as train_on
 
-            model = train_on(cluster, source, spec, shards=shards)
+            model = train_on(cluster, source, spec, valid=valid_source, shards=shards)
         else:
-            model = training.train(source, spec, threads=threads)
+            model = training.train(source, spec, valid=valid_source, threads=threads)
     store.save(model, output)
     if oof:
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])

@@ -4,7 +4,7 @@ from typing import Any
 
 from distributed import SchedulerPlugin, WorkerPlugin
 
-from ctr.cluster.spool import FOLDERS
+from ctr.cluster.piles import FOLDERS
 
 
 class Unpin(SchedulerPlugin):
@@ -21,7 +21,7 @@ class Unpin(SchedulerPlugin):
 
 
 class LocalDirectory(WorkerPlugin):
-    """Tells spools the worker's folder, which those that arrive between tasks could not ask for."""
+    """Tells spills the worker's folder, which those that arrive between tasks could not ask for."""
 
     name, idempotent = "ctr-local-directory", True
 

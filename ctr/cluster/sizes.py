@@ -1,18 +1,40 @@
 """Tells Dask how large our results are, since it places tasks and limits transfers by size."""
 
+from ctr.cluster.rounds import Update
 from ctr.dataset.rows import Rows
 from ctr.errors import require
 from ctr.features import Encoded, Encoder
 from ctr.model.ensemble import Ensemble
+from ctr.training.examples import Examples
 
 sizeof = require("dask.sizeof", "dask").sizeof
 
 
-@sizeof.register((Ensemble, Encoder, Rows))
-def _state_bytes(value: Ensemble | Encoder | Rows) -> int:
-    return sum(array.nbytes for array in value.state().values())
+@sizeof.register(Encoder)
+def _encoder_bytes(value: Encoder) -> int:
+    return sum(block.vocabulary.entries.nbytes for block in value.id_blocks)
+
+
+@sizeof.register(Ensemble)
+def _ensemble_bytes(value: Ensemble) -> int:
+    return sizeof(value.encoder) + sum(sizeof(member.state()) for member in value.members.values())
+
+
+@sizeof.register(Update)
+def _update_bytes(value: Update) -> int:
+    return sizeof(value.encoder) + sizeof(value.members)
+
+
+@sizeof.register(Rows)
+def _rows_bytes(value: Rows) -> int:
+    return value.nbytes
 
 
 @sizeof.register(Encoded)
 def _matrix_bytes(value: Encoded) -> int:
     return value.matrix.nbytes
+
+
+@sizeof.register(Examples)
+def _examples_bytes(value: Examples) -> int:
+    return sizeof(value.encoded)

@@ -79,11 +79,11 @@ class Cluster:
         self._long |= dict.fromkeys(near, future)
         return future
 
-    def reduce(self, join: Callable[..., Any], futures: Sequence[Future]) -> Future:
-        """Join results on the workers, a few at a time and always in the same order."""
+    def reduce(self, join: Callable[..., Any], futures: Sequence[Future], context: Future) -> Future:
+        """Call `join(context, *results)` on the workers, a few results at a time and always in one order."""
         while len(futures) > 1:
             groups = [futures[at : at + _FAN_IN] for at in range(0, len(futures), _FAN_IN)]
-            futures = [self.submit(join, *group) if len(group) > 1 else group[0] for group in groups]
+            futures = [self.submit(join, context, *group) if len(group) > 1 else group[0] for group in groups]
         return futures[0]
 
     def relayed(self, future: Future) -> Iterator[Future]:
@@ -105,6 +105,13 @@ class Cluster:
                     future.result()
                 advance(1)
 
+    def once_ready(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Wait for those that are futures, so that their task goes to a worker that is free by then."""
+        import distributed
+
+        self.wait([each for each in arguments if isinstance(each, distributed.Future)])
+        return arguments
+
     def results(self, futures: Sequence[Future], name: str) -> list[Any]:
         self.wait(futures, name)
         return self.client.gather(list(futures))
@@ -125,7 +132,7 @@ class Cluster:
             yield pending.popleft().result()
 
     def run(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> Iterator[Any]:
-        """Folds and trials: see `ctr.training.jobs.Jobs`. Fewer calls than threads share out the rest."""
+        """Folds and trials: see `ctr.training.backend.Jobs`. Fewer calls than threads share out the rest."""
         sizes = self.client.nthreads().values()
         threads = max(min(sizes, default=1) // -(-len(calls) // max(len(sizes), 1)), 1)
         return (future.result() for future in self.each(function, ((*call, threads) for call in calls)))

@@ -1,1 +1,1 @@
-"""Parsed rows, and the dataset that training reads them from."""
+"""Parsed rows, and the datasets that training reads them from: in memory, spilled, or read once."""

@@ -99,6 +99,12 @@ class Matcher:
         self._rows.add(hashes, rows.label)
         self._runs.add(self._run_hasher.hashes(hashes))
 
+    def merge(self, other: "Matcher") -> None:
+        """Take in what another matcher of the same fingerprint was given."""
+        for own, theirs in ((self._rows, other._rows), (self._runs, other._runs)):
+            own.compared += theirs.compared
+            own.hits, own.labels = own.hits + theirs.hits, own.labels + theirs.labels
+
     def overlap(self) -> Overlap:
         """The finding on all rows added so far."""
         runs = self._runs.overlap(_LEAST_SHARE_OF_RUNS)

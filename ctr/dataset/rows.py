@@ -1,6 +1,6 @@
-"""The two shapes that data takes: `Rows` as parsed, and `Batch` as a learner sees it."""
+"""The two shapes that data takes: `Rows` as parsed, and `Batch` as a member sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +57,8 @@ class Rows:
     weight: Array | None = None  # (rows,) NUMBER, finite and not negative; None means all 1
     time: Array | None = None  # (rows,) float64 epoch seconds of Schema.time; NaN where empty
     text: dict[str, Array] = field(default_factory=dict)  # columns kept as written: object arrays of str
+    group: Array | None = None  # (rows,) KEY of Schema.group, in training
+    rank: Array | None = None  # (rows,) float64: the row's place in a `Dataset`
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -66,6 +68,12 @@ class Rows:
         """The labels of rows that are known to have them."""
         assert self.label is not None
         return self.label
+
+    @property
+    def ranks(self) -> Array:
+        """The ranks of rows that come from a `Dataset`."""
+        assert self.rank is not None
+        return self.rank
 
     @property
     def weights(self) -> Array:
@@ -84,6 +92,10 @@ class Rows:
             text={name: values[index] for name, values in self.text.items()},
             **{name: array.take(index, axis=0) for name, array in self._dense().items()},
         )
+
+    def where(self, chosen: Array) -> "Rows":
+        """The rows for which this boolean array is true."""
+        return self if chosen.all() else self.take(np.flatnonzero(chosen))
 
     def span(self, start: int, stop: int) -> "Rows":
         """A view of consecutive rows."""
@@ -104,6 +116,8 @@ class Rows:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [replace(part, weight=part.weights) for part in parts]
+        if any(part.time is None for part in parts):  # as rows from a checkpoint of format version 1 are
+            parts = [part if part.time is None else replace(part, time=None) for part in parts]
         first = parts[0]
         return Rows(
             items=first.items and Items.concat([part.items for part in parts if part.items]),
@@ -112,12 +126,12 @@ class Rows:
         )
 
     @staticmethod
-    def in_time_order(parts: Sequence["Rows"]) -> "Rows":
-        """`concat`, then a sort by time, in one copy instead of two."""
-        time = np.concatenate([part.time for part in parts if part.time is not None])
-        order = np.argsort(time)
-        if not np.diff(time[order]).all():  # the quick sort's order of ties depends on the processor
-            order = np.argsort(time, kind="stable")
+    def in_rank_order(parts: Sequence["Rows"]) -> "Rows":
+        """`concat`, then a stable sort by rank, in one copy instead of two."""
+        rank = np.concatenate([part.ranks for part in parts])
+        order = np.argsort(rank)
+        if not np.diff(rank[order]).all():  # the quick sort's order of ties depends on the processor
+            order = np.argsort(rank, kind="stable")
         first = parts[0]
         if first.items or first.text or len({part.weight is None for part in parts}) > 1:
             return Rows.concat(parts).take(order)
@@ -148,7 +162,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Batch:
-    """Encoded rows: ragged (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
+    """Rows as one member takes them: (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
 
     offsets: Array  # (rows + 1,) OFFSET, from 0
     field: Array  # (tokens,) FIELD
@@ -156,6 +170,7 @@ class Batch:
     value: Array  # (tokens,) NUMBER, finite
     label: Array | None = None  # (rows,) NUMBER, 0 or 1
     weight: Array | None = None  # (rows,) NUMBER; None means all 1
+    matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes numbers
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -170,8 +185,8 @@ class Batch:
         return self._select(tokens, slice(start, stop))
 
     def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
-        label, weight = (None if array is None else array[rows] for array in (self.label, self.weight))
-        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], label, weight)
+        dense = (None if array is None else array[rows] for array in (self.label, self.weight, self.matrix))
+        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], *dense)
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -179,6 +194,19 @@ def offsets_of(lengths: Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, OFFSET)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def regrouped(chunks: Iterable[Rows], size: int, measure: Callable[[Rows], int] = len) -> Iterator[Rows]:
+    """The same rows, with consecutive chunks joined until each but the last measures at least `size`."""
+    parts, total = [], 0
+    for rows in chunks:
+        parts.append(rows)
+        total += measure(rows)
+        if total >= size:
+            yield Rows.concat(parts)
+            parts, total = [], 0
+    if parts:
+        yield Rows.concat(parts)
 
 
 def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:

@@ -19,7 +19,7 @@ from ctr.model.stacker import sigmoid
 
 @dataclass(frozen=True)
 class Target:
-    """What rows should teach."""
+    """What rows are to be learned with."""
 
     label: Array  # (rows,) NUMBER, 0 or 1
     weight: Array | None
@@ -84,6 +84,13 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
         return self.classes_[second.astype(int)]
 
     def _fit(self, X: Any, y: Any, classes: Any, sample_weight: Any, streaming: bool) -> Self:
+        self.core_ = self._start(*self._first_rows(X, y, classes, sample_weight, streaming), streaming)
+        return self
+
+    def _first_rows(
+        self, X: Any, y: Any, classes: Any, sample_weight: Any, streaming: bool
+    ) -> tuple[Any, Target]:
+        """Forget any earlier fit, and take the classes and the columns from these rows."""
         forget_fit(self)
         labels, X = self._labels(y), self._read(X, reset=True)
         self.classes_ = _two_classes(labels if classes is None else np.asarray(classes), streaming)
@@ -93,8 +100,7 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
             raise DataError("every sample_weight is zero")
         if not streaming and np.ptp(target.label[target.weights > 0]) == 0:
             raise DataError("only one class has any sample_weight; training needs both")
-        self.core_ = self._start(X, target, streaming)
-        return self
+        return X, target
 
     def _click_class(self) -> int:
         """Which of `classes_` the core knows as 1."""

@@ -9,6 +9,7 @@ from scipy.special import logit
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ctr.dataset.order import learning_order
 from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.estimators.base import OnlineClassifier, Target
@@ -22,7 +23,9 @@ class _Blend:
     weight_unit: float
 
     def learn(self, logits: Array, target: Target) -> None:
-        self.stacker.learn(logits, target.label, target.weights / self.weight_unit)
+        weight = target.weights if target.weight is None else target.weight / self.weight_unit
+        order = learning_order(target.label, 0)
+        self.stacker.learn(logits[order], target.label[order], weight[order])
 
     def logits(self, logits: Array) -> Array:
         return self.stacker.predict(logits)

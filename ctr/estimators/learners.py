@@ -6,23 +6,24 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
+from ctr.dataset.order import learning_order
 from ctr.dataset.rows import Array
 from ctr.errors import SettingError
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import as_frame, checked, may_hold_ids, seed_setting, text_columns
-from ctr.estimators.matrices import MatrixCore, Tokens, as_csr, fields_of
+from ctr.estimators.matrices import MatrixCore, MatrixInputs, as_csr, fields_of
 from ctr.estimators.tables import TableCore, read_table
 from ctr.estimators.tuning import tuned
-from ctr.members import LEARNERS
-from ctr.model.spec import LearnerSettings, Spec
-from ctr.training.schedule import as_spec
+from ctr.members import MEMBERS
+from ctr.members.learner import LearnerSettings
+from ctr.model.spec import Spec, as_spec
 
 
 class LearnerClassifier(OnlineClassifier):
     """A matrix is taken column by column; a frame with text or ids goes through the pipeline's encoder.
 
     A setting left at `None` starts from the default in `Spec`. Steps, `l2` and `epochs` are then
-    chosen on held-out rows; `settings_` has the outcome.
+    chosen on validation rows; `settings_` has the outcome.
     """
 
     _member: ClassVar[str]
@@ -35,7 +36,7 @@ class LearnerClassifier(OnlineClassifier):
         """The settings that the fitted learner has."""
         check_is_fitted(self)
         if isinstance(self.core_, TableCore):
-            return getattr(self.core_.model.spec, self._member)
+            return self.core_.model.spec.settings_of(self._member)
         return self.core_.learner.settings
 
     def _read(self, X: Any, reset: bool) -> Any:
@@ -53,14 +54,17 @@ class LearnerClassifier(OnlineClassifier):
         if isinstance(X, pd.DataFrame):
             return TableCore.fit(X, target, spec, threads=1)
         name, random = self._member, np.random.default_rng(spec.seed)
-        tokens, rows = Tokens.fit(X, target, self._fields(X), self.rescale), np.flatnonzero(target.weights)
-        tokens.table_bytes(spec)
-        values, order = tokens.values(X), rows if streaming else random.permutation(rows)
-        spec = spec.updated({f"{name}.epochs": 1}) if streaming else spec
-        settings = tuned(spec, tokens, values, target, order, streaming)
-        core = MatrixCore(tokens, LEARNERS[name](settings, tokens.layout, spec.seed))
+        inputs, rows = (
+            MatrixInputs.fit(X, target, self._fields(X), self.rescale),
+            np.flatnonzero(target.weights),
+        )
+        inputs.table_bytes(spec)
+        order = rows[learning_order(target.label[rows], spec.seed)] if streaming else random.permutation(rows)
+        spec, values = spec.updated({f"{name}.epochs": 1}) if streaming else spec, inputs.values(X)
+        settings = tuned(spec, inputs, values, target, order, streaming)
+        core = MatrixCore(inputs, spec.kind_of(name)(settings, inputs.layout, spec.seed))
         for _ in range(settings.epochs):
-            core.teach(values, order, target)
+            core.fit_epoch(values, order, target)
             order = random.permutation(rows)
         return core
 
@@ -71,7 +75,7 @@ class LearnerClassifier(OnlineClassifier):
         if not isinstance(self.rescale, bool | np.bool_):
             raise SettingError(f"rescale must be True or False, not {self.rescale!r}")
         given = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
-        own = {name: value for name, value in given.items() if hasattr(getattr(Spec, self._member), name)}
+        own = {name: value for name, value in given.items() if hasattr(MEMBERS[self._member].defaults, name)}
         limit = {} if self.memory_limit is None else {"memory": self.memory_limit}
         return as_spec(
             {"members": [self._member], self._member: own, **limit, **seed_setting(self.random_state)}
@@ -124,15 +128,15 @@ class FTRLClassifier(LearnerClassifier):
         check_is_fitted(self)
         if not isinstance(self.core_, MatrixCore):
             raise AttributeError("coef_ is for numeric matrices; this frame's columns were encoded")
-        scaling, weights = self.core_.tokens.scaling, self.core_.learner.weights.astype(np.float64)
+        scaling, weights = self.core_.inputs.scaling, np.array(self.core_.learner.slot_weights(), np.float64)
         weights = weights * scaling.shrink / scaling.spread if scaling else weights
         return weights[None]
 
     @property
     def intercept_(self) -> Array:
-        coef, tokens = self.coef_, self.core_.tokens
-        at_centre = tokens.layout.base_logit + float(self.core_.learner.intercept[0, 0])
-        return at_centre - (coef @ tokens.scaling.centre if tokens.scaling else np.zeros(1))
+        coef, inputs = self.coef_, self.core_.inputs
+        at_centre = inputs.layout.base_logit + float(self.core_.learner.intercept[0, 0])
+        return at_centre - (coef @ inputs.scaling.centre if inputs.scaling else np.zeros(1))
 
 
 class FMClassifier(LearnerClassifier):

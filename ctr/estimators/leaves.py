@@ -26,10 +26,11 @@ from ctr.estimators.inputs import (
     weights_of,
 )
 from ctr.estimators.tables import read_table
-from ctr.estimators.tree_inputs import EnsembleColumns, History
+from ctr.estimators.tree_inputs import EnsembleColumns, TargetEncoding
 from ctr.members.trees import Forest, flatten, grow
 from ctr.members.trees.forest import Link
-from ctr.model.spec import Spec, TreeSettings
+from ctr.members.trees.settings import TreeSettings
+from ctr.model.spec import Spec
 
 # Whole numbers with more values than this are taken for amounts.
 _MOST_CLASSES = 20
@@ -46,7 +47,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
     """Sparse leaf one-hots (He et al. 2014), with a column for every leaf, reached in training or not.
 
     The trees also work alone, through `predict` and `predict_proba`. A frame's text and ids reach them as
-    counts and click rates; `fit_transform` leaves each row's own label out of those, so prefer it to
+    count and target encodings; `fit_transform` leaves each row's own label out of those, so prefer it to
     `fit` and then `transform` on the same rows.
 
     Args:
@@ -160,9 +161,9 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
                 f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(labels):,}"
             )
         spec, weight = self._spec(len(labels)), weights_of(sample_weight, len(labels))
-        self.columns_: History | EnsembleColumns | None = None
+        self.columns_: TargetEncoding | EnsembleColumns | None = None
         if is_raw:
-            self.columns_, X = History.fit(X, labels, objective, weight, spec.seed)
+            self.columns_, X = TargetEncoding.fit(X, labels, objective, weight, spec.seed)
         self.forest_ = grow(
             X,
             labels,
@@ -199,12 +200,12 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         return {name: value for name in sorted(_GROWING) if (value := getattr(self, name, None)) is not None}
 
     def _spec(self, rows: int) -> Spec:
-        given = {name: value for name, value in self._given().items() if hasattr(Spec.leaves, name)}
+        given = {name: value for name, value in self._given().items() if hasattr(TreeSettings, name)}
         spec = Spec().updated({"leaves": given, **seed_setting(self.random_state)})
-        if spec.leaves.kind != "gbdt":
-            spec = spec.settled({"leaves": asdict(getattr(spec, spec.leaves.kind)) | given})
+        if spec.leaves.kind != Spec().leaves.kind:
+            spec = spec.resolved({"leaves": asdict(spec.settings_of(spec.leaves.kind)) | given})
         few_rows = {"leaves.min_rows": max(min(spec.leaves.min_rows, rows // 40), 1)}
-        return spec if "min_rows" in given else spec.settled(few_rows)
+        return spec if "min_rows" in given else spec.resolved(few_rows)
 
     def _adopt(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
         for name in (*self._given(), *([] if groups is None else ["groups"])):
@@ -227,7 +228,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
 
     def _matrix(self, X: Any) -> Any:
         check_is_fitted(self)
-        if isinstance(self.columns_, History):
+        if isinstance(self.columns_, TargetEncoding):
             return self.columns_.matrix(read_table(self, X, self.columns_.table))
         return checked(self, self.columns_.matrix(X) if self.columns_ else X, reset=False)
 

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ctr.dataset.order import learning_order
 from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.scaling import Scaling
-from ctr.members import LEARNERS, Layout, Learner, Probit
-from ctr.members.inputs import MOST_FIELDS
+from ctr.members import Layout, Member
+from ctr.members.inputs import TokenRules
 from ctr.model.spec import Spec
+from ctr.training.epochs import fit_epoch
 
 # Batches are made this many tokens at a time, so that no pass copies the whole matrix.
 _CHUNK_TOKENS = 1 << 17
@@ -38,16 +40,16 @@ def fields_of(X: sparse.csr_array, given: Any) -> Array:
                 f"fields must have one entry for each of {columns:,} columns, not the shape {np.shape(given)}"
             )
         return np.unique(given, return_inverse=True)[1].astype(FIELD)
-    if columns <= MOST_FIELDS:
+    if columns <= TokenRules.most_fields:
         return np.arange(columns, dtype=FIELD)
     # Runs of columns with one value a row between them: in a one-hot matrix, exactly the original columns.
     counts = np.ones(rows) @ sparse.csr_array((np.ones(X.nnz, NUMBER), X.indices, X.indptr), X.shape)
     middle = np.minimum(counts.cumsum() - counts / 2, max(X.nnz - 1, 0))
-    return (middle // rows % MOST_FIELDS).astype(FIELD)
+    return (middle // rows % TokenRules.most_fields).astype(FIELD)
 
 
 @dataclass(frozen=True)
-class Tokens:
+class MatrixInputs:
     """How a matrix's entries become a learner's tokens."""
 
     layout: Layout
@@ -56,10 +58,10 @@ class Tokens:
     weight_unit: float
 
     @staticmethod
-    def fit(X: sparse.csr_array, target: Target, fields: Array | None, rescale: bool) -> "Tokens":
+    def fit(X: sparse.csr_array, target: Target, fields: Array | None, rescale: bool) -> "MatrixInputs":
         layout = Layout(X.shape[1], 1 if fields is None else int(fields.max()) + 1, 0, target.base_logit)
         scaling = Scaling.fit(X if target.weights.all() else X[target.weights > 0]) if rescale else None
-        return Tokens(layout, fields, scaling, target.weight_unit)
+        return MatrixInputs(layout, fields, scaling, target.weight_unit)
 
     def values(self, X: sparse.csr_array) -> sparse.csr_array:
         """`X` scaled and finite. A missing value counts as its column's centre."""
@@ -93,39 +95,35 @@ class Tokens:
 
     def table_bytes(self, spec: Spec) -> int:
         """The size of the spec's one learner, which is refused if it is over the spec's memory."""
-        ((name, settings),) = spec.learners.items()
-        size = (
-            self.layout.slots * sum(LEARNERS[name].widths(settings, self.layout).values()) * NUMBER().itemsize
-        )
+        (name,) = spec.members
+        size = self.layout.slots * spec.kind_of(name).slot_bytes(spec.settings_of(name), self.layout)
         if size > spec.memory_bytes:
             raise SettingError(
-                f"the tables of {name} would take {size / 2**20:,.0f} MB, and memory_limit is {spec.memory}; "
-                "raise it, or use fewer columns, factors or fields"
+                f"the tables of {name} would take {size / 2**20:,.0f} MB, and `memory_limit` is "
+                f"{spec.memory}; raise it, or use fewer columns, factors or fields"
             )
         return size
 
 
 @dataclass(frozen=True)
 class MatrixCore:
-    tokens: Tokens
-    learner: Learner
+    inputs: MatrixInputs
+    learner: Member
 
-    def teach(self, values: sparse.csr_array, rows: Array, target: Target) -> None:
-        for batch in self.tokens.batches(values, rows, target):
-            self.learner.learn(batch)
+    def fit_epoch(self, values: sparse.csr_array, rows: Array, target: Target) -> None:
+        fit_epoch({"": self.learner}, ({"": batch} for batch in self.inputs.batches(values, rows, target)))
 
     def learn(self, X: sparse.csr_array, target: Target) -> None:
-        self.teach(self.tokens.values(X), np.arange(X.shape[0]), target)
+        self.fit_epoch(self.inputs.values(X), learning_order(target.label, self.learner.seed), target)
 
     def logits(self, X: sparse.csr_array) -> Array:
         return np.concatenate([*map(self.learner.predict, self._in_order(X))])
 
     def uncertainty(self, X: sparse.csr_array) -> Array:
-        assert isinstance(self.learner, Probit)
         return np.concatenate([*map(self.learner.uncertainty, self._in_order(X))])
 
     def _in_order(self, X: sparse.csr_array) -> Iterator[Batch]:
-        return self.tokens.batches(self.tokens.values(X), np.arange(X.shape[0]))
+        return self.inputs.batches(self.inputs.values(X), np.arange(X.shape[0]))
 
 
 def _chunk_rows(X: sparse.csr_array) -> int:

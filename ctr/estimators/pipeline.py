@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
@@ -14,12 +14,11 @@ from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import seed_setting, threads_of
-from ctr.estimators.tables import TableCore, read_table
+from ctr.estimators.tables import TableCore, laid_out_like, layout_of, read_table
 from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
-from ctr.model.spec import Spec
+from ctr.model.spec import Spec, as_spec
 from ctr.readers import labels_of
-from ctr.training.schedule import as_spec
 
 Names = str | Sequence[str] | None
 
@@ -34,6 +33,7 @@ class CTRClassifier(OnlineClassifier):
         members: The models to stack, such as `["gbdt", "ftrl"]`.
         epochs: Exactly this many passes for every learner, and no search.
         time: The column that orders the rows.
+        group: A column whose rows are never split between training and validation.
         categorical, numeric, ignore: Columns whose kind is not to be inferred. An array's are x0, x1, ...
         random_state: The seed. `None` is the spec's, so fits repeat.
         n_jobs: Threads; all cores by default. The model does not depend on it.
@@ -53,6 +53,7 @@ class CTRClassifier(OnlineClassifier):
         members: Names = None,
         epochs: int | None = None,
         time: str | None = None,
+        group: str | None = None,
         categorical: Names = None,
         numeric: Names = None,
         ignore: Names = None,
@@ -63,6 +64,7 @@ class CTRClassifier(OnlineClassifier):
         self.members = members
         self.epochs = epochs
         self.time = time
+        self.group = group
         self.categorical = categorical
         self.numeric = numeric
         self.ignore = ignore
@@ -71,9 +73,20 @@ class CTRClassifier(OnlineClassifier):
 
     @property
     def model_(self) -> Model:
-        """The fitted `Model`, with its schema, settled spec and held-out scores."""
+        """The fitted `Model`, with its schema, resolved spec and validation scores."""
         check_is_fitted(self)
         return self.core_.model
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """Learn afresh from `X` and the labels `y`, which may be any two values.
+
+        `eval_set` is `(X, y)` or `(X, y, sample_weight)`, alone or in a list of one: validation rows that
+        steer the search and the stacker, and are not learned.
+        """
+        X, target = self._first_rows(X, y, None, sample_weight, streaming=False)
+        valid = None if eval_set is None else self._validation(eval_set, X)
+        self.core_ = TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs), valid)
+        return self
 
     def save(self, path: StrPath) -> None:
         """Write a model file for `ctr.load` and the command line. Its label has the name that `y` had."""
@@ -85,6 +98,13 @@ class CTRClassifier(OnlineClassifier):
             logging.getLogger("ctr").warning(
                 f"{path} gives the probability of {click!r}, and knows it as 1 and {other!r} as 0."
             )
+
+    def _validation(self, eval_set: Any, X: Any) -> tuple[Any, Target]:
+        parts = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
+        if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or isinstance(parts[0], tuple):
+            raise SettingError("eval_set must be one (X, y) or (X, y, sample_weight)")
+        rows, y, weight = laid_out_like(self, parts[0], *layout_of(X)), parts[1], (*parts, None)[2]
+        return rows, self._target(y, self._labels(y), weight, rows.shape[0])
 
     def _read(self, X: Any, reset: bool) -> Any:
         return read_table(self, X, None if reset else self.core_.table)
@@ -109,7 +129,8 @@ class CTRClassifier(OnlineClassifier):
             f"columns.{role}": _names(getattr(self, role)) for role in ("categorical", "numeric", "ignore")
         }
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
-        given |= {"members": _names(members), "columns.time": self.time, **seed_setting(self.random_state)}
+        given |= {"members": _names(members), "columns.time": self.time, "columns.group": self.group}
+        given |= seed_setting(self.random_state)
         spec = spec if isinstance(spec, Spec) else Spec().updated(spec or {})
         spec = spec.updated({name: value for name, value in given.items() if value is not None})
         return as_spec(spec if self.epochs is None else spec.with_epochs(self.epochs))

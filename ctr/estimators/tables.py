@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,26 +20,37 @@ from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.spec import Spec
 from ctr.readers import open_source
 from ctr.schema import ReadOptions, Schema
+from ctr.training.backend import LocalBackend
 from ctr.training.leaks import LeakWarning
-from ctr.training.schedule import fit
+from ctr.training.loading import Log
+from ctr.training.train import train_on
 
 
 def read_table(estimator: Any, X: Any, table: "Table | None") -> Any:
     """`X` as a frame, an array or a sparse matrix: whichever the fitted `table` was, if there is one."""
-    frame = as_frame(X)
-    if frame is not None and table is None:
-        if frame.empty:
-            raise DataError(f"X has the shape {frame.shape}; training needs rows and columns")
-        return validate_data(estimator, frame, skip_check_array=True)
-    if frame is not None and table and table.columns:
+    if table:
+        return laid_out_like(estimator, X, table.columns, table.is_sparse)
+    if (frame := as_frame(X)) is None:
+        return checked(estimator, X, reset=True, dtype=None)
+    if frame.empty:
+        raise DataError(f"X has the shape {frame.shape}; training needs rows and columns")
+    return validate_data(estimator, frame, skip_check_array=True)
+
+
+def layout_of(X: Any) -> tuple[list[Any] | None, bool]:
+    """The column labels of a frame, and whether `X` is sparse."""
+    return list(X.columns) if isinstance(X, pd.DataFrame) else None, sparse.issparse(X)
+
+
+def laid_out_like(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: bool) -> Any:
+    """`X` in the form of training rows that had this `layout_of`."""
+    if columns and (frame := as_frame(X)) is not None:
         return frame
-    X = checked(estimator, X, reset=table is None, dtype=None)
-    if table is None:
-        return X
-    if table.is_sparse:
+    X = checked(estimator, X, reset=False, dtype=None)
+    if is_sparse:
         return sparse.csr_array(X, dtype=np.float64)
     X = X.toarray() if sparse.issparse(X) else X
-    return pd.DataFrame(X, columns=table.columns) if table.columns else X
+    return pd.DataFrame(X, columns=columns) if columns else X
 
 
 @dataclass(frozen=True)
@@ -58,21 +70,31 @@ class Table:
         if spec.reading.skip_bad_rows:
             raise SettingError("reading.skip_bad_rows does not apply to an estimator, which keeps every row")
         roles = replace(spec.columns, label=spec.columns.label or _label_name(X, target))
-        columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
+        columns, is_sparse = layout_of(X)
         if columns and roles.label in columns:
             message = f"the column {roles.label!r} is the label, so it is not used as a feature"
             warnings.warn(message, LeakWarning, stacklevel=2)
         schema = open_source(X, spec.reading).infer(roles, labels=target.label)
-        return Table(schema, spec.reading, columns, sparse.issparse(X))
+        return Table(schema, spec.reading, columns, is_sparse)
 
     def rows(self, X: Any, target: Target | None = None, threads: int = 1) -> Iterator[Rows]:
-        start = 0
-        for rows in open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads):
-            part = slice(start, start := start + len(rows))
-            if target:
-                weight = None if target.weight is None else target.weight[part]
-                rows = replace(rows, label=target.label[part], weight=weight)
-            yield rows
+        chunks = open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads)
+        return _labelled(chunks, target) if target else chunks
+
+    def log(self, X: Any, target: Target) -> Log:
+        """The rows, as training takes them."""
+        return Log(
+            open_source(X, self.reading), self.schema, partial(_labelled, target=target), labelled=False
+        )
+
+
+def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
+    start = 0
+    for rows in chunks:
+        part = slice(start, start := start + len(rows))
+        yield replace(
+            rows, label=target.label[part], weight=None if target.weight is None else target.weight[part]
+        )
 
 
 @dataclass(frozen=True)
@@ -83,15 +105,17 @@ class TableCore:
     model: Model
 
     @staticmethod
-    def fit(X: Any, target: Target, spec: Spec, threads: int) -> "TableCore":
+    def fit(
+        X: Any, target: Target, spec: Spec, threads: int, valid: tuple[Any, Target] | None = None
+    ) -> "TableCore":
         table = Table.infer(X, target, spec)
-        model = fit(table.schema, spec, table.rows(X, target, threads), threads, warn_of_leaks=True)
-        return TableCore(table, model)
+        valid_log = valid and replace(table.log(*valid), schema=replace(table.schema, group=None))
+        return TableCore(
+            table, train_on(table.log(X, target), spec, LocalBackend(threads), valid_log, warn_of_leaks=True)
+        )
 
     def learn(self, X: Any, target: Target) -> None:
-        # All rows are read first, so that a bad one leaves the model as it was.
-        for rows in list(self.table.rows(X, target)):
-            self.model.learn_rows(rows)
+        self.model.learn_chunks(self.table.rows(X, target))
 
     def logits(self, X: Any, threads: int = 1) -> Array:
         pieces = (piece for rows in self.table.rows(X, None, threads) for piece in rows.chunks(CHUNK_ROWS))

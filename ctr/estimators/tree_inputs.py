@@ -14,11 +14,15 @@ from ctr.estimators.inputs import as_frame, by_name, text_columns
 from ctr.estimators.tables import Table
 from ctr.features import Encoder
 from ctr.model.spec import Spec
-from ctr.training.encoding import encode_out_of_fold, fit_encoder
+from ctr.training.encoding import fit_encoder
+from ctr.training.lag import with_longest_lag
+from ctr.training.loading import click_rate
+from ctr.training.profile import Profile
+from ctr.training.rehearsal import matrix_in_given_order
 
 
 @dataclass(frozen=True)
-class History:
+class TargetEncoding:
     """The pipeline's features for trees: numbers as they are, and each category's count and rate."""
 
     table: Table
@@ -27,30 +31,31 @@ class History:
     @staticmethod
     def fit(
         frame: pd.DataFrame, y: Array, objective: str, weight: Array | None, seed: int
-    ) -> tuple["History", Array]:
+    ) -> tuple["TargetEncoding", Array]:
         """Also gives the frame's own matrix, in which no row's rates include its label.
 
-        History counts events. Of several classes, that is the commonest; of amounts, one above the mean.
+        Rates are of an event. Of several classes, that is the commonest; of amounts, one above the mean.
         """
         event = y == np.bincount(y).argmax() if objective == "multiclass" else y > y.mean()
-        spec, target = Spec(members=("gbdt",)), Target(event.astype(NUMBER), weight)
+        spec, target = Spec(members=Spec().batch_members), Target(event.astype(NUMBER), weight)
         target = Target(target.label, target.weights / NUMBER(target.weight_unit))
         table = Table.infer(frame, target, spec)
-        rows = Rows.concat(list(table.rows(frame, target)))
-        encoder = fit_encoder(table.schema, spec, rows)
-        return History(table, encoder), encode_out_of_fold(encoder, rows, seed).matrix
+        rows = Rows.concat(list(table.log(frame, target).rows()))
+        profile = Profile.of(table.schema, rows, click_rate(rows), ())
+        encoder = fit_encoder(profile, with_longest_lag(profile, spec, rows), rows)
+        return TargetEncoding(table, encoder), matrix_in_given_order(encoder, rows, profile, seed)
 
     def matrix(self, X: Any) -> Array:
         empty = np.empty((0, len(self.encoder.features)), NUMBER)
-        return np.concatenate([empty, *(self.encoder.encode(rows).matrix for rows in self.table.rows(X))])
+        return np.concatenate([empty, *(self.encoder.transform(rows).matrix for rows in self.table.rows(X))])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Through bytes, so that joblib cannot map the id tables read-only, which kernels cannot take."""
+        """Through bytes, so that joblib cannot map the vocabularies read-only, which kernels cannot take."""
         return _unpickled, (self.table, pickle.dumps(self.encoder, protocol=4))
 
 
-def _unpickled(table: Table, encoder: bytes) -> History:
-    return History(table, pickle.loads(encoder))
+def _unpickled(table: Table, encoder: bytes) -> TargetEncoding:
+    return TargetEncoding(table, pickle.loads(encoder))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Point metrics on 0/1 labels and probabilities. Each is a float, and NaN where it is undefined.
 
-These trust their input. `evaluate` checks its input and adds intervals.
+These trust their input and need only numpy. `evaluate` checks its input and adds intervals.
 """
 
 import math
@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctr.metrics.losses import entropy, row_losses
+from ctr.metrics.entropy import entropy, row_losses
 
 
 def log_loss(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:

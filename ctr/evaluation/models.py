@@ -13,7 +13,6 @@ from ctr._core.threads import default_threads
 from ctr.errors import DataError, SettingError
 from ctr.evaluation import metrics
 from ctr.evaluation.assess import evaluate
-from ctr.evaluation.familiarity import look_learned
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import Columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
@@ -111,7 +110,7 @@ def evaluate_model(
         notes.append(
             f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
         )
-    return replace(result, notes=(*result.notes, *notes), training_rows=look_learned(model, scores))
+    return replace(result, notes=(*result.notes, *notes), training_rows=scores.are_training_rows)
 
 
 def evaluate_scores(
@@ -148,11 +147,16 @@ def recalibrate(
     """A copy of the model whose probabilities fit these fresh rows. An earlier recalibration is replaced."""
     source, plain = open_source(data, reading or ReadOptions()), replace(model, calibration=None)
     columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, label)
-    scores = scored(source, [plain], replace(columns, time=None), threads)
-    if not assume_new and look_learned(model, scores):
+    scores = scored(source, [plain], columns, threads)
+    if not assume_new and scores.are_training_rows:
         raise DataError(
             "these look like the model's training rows, and recalibrating on those would make it "
             "overconfident. Give other rows, or `assume_new=True` if it has never seen these"
+        )
+    if not assume_new and model.fingerprint is None:
+        logging.getLogger("ctr").warning(
+            "This model is of format version 1, and cannot recognise its training rows. "
+            "Be sure that these are others."
         )
     before = scores.probabilities[0]
     knots = fit_recalibration(scores.label, before, method, weight=scores.weight)

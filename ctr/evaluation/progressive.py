@@ -12,14 +12,15 @@ import numpy as np
 from ctr._core import progress
 from ctr._core.durations import seconds
 from ctr._core.threads import default_threads, ordered_map
-from ctr.dataset.rows import NUMBER, Array, Rows
+from ctr.dataset.base import Cursor, Dataset
+from ctr.dataset.batches import at_places
+from ctr.dataset.rows import Array, Rows
+from ctr.dataset.spill import Spill
 from ctr.errors import SettingError
-from ctr.evaluation.familiarity import look_learned
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
 from ctr.evaluation.reading import Chunk, Columns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk
-from ctr.evaluation.spool import Spool
 from ctr.evaluation.summary import Age, Evaluation, Replay
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
@@ -27,7 +28,6 @@ from ctr.schema import ReadOptions
 
 SLACK = 0.05
 """A label may wait this share of the delay longer, so that rows go through in batches."""
-_BATCH_ROWS = 1 << 15
 _STRETCHES = 10
 _POSITION = "Rows replayed"
 
@@ -54,17 +54,20 @@ def replay(
     wait = 0.0 if delay is None else seconds(delay)
     if wait and not columns.time:
         raise SettingError("`delay` needs a time column: give `time`")
-    with Spool() as spool:
-        scores = some(Scores.concat(_frozen(model, source, columns, threads, spool)), source)
-        if scores.time is not None and np.isnan(scores.time).all():
-            if wait or breakdown.time or breakdown.every is not None:
-                raise SettingError(f"the time column {columns.time!r} is empty")
-            scores = replace(scores, time=None)
-        order, online = _order(scores), scores.probabilities[0].copy()
-        time = None if scores.time is None else scores.time[order]
-        online[order] = _online(model.copy(), spool.rows(len(online)), order, time, wait)
+    spill = Spill()
+    scores = some(Scores.concat(_frozen(model, source, columns, threads, spill)), source)
+    if scores.time is not None and np.isnan(scores.time).all():
+        if wait or breakdown.time or breakdown.every is not None:
+            raise SettingError(f"the time column {columns.time!r} is empty")
+        scores = replace(scores, time=None)
+    order, online = _order(scores), scores.probabilities[0].copy()
+    places = np.full(len(online), len(order))  # rows that are not replayed come last
+    places[order] = np.arange(len(order))
+    ordered = at_places(spill, places, model.spec.memory_bytes)
+    time = None if scores.time is None else scores.time[order]
+    online[order] = _online(model.copy(), ordered, len(order), time, wait)
 
-    details, learned = model_details(model, scores), look_learned(model, scores)
+    details, learned = model_details(model, scores), scores.are_training_rows
     frozen = replace(breakdown.evaluate(scores, ["frozen"], **details), training_rows=learned)
     both = replace(scores, probabilities=[online, *scores.probabilities])
     stretches = {} if scores.time is not None else {_POSITION: _stretches(len(online))}
@@ -92,16 +95,13 @@ def steps(time: Array, delay: float) -> Iterator[tuple[int, int]]:
 
 
 def _frozen(
-    model: Model, source: Source, columns: Columns, threads: int | None, spool: Spool
+    model: Model, source: Source, columns: Columns, threads: int | None, spill: Spill
 ) -> Iterator[Scores]:
     """Score the log with the model as it is, and keep the rows for learning."""
     threads = threads or default_threads()
 
     def kept(chunk: Chunk) -> Chunk:
-        rows, weight = chunk.rows[0], chunk.values.weight
-        if weight is None:  # each row counts as a typical one of training
-            weight = np.full(len(rows), model.ensembles[0].weight_unit, NUMBER)
-        spool.add(replace(rows, label=chunk.values.label, weight=weight, time=None))
+        spill.append(replace(chunk.rows[0], label=chunk.values.label, weight=chunk.values.weight))
         return chunk
 
     chunks = map(kept, read_chunks(source, [model.schema], columns, threads))
@@ -115,28 +115,25 @@ def _order(scores: Scores) -> Array:
     return np.argsort(scores.time, kind="stable")[: np.count_nonzero(~np.isnan(scores.time))]
 
 
-def _online(model: Model, rows: Rows, order: Array, time: Array | None, delay: float) -> Array:
-    """The probability of each row in `order`, as the model learns."""
-    online = np.empty(len(order))
+def _online(model: Model, data: Dataset, size: int, time: Array | None, delay: float) -> Array:
+    """The probability of each of the first `size` rows, whose ranks are their places, as the model learns."""
+    online, learning = [np.empty(0)], Cursor(data.chunks())
+    with progress.step("Replaying", size) as advance:
 
-    def run(call: Callable[[Rows], Array], start: int, stop: int, scoring: bool) -> None:
-        for first in range(start, stop, _BATCH_ROWS):
-            batch = slice(first, min(first + _BATCH_ROWS, stop))
-            probabilities = call(rows.take(order[batch]))
-            if scoring:
-                online[batch] = probabilities
-                advance(len(probabilities))
+        def score(call: Callable[[Rows], Array], chunks: Iterator[Rows]) -> None:
+            for rows in chunks:
+                online.append(call(rows))
+                advance(len(rows))
 
-    with progress.step("Replaying", len(order)) as advance:
         if time is None or not delay:
-            run(model.learn_rows, 0, len(order), scoring=True)
-            return online
-        learned = scored = 0
-        for due, ready in steps(time, delay):
-            run(model.learn_rows, learned, due, scoring=False)
-            run(model.predict_rows, scored, ready, scoring=True)
-            learned, scored = due, ready
-    return online
+            score(model.learn_rows, learning.before(size))
+        else:
+            scoring = Cursor(data.chunks())
+            for due, ready in steps(time, delay):
+                for rows in learning.before(due):
+                    model.learn_rows(rows)
+                score(model.predict_rows, scoring.before(ready))
+    return np.concatenate(online)
 
 
 def _stretches(rows: int) -> Coded:

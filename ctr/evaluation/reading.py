@@ -62,7 +62,13 @@ class Chunk:
 def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, threads: int) -> Iterator[Chunk]:
     """The rows of `source` in order, in chunks that are never empty."""
     # A model remembers how its own times are spelt, which a few rows may not show.
-    own_time = columns.time if schemas and columns.time in schemas[0].names("time") else None
+    own = [
+        c
+        for s in schemas[:1]
+        for c in s.columns
+        if c.name == columns.time and (c.kind == "time" or c.name == s.time)
+    ]
+    own_time = own[0] if own else None
     times = [columns.time] if columns.time and not own_time else []
     texts = list(dict.fromkeys([*columns.by, *columns.identities]))
     selection = Selection(columns.scores, times, texts, columns.label, columns.weight)
@@ -73,7 +79,7 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
         header.position(columns.label, role="label column")
         top, order = partial(top_rows, part, header), source.options.date_order
         read_values = selection.reader(header, order, top)
-        layouts = [Layout(replace(schema, time=own_time), header, labelled=False) for schema in schemas]
+        layouts = [Layout(schema, header, labelled=False) for schema in schemas]
         for layout in layouts:
             layout.settle_date_order(order, top)
 
@@ -82,8 +88,11 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
             laid_out, reading = [layout.convert(table) for layout in layouts], Reading(table, header)
             for name, score in values.numbers.items():
                 reading.refuse((score < 0) | (score > 1), header.position(name), _NOT_PROBABILITY)
-            if own_time and (time := laid_out[0][0].time) is not None:
-                values.times[own_time] = time
+            if own_time and own_time.name == schemas[0].time and (time := laid_out[0][0].time) is not None:
+                values.times[own_time.name] = time
+            elif own_time:
+                position, own_order = header.position(own_time.name), layouts[0].orders.get(own_time.name)
+                values.times[own_time.name] = reading.seconds(position, own_time, own_order)
             faults += [*reading.faults, *(fault for _, found in laid_out for fault in found)]
             return Chunk([rows for rows, _ in laid_out], values), faults
 

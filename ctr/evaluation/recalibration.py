@@ -13,8 +13,8 @@ from scipy import optimize, special
 
 from ctr.errors import DataError, SettingError, suggest
 from ctr.evaluation import inputs
+from ctr.metrics.entropy import EPSILON
 from ctr.metrics.estimates import MIN_POSITIVES
-from ctr.metrics.losses import EPSILON
 from ctr.metrics.reliability import GRID, grid_points, logits
 from ctr.metrics.sample import Sample
 

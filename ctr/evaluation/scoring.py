@@ -1,7 +1,8 @@
 """From a source to the few bytes a row that evaluation keeps."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctr._core.threads import ordered_map
+from ctr.dataset.fingerprint import Matcher
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError
 from ctr.evaluation.inputs import Coded
@@ -33,6 +35,13 @@ class Scores:
     by: dict[str, pa.DictionaryArray]
     identities: dict[str, Array]  # 64-bit hashes; 0 where missing
     coverage: dict[str, Array]  # the numbers of rows whose value is unseen, and missing
+    matcher: Matcher | None
+    """Has compared the rows with the first model's fingerprint."""
+
+    @property
+    def are_training_rows(self) -> bool:
+        """Whether enough of them are to flatter the model."""
+        return self.matcher is not None and self.matcher.overlap().verdict != "none"
 
     @staticmethod
     def concat(parts: Iterable["Scores | None"]) -> "Scores | None":
@@ -40,7 +49,10 @@ class Scores:
         filled = [part for part in parts if part]
         if len(filled) < 2:
             return next(iter(filled), None)
-        first = filled[0]
+        first, matcher = filled[0], copy.deepcopy(filled[0].matcher)
+        for part in filled[1:]:
+            if matcher and part.matcher:
+                matcher.merge(part.matcher)
 
         def joined(field: str) -> Any:
             arrays = [getattr(part, field) for part in filled]
@@ -49,6 +61,7 @@ class Scores:
             return None if arrays[0] is None else np.concatenate(arrays)
 
         return Scores(
+            matcher=matcher,
             probabilities=list(
                 map(np.concatenate, zip(*(part.probabilities for part in filled), strict=True))
             ),
@@ -92,7 +105,7 @@ def score_source(
 
 
 def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scores:
-    values, probabilities, members, coverage = chunk.values, [], {}, {}
+    values, probabilities, members, coverage, matcher = chunk.values, [], {}, {}, None
     if models:
         model, rows = models[0], chunk.rows[0]
         *alone, stack = model.predict_members(rows).T
@@ -101,6 +114,9 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
         if len(alone) > 1:
             members = dict(zip(model.spec.members, np.array(alone, np.float32), strict=True))
         coverage = {name: np.array(n) for name, n in model.ensembles[0].encoder.coverage(rows).items()}
+        if model.fingerprint:
+            matcher = model.fingerprint.matcher()
+            matcher.add(replace(rows, label=values.label))
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
     return Scores(
         values.label > 0,
@@ -111,6 +127,7 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
         {name: categories[name] for name in columns.by},
         {name: _hashes(categories[name]) for name in columns.identities},
         coverage,
+        matcher,
     )
 
 

@@ -13,11 +13,11 @@ from ctr.dataset.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
 from ctr.errors import SettingError
 from ctr.export.history import History, leak_free_leaves
 from ctr.export.text import Format, as_text
-from ctr.features.tokens import Block
-from ctr.members.inputs import Feed
+from ctr.features import Tokens
+from ctr.members import Inputs
+from ctr.members.inputs import LEAVES, MemberInputs
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import CHUNK_ROWS, Model
-from ctr.model.spec import LearnerSettings
 from ctr.readers import Data, Source, open_source
 from ctr.readers.block import blaming
 from ctr.readers.source import top_rows
@@ -51,43 +51,43 @@ def export(
     if ensemble.spec.negative_rate < 1:
         raise SettingError(
             "this model counted only some of the rows without a click, so its tokens would hint at the "
-            "labels; export from a model trained without --negative-rate"
+            "labels; export from a model trained without `negative_rate`"
         )
     schema = replace(model.schema, label=label or model.schema.label)
-    tokens, labelled = _Tokens(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
+    tokens, labelled = _Numbering(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
     written, weighted = 0, False
     with progress.step("Reading", source.size) as advance:
         read = source.rows(schema, labelled=labelled, threads=threads, progress=advance)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
         if tokens.forest and history != "frozen":
-            chunks = leak_free_leaves(ensemble, read, tokens.leaves, history, threads)
+            chunks = leak_free_leaves(model, read, tokens.leaves, history, threads)
         for rows, text in ordered_map(tokens.lines, _pieces(chunks), threads):
             file.write(text)
             written, weighted = written + len(rows), weighted or bool((rows.weights != 1).any())
     if weighted and format != "vw":
         _log.warning(f"{format} has no place for row weights, so they are left out; vw keeps them.")
-    return Exported(written, labelled, tokens.feed.layout.slots)
+    return Exported(written, labelled, tokens.inputs.layout.slots)
 
 
-class _Tokens:
+class _Numbering:
     """The numbering of one model's features. Each tree has room for as many leaves as the largest."""
 
     def __init__(self, ensemble: Ensemble, format: Format, leaves: bool) -> None:
-        self.encoder, self.format, spec = ensemble.encoder, format, ensemble.spec
+        self.encoder, self.format, settings = ensemble.encoder, format, ensemble.spec.leaves
         # Where training found no use for leaves, the first trees of a tree member give them.
-        names = [name for name in ("leaves", *spec.tree_members) if leaves and name in ensemble.forests]
-        self.forest = ensemble.forests[names[0]] if names else None
+        forests = (ensemble.leaves, *(ensemble.members[name].forest for name in ensemble.spec.members))
+        self.forest = next(filter(None, forests), None) if leaves else None
         if self.forest:
-            sizes = np.diff(self.forest.leaf_offsets)[: spec.leaves.trees]
-            spec = spec.settled({"leaves.trees": len(sizes), "leaves.leaves": max(int(sizes.max()), 2)})
-        self.first_slots = np.arange(spec.leaves.trees, dtype=SLOT) * SLOT(spec.leaves.leaves)
-        settings = LearnerSettings(inputs="both" if self.forest else "raw")
+            sizes = np.diff(self.forest.leaf_offsets)[: settings.trees]
+            settings = replace(settings, trees=len(sizes), leaves=max(int(sizes.max()), 2))
+        self.first_slots = np.arange(settings.trees, dtype=SLOT) * SLOT(settings.leaves)
         # A factorization machine finds its own crosses.
-        self.feed = Feed("ffm" if format == "libffm" else "ftrl", settings, spec, self.encoder)
+        taken = Inputs(tokens=True, crosses=format != "libffm", leaves=bool(self.forest))
+        self.inputs = MemberInputs(taken, self.encoder, settings, ensemble.rules)
         if format == "vw":
-            for group, place in self.feed.placements.items():
-                letters = np.full(len(place.fields), ord(_NAMESPACES[group]), FIELD)
-                self.feed.placements[group] = replace(place, fields=letters)
+            for block, place in self.inputs.placements.items():
+                letters = np.full(len(place.fields), ord(_NAMESPACES.get(block, "p")), FIELD)
+                self.inputs.placements[block] = replace(place, fields=letters)
 
     def leaves(self, matrix: Array) -> Array:
         assert self.forest
@@ -95,10 +95,10 @@ class _Tokens:
 
     def lines(self, piece: tuple[Rows, Array | None]) -> tuple[Rows, memoryview]:
         rows, leaves = piece
-        encoded = replace(self.encoder.encode(rows), weight=rows.weight)
+        encoded = self.encoder.transform(rows)
         if self.forest:
-            encoded.blocks["leaves"] = Block(self.leaves(encoded.matrix) if leaves is None else leaves)
-        return rows, as_text(self.feed.batch(encoded), self.format)
+            encoded.tokens[LEAVES] = Tokens(self.leaves(encoded.matrix) if leaves is None else leaves)
+        return rows, as_text(self.inputs.batch(encoded), self.format)
 
 
 def _pieces(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows, Array | None]]:

@@ -1,6 +1,8 @@
 """From `Rows` to what the members learn from: tokens for the learners, a matrix for the trees."""
 
+from ctr.features.block import Block, Context, register_block
 from ctr.features.encoder import Encoded, Encoder
-from ctr.features.probing import Mode
+from ctr.features.settings import FeatureSettings
+from ctr.features.tokens import Tokens
 
-__all__ = ["Encoded", "Encoder", "Mode"]
+__all__ = ["Block", "Context", "Encoded", "Encoder", "FeatureSettings", "Tokens", "register_block"]

@@ -3,10 +3,12 @@
 import numpy as np
 
 from ctr._core.jit import kernel
+from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import KEY, NUMBER, Array
 
 _TILE = 256
 _MOST_ROWS = 100_000
+_PADDING = np.finfo(NUMBER).max  # stands for infinity in stored edges
 
 
 def fit_edges(numbers: Array, bins: int) -> Array:
@@ -21,6 +23,16 @@ def fit_edges(numbers: Array, bins: int) -> Array:
             distinct = distinct[cuts]
         edges[column, : max(len(distinct) - 1, 0)] = distinct[:-1]
     return edges
+
+
+def edges_state(edges: Array) -> State:
+    return {"edges": np.minimum(edges, _PADDING)}
+
+
+def load_edges(state: State, columns: int) -> Array:
+    edges = checked(state, "edges", NUMBER, columns, None)
+    ensure((edges[:, 1:] >= edges[:, :-1]).all(), "bin edges are out of order")
+    return np.where(edges == _PADDING, NUMBER(np.inf), edges)
 
 
 def bin_counts(edges: Array) -> Array:

@@ -1,294 +1,204 @@
 """The fitted step from `Rows` to tokens and the trees' matrix."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
-from ctr.dataset.rows import MISSING_KEY, NUMBER, SLOT, Array, Rows
-from ctr.features import history
-from ctr.features.bins import bin_counts, find_bins
-from ctr.features.crosses import MOST_PARTS, cross_keys
-from ctr.features.ids import NO_SLOT, Ids, IdTable
-from ctr.features.probing import Mode
-from ctr.features.tokens import Block, column_slots, item_values
-from ctr.model.spec import FeatureSettings
+from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
+from ctr.errors import SettingError
+from ctr.features.block import BLOCKS, Block, Context, Feature
+from ctr.features.columns import Columns, Numbers, RowStatistics
+from ctr.features.crosses import Crosses
+from ctr.features.id_block import IdBlock
+from ctr.features.items import Items
+from ctr.features.settings import FeatureSettings
+from ctr.features.staleness import Staleness
+from ctr.features.tokens import Tokens
 from ctr.schema import Schema
 
-GROUPS = ("columns", "crosses", "items")
-WHOLE_ROW = ""
-"""The column of a feature that sums up all of a row's ids."""
-_BASE_RATE, _TRAINED_ROWS, _FADED_ROWS, _FRESH_ROWS, _PINNED = range(5)
+_BUILT_IN: tuple[type[Block], ...] = (Numbers, Columns, Crosses, RowStatistics, Items, Staleness)
 
 
 @dataclass(frozen=True)
 class Encoded:
     """Rows as the members see them."""
 
-    blocks: dict[str, Block]
-    matrix: Array  # (rows, features) NUMBER; no features when no trees need them
-    label: Array | None
-    weight: Array | None
-    rising: tuple[int, ...] = ()  # as Encoder.rising
+    tokens: dict[str, Tokens]
+    """By the name of the block."""
+    matrix: Array  # (rows, features) NUMBER; no features when no member takes them
+    label: Array | None = None
+    weight: Array | None = None
 
     def __len__(self) -> int:
         return len(self.matrix)
 
-
-class Encoder:
-    """Bin edges, crosses, and an id table for each of GROUPS."""
-
-    def __init__(
-        self,
-        schema: Schema,
-        settings: FeatureSettings,
-        edges: Array,
-        crosses: Array,
-        tables: dict[str, IdTable],
-        totals: Array,
-    ) -> None:
-        self.schema = schema
-        self.settings = settings
-        self.edges = edges
-        self.crosses = crosses  # (crosses, MOST_PARTS) positions in column_names
-        self.tables = tables
-        self.totals = totals
-        self.muted = np.empty(0, np.int64)
-        """The key columns, then crosses, whose history the trees must not see; see `history.is_rationed`."""
+    def without_tokens(self, index: Array) -> "Encoded":
+        """What trees need of the rows at these positions."""
+        label, weight = (None if array is None else array[index] for array in (self.label, self.weight))
+        return Encoded({}, self.matrix[index], label, weight)
 
     @staticmethod
-    def totals_for(base_rate: float, rows: int) -> Array:
-        """The running totals of an encoder whose tables will count this many rows."""
-        return np.array([base_rate, rows, rows, 0, 0], np.float64)
+    def concat(parts: Sequence["Encoded"]) -> "Encoded":
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        present = [name for name in ("matrix", "label", "weight") if getattr(first, name) is not None]
+        return Encoded(
+            {name: Tokens.concat([each.tokens[name] for each in parts]) for name in first.tokens},
+            **{name: np.concatenate([getattr(each, name) for each in parts]) for name in present},
+        )
 
-    @property
-    def base_rate(self) -> float:
-        return float(self.totals[_BASE_RATE])
+
+class Encoder:
+    """A list of blocks, whose features stand side by side in the matrix. Its methods are those of `Block`.
+
+    The key and number columns at the positions `unused_keys` and `unused_numbers` are read as empty.
+    """
+
+    def __init__(
+        self, context: Context, blocks: Sequence[Block], unused_keys: Array, unused_numbers: Array
+    ) -> None:
+        self.context, self.unused_keys, self.unused_numbers = context, unused_keys, unused_numbers
+        self.blocks = {block.name: block for block in blocks}
+        self._lay_out()
+
+    @staticmethod
+    def fit(context: Context, sample: Rows, size: int, unused: Sequence[str] = ()) -> "Encoder":
+        """An encoder for `size` rows like `sample`, whose vocabularies are yet to be allocated."""
+        schema, blocks = context.schema, list[Block]()
+        positions = (
+            np.flatnonzero(np.isin(names, unused)) for names in (schema.key_names, schema.number_names)
+        )
+        unused_keys, unused_numbers = positions
+        sample = _blanked(sample, unused_keys, unused_numbers)
+        for kind in _kinds(context.settings):
+            block = kind(context, _features(blocks))
+            block.fit(sample, size)
+            if _gives_anything(block):
+                blocks.append(block)
+        return Encoder(context, blocks, unused_keys, unused_numbers)
 
     @property
     def base_logit(self) -> float:
-        return math.log(self.base_rate / (1 - self.base_rate))
+        return math.log(self.context.base_rate / (1 - self.context.base_rate))
 
     @property
-    def has_history(self) -> bool:
-        return self.tables["columns"].has_history
+    def id_blocks(self) -> list[IdBlock]:
+        """The blocks that have a vocabulary."""
+        return [block for block in self.blocks.values() if isinstance(block, IdBlock)]
 
-    @cached_property
-    def names(self) -> dict[str, tuple[str, ...]]:
-        """The columns of each group."""
-        columns = column_names(self.schema)
-        crosses = tuple(" x ".join(columns[at] for at in cross if at >= 0) for cross in self.crosses)
-        return {"columns": columns, "crosses": crosses, "items": self.schema.item_names}
+    def settle(self, least_count: int) -> None:
+        for block in self.blocks.values():
+            block.settle(least_count)
+        self._lay_out()
 
-    @cached_property
-    def features(self) -> tuple[tuple[str, str], ...]:
-        """The (column, statistic) behind each feature of the trees' matrix."""
-        if not self.has_history:
-            return ()
-        ids = (*self.schema.key_names, *self.names["crosses"])
-        return (
-            *((name, "value") for name in self.schema.number_names),
-            *((name, statistic) for name in ids for statistic in history.ID_STATISTICS),
-            *((WHOLE_ROW, statistic) for statistic in (history.ROW_STATISTICS if ids else ())),
-            *((name, statistic) for name in self.schema.item_names for statistic in history.ITEM_STATISTICS),
-            *((self.schema.item_names[at], "item") for at in self.tables["items"].columns_of(self._pinned)),
-        )
+    def transform(self, rows: Rows, counted: bool = False) -> Encoded:
+        """The features of rows. Changes nothing."""
+        return self._encode(rows, counted, updating=False)
 
-    @cached_property
-    def rising(self) -> tuple[int, ...]:
-        """The features that can only raise the chance of a click: the click rates of ids."""
-        return tuple(at for at, (_, statistic) in enumerate(self.features) if statistic == "rate")
+    def update(self, rows: Rows, counted: bool = False) -> None:
+        rows = self.usable(rows)
+        for block in self.blocks.values():
+            block.update(rows, counted)
 
-    def slots(self, group: str) -> int:
-        """How many slots the tokens of a group use: pooled ones first, then one for each frequent id."""
-        return self._pooled[group] + self.tables[group].slots
+    def transform_then_update(self, rows: Rows, counted: bool = False) -> Encoded:
+        """Both, for one row after another, so that each has the features that the rows before it left."""
+        return self._encode(rows, counted, updating=True)
 
-    def slot_counts(self, group: str) -> Iterator[tuple[Array, Array]]:
-        """For each column of a group: its slots, and about how many rows had each. Bins count as equal."""
-        table, columns = self.tables[group], len(self.names[group])
-        starts = np.arange(columns) if group == "items" else self._sources[group][:, 2]
-        for column, (start, end) in enumerate(pairwise([*starts, self._pooled[group]])):
-            no_ids = (np.empty(0, SLOT), np.empty(0), 1.0)
-            slots, counts, rest = table.slot_counts(column) if column < table.columns else no_ids
-            pooled = np.full(end - start, rest / (end - start))
-            yield np.append(np.arange(start, end), slots + self._pooled[group]), np.append(pooled, counts)
+    def reset(self, counted: bool) -> None:
+        for block in self.blocks.values():
+            block.reset(counted)
 
-    def pin_items(self) -> None:
-        """Make the commonest items features of the trees, for good."""
-        table = self.tables["items"]
-        self.totals[_PINNED] = min(self.settings.item_columns, table.slots - table.free[0])
+    def blank(self) -> "Encoder":
+        blocks = [block.blank() for block in self.blocks.values()]
+        return Encoder(self.context, blocks, self.unused_keys, self.unused_numbers)
 
-    def codes(self, rows: Rows, bins: Array) -> Array:
-        """A key or a bin for each of the "columns" group."""
-        return np.concatenate((rows.keys, bins.take(self._plain_numbers, axis=1)), axis=1)
+    def merge(self, change: State, counted: bool = False) -> None:
+        for name, block in self.blocks.items():
+            block.merge(part(change, f"blocks/{name}"), counted)
 
-    def ids(self, rows: Rows, bins: Array | None = None) -> dict[str, Ids]:
-        """The ids of each group that has any."""
-        ids = {"columns": Ids.dense(rows.keys)}
-        if len(self.crosses):
-            bins = find_bins(rows.numbers, self.edges) if bins is None else bins
-            ids["crosses"] = Ids.dense(cross_keys(self.codes(rows, bins), self.crosses))
-        if rows.items:
-            ids["items"] = Ids(rows.items.offsets, rows.items.key, rows.items.column)
-        return ids
-
-    def encode(self, rows: Rows, mode: Mode = Mode.FROZEN) -> Encoded:
-        """No row's own label reaches its features, in any mode."""
-        bins = find_bins(rows.numbers, self.edges)
-        weight = None if mode == Mode.FROZEN else rows.weights
-        found = {
-            group: self.tables[group].look_up(ids, mode, rows.label, weight, self.settings.min_count)
-            for group, ids in self.ids(rows, bins).items()
-        }
-        blocks = {group: self._block(group, slots, rows, bins) for group, (slots, _) in found.items()}
-        matrix = np.empty((len(rows), len(self.features)), NUMBER)
-        scale = self._count_scale(len(rows), mode)
-        if self.has_history:
-            self._fill(matrix, rows, found, scale)
-        return Encoded(blocks, matrix, rows.label, weight, self.rising)
-
-    def coverage(self, rows: Rows, counted: bool = False) -> dict[str, tuple[int, int]]:
-        """For each column: how many of these rows have a value that is new, and how many have none."""
-        schema, size = self.schema, len(rows)
-        absent = np.isnan(rows.numbers).sum(axis=0)
-        found = {name: (0, int(n)) for name, n in zip(schema.number_names, absent, strict=True)}
-        ids = self.ids(rows)
-        missing = rows.keys == MISSING_KEY
-        unseen = ~self.tables["columns"].knows(ids["columns"], counted).reshape(missing.shape) & ~missing
-        for name, new, empty in zip(schema.key_names, unseen.sum(axis=0), missing.sum(axis=0), strict=True):
-            found[name] = (int(new), int(empty))
-        if rows.items:  # a row counts once: as unseen if any of its items is
-            cell = np.repeat(np.arange(size), np.diff(rows.items.offsets)) * len(schema.item_names)
-            cell += rows.items.column
-            filled, novel = (
-                np.bincount(np.unique(cells) % len(schema.item_names), minlength=len(schema.item_names))
-                for cells in (cell, cell[~self.tables["items"].knows(ids["items"], counted)])
-            )
-            for name, new, present in zip(schema.item_names, novel, filled, strict=True):
-                found[name] = (int(new), size - int(present))
-        return found
-
-    def forget_labels(self) -> None:
-        for table in self.tables.values():
-            table.forget_labels()
-
-    def fade(self, keep: float) -> None:
-        """Keep this share of every count and click."""
-        self.totals[_FADED_ROWS] = (self.totals[_FADED_ROWS] + self.totals[_FRESH_ROWS]) * keep
-        self.totals[_FRESH_ROWS] = 0
-        for table in self.tables.values():
-            table.fade(keep)
+    def decay(self, keep: float) -> None:
+        for block in self.blocks.values():
+            block.decay(keep)
 
     def reclaim(self) -> dict[str, Array]:
-        """Make room for new ids, and return the slots of each group that have lost their owner."""
-        return {
-            group: self._pooled[group] + table.reclaim(self._pinned if group == "items" else 0)
-            for group, table in self.tables.items()
-        }
+        return {name: block.reclaim() for name, block in self.blocks.items()}
+
+    def coverage(self, rows: Rows) -> dict[str, tuple[int, int]]:
+        schema = self.context.schema
+        unused = {schema.key_names[at] for at in self.unused_keys}
+        found = (each for block in self.blocks.values() for each in block.coverage(rows).items())
+        return {name: counts for name, counts in found if name not in unused}
+
+    def usable(self, rows: Rows) -> Rows:
+        """Rows with their unused columns emptied."""
+        return _blanked(rows, self.unused_keys, self.unused_numbers)
+
+    def copy(self) -> "Encoder":
+        return copy.deepcopy(self)
 
     def state(self) -> State:
-        tables = nest({group: table.state() for group, table in self.tables.items()})
-        return {
-            "edges": np.minimum(self.edges, _PADDING),
-            "parts": self.crosses,
-            "totals": self.totals,
-            "muted": self.muted,
-            **tables,
+        return nest({f"blocks/{name}": block.state() for name, block in self.blocks.items()}) | {
+            "base_rate": np.array([self.context.base_rate]),
+            "unused_keys": self.unused_keys,
+            "unused_numbers": self.unused_numbers,
         }
 
     @staticmethod
-    def from_state(schema: Schema, settings: FeatureSettings, has_history: bool, state: State) -> "Encoder":
-        edges = checked(state, "edges", NUMBER, len(schema.number_names), None)
-        edges = np.where(edges == _PADDING, NUMBER(np.inf), edges)
-        ensure((edges[:, 1:] >= edges[:, :-1]).all(), "bin edges are out of order")
-        crosses = checked(state, "parts", np.int64, None, MOST_PARTS)
-        ensure(((crosses >= -1) & (crosses < len(column_names(schema)))).all(), "a cross names no column")
-        widths = (len(schema.key_names), len(crosses), len(schema.item_names))
-        tables = {
-            group: IdTable.from_state(part(state, group), width, has_history)
-            for group, width in zip(GROUPS, widths, strict=True)
-        }
-        totals = checked(state, "totals", np.float64, 5)
-        possible = 0 < totals[_BASE_RATE] < 1 and totals.min() >= 0 and totals[_FADED_ROWS] > 0
-        ensure(
-            possible and totals[_PINNED] <= tables["items"].slots * bool(widths[2]),
-            "the encoder's totals are impossible",
-        )
-        encoder = Encoder(schema, settings, edges, crosses, tables, totals)
-        muted = encoder.muted = checked(state, "muted", np.int64, None)
-        ensure(((muted >= 0) & (muted < widths[0] + widths[1])).all(), "a muted column does not exist")
-        return encoder
+    def from_state(schema: Schema, settings: FeatureSettings, has_matrix: bool, state: State) -> "Encoder":
+        base_rate = checked(state, "base_rate", np.float64, 1).item()
+        ensure(0 < base_rate < 1, "the base rate is impossible")
+        context, blocks = Context(schema, settings, has_matrix, base_rate), list[Block]()
+        for kind in _kinds(settings):
+            block, stored = kind(context, _features(blocks)), part(state, f"blocks/{kind.name}")
+            if stored or _gives_anything(block):
+                block.load(stored)
+                blocks += [block] if _gives_anything(block) else []
+        unused: list[Any] = []
+        for name, columns in (("unused_keys", schema.key_names), ("unused_numbers", schema.number_names)):
+            unused.append(checked(state, name, np.int64, None))
+            ensure(np.isin(unused[-1], np.arange(len(columns))).all(), "an unused column does not exist")
+        return Encoder(context, blocks, *unused)
 
-    @property
-    def _pinned(self) -> int:
-        return int(self.totals[_PINNED])
+    def _lay_out(self) -> None:
+        self.features = _features(self.blocks.values())
+        widths = [len(block.features) for block in self.blocks.values()]
+        self._starts = [(block, sum(widths[:at])) for at, block in enumerate(self.blocks.values())]
 
-    @cached_property
-    def _sources(self) -> dict[str, Array]:
-        """For each column of the dense groups: its key column, its number column, its first pooled slot."""
-        numbers = {name: at for at, name in enumerate(self.schema.number_names)}
-        sizes, columns, first = bin_counts(self.edges), [], 0
-        for at, name in enumerate(self.names["columns"]):
-            columns.append((at if at < len(self.schema.key_names) else -1, numbers.get(name, -1), first))
-            first += sizes[numbers[name]] if name in numbers else 1
-        crosses = [(at, -1, at) for at in range(len(self.crosses))]
-        sources = {"columns": columns, "crosses": crosses}
-        return {group: np.array(rows, np.int64).reshape(-1, 3) for group, rows in sources.items()}
-
-    @cached_property
-    def _plain_numbers(self) -> Array:
-        return self._sources["columns"][len(self.schema.key_names) :, 1].copy()
-
-    @cached_property
-    def _pooled(self) -> dict[str, int]:
-        rare = len(self.names["columns"]) - len(self.schema.number_names)
-        pooled = (rare + int(bin_counts(self.edges).sum()), len(self.crosses), len(self.schema.item_names))
-        return dict(zip(GROUPS, pooled, strict=True))
-
-    def _block(self, group: str, slots: Array, rows: Rows, bins: Array) -> Block:
-        columns = self.tables[group].columns
-        if rows.items and group == "items":
-            slots = np.where(slots == NO_SLOT, rows.items.column, slots + SLOT(columns))
-            return Block(slots, replace(rows.items, value=item_values(rows.items, columns)))
-        slots = slots.reshape(len(rows), columns)
-        return Block(column_slots(slots, bins, self._sources[group], self._pooled[group]))
-
-    def _fill(self, matrix: Array, rows: Rows, found: dict[str, tuple[Array, Array]], scale: Array) -> None:
-        """Write `features`, given each group's slots and history."""
-        smoothing = (scale, self.base_rate, self.settings.prior)
-        start = end = rows.numbers.shape[1]
-        matrix[:, :start] = rows.numbers
-        for group in ("columns", "crosses"):
-            if columns := self.tables[group].columns:
-                history.write_ids(found[group][1], *smoothing, matrix, end)
-                end += len(history.ID_STATISTICS) * columns
-        if len(self.muted):
-            matrix[:, start + 2 * self.muted], matrix[:, start + 2 * self.muted + 1] = 0, self.base_rate
-        if end > start:
-            history.write_row_statistics(matrix, start, end, self.base_rate)
-            end += len(history.ROW_STATISTICS)
-        if rows.items:
-            slots, past = found["items"]
-            history.write_items(
-                rows.items, slots, past, *smoothing, self.tables["items"].columns, matrix, end
-            )
-
-    def _count_scale(self, rows: int, mode: Mode) -> Array:
-        """What keeps each row's counts in the range that the trees saw, however long a stream runs."""
-        _, trained, faded, fresh, _ = self.totals.tolist()
-        if mode != Mode.LIVE:
-            return np.array([trained / (faded + fresh)], NUMBER).repeat(rows)
-        self.totals[_FRESH_ROWS] += rows
-        return (trained / (faded + (fresh + np.arange(rows)))).astype(NUMBER)
+    def _encode(self, rows: Rows, counted: bool, updating: bool) -> Encoded:
+        rows, matrix, tokens = self.usable(rows), np.empty((len(rows), len(self.features)), NUMBER), {}
+        for block, start in self._starts:
+            encode = block.transform_then_update if updating else block.transform
+            if (own := encode(rows, matrix, start, counted)) is not None:
+                tokens[block.name] = own
+        return Encoded(tokens, matrix, rows.label, None if rows.label is None else rows.weights)
 
 
-_PADDING = np.finfo(NUMBER).max  # stands for infinity in stored edges
+def _kinds(settings: FeatureSettings) -> list[type[Block]]:
+    kinds = [*_BUILT_IN, *(BLOCKS[name] for name in settings.blocks)]
+    if len(set(kinds)) < len(kinds):
+        raise SettingError("features.blocks names a block twice, or one that is built in")
+    return kinds
 
 
-def column_names(schema: Schema) -> tuple[str, ...]:
-    """The columns that give one token a row: those with keys, then the plain numbers."""
-    return tuple(dict.fromkeys((*schema.key_names, *schema.number_names)))
+def _features(blocks: Iterable[Block]) -> tuple[Feature, ...]:
+    return tuple(feature for block in blocks for feature in block.features)
+
+
+def _gives_anything(block: Block) -> bool:
+    return bool(block.token_columns or block.features)
+
+
+def _blanked(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
+    if len(unused_keys):
+        rows = replace(rows, keys=rows.keys.copy())
+        rows.keys[:, unused_keys] = MISSING_KEY
+    if len(unused_numbers):
+        rows = replace(rows, numbers=rows.numbers.copy())
+        rows.numbers[:, unused_numbers] = np.nan
+    return rows

@@ -7,20 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctr._core.jit import kernel
-from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch, Items
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Items
 
 
 @dataclass(slots=True)
-class Block:
-    """One group of tokens, numbered from 0: a row's columns, its crosses, its leaves or its items."""
+class Tokens:
+    """The tokens of one block, numbered from 0."""
 
-    slot: Array  # (rows, columns) where every row has one token a column; else flat, beside `items`
+    slot: Array  # SLOT: (rows, columns) where every row has one token a column; else flat, beside `items`
     items: Items | None = None
+
+    @staticmethod
+    def concat(parts: Sequence["Tokens"]) -> "Tokens":
+        items = parts[0].items and Items.concat([part.items for part in parts if part.items])
+        return Tokens(np.concatenate([part.slot for part in parts]), items)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a block's tokens go in a learner's input."""
+    """Where a block's tokens go in a member's input."""
 
     first_slot: int
     fields: Array  # the field of each of the block's columns
@@ -45,10 +50,9 @@ def item_values(items: Items, columns: int) -> Array:
 
 
 def join(
-    blocks: Sequence[Block], placements: Sequence[Placement], label: Array | None, weight: Array | None
-) -> Batch:
-    """Each row's tokens from every block, side by side."""
-    rows = len(blocks[0].items.offsets) - 1 if blocks[0].items else len(blocks[0].slot)
+    blocks: Sequence[Tokens], placements: Sequence[Placement], rows: int
+) -> tuple[Array, Array, Array, Array]:
+    """Each row's tokens from every block, side by side: a `Batch`'s offsets, fields, slots and values."""
     width = sum(block.slot.shape[1] for block in blocks if not block.items)
     offsets = np.arange(rows + 1, dtype=OFFSET) * width
     for block in blocks:
@@ -63,7 +67,7 @@ def join(
             _append_ragged(block.items.offsets, block.items.column, block.slot, block.items.value, *target)
         else:
             _append_dense(block.slot, *target)
-    return Batch(offsets, field, slot, value, label, weight)
+    return offsets, field, slot, value
 
 
 @kernel

@@ -1,10 +1,17 @@
-"""Online learners over ragged tokens, each a small class over its compiled kernel."""
+"""The models that a stack is made of. Importing this package registers the built-in ones."""
 
-from ctr.members.base import Layout, Learner
-from ctr.members.factors import FFM, FM
-from ctr.members.ftrl import FTRL
-from ctr.members.probit import Probit
+from ctr.members import factors, ftrl, probit  # noqa: F401
+from ctr.members.member import MEMBERS, Inputs, Layout, Member, MemberSettings, register_member
+from ctr.members.search_space import Dimension, EarlyStopping
+from ctr.members.trees import members  # noqa: F401
 
-LEARNERS: dict[str, type[Learner]] = {"ftrl": FTRL, "fm": FM, "ffm": FFM, "probit": Probit}
-
-__all__ = ["FFM", "FM", "FTRL", "LEARNERS", "Layout", "Learner", "Probit"]
+__all__ = [
+    "MEMBERS",
+    "Dimension",
+    "EarlyStopping",
+    "Inputs",
+    "Layout",
+    "Member",
+    "MemberSettings",
+    "register_member",
+]

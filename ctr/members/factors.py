@@ -9,18 +9,41 @@ laid out like its own row of the table, so that scoring and updating are contigu
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.base import Layout, Learner
-from ctr.model.spec import FactorSettings
+from ctr.members.learner import INPUTS, Learner, LearnerSettings
+from ctr.members.member import Layout, register_member
+from ctr.members.mixing import Part
+from ctr.members.search_space import Dimension, Search
 
 _WEIGHT, _WEIGHT_SUM, _FACTOR_SUM = range(3)
 _LANES = 16
 _AHEAD = 24  # tokens
+# With no more fields than this, FFM is cheap enough to try more factors.
+_FEW_FIELDS = 16
+# FFM's factors meet those of one field at a time, so far fewer of them mend the same error.
+_FIELD_CROWD = 2.5
+_L2, _LINEAR_STEP = Dimension("l2", 1e-5, 1.0, factor=3), Dimension("linear_step", 1e-3, 0.2, factor=3)
+_SPREAD = Dimension("spread", 5e-3, 0.1)
+
+
+@dataclass(frozen=True)
+class FactorSettings(LearnerSettings):
+    kind: str = "fm"
+    factors: int = between(16, 1, 1024)
+    """The length of an embedding."""
+    step: float = between(0.015, 1e-9)
+    linear_step: float = between(0.01, 1e-9)
+    l2: float = between(0.05, 0)
+    spread: float = between(0.02, 1e-9)
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -31,6 +54,7 @@ class _Factorization(Learner):
     """Rows of factors are padded with zeros, which get no gradient, to whole vectors."""
 
     settings: FactorSettings
+    takes_crosses = False
 
     @classmethod
     def widths(cls, settings: FactorSettings, layout: Layout) -> dict[str, int]:
@@ -41,9 +65,15 @@ class _Factorization(Learner):
     def _groups(layout: Layout) -> int:
         return 1
 
-    @property
-    def factors(self) -> Array:
-        """A view of shape (slots, fields, factors); FM has one field."""
+    @classmethod
+    def for_more_rows(cls, settings: FactorSettings, growth: float) -> dict[str, Any]:
+        return super().for_more_rows(settings, growth) | {"l2": settings.l2 / growth**0.5}
+
+    @classmethod
+    def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
+        return {"linear_step": settings.linear_step * narrowing**0.5}
+
+    def embeddings(self) -> Array:
         groups, k = self._groups(self.layout), self.settings.factors
         table = self.tables["factors"][:, : groups * _round_up(k, 4)]
         return table.reshape(len(table), groups, _round_up(k, 4))[:, :, :k]
@@ -53,9 +83,23 @@ class _Factorization(Learner):
         shape = (self._groups(self.layout), self.settings.factors)
         _draw(self.tables["factors"], slots.astype(np.int64), *shape, self.settings.spread, self.seed)
 
-    def fade(self, keep: float) -> None:
+    def decay(self, keep: float) -> None:
         for table in (self.tables["linear"], self.intercept):
             table[:, _WEIGHT_SUM:] *= NUMBER(keep)
+
+    def _lengthen_steps(self, boost: int) -> None:
+        s = self.settings
+        self.settings = replace(s, step=s.step * boost, linear_step=s.linear_step * boost)
+
+    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+        linear, s = self.tables["linear"], self.settings
+        for name, table in (("intercept", self.intercept), ("linear", linear)):
+            yield name, _AdaGrad(table[:, :1], table[:, _WEIGHT_SUM], crowd, s.linear_step)
+        sums = linear[:, _FACTOR_SUM]
+        yield "factors", _AdaGrad(self.tables["factors"], sums, self._factor_crowd(crowd), s.step)
+
+    def _factor_crowd(self, crowd: float) -> float:
+        return crowd
 
     def _new_intercept(self) -> Array:
         return np.array([[self.layout.base_logit, 0, 0]], NUMBER)
@@ -65,8 +109,25 @@ class _Factorization(Learner):
         return s.step, s.linear_step, s.l2
 
 
+@register_member
 class FM(_Factorization):
-    """Every pair of tokens interacts through the dot product of their factors."""
+    """Every pair of tokens interacts through the dot product of their embeddings."""
+
+    defaults = FactorSettings()
+    search_space = (
+        Dimension("step", 1e-3, 0.6, factor=2),
+        _L2,
+        _LINEAR_STEP,
+        Dimension("factors", 4, 32),
+        _SPREAD,
+        INPUTS,
+    )
+    second_start: ClassVar = {"inputs": "raw", "step": 0.15, "linear_step": 0.03, "l2": 0.02, "spread": 0.05}
+
+    @classmethod
+    def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
+        steps = {"step": settings.step * narrowing, "l2": settings.l2 / narrowing**2}
+        return super().for_narrow_rows(settings, narrowing) | steps
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors = self.tables["factors"]
@@ -76,8 +137,32 @@ class FM(_Factorization):
         )  # fmt: skip
 
 
+@register_member
 class FFM(_Factorization):
-    """A token has factors for each field, and meets another token with those for the other's field."""
+    """A token has an embedding for each field, and meets another token with that for the other's field."""
+
+    defaults = FactorSettings("ffm", inputs="raw", factors=4, step=0.2, l2=0.008)
+    search_space = (
+        _L2,
+        Dimension("step", 1e-3, 0.6, factor=1.6),
+        _LINEAR_STEP,
+        Dimension("factors", 2, 8),
+        _SPREAD,
+        INPUTS,
+    )
+
+    @classmethod
+    def search(cls, search: Search) -> None:
+        if search.fields <= _FEW_FIELDS:
+            search.improves({"factors": 3 * search.best.factors})
+        super().search(search)
+
+    @classmethod
+    def token_cost(cls, layout: Layout) -> float:
+        return layout.fields / 8
+
+    def _factor_crowd(self, crowd: float) -> float:
+        return _FIELD_CROWD * max(crowd / self.layout.fields, 1)
 
     @staticmethod
     def _groups(layout: Layout) -> int:
@@ -92,6 +177,25 @@ class FFM(_Factorization):
             self.tables["linear"], self.intercept, self._rates(), _round_up(self.settings.factors, 4),
             memory, np.empty(fields, np.bool_), logits,
         )  # fmt: skip
+
+
+@dataclass
+class _AdaGrad(Part):
+    """The weights or the factors of a factorization machine."""
+
+    step: float
+
+    def weights(self, slots: Array) -> Array:
+        return self.table[slots]
+
+    def evidence(self, slots: Array) -> Array:
+        return self.sums[slots].astype(np.float64)
+
+    def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
+        return 2 * self.step * added / (np.sqrt(1 + evidence + added) + np.sqrt(1 + evidence))
+
+    def write(self, slots: Array, weights: Array, evidence: Array) -> None:
+        self.table[slots], self.sums[slots] = weights, evidence
 
 
 @kernel

@@ -5,44 +5,94 @@ g gradient; x a token's value.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline
 from ctr._core.simd import prefetch
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.base import Layout, Learner
-from ctr.model.spec import FTRLSettings
+from ctr.members.learner import INPUTS, Learner, LearnerSettings
+from ctr.members.member import Layout, register_member
+from ctr.members.mixing import Part
+from ctr.members.search_space import Dimension
 
 _W, _Z, _R = range(3)
 _AHEAD = 48  # tokens
+# With no leaves to lean on and no search, FTRL needs larger steps than it takes in the stack.
+_LONE_ALPHA = 0.08
 
 
+@dataclass(frozen=True)
+class FTRLSettings(LearnerSettings):
+    kind: str = "ftrl"
+    alpha: float = between(0.03, 1e-9)
+    leaf_alpha: float = between(0.003, 1e-9)
+    beta: float = between(1.0, 1e-9)
+    l1: float = between(0.1, 0)
+    l2: float = between(1.0, 0)
+    per_coordinate: bool = True
+
+
+@register_member
 class FTRL(Learner):
     """A linear model with a rate for each coordinate; L1 leaves weights at exactly zero."""
 
     settings: FTRLSettings
-    starts_at_zero = True
+    defaults = FTRLSettings()
+    search_space = (
+        Dimension("alpha", 3e-3, 1.0, factor=2),
+        Dimension("leaf_alpha", 3e-4, 0.05, factor=3),
+        Dimension("l2", 0.1, 50.0, factor=8),
+        Dimension("l1", 0.01, 3.0, factor=5),
+        INPUTS,
+    )
+    second_start: ClassVar = {"inputs": "raw", "alpha": 0.25}
+    leaf_settings = ("leaf_alpha",)
+    takes_crosses = suits_one_pass = starts_at_zero = True
 
-    @staticmethod
-    def widths(settings: FTRLSettings, layout: Layout) -> dict[str, int]:
+    @classmethod
+    def widths(cls, settings: FTRLSettings, layout: Layout) -> dict[str, int]:
         return {"linear": 3}
 
-    @property
-    def touched(self) -> Array:
-        """Whether each slot has ever had a gradient."""
-        return self.tables["linear"][:, _R] > 0
+    @classmethod
+    def without_leaves(cls, settings: FTRLSettings, searched: bool) -> dict[str, Any]:
+        alpha = {} if searched else {"alpha": _LONE_ALPHA / settings.epochs**0.5}
+        return super().without_leaves(settings, searched) | alpha
+
+    def sparsity(self) -> tuple[int, int]:
+        touched = self.tables["linear"][:, _R] > 0
+        return int(touched.sum()), int((touched & (self.slot_weights() == 0)).sum())
 
     def reset(self, slots: Array) -> None:
         self.tables["linear"][slots] = 0
 
-    def fade(self, keep: float) -> None:
+    def decay(self, keep: float) -> None:
         table, leaves = self.tables["linear"], self.layout.leaf_slots
         alpha, leaf_alpha = self.settings.alpha, self.settings.leaf_alpha
         for rows, rate in ((table[:leaves], leaf_alpha), (table[leaves:], alpha), (self.intercept, alpha)):
             lost = rows[:, _R] * NUMBER(1 - math.sqrt(keep))
             rows[:, _R] -= lost
             rows[:, _Z] += lost * rows[:, _W] / NUMBER(rate)  # leaves w where it was
+
+    def _lengthen_steps(self, boost: int) -> None:
+        s = self.settings
+        steps = {"alpha": s.alpha * boost, "leaf_alpha": s.leaf_alpha * boost}
+        self.settings = replace(s, l1=s.l1 / boost, l2=s.l2 / boost, **steps)
+        for table in self.state().values():
+            table[:, _Z] /= boost
+
+    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+        intercept, linear, unpenalised = (
+            self.intercept,
+            self.tables["linear"],
+            replace(self.settings, l1=0, l2=0),
+        )
+        yield "intercept", _Proximal(intercept, intercept[:, _R], crowd, unpenalised, 0)
+        yield "linear", _Proximal(linear, linear[:, _R], crowd, self.settings, self.layout.leaf_slots)
 
     def _new_intercept(self) -> Array:
         return np.zeros((1, 3), NUMBER)
@@ -54,6 +104,32 @@ class FTRL(Learner):
             batch.offsets, batch.slot, batch.value, label, weight, self.tables["linear"], self.intercept,
             self.layout.base_logit, self.layout.leaf_slots, rates, s.per_coordinate, logits,
         )  # fmt: skip
+
+
+@dataclass
+class _Proximal(Part):
+    """FTRL's (w, z, r). Weights mix as they are before L1, so that copies can lift one off zero together."""
+
+    settings: FTRLSettings
+    leaf_slots: int
+
+    def weights(self, slots: Array) -> Array:
+        return (-self.table[slots, 1] / self._stiffness(slots, self.evidence(slots)))[:, None]
+
+    def evidence(self, slots: Array) -> Array:
+        return self.sums[slots].astype(np.float64) ** 2
+
+    def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
+        return 2 * added / (self._stiffness(slots, evidence) + self._stiffness(slots, evidence + added))
+
+    def write(self, slots: Array, weights: Array, evidence: Array) -> None:
+        stiffness, l1 = self._stiffness(slots, evidence), self.settings.l1
+        z = -weights[:, 0] * stiffness
+        self.table[slots] = np.column_stack(((np.clip(z, -l1, l1) - z) / stiffness, z, np.sqrt(evidence)))
+
+    def _stiffness(self, slots: Array, evidence: Array) -> Array:
+        alpha = np.where(slots < self.leaf_slots, self.settings.leaf_alpha, self.settings.alpha)
+        return (self.settings.beta + np.sqrt(evidence)) / alpha + self.settings.l2
 
 
 @inline

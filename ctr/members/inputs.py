@@ -1,79 +1,99 @@
-"""Which tokens each learner is given, and where they lie in its tables."""
+"""Which tokens each member is given, and where they lie in its tables."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
+from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import FIELD, SLOT, Batch
-from ctr.features import Encoded, Encoder
-from ctr.features.tokens import Block, Placement, join
-from ctr.members import LEARNERS, Layout, Learner
-from ctr.members.trees import Forest
-from ctr.model.spec import CROSS_LEARNERS, LearnerSettings, Spec
+from ctr.features import Encoded, Encoder, Tokens
+from ctr.features.tokens import Placement, join
+from ctr.members.member import Inputs, Layout
+from ctr.members.trees.forest import Forest
+from ctr.members.trees.settings import TreeSettings
 
-# FFM's cost grows with the square of its fields, so beyond this many, columns share them.
-MOST_FIELDS = 48
-LEAF_FIELDS = 2
-# Rows with more tokens than this have them scaled down, so that the same steps suit any width.
-_USUAL_TOKENS = 64
+LEAVES = "leaves"
+"""The name of the leaf tokens, beside those of the encoder's blocks."""
 
 
-class Feed:
-    """Joins encoded rows into the batches of one learner."""
+@dataclass(frozen=True)
+class TokenRules:
+    """How tokens get their fields and values. Scores depend on these, so they are saved with a model."""
 
-    def __init__(self, name: str, settings: LearnerSettings, spec: Spec, encoder: Encoder) -> None:
-        self.name, self.settings, self.seed = name, settings, spec.seed
-        self.placements: dict[str, Placement] = {}
-        self._zeros: dict[int, Batch] = {}
-        slots = fields = 0
-        if settings.inputs != "raw":
-            trees = spec.leaves.trees
-            self.placements["leaves"] = Placement(0, np.arange(trees, dtype=FIELD) % LEAF_FIELDS)
-            slots, fields = trees * spec.leaves.leaves, LEAF_FIELDS
-        leaf_slots = slots
-        groups = ("columns", "items", *(["crosses"] if name in CROSS_LEARNERS else []))
-        widths = {group: len(encoder.names[group]) for group in groups if settings.inputs != "leaves"}
-        value = math.sqrt(_USUAL_TOKENS / max(sum(widths.values()), _USUAL_TOKENS))
-        for group, width in widths.items():
-            if width:
-                own_fields = (fields + np.arange(width, dtype=FIELD)) % MOST_FIELDS
-                self.placements[group] = Placement(slots, own_fields, value)
-                slots, fields = slots + encoder.slots(group), fields + width
-        self.layout = Layout(slots, min(fields, MOST_FIELDS), leaf_slots, encoder.base_logit)
+    most_fields: int = 48
+    """FFM's cost grows with the square of its fields, so beyond this many, columns share them."""
+    leaf_fields: int = 2
+    usual_tokens: int = 64
+    """Rows with more tokens than this have them scaled down, so that the same steps suit any width."""
 
-    def learner(self) -> Learner:
-        """An untrained learner that fits this feed."""
-        return LEARNERS[self.name](self.settings, self.layout, self.seed)
-
-    def batch(self, encoded: Encoded) -> Batch:
-        blocks = [encoded.blocks[group] for group in self.placements]
-        if len(encoded) != 1 or "items" in self.placements:
-            return join(blocks, list(self.placements.values()), encoded.label, encoded.weight)
-        # A served row spends its time on calls. All such rows differ from a row of zeros only in their slots.
-        slots = np.concatenate([block.slot for block in blocks], axis=1)[0]
-        if (zeros := self._zeros.get(len(slots))) is None:
-            blank = [Block(np.zeros_like(block.slot)) for block in blocks]
-            zeros = self._zeros[len(slots)] = join(blank, list(self.placements.values()), None, None)
-        return Batch(
-            zeros.offsets, zeros.field, slots + zeros.slot, zeros.value, encoded.label, encoded.weight
-        )
+    def state(self) -> State:
+        return {"token_rules": np.array(astuple(self), np.int64)}
 
     @staticmethod
-    def batches(feeds: dict[str, "Feed"], encoded: Encoded) -> dict[str, Batch]:
-        """A batch for each feed; those that take the same tokens share one."""
-        made, batches = {}, {}
-        for name, feed in feeds.items():
-            if (groups := tuple(feed.placements)) not in made:
-                made[groups] = feed.batch(encoded)
-            batches[name] = made[groups]
-        return batches
+    def from_state(state: State) -> "TokenRules":
+        rules = TokenRules(*checked(state, "token_rules", np.int64, 3).tolist())
+        possible = 0 < rules.leaf_fields <= rules.most_fields < 2**16 and rules.usual_tokens > 0
+        ensure(possible, "the rules for tokens are impossible")
+        return rules
 
 
-def with_leaves(encoded: Encoded, forest: Forest | None, spec: Spec) -> Encoded:
+class MemberInputs:
+    """Joins encoded rows into the batches of one member. `leaves` are the leaf trees' settings."""
+
+    def __init__(self, inputs: Inputs, encoder: Encoder, leaves: TreeSettings, rules: TokenRules) -> None:
+        self.inputs = inputs
+        self.placements: dict[str, Placement] = {}
+        self._row_of_zeros: Batch | None = None
+        slots = fields = 0
+        if inputs.leaves:
+            self.placements[LEAVES] = Placement(0, np.arange(leaves.trees, dtype=FIELD) % rules.leaf_fields)
+            slots, fields = leaves.trees * leaves.leaves, rules.leaf_fields
+        leaf_slots = slots
+        blocks = [
+            block
+            for block in sorted(encoder.blocks.values(), key=lambda block: block.is_cross)
+            if block.token_columns and (inputs.crosses if block.is_cross else inputs.tokens)
+        ]
+        width = sum(len(block.token_columns) for block in blocks)
+        value = math.sqrt(rules.usual_tokens / max(width, rules.usual_tokens))
+        for block in blocks:
+            own_fields = (fields + np.arange(len(block.token_columns), dtype=FIELD)) % rules.most_fields
+            self.placements[block.name] = Placement(slots, own_fields, value)
+            slots, fields = slots + block.slots, fields + len(own_fields)
+        base = Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit)
+        self.layout = replace(base, slots=slots, fields=min(fields, rules.most_fields), leaf_slots=leaf_slots)
+
+    def batch(self, encoded: Encoded) -> Batch:
+        blocks, placements = [encoded.tokens[name] for name in self.placements], [*self.placements.values()]
+        dense = encoded.label, encoded.weight, encoded.matrix if self.inputs.matrix else None
+        if len(encoded) != 1 or any(block.items for block in blocks):
+            return Batch(*join(blocks, placements, len(encoded)), *dense)
+        # A served row spends its time on calls. All such rows differ from a row of zeros only in their slots.
+        if (zeros := self._row_of_zeros) is None:
+            blank = [Tokens(np.zeros_like(block.slot)) for block in blocks]
+            zeros = self._row_of_zeros = Batch(*join(blank, placements, 1))
+        slots = (
+            np.concatenate([block.slot for block in blocks], axis=1)[0] + zeros.slot if blocks else zeros.slot
+        )
+        return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense)
+
+
+def batches_of(inputs: Mapping[str, MemberInputs], encoded: Encoded) -> dict[str, Batch]:
+    """A batch for each member of one ensemble; those that take the same tokens share one."""
+    made, batches = {}, {}
+    for name, own in inputs.items():
+        if (taken := (own.inputs.matrix, *own.placements)) not in made:
+            made[taken] = own.batch(encoded)
+        batches[name] = made[taken]
+    return batches
+
+
+def with_leaves(encoded: Encoded, forest: Forest | None, settings: TreeSettings) -> Encoded:
     """Add leaf tokens. Each tree has room for its most leaves, so that regrown trees fit the same slots."""
     if forest is None:
         return encoded
-    slots, room = forest.leaves(encoded.matrix), spec.leaves.leaves
+    slots, room = forest.leaves(encoded.matrix), settings.leaves
     slots += np.arange(0, slots.shape[1] * room, room, dtype=SLOT)
-    blocks = encoded.blocks | {"leaves": Block(slots)}
-    return Encoded(blocks, encoded.matrix, encoded.label, encoded.weight, encoded.rising)
+    return Encoded(encoded.tokens | {LEAVES: Tokens(slots)}, encoded.matrix, encoded.label, encoded.weight)

@@ -5,33 +5,52 @@ value; v and w the paper's corrections to the mean and the variance. The noise h
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import NormalDist
+from typing import ClassVar
 
 import numpy as np
 
+from ctr._core.checking import between
 from ctr._core.jit import inline, kernel
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.base import Layout, Learner
-from ctr.model.spec import ProbitSettings
+from ctr.members.learner import INPUTS, Learner, LearnerSettings
+from ctr.members.member import Layout, register_member
+from ctr.members.mixing import Mixing, Part
+from ctr.members.search_space import Dimension
 
 _MEAN, _VARIANCE = range(2)
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
+@dataclass(frozen=True)
+class ProbitSettings(LearnerSettings):
+    kind: str = "probit"
+    variance: float = between(0.006, 1e-9)
+    leaf_variance: float = between(0.0001, 1e-9)
+
+
+@register_member
 class Probit(Learner):
     """A linear model that knows how sure it is of each prediction."""
 
     settings: ProbitSettings
+    defaults = ProbitSettings()
+    search_space = (
+        Dimension("variance", 3e-4, 0.3, factor=3),
+        Dimension("leaf_variance", 1e-5, 0.01, factor=3),
+        INPUTS,
+    )
+    second_start: ClassVar = {"inputs": "raw", "variance": 0.08}
+    leaf_settings = ("leaf_variance",)
+    takes_crosses = suits_one_pass = True
 
-    @staticmethod
-    def widths(settings: ProbitSettings, layout: Layout) -> dict[str, int]:
+    @classmethod
+    def widths(cls, settings: ProbitSettings, layout: Layout) -> dict[str, int]:
         return {"belief": 2}
 
     def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array:
-        """For each row, half the width of the central 68% credible interval of its click probability.
-
-        `shift` is added to the logits at both ends, to undo down-sampling.
-        """
         ends, nothing = np.empty((len(batch), 2)), np.empty(0, NUMBER)
         self._pass(batch, nothing, nothing, np.empty(len(batch)), ends)
         return np.diff(np.exp(-np.logaddexp(0, -ends - shift)))[:, 0] / 2
@@ -40,13 +59,20 @@ class Probit(Learner):
         self.tables["belief"][slots, _MEAN] = 0
         self.tables["belief"][slots, _VARIANCE] = self._prior(slots)
 
-    def fade(self, keep: float) -> None:
+    def decay(self, keep: float) -> None:
         belief = self.tables["belief"]
         for rows, prior in (
             (belief, self._prior(np.arange(len(belief)))),
             (self.intercept, self._prior(None)),
         ):
             rows[:, _VARIANCE] = 1 / (keep / rows[:, _VARIANCE] + (1 - keep) / prior)
+
+    def _boost(self, mixing: Mixing) -> int:
+        """The steps follow from the variances, and cannot be chosen."""
+        return 1
+
+    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+        return ((name, _Belief(table, table[:, _VARIANCE], crowd)) for name, table in self.state().items())
 
     def _prior(self, slots: Array | None) -> Array:
         is_leaf = False if slots is None else slots < self.layout.leaf_slots
@@ -62,6 +88,22 @@ class Probit(Learner):
     def _pass(self, batch: Batch, label: Array, weight: Array, logits: Array, ends: Array) -> None:
         belief = self.tables["belief"]
         _pass(batch.offsets, batch.slot, batch.value, label, weight, belief, self.intercept, logits, ends)
+
+
+class _Belief(Part):
+    """The probit's mean and variance. Its evidence is precision."""
+
+    def weights(self, slots: Array) -> Array:
+        return self.table[slots, :1]
+
+    def evidence(self, slots: Array) -> Array:
+        return 1 / self.sums[slots].astype(np.float64)
+
+    def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
+        return np.log1p(added / evidence)
+
+    def write(self, slots: Array, weights: Array, evidence: Array) -> None:
+        self.table[slots] = np.column_stack((weights, 1 / evidence))
 
 
 @kernel

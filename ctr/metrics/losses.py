@@ -3,26 +3,10 @@
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from ctr.metrics.entropy import entropy, row_losses
 from ctr.metrics.intervals import Statistic, mean_of
 from ctr.metrics.sample import Sample
-
-# A probability of exactly 0 or 1 is moved in by this much, as in scikit-learn, to keep the loss finite.
-EPSILON = float(np.finfo(np.float64).eps)
-
-
-def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
-    """Each row's log loss."""
-    likelihood = np.array(probability, np.float64)
-    np.subtract(1.0, likelihood, out=likelihood, where=np.asarray(label) <= 0)
-    np.clip(likelihood, EPSILON, 1 - EPSILON, out=likelihood)
-    return np.negative(np.log(likelihood, out=likelihood), out=likelihood)
-
-
-def entropy(rate: float) -> float:
-    """The log loss of always predicting `rate` where that is the click rate."""
-    return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0.0
 
 
 def log_loss(sample: Sample, score: np.ndarray) -> Statistic:

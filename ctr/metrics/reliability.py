@@ -5,9 +5,10 @@ import math
 import numpy as np
 from scipy import special
 
+from ctr.metrics.entropy import EPSILON
 from ctr.metrics.estimates import MIN_POSITIVES, Bin, Estimate
 from ctr.metrics.intervals import Z, standard_error, two_sided
-from ctr.metrics.losses import EPSILON, residuals
+from ctr.metrics.losses import residuals
 from ctr.metrics.sample import Sample, partition
 
 # Scores are counted on a grid of logits, which needs no sort and tells apart odds that differ by 0.1%.

@@ -1,5 +1,6 @@
-"""One fitted pipeline: encoder, trees, learners and stacker."""
+"""One fitted pipeline: encoder, leaf trees, members and stacker."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -7,145 +8,152 @@ import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.rows import NUMBER, Array, Rows
-from ctr.features import Encoded, Encoder, Mode
-from ctr.members import LEARNERS, Learner
-from ctr.members.inputs import Feed, with_leaves
+from ctr.features import Encoded, Encoder
+from ctr.members import Member
+from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
 from ctr.members.trees import Forest
+from ctr.members.trees.members import load_forest
 from ctr.model.spec import Spec
 from ctr.model.stacker import Stacker
 from ctr.schema import Schema
 
 # A row counts for at most this many of training's, or one absurd weight would overflow the tables.
 MOST_WEIGHT = 1e6
-_LEAST_UPKEEP_ROWS = 4096
-# Upkeep visits every table, so it runs once per this many bytes of tables for each row learned.
-_UPKEEP_BYTES_PER_ROW = 2048
+_LEAST_MAINTENANCE_ROWS = 4096
+# Maintenance visits every table, so it runs once per this many bytes of tables for each row learned.
+_MAINTENANCE_BYTES_PER_ROW = 2048
 
 
 class Ensemble:
     """Scores `Rows` and goes on learning from them, with the same result however they are split.
 
-    `forests` holds the tree members, and under "leaves" the small trees whose leaves are tokens.
-    Row weights are divided by `weight_unit`, their mean in training, so that their scale does not matter.
+    It is made with no members; training or `from_state` adds one for each name in the spec.
     """
 
     def __init__(
-        self, spec: Spec, encoder: Encoder, forests: dict[str, Forest], weight_unit: float = 1.0
+        self, spec: Spec, encoder: Encoder, leaves: Forest | None, rules: TokenRules | None = None
     ) -> None:
-        self.spec, self.encoder, self.forests, self.weight_unit = spec, encoder, forests, weight_unit
-        self.feeds = {name: Feed(name, settings, spec, encoder) for name, settings in spec.learners.items()}
-        self.learners: dict[str, Learner] = {name: feed.learner() for name, feed in self.feeds.items()}
+        self.spec, self.encoder, self.rules = spec, encoder, rules or TokenRules()
+        self.leaves = leaves
+        """The small trees whose leaves are tokens."""
+        self.inputs = {
+            name: MemberInputs(spec.inputs_of(name), encoder, spec.leaves, self.rules)
+            for name in spec.members
+        }
+        self.members: dict[str, Member] = {}
         # Members learn from down-sampled negatives; this puts their logits back on the true scale.
         self.shift = math.log(spec.negative_rate)
         self.stacker = Stacker.equal(len(spec.members), encoder.base_logit + self.shift)
+        self.weight_unit = 1.0
+        """The mean row weight in training. Weights are divided by it, so that their scale does not matter."""
         self.rows_learned = 0
         """Rows learned since training."""
 
-    def encode(self, rows: Rows, mode: Mode = Mode.FROZEN) -> Encoded:
-        return with_leaves(self.encoder.encode(rows, mode), self.forests.get("leaves"), self.spec)
+    def new_member(self, name: str) -> Member:
+        """An untrained member of the spec."""
+        return self.spec.kind_of(name)(self.spec.settings_of(name), self.inputs[name].layout, self.spec.seed)
+
+    def transform(self, rows: Rows) -> Encoded:
+        return self.with_leaves(self.encoder.transform(rows))
+
+    def with_leaves(self, encoded: Encoded) -> Encoded:
+        return with_leaves(encoded, self.leaves, self.spec.leaves)
 
     def member_logits(self, encoded: Encoded, learn: bool = False) -> Array:
         """Shape (rows, members), on the true scale. With `learn`, from before each row's update."""
-        logits = np.empty((len(encoded), len(self.spec.members)))
-        batches = Feed.batches(self.feeds, encoded)
-        for column, name in enumerate(self.spec.members):
-            if name in self.learners:
-                learner = self.learners[name]
-                logits[:, column] = (learner.learn if learn else learner.predict)(batches[name])
-            else:
-                logits[:, column] = self.forests[name].score(encoded.matrix)
+        logits = np.empty((len(encoded), len(self.inputs)))
+        for column, (name, batch) in enumerate(batches_of(self.inputs, encoded).items()):
+            member = self.members[name]
+            logits[:, column] = member.learn(batch) if learn else member.predict(batch)
         return logits + self.shift if self.shift else logits
 
     def predict(self, rows: Rows) -> Array:
         """The stack's logits. Changes nothing."""
-        return self.stacker.predict(self.member_logits(self.encode(rows)))
+        return self.stacker.predict(self.member_logits(self.transform(rows)))
 
     def learn(self, rows: Rows, calibration: Array | None = None) -> Array:
-        """Score each row, then add it to the history, every learner and the stacker."""
-        logits, start, period = np.empty(len(rows)), 0, self._upkeep_period()
+        """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
+        return self.stacker.learn(
+            self.learn_members(rows), rows.labels, self.relative_weights(rows), calibration
+        )
+
+    def learn_members(self, rows: Rows) -> Array:
+        """`learn` without the stacker. Returns `member_logits`."""
+        logits, start, period = np.empty((len(rows), len(self.inputs))), 0, self._maintenance_period()
         while start < len(rows):
-            piece = rows.span(start, start + period - self.rows_learned % period)
-            weight = self._relative(piece.weights)
-            members = self.member_logits(self.encode(self.as_sampled(piece), Mode.LIVE), learn=True)
-            logits[start : start + len(piece)] = self.stacker.learn(
-                members, piece.labels, weight, calibration
-            )
+            piece = self.as_sampled(rows.span(start, start + period - self.rows_learned % period))
+            encoded = self.with_leaves(self.encoder.transform_then_update(piece))
+            logits[start : start + len(piece)] = self.member_logits(encoded, learn=True)
             start += len(piece)
             self.rows_learned += len(piece)
             if self.rows_learned % period == 0:
-                self._upkeep(period)
+                self._maintain(period)
         return logits
+
+    def relative_weights(self, rows: Rows) -> Array:
+        """Weights as multiples of training's mean. A row with none counts as a typical one."""
+        if rows.weight is None:
+            return rows.weights
+        most = NUMBER(min(MOST_WEIGHT * self.weight_unit, 1e38))
+        return np.minimum(rows.weight, most) / NUMBER(self.weight_unit)
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Rows weighted as the members expect them: negatives count for as much as training kept of them."""
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.spec.negative_rate))
-        return replace(rows, weight=self._relative(rows.weights) * share)
+        return replace(rows, weight=self.relative_weights(rows) * share)
 
     def copy(self) -> "Ensemble":
-        """One that learns on its own. It is rebuilt, since a deep copy's tables would not be aligned."""
-        state = {name: array.copy() for name, array in self.state().items()}
-        return Ensemble.from_state(self.encoder.schema, self.spec, state)
-
-    def with_forests(self, forests: dict[str, Forest]) -> "Ensemble":
-        """A copy with other trees. Its leaf weights are blank, so it must learn before it scores well."""
-        copy = self.copy()
-        copy.forests = forests
-        for learner in copy.learners.values():
-            learner.reset(np.arange(learner.layout.leaf_slots))
-        return copy
+        """One that learns without changing this one."""
+        twin = copy.copy(self)
+        twin.encoder, twin.stacker = self.encoder.copy(), copy.deepcopy(self.stacker)
+        twin.members = {name: member.copy() for name, member in self.members.items()}
+        return twin
 
     def state(self) -> State:
-        """Every array, live: all that scoring and further learning need besides the spec and schema."""
+        """Every array: all that scoring and further learning need besides the spec and schema."""
         parts = {"encoder": self.encoder.state(), "stacker": self.stacker.state()}
-        parts |= {name: forest.state() for name, forest in self.forests.items()}
-        parts |= {name: learner.state() for name, learner in self.learners.items()}
-        return nest(parts) | {
+        parts |= {"leaves": self.leaves.state()} if self.leaves else {}
+        parts |= {f"members/{name}": member.state() for name, member in self.members.items()}
+        totals = {
             "rows_learned": np.array([self.rows_learned], np.int64),
             "weight_unit": np.array([self.weight_unit]),
         }
+        return nest(parts) | self.rules.state() | totals
 
     @staticmethod
     def from_state(schema: Schema, spec: Spec, state: State) -> "Ensemble":
         """The inverse of `state`, which refuses arrays that do not fit each other before it allocates."""
-        encoder = Encoder.from_state(schema, spec.features, bool(spec.tree_members), part(state, "encoder"))
-        names = (*spec.tree_members, *(["leaves"] if spec.uses_leaves else []))
-        forests = {name: Forest.from_state(part(state, name)) for name in names}
-        for name, forest in forests.items():
-            fits = forest.n_features == len(encoder.features) and forest.start.shape == (1,)
-            ensure(fits, f"the trees of {name!r} do not fit the encoder")
-        if leaves := forests.get("leaves"):
+        encoder = Encoder.from_state(schema, spec.features, spec.uses_matrix, part(state, "encoder"))
+        leaves = load_forest(part(state, "leaves"), len(encoder.features)) if spec.uses_leaves else None
+        if leaves:
             fits = (
                 len(leaves) <= spec.leaves.trees and np.diff(leaves.leaf_offsets).max() <= spec.leaves.leaves
             )
             ensure(fits, "the leaves do not fit the learners")
-        for name, settings in spec.learners.items():
-            layout = Feed(name, settings, spec, encoder).layout
-            for table, width in LEARNERS[name].widths(settings, layout).items():
-                checked(state, f"{name}/{table}", NUMBER, layout.slots, width)
-        ensemble = Ensemble(spec, encoder, forests, float(checked(state, "weight_unit", np.float64, 1)[0]))
-        for name, learner in ensemble.learners.items():
-            learner.load(part(state, name))
+        ensemble = Ensemble(spec, encoder, leaves, TokenRules.from_state(state))
+        for name, own in ensemble.inputs.items():
+            ensure(leaves or not own.inputs.leaves, f"{name} takes leaves, and there are none")
+            stored = part(state, f"members/{name}")
+            ensemble.members[name] = spec.kind_of(name).from_state(
+                spec.settings_of(name), own.layout, spec.seed, stored
+            )
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(spec.members))
-        ensemble.rows_learned = int(checked(state, "rows_learned", np.int64, 1)[0])
+        ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()
+        ensemble.rows_learned = checked(state, "rows_learned", np.int64, 1).item()
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")
         return ensemble
 
-    def _relative(self, weights: Array) -> Array:
-        return np.minimum(weights, NUMBER(min(MOST_WEIGHT * self.weight_unit, 1e38))) / NUMBER(
-            self.weight_unit
-        )
+    def _maintenance_period(self) -> int:
+        size = sum(block.vocabulary.entries.nbytes for block in self.encoder.id_blocks)
+        return max(size // _MAINTENANCE_BYTES_PER_ROW, _LEAST_MAINTENANCE_ROWS)
 
-    def _upkeep_period(self) -> int:
-        size = sum(table.entries.nbytes for table in self.encoder.tables.values())
-        return max(size // _UPKEEP_BYTES_PER_ROW, _LEAST_UPKEEP_ROWS)
-
-    def _upkeep(self, rows: int) -> None:
-        """Let old evidence fade, and hand the slots of the rarest ids to new ones."""
+    def _maintain(self, rows: int) -> None:
+        """Let old evidence decay, and hand the slots of the rarest ids to new ones."""
         keep = max(0.5 ** (rows / self.spec.half_life), 1e-6) if self.spec.half_life else 1.0
-        self.encoder.fade(keep)
+        self.encoder.decay(keep)
         reclaimed = self.encoder.reclaim()
-        for name, learner in self.learners.items():
-            learner.fade(keep)
-            for group, place in self.feeds[name].placements.items():
-                if group in reclaimed:
-                    learner.reset(place.first_slot + reclaimed[group])
+        for name, member in self.members.items():
+            member.decay(keep)
+            for block, place in self.inputs[name].placements.items():
+                if block in reclaimed:
+                    member.reset(place.first_slot + reclaimed[block])

@@ -1,25 +1,25 @@
 """What a model has learned, as plain data."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
 
 from ctr.dataset.rows import Array
-from ctr.features.encoder import WHOLE_ROW
-from ctr.members import FFM, FM, FTRL
-from ctr.members.inputs import LEAF_FIELDS, MOST_FIELDS
+from ctr.features.columns import WHOLE_ROW
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
 
 # A column's ids beyond its commonest few add little to a mean weighted by count.
 _IDS_A_COLUMN = 2000
+_MOST_PAIRED_COLUMNS = 50
 
 
 def describe(model: Model, top: int = 20) -> dict[str, Any]:
-    """Schema, settings, held-out scores, stack weights, importance, strongest pairs and FTRL's sparsity.
+    """Schema, settings, validation scores, stack weights, importance, strongest pairs and FTRL's sparsity.
 
     After K-fold training, the settings and pairs are those of the first fold.
     """
@@ -42,17 +42,13 @@ def importance(model: Model) -> dict[str, float]:
 
     A cross's share is split evenly among its columns.
     """
-    shares: Counter[str] = Counter()
+    shares: dict[str, float] = defaultdict(float)
     for ensemble in model.ensembles:
-        encoder = ensemble.encoder
-        columns = encoder.names["columns"]
-        crosses = zip(encoder.names["crosses"], encoder.crosses, strict=True)
-        parts = {name: [columns[at] for at in cross if at >= 0] for name, cross in crosses}
-        for name, gain in _tree_gains(ensemble) if ensemble.spec.tree_members else _linear_gains(ensemble):
-            for column in parts.get(name, [name]):
-                shares[column] += gain / len(parts.get(name, [name]))  # type: ignore[assignment]
-    total = sum(shares.values())
-    return {name: share / total for name, share in shares.most_common() if share > 0}
+        for columns, gain in _matrix_gains(ensemble) or _linear_gains(ensemble):
+            for column in columns:
+                shares[column] += gain / len(columns)
+    total, ranked = sum(shares.values()), sorted(shares.items(), key=lambda item: -item[1])
+    return {name: share / total for name, share in ranked if share > 0}
 
 
 def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
@@ -61,20 +57,19 @@ def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
     The two columns are taken to be independent, and what either explains alone is left out.
     """
     ensemble = model.ensembles[0]
-    names = [name for name in ("ffm", "fm") if name in ensemble.learners]
-    name = next((name for name in names if ensemble.feeds[name].settings.inputs != "leaves"), None)
-    if name is None:
+    found = {name: each.embeddings() for name, each in ensemble.members.items()}
+    tables = {
+        name: own for name, own in found.items() if own is not None and ensemble.inputs[name].inputs.tokens
+    }
+    if not tables:
         return []
-    learner = ensemble.learners[name]
-    assert isinstance(learner, FM | FFM)
+    name = max(tables, key=lambda name: tables[name].shape[1])
     spreads = []
-    for column, field, slots, share in _tokens(ensemble, name, ("columns", "items"))[
-        : MOST_FIELDS + LEAF_FIELDS
-    ]:
-        factors = learner.factors[slots].astype(np.float64)
+    for columns, field, slots, share in islice(_tokens(ensemble, name), _MOST_PAIRED_COLUMNS):
+        factors = tables[name][slots].astype(np.float64)
         factors -= np.einsum("s,sgk->gk", share, factors)
         covariance = np.einsum("s,sgk,sgl->gkl", share, factors, factors, optimize=True)
-        spreads.append((column, field if name == "ffm" else 0, covariance))
+        spreads.append((" x ".join(columns), field % len(covariance), covariance))
     pairs = [
         ((left, right), float(np.sqrt(max((of_left[g] * of_right[f]).sum(), 0))))
         for (left, f, of_left), (right, g, of_right) in combinations(spreads, 2)
@@ -84,40 +79,44 @@ def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
 
 def sparsity(model: Model) -> dict[str, int] | None:
     """How many of FTRL's weights have had a gradient, and how many of those L1 holds at exactly zero."""
-    learners = [each for e in model.ensembles if isinstance(each := e.learners.get("ftrl"), FTRL)]
-    if not learners:
+    members = (member for ensemble in model.ensembles for member in ensemble.members.values())
+    counts = [own for member in members if (own := member.sparsity())]
+    if not counts:
         return None
-    return {
-        "weights": sum(int(each.touched.sum()) for each in learners),
-        "zeros": sum(int((each.touched & (each.weights == 0)).sum()) for each in learners),
-    }
+    return {"weights": sum(own[0] for own in counts), "zeros": sum(own[1] for own in counts)}
 
 
-def _tree_gains(ensemble: Ensemble) -> list[tuple[str, float]]:
-    gains = ensemble.forests[ensemble.spec.tree_members[0]].importance()
-    names, rates = [name for name, _ in ensemble.encoder.features], list(ensemble.encoder.rising)
-    shared = np.array(names) == WHOLE_ROW  # credited to the ids, in proportion to their own rates' gain
+def _matrix_gains(ensemble: Ensemble) -> list[tuple[tuple[str, ...], float]]:
+    """The gains of the first member that has any, each with the input columns behind its feature."""
+    found = (ensemble.members[name].feature_gains() for name in ensemble.spec.members)
+    if (gains := next((own for own in found if own is not None), None)) is None:
+        return []
+    blocks = ensemble.encoder.blocks.values()
+    columns = [block.sources(name) for block in blocks for name, _ in block.features]
+    shared = np.array([own == (WHOLE_ROW,) for own in columns])
+    # What is owed to the whole row goes to the ids, in proportion to their own rates' gain.
+    rates = np.array([statistic == "rate" for _, statistic in ensemble.encoder.features])
     gains[rates] += gains[shared].sum() * (gains[rates] + 1e-9) / (gains[rates] + 1e-9).sum()
-    return [(name, gain) for name, gain in zip(names, gains.tolist(), strict=True) if name != WHOLE_ROW]
+    return [(own, gain) for own, gain in zip(columns, gains.tolist(), strict=True) if own != (WHOLE_ROW,)]
 
 
-def _linear_gains(ensemble: Ensemble) -> list[tuple[str, float]]:
-    name, learner = next(iter(ensemble.learners.items()))
-    gains = []
-    for column, _, slots, share in _tokens(ensemble, name, ("columns", "crosses", "items")):
-        weights = learner.weights[slots]
-        gains.append((column, float(share @ (weights - share @ weights) ** 2)))
-    return gains
+def _linear_gains(ensemble: Ensemble) -> list[tuple[tuple[str, ...], float]]:
+    """The variance of each column's weights, in the first member that has any."""
+    for name in ensemble.spec.members:
+        if (weights := ensemble.members[name].slot_weights()) is not None:
+            return [
+                (columns, float(share @ (weights[slots] - share @ weights[slots]) ** 2))
+                for columns, _, slots, share in _tokens(ensemble, name)
+            ]
+    return []
 
 
-def _tokens(ensemble: Ensemble, member: str, groups: tuple[str, ...]) -> list[tuple[str, int, Array, Array]]:
-    """For each column that a learner takes: its field, its commonest slots, and their shares of the rows."""
-    tokens = []
-    for group, place in ensemble.feeds[member].placements.items():
-        if group in groups:
-            for at, (slots, counts) in enumerate(ensemble.encoder.slot_counts(group)):
+def _tokens(ensemble: Ensemble, member: str) -> Iterator[tuple[tuple[str, ...], int, Array, Array]]:
+    """For each field of a member's: its columns, its number, its commonest slots and their shares of rows."""
+    for name, place in ensemble.inputs[member].placements.items():
+        if block := ensemble.encoder.blocks.get(name):
+            for at, (slots, counts) in enumerate(block.slot_counts()):
                 common = np.argsort(-counts)[:_IDS_A_COLUMN]
                 share = counts[common] / max(counts[common].sum(), 1e-9)
-                name = ensemble.encoder.names[group][at]
-                tokens.append((name, int(place.fields[at]), place.first_slot + slots[common], share))
-    return tokens
+                columns = block.sources(block.token_columns[at])
+                yield columns, int(place.fields[at]), place.first_slot + slots[common], share

@@ -7,50 +7,20 @@ from typing import Any
 import numpy as np
 
 from ctr._core.threads import default_threads, ordered_map
+from ctr.dataset.batches import in_learning_order
+from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import SettingError
-from ctr.members import Probit
+from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
+from ctr.model.summary import Summary
 from ctr.readers import Data, from_records, open_source
 from ctr.schema import ReadOptions, Schema
 
 # Rows scored at a time: few enough for their tokens to stay in the processor's cache.
 CHUNK_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class Score:
-    """How one member, or the stack, did on held-out rows. A figure is `None` where it is undefined."""
-
-    name: str
-    log_loss: float
-    normalized_entropy: float | None
-    auc: float | None
-    calibration: float | None
-    weight: float | None = None
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """The share of a column's values that were new to the model, and the share that were missing."""
-
-    column: str
-    unseen: float
-    missing: float
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What training saw and measured."""
-
-    rows: int
-    positives: int
-    held_out_rows: int = 0
-    scores: tuple[Score, ...] = ()
-    coverage: tuple[Coverage, ...] = ()
-    """On the held-out rows."""
 
 
 @dataclass(eq=False, repr=False)
@@ -66,13 +36,15 @@ class Model:
     summary: Summary
     calibration: Array | None = None
     """Shape (2, knots): a piecewise-linear map from logit to logit, applied last."""
+    fingerprint: Fingerprint | None = None
+    """Recognises the training rows. Models of format version 1 have none."""
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.spec.members)}; trained on {self.summary.rows:,} rows)"
 
     @property
     def spec(self) -> Spec:
-        """The settings, as training settled them."""
+        """The settings, as training resolved them."""
         return self.ensembles[0].spec
 
     @property
@@ -91,8 +63,12 @@ class Model:
         return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
-        """Learn from labelled rows in order, and return the probability that each had just before."""
-        return _joined(map(self.learn_rows, self.read(data, reading, labelled=True)))
+        """Learn from labelled rows in order, and return the probability that each had just before.
+
+        All are read first, so a bad one leaves the model as it was. Rows that are sorted by label are
+        learned in order of time, or else shuffled.
+        """
+        return self.learn_chunks(self.read(data, reading, labelled=True))
 
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """The probit member's doubt about each row: half its 68% credible interval for the probability."""
@@ -113,8 +89,13 @@ class Model:
         """`predict` for rows that are already parsed. Threads may call it at the same time."""
         return sigmoid(_joined(map(self.logits, rows.chunks(CHUNK_ROWS))))
 
-    def learn_rows(self, rows: Rows) -> Array:
+    def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
         """`learn` for rows that are already parsed."""
+        ordered, places = in_learning_order(chunks, self.spec.memory_bytes, self.spec.seed)
+        return _joined(map(self.learn_rows, ordered))[places]
+
+    def learn_rows(self, rows: Rows) -> Array:
+        """Learn from parsed rows in exactly this order, and return the probability that each had before."""
         logits = (
             self._blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
             for piece in rows.chunks(CHUNK_ROWS)
@@ -122,13 +103,13 @@ class Model:
         return sigmoid(_joined(logits))
 
     def uncertainty_rows(self, rows: Rows) -> Array:
-        if "probit" not in self.spec.members:
-            raise SettingError("uncertainty comes from the probit member; train with it among the members")
+        """From the first member that has any."""
 
         def spread(ensemble: Ensemble) -> Array:
-            probit = ensemble.learners["probit"]
-            assert isinstance(probit, Probit)
-            return probit.uncertainty(ensemble.feeds["probit"].batch(ensemble.encode(rows)), ensemble.shift)
+            for name, batch in batches_of(ensemble.inputs, ensemble.transform(rows)).items():
+                if (doubt := ensemble.members[name].uncertainty(batch, ensemble.shift)) is not None:
+                    return doubt
+            raise SettingError("uncertainty comes from a member such as probit; train with one")
 
         return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)
 
@@ -136,7 +117,7 @@ class Model:
         """Shape (rows, members + 1): what each member predicts alone, then `predict_rows`."""
         parts = []
         for piece in rows.chunks(CHUNK_ROWS):
-            members = [ensemble.member_logits(ensemble.encode(piece)) for ensemble in self.ensembles]
+            members = [ensemble.member_logits(ensemble.transform(piece)) for ensemble in self.ensembles]
             stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
             parts.append(np.column_stack((np.mean(members, axis=0), self._blend(stacks))))
         return sigmoid(np.concatenate(parts))

@@ -40,7 +40,9 @@ class Stacker:
     def fit(
         logits: Array, label: Array, weight: Array, base: float, start: "Stacker | None" = None
     ) -> "Stacker":
-        """The most probable blend of `logits`, of shape (rows, members), by projected Newton steps."""
+        """The most probable blend of `logits`, of shape (rows, members)."""
+        from scipy.optimize import minimize
+
         members = logits.shape[1]
         inputs = np.column_stack((np.clip(logits, -_LIMIT, _LIMIT) - base, np.ones(len(logits))))
         prior = np.zeros((members + 1, members + 1))
@@ -48,25 +50,23 @@ class Stacker:
         prior[-1, -1] = _INTERCEPT
         centre = Stacker.equal(members, base).coefficients
 
-        def loss(at: Array) -> float:
-            z = base + np.einsum("ij,j", inputs, at)
-            return (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ prior @ (
-                at - centre
-            ) / 2
+        # einsum, because BLAS may round differently for each number of threads
+        def loss_and_gradient(at: Array) -> tuple[float, Array]:
+            z, pull = base + np.einsum("ij,j", inputs, at), prior @ (at - centre)
+            loss = (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ pull / 2
+            return loss, np.einsum("i,ij", weight * (sigmoid(z) - label), inputs) + pull
 
-        found = start.coefficients if start else centre
-        for _ in range(50):
-            # einsum, because BLAS may round differently for each number of threads
-            p = sigmoid(base + np.einsum("ij,j", inputs, found))
-            slope = np.einsum("i,ij", weight * (p - label), inputs) + prior @ (found - centre)
-            curve = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
-            step, before = _non_negative_step(found, slope, curve), loss(found)
-            while loss(found + step) > before + 1e-9:
-                step /= 2
-            found = found + step
-            if np.abs(step).max() < 1e-5:
-                break
-        return Stacker(base, found, np.linalg.inv(curve))
+        found = minimize(
+            loss_and_gradient,
+            start.coefficients if start else centre,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(0, None)] * members + [(None, None)],
+            options={"ftol": 1e-12},
+        ).x
+        p = sigmoid(base + np.einsum("ij,j", inputs, found))
+        hessian = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
+        return Stacker(base, found, np.linalg.inv(hessian))
 
     @property
     def weights(self) -> Array:
@@ -111,27 +111,6 @@ def sigmoid(logits: Array) -> Array:
     return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -_LIMIT), _LIMIT)))
 
 
-def _non_negative_step(at: Array, slope: Array, curve: Array) -> Array:
-    """The step to a quadratic's minimum that leaves no weight below 0, by an active-set search."""
-    held = np.zeros(len(at), bool)
-    bounded = np.arange(len(at)) < len(at) - 1
-    step = np.zeros(len(at))
-    for _ in range(4 * len(at)):
-        target = np.where(held, -at, 0.0)
-        target[~held] = np.linalg.solve(curve[~held][:, ~held], -(slope + curve @ target)[~held])
-        below = bounded & ~held & (at + target < 0)
-        if below.any():
-            reach = np.where(below, (at + step) / np.where(below, step - target, 1), np.inf)
-            step += reach.min() * (target - step)
-            held[reach.argmin()] = True
-            continue
-        step, pull = target, np.where(held, slope + curve @ target, 0)
-        if pull.min() >= 0:
-            break
-        held[pull.argmin()] = False
-    return step
-
-
 @kernel
 def _through(knots: Array, z: float) -> float:
     low, high = 0, knots.shape[1] - 1
@@ -158,20 +137,20 @@ def _blend(
             continue
         z = _through(knots, z) if knots.shape[1] > 1 else z
         p = 1 / (1 + math.exp(min(-z, _LIMIT)))
-        error, curve = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
+        error, hessian = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
         spread = 0.0
         for i in range(size):
-            covariance[i, i] += min(_WANDER * curve, max(_MOST_VARIANCE - covariance[i, i], 0.0))
+            covariance[i, i] += min(_WANDER * hessian, max(_MOST_VARIANCE - covariance[i, i], 0.0))
             gain[i] = 0
             for j in range(size):
                 gain[i] += covariance[i, j] * x[j]
             spread += x[i] * gain[i]
         # A confident miss has little curvature, so its error also damps the step.
-        damping = 1 + max(curve, abs(error)) * spread
+        damping = 1 + max(hessian, abs(error)) * spread
         for i in range(size):
             coefficients[i] += gain[i] * error / damping
             for j in range(size):
-                covariance[i, j] -= gain[i] * gain[j] * (curve / (1 + curve * spread))
+                covariance[i, j] -= gain[i] * gain[j] * (hessian / (1 + hessian * spread))
         # Clipping at 0 alone would keep the rise of correlated weights, and their sum would creep up.
         for _ in range(2):
             for i in range(size - 1):

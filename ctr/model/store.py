@@ -9,25 +9,28 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO, Literal, get_args
 
+import msgspec
 import numpy as np
 
 from ctr import __version__
-from ctr._core.checking import build
 from ctr._core.output import StrPath, atomic_write
 from ctr._core.state import State, checked, ensure, is_finite, nest, part
+from ctr.dataset.fingerprint import Fingerprint
 from ctr.errors import CTRError, ModelFileError
 from ctr.model.ensemble import Ensemble
-from ctr.model.model import Model, Summary
+from ctr.model.migration import from_version_1
+from ctr.model.model import Model
 from ctr.model.spec import Spec
+from ctr.model.summary import Summary
 from ctr.schema import Schema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"\x89CTR\r\n\x1a\n"
 _PREFIX = struct.Struct("<8sII")  # magic, format version, header bytes
 _CHECKSUM = struct.Struct("<I")
 _MOST_HEADER_BYTES = 64 << 20
 
-_Type = Literal["|u1", "<i4", "<u4", "<i8", "<u8", "<f4", "<f8"]
+_Type = Literal["|b1", "|u1", "<i4", "<u4", "<i8", "<u8", "<f4", "<f8"]
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,14 @@ class Attachment:
 def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> None:
     """Write a model. If anything goes wrong, a file that was already there is untouched."""
     for ensemble in model.ensembles:
-        for name, learner in ensemble.learners.items():
-            if not all(map(is_finite, learner.state().values())):
+        for name in ensemble.spec.online_members:
+            if not all(map(is_finite, ensemble.members[name].state().values())):
                 raise CTRError(f"{name} has diverged, so the model is not saved; lower its step size")
     arrays = nest({str(at): ensemble.state() for at, ensemble in enumerate(model.ensembles)})
     if model.calibration is not None:
         arrays["calibration"] = model.calibration
+    if model.fingerprint:
+        arrays |= nest({"fingerprint": model.fingerprint.state()})
     if attachment:
         arrays |= nest({"attachment": attachment.arrays})
     arrays = dict(sorted(arrays.items()))
@@ -88,11 +93,13 @@ def load(path: StrPath) -> Model:
 def load_with_attachment(path: StrPath) -> tuple[Model, Attachment | None]:
     try:
         with open(path, "rb") as file:
-            header, arrays = _read(file)
+            version, header, arrays = _read(file)
         try:
+            if version == 1:
+                header, arrays = from_version_1(header, arrays)
             notes = header["attachment"]
             return _model(header, arrays), notes and Attachment(notes, part(arrays, "attachment"))
-        except (CTRError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ModelFileError(f"the model is inconsistent: {error}") from error
     except OSError as error:
         raise ModelFileError(f"{path}: {error.strerror}") from error
@@ -104,14 +111,14 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _read(file: BinaryIO) -> tuple[dict[str, Any], State]:
+def _read(file: BinaryIO) -> tuple[int, dict[str, Any], State]:
     prefix = file.read(_PREFIX.size)
     ensure(prefix and _MAGIC.startswith(prefix[: len(_MAGIC)]), "this is not a ctr model file")
     ensure(len(prefix) == _PREFIX.size, "the model file is truncated")
     _, version, header_bytes = _PREFIX.unpack(prefix)
     ensure(
-        version == FORMAT_VERSION,
-        f"the model has format version {version}, and this release reads version {FORMAT_VERSION}; "
+        1 <= version <= FORMAT_VERSION,
+        f"the model has format version {version}, and this release reads versions 1 to {FORMAT_VERSION}; "
         "if the file is newer, upgrade ctr-stack",
     )
     ensure(header_bytes <= _MOST_HEADER_BYTES, "the model file's header is damaged")
@@ -119,7 +126,7 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], State]:
     ensure(len(text) == header_bytes, "the model file is truncated")
     try:
         header = json.loads(text)
-        entries = [build(_Entry, entry) for entry in header["arrays"]]
+        entries = msgspec.convert(header["arrays"], list[_Entry])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ModelFileError("the model file's header is damaged") from error
     size = os.fstat(file.fileno()).st_size
@@ -135,7 +142,7 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], State]:
         file.readinto(_bytes_of(array))  # type: ignore[attr-defined]
         checksum, arrays[name] = zlib.crc32(_bytes_of(array), checksum), array
     ensure(file.read() == _CHECKSUM.pack(checksum), "the model file is damaged: its checksum does not match")
-    return header, arrays
+    return version, header, arrays
 
 
 def _allocate(entries: list[_Entry]) -> Iterator[tuple[str, np.ndarray]]:
@@ -147,10 +154,10 @@ def _allocate(entries: list[_Entry]) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _model(header: dict[str, Any], arrays: State) -> Model:
-    schema = build(Schema, header["schema"])
+    schema = msgspec.convert(header["schema"], Schema)
     names = [column.name for column in schema.columns]
     ensure(len(set(names)) == len(names), "two columns share a name")
-    specs = [Spec().settled(tables) for tables in header["specs"]]
+    specs = [Spec(is_final=True).resolved(tables) for tables in header["specs"]]
     ensure(specs and all(spec.members == specs[0].members for spec in specs), "the folds' members differ")
     ensembles = [Ensemble.from_state(schema, spec, part(arrays, str(at))) for at, spec in enumerate(specs)]
     calibration = checked(arrays, "calibration", np.float64, 2, None) if "calibration" in arrays else None
@@ -158,4 +165,5 @@ def _model(header: dict[str, Any], arrays: State) -> Model:
         calibration is None or (calibration.size and (np.diff(calibration[0]) > 0).all()),
         "the calibration is out of order",
     )
-    return Model(schema, ensembles, build(Summary, header["summary"]), calibration)
+    fingerprint = Fingerprint.from_state(stored) if (stored := part(arrays, "fingerprint")) else None
+    return Model(schema, ensembles, msgspec.convert(header["summary"], Summary), calibration, fingerprint)

@@ -16,6 +16,7 @@ from ctr.readers import limits
 from ctr.readers.block import Header, shown
 from ctr.readers.cells import AMBIGUOUS, CODE, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells, Table
 from ctr.readers.event_time import find_event_time
+from ctr.readers.groups import find_group
 from ctr.readers.lists import ITEM, LIST, MAPPING
 from ctr.readers.names import words
 from ctr.readers.quantity import is_quantity
@@ -132,7 +133,20 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None, date_order:
     ids = [at for at in places if by_place[at].kind in ("category", "integer", "number", "ignore")]
     keys = cache(lambda: [(header.names[at], sample.keys(at)) for at in ids])
     time = time or find_event_time(seconds, keys, sample.is_whole)
-    return Schema(tuple(by_place.values()), label, weight, time)
+    categories = [at for at in places if by_place[at].kind in ("category", "integer", "ignore")]
+    group = _named_group(header, roles, label) or find_group(
+        ((header.names[at], sample.keys(at)) for at in categories),
+        labels[: sample.rows],
+        seconds.get(time or ""),
+    )
+    return Schema(tuple(by_place.values()), label, weight, time, group=group)
+
+
+def _named_group(header: Header, roles: Roles, label: str) -> str | None:
+    group = roles.group and header.names[header.position(roles.group, role="group column")]
+    if group == label:
+        raise SettingError(f"column {label!r} is given to both `columns.label` and `columns.group`")
+    return group
 
 
 def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
@@ -155,7 +169,8 @@ def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
         raise DataError("there are no features to learn from")
     weighted = "weight" in sample.header.names and sample.keys(sample.header.position("weight")).any()
     columns = tuple(Column(name, "ignore" if name in ignored else "sparse") for name in names)
-    return Schema(columns, roles.label or "label", "weight" if weighted else None)
+    group = _named_group(sample.header, roles, "label") or ("qid" if "qid" in sample.header.names else None)
+    return Schema(columns, roles.label or "label", "weight" if weighted else None, group=group)
 
 
 def _with_date_order(
@@ -371,6 +386,7 @@ def describe(schema: Schema) -> str:
     groups = {"label": [schema.label], "weight": [schema.weight] if schema.weight else []}
     groups |= {kind: list(schema.names(kind)) for kind in get_args(Kind)}
     groups["order by"] = [schema.time] if schema.time else []
+    groups["group by"] = [schema.group] if schema.group else []
     lines = []
     for title, names in groups.items():
         listed = ", ".join(names[:40]) + (f" and {len(names) - 40:,} more" if len(names) > 40 else "")

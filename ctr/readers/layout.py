@@ -110,7 +110,14 @@ class Reading:
 class Layout:
     """Where a schema's columns are in one input."""
 
-    def __init__(self, schema: Schema, header: Header, labelled: bool, keep: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        header: Header,
+        labelled: bool,
+        keep: Sequence[str] = (),
+        group: str | None = None,
+    ) -> None:
         self.schema, self.header = schema, header
         self.orders: dict[str, str | None] = {}
         taken = frozenset(schema.all_names)
@@ -135,6 +142,7 @@ class Layout:
             self.label = place(schema.label, "label column")
             self.weight = place(schema.weight, "weight column") if schema.weight else None
         self.keep = {name: header.position(name) for name in keep}
+        self.group = None if group is None else np.array([header.position(group, role="group column")])
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
         """Take the order of day and month from the user, or else the `top` of the input, or training.
@@ -166,7 +174,8 @@ class Layout:
             table.items(self.schema) if self.header.sparse else self._items(reading) if self.lists else None
         )
         text = {name: reading.texts(position) for name, position in self.keep.items()}
-        return Rows(keys, numbers, items, label, weight, time, text), reading.faults
+        group = None if self.group is None else table.keys(self.group).ravel()
+        return Rows(keys, numbers, items, label, weight, time, text, group), reading.faults
 
     def _mend(self, reading: Reading, read: Numbers, keys: Array) -> None:
         for out, position in enumerate(self.numbers.tolist()):

@@ -85,17 +85,22 @@ class Source:
         *,
         labelled: bool,
         keep: Sequence[str] = (),
+        grouped: bool = False,
         threads: int = 1,
         progress: Advance | None = None,
     ) -> Iterator[Rows]:
-        """The rows in order, in chunks that are never empty."""
-
+        """The rows in order, in chunks that are never empty. `grouped` also reads the schema's group."""
+        group = schema.group if grouped else None
         needed = [column.name for column in schema.columns if column.kind != "ignore"]
-        needed += [*keep, *(schema.all_names[len(schema.columns) :] if labelled else ())]
+        needed += [
+            *keep,
+            *filter(None, [group]),
+            *(schema.all_names[len(schema.columns) :] if labelled else ()),
+        ]
 
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
             header = widened(part, part.header(schema), needed)
-            layout = Layout(schema, header, labelled, keep)
+            layout = Layout(schema, header, labelled, keep, group)
             layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, layout.convert
 

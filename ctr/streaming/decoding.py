@@ -79,7 +79,7 @@ class Decoder:
             reason = f"the weight is over the limit of {self._most_weight:g}"
             faults = sorted([*faults, *((at, reason) for at in _parsed(records, faults)[heavy].tolist())])
             rows = rows.take(np.delete(np.arange(len(rows)), heavy))
-        return replace(rows, time=None), faults
+        return rows, faults
 
     def events(self, records: Records) -> tuple[Events, Faults]:
         from pandas.util import hash_array
@@ -103,7 +103,7 @@ class Decoder:
                 cell = shown(rows.text[column][row]) if column in rows.text else ""
                 faults.append((int(record[row]), f"column {column!r}: {reason.format(cell)}"))
             good &= ~wrong
-        features = replace(rows, weight=weights, time=None, text={}).take(np.flatnonzero(good))
+        features = replace(rows, weight=weights, text={}).take(np.flatnonzero(good))
         ids = hash_array(rows.text[id][good], categorize=False)
         return Events(ids, rows.time[good], is_click[good], features), sorted(faults)
 

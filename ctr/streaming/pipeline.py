@@ -18,7 +18,7 @@ from ctr.streaming.settings import REFRESH_ROWS, StreamSettings
 
 
 class Pipeline:
-    """Teaches `model`, going on from what `saved` holds. `first` is the model as the stream began."""
+    """Has `model` learn, going on from what `saved` holds. `first` is the model as the stream began."""
 
     def __init__(
         self, first: Model, model: Model, settings: StreamSettings, saved: Attachment, threads: int,
@@ -26,7 +26,7 @@ class Pipeline:
     ) -> None:  # fmt: skip
         self.model, self.settings, self._report = model, settings, report
         notes, arrays = saved.notes, saved.arrays
-        if settings.refresh_rows and not model.spec.tree_members:
+        if settings.refresh_rows and not model.spec.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
         for ensemble in model.ensembles:
             ensemble.spec = replace(ensemble.spec, half_life=settings.half_life or ensemble.spec.half_life)
@@ -40,7 +40,7 @@ class Pipeline:
                 settings.window, settings.max_pending, settings.guard, part(arrays, "joiner")
             )
         period = REFRESH_ROWS if settings.refresh_rows is None else settings.refresh_rows
-        if period and model.spec.tree_members:
+        if period and model.spec.batch_members:
             self._refresher = Refresher(
                 model, period, threads, notes.get("refresh", {}), part(arrays, "refresh")
             )

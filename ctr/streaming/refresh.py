@@ -1,7 +1,7 @@
 """Tree refresh: a challenger with new trees replaces the model if it predicts new rows better.
 
 Each cycle ends with two stretches of rows. At the start of the first, the model is copied. At its end,
-trees are grown on it, and the copy learns it with those trees. The copy's history is as it was when the
+trees are grown on it, and the copy learns it with those trees. The copy's encoder is as it was when the
 rows arrived, so no row meets its own label, and none is learned twice. On the second stretch, the trial,
 both models predict each row and then learn it.
 """
@@ -14,14 +14,13 @@ import numpy as np
 
 from ctr._core.state import State, nest, part
 from ctr.dataset.rows import Array, Rows
-from ctr.features import Encoded, Mode
-from ctr.metrics.losses import row_losses
+from ctr.metrics.entropy import row_losses
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Meter, Report
-from ctr.training.fitting import grow_member
+from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 
 _TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
 _UNSEEN_EVERY = 5
@@ -88,15 +87,15 @@ class Refresher:
         if len(np.unique(rows.labels[np.setdiff1d(np.flatnonzero(rows.weights), unseen)])) < 2:
             self._challenger = None
             return
+        grown_on = np.setdiff1d(np.arange(len(rows)), unseen)
         for at, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
-            seen = _without(deepcopy(old.encoder).encode(old.as_sampled(rows), Mode.LIVE), unseen)
-            forests = {name: grow_member(name, old.spec, seen, self.threads, bag=at) for name in old.forests}
-            new = ensembles[at] = old.with_forests(forests)
-            new.stacker = recorder = _Recorder()
-            new.learn(rows)
+            encoded = old.encoder.copy().transform_then_update(old.as_sampled(rows))
+            examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
+            new = ensembles[at] = _regrown(old, examples, at, self.threads)
+            logits = new.learn_members(rows)
             new.stacker = deepcopy(live.stacker)
             if self.model.calibration is None:
-                _reblend(new, np.concatenate(recorder.logits)[unseen], rows.take(unseen))
+                _reblend(new, logits[unseen], rows.take(unseen))
 
     def _decide(self) -> Report:
         challenger, (old, new) = self._challenger, self._trial
@@ -114,29 +113,20 @@ class Refresher:
         )
 
 
-class _Recorder(Stacker):
-    """Stands in for a stacker, to keep the members' logits from before each row was learned."""
-
-    def __init__(self) -> None:
-        self.logits: list[Array] = []
-
-    def learn(self, logits: Array, *_: Any, **__: Any) -> Array:
-        self.logits.append(logits)
-        return logits[:, 0]
-
-
-def _without(encoded: Encoded, rows: Array) -> Encoded:
-    """What trees need of all the other rows."""
-    kept: dict[str, Any] = {
-        name: np.delete(getattr(encoded, name), rows, axis=0) for name in ("matrix", "label", "weight")
-    }
-    return replace(encoded, blocks={}, **kept)
+def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:
+    """A copy with new trees. Its leaf weights are blank, so it must learn before it scores well."""
+    new, spec = old.copy(), replace(old.spec, bags=1, seed=(old.spec.seed + fold) % 2**31)
+    for member in new.members.values():
+        member.reset(np.arange(member.layout.leaf_slots))
+    new.leaves = grow_leaves(spec, examples, threads)
+    new.members |= fit_batch_members(spec, examples, (), threads)
+    return new
 
 
 def _reblend(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
     """Fit the blend afresh if the old one clearly does not suit the new trees. It rests on far more rows,
     so a small gain here would be noise."""
-    stacker, weight = ensemble.stacker, rows.weights.astype(np.float64) / ensemble.weight_unit
+    stacker, weight = ensemble.stacker, ensemble.relative_weights(rows).astype(np.float64)
     fitted = Stacker.fit(logits, rows.labels, weight, stacker.base)
     old, new = (row_losses(rows.labels, sigmoid(each.predict(logits))) for each in (stacker, fitted))
     if (weight * (old - new)).sum() > _CLEAR_GAIN:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ctr.dataset.rows import Array, Rows
-from ctr.metrics.losses import entropy, row_losses
+from ctr.metrics.entropy import entropy, row_losses
 
 
 @dataclass(frozen=True)

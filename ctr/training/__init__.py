@@ -1,6 +1,6 @@
-"""From data and a spec to a model."""
+"""From data and a spec to a model. `fit.py` has the order of the steps."""
 
 from ctr.training.folds import train_folds
-from ctr.training.schedule import train
+from ctr.training.train import train
 
 __all__ = ["train", "train_folds"]

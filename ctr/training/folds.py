@@ -2,21 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import default_threads
+from ctr.dataset.fingerprint import Fingerprint
+from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
-from ctr.model.model import Model, Summary
-from ctr.model.spec import Spec
-from ctr.readers import Data, Source
-from ctr.schema import Schema
-from ctr.training.holdout import score, stratified
-from ctr.training.jobs import Jobs, LocalJobs
-from ctr.training.schedule import as_spec, fit, open_log
+from ctr.model.model import Model
+from ctr.model.spec import Spec, as_spec
+from ctr.readers import Data
+from ctr.training.backend import Jobs, LocalBackend
+from ctr.training.copies import copied_classes
+from ctr.training.loading import Log, click_rate, sample_rows
+from ctr.training.split import stratified
+from ctr.training.train import train_on
+from ctr.training.validation import group_codes, with_scores
 
 _NO_FOLD = -1
 
@@ -62,24 +67,26 @@ def train_folds(
     spec, threads = as_spec(spec, label), threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
-    source, schema = open_log(data, spec)
+    log = Log.open(data, spec)
+    schema = log.schema
     by_time = by == "time" or by == schema.time
     if by_time and not schema.time:
-        raise SettingError("folds by time need a time column; name it with --time")
+        raise SettingError("folds by time need a time column; name it with `columns.time`")
     group = None if by_time or by in ("label", schema.label) else by
     keep = list(dict.fromkeys(filter(None, (group, id))))
-    chunks = source.rows(schema, labelled=True, keep=keep, threads=threads)
-    parts = [
-        replace(rows, keys=np.empty((len(rows), 0)), numbers=np.empty((len(rows), 0)), items=None)
-        for rows in chunks
-    ]
-    if not parts:
-        raise DataError("there are no rows to train on")
-    outline = Rows.concat(parts)
-    fold = _assign(outline, folds, by_time, group, spec.seed)
+    chunks = log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads)
+    outline, hashes, fingerprint = _outline(chunks, spec)
+    together = (
+        outline.text[group] if group else hashes if outline.group is None else group_codes(outline.group)
+    )
+    fold = _assign(outline, folds, by_time, together, spec.seed)
+    grouped = group or schema.group
+    if len(np.unique(fold)) < folds + by_time:
+        kind = "distinct times" if by_time else f"values of {grouped!r}" if grouped else "rows"
+        raise DataError(f"there are too few {kind} for {folds} folds")
 
-    jobs = cluster or LocalJobs(threads)
-    calls = [(source, schema, spec, fold, at, by_time) for at in range(folds)]
+    jobs = cluster or LocalBackend(threads)
+    calls = [(log, spec, fold, at, by_time) for at in range(folds)]
     models, members = [], np.full((len(fold), len(spec.members) + 1), np.nan)
     with progress.step("Training folds", folds) as advance:
         for at, (model, probabilities) in enumerate(jobs.run(_fit_fold, calls)):
@@ -87,19 +94,41 @@ def train_folds(
             models += [] if by_time else [model]
             advance(1)
     if by_time:
-        models = list(jobs.run(_fit_all, [(source, schema, spec)]))
-    whole = Model(schema, [model.ensembles[0] for model in models], models[0].summary)
-    scored, shares = np.flatnonzero(fold != _NO_FOLD), [*whole.stack_weights.values(), None]
-    truth = (outline.labels[scored], outline.weights[scored])
-    scores = tuple(
-        score(*each, *truth) for each in zip((*spec.members, "stack"), shares, members[scored].T, strict=True)
+        models = list(jobs.run(_fit_all, [(log, spec)]))
+    how = "by time" if by_time else f"keeping each {grouped!r} whole" if grouped else "stratified by label"
+    summary = replace(
+        models[0].summary,
+        rows=len(fold),
+        positives=int(outline.labels.sum(dtype=int)),
+        validation=f"out-of-fold predictions of {folds} models, {how}",
     )
-    positives = int(outline.labels.sum(dtype=int))
-    whole.summary = Summary(len(fold), positives, len(scored), scores, whole.summary.coverage)
+    whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=fingerprint)
+    scored = fold != _NO_FOLD
+    whole.summary = with_scores(
+        summary, whole.stack_weights, members[scored], outline.where(scored), click_rate(outline)
+    )
     return FoldResult(whole, fold, members[:, -1], outline.text[id] if id else None)
 
 
-def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int) -> Array:
+def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array | None, Fingerprint]:
+    """All the rows without their features; each one's hash, if some are copies; and their fingerprint."""
+    parts, hashes, sample, fingerprint = [], [], list[Rows](), Fingerprint()
+    for rows in chunks:
+        fingerprint.add(rows)
+        hashes.append(row_hashes(rows))
+        if sum(map(len, sample)) < sample_rows(spec, rows):
+            sample.append(replace(rows, text={}))
+        parts.append(
+            replace(rows, keys=rows.keys[:, :0].copy(), numbers=rows.numbers[:, :0].copy(), items=None)
+        )
+    if not parts:
+        raise DataError("there are no rows to train on")
+    has_copies = copied_classes(Rows.concat(sample))
+    return Rows.concat(parts), np.concatenate(hashes) if has_copies else None, fingerprint
+
+
+def _assign(rows: Rows, folds: int, by_time: bool, together: Array | None, seed: int) -> Array:
+    """Each row's fold. Unless folds are by time, rows with the same value of `together` share one."""
     random = np.random.default_rng(seed)
     if by_time:
         assert rows.time is not None
@@ -107,10 +136,10 @@ def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int)
         # Rows of one instant stay together, so that a fold is strictly later than what it learns from.
         starts = np.sort(time)[np.arange(1, folds + 1) * len(time) // (folds + 1)]
         fold = np.searchsorted(starts, time, side="right") - 1
-    elif group:
+    elif together is not None:
         from sklearn.model_selection import GroupKFold
 
-        groups = np.unique(rows.text[group], return_inverse=True)[1]
+        groups = np.unique(together, return_inverse=True)[1]
         fold = np.zeros(len(rows), int)
         if groups.max() + 1 >= folds:
             for at, (_, held_out) in enumerate(GroupKFold(folds).split(groups, groups=groups)):
@@ -118,29 +147,22 @@ def _assign(rows: Rows, folds: int, by_time: bool, group: str | None, seed: int)
     else:
         order = random.permutation(len(rows))
         fold = stratified(rows.labels[order], folds)[np.argsort(order)]
-    if len(np.unique(fold)) < folds + by_time:
-        kind = "distinct times" if by_time else f"values of {group!r}" if group else "rows"
-        raise DataError(f"there are too few {kind} for {folds} folds")
     return fold
 
 
-def _fit_all(source: Source, schema: Schema, spec: Spec, threads: int) -> Model:
-    return fit(schema, spec, source.rows(schema, labelled=True, threads=threads), threads)
+def _fit_all(log: Log, spec: Spec, threads: int) -> Model:
+    return train_on(log, spec, LocalBackend(threads))
 
 
-def _fit_fold(
-    source: Source, schema: Schema, spec: Spec, fold: Array, at: int, by_time: bool, threads: int
-) -> tuple[Model, Array]:
+def _fit_fold(log: Log, spec: Spec, fold: Array, at: int, by_time: bool, threads: int) -> tuple[Model, Array]:
     """One fold's model, and its members' and its own probabilities for the rows that it has not seen."""
-
-    def rows(chosen: Array) -> Iterator[Rows]:
-        return _select(source.rows(schema, labelled=True, threads=threads), chosen)
-
     try:
-        model = fit(schema, spec, rows(fold < at if by_time else fold != at), threads)
+        model = _fit_all(
+            replace(log, select=partial(_select, chosen=fold < at if by_time else fold != at)), spec, threads
+        )
     except DataError as error:
         raise type(error)(f"fold {at}: {error}") from error
-    return model, np.concatenate(list(map(model.predict_members, rows(fold == at))))
+    return model, np.concatenate(list(map(model.predict_members, _select(log.rows(threads), fold == at))))
 
 
 def _select(chunks: Iterable[Rows], chosen: Array) -> Iterator[Rows]:

@@ -58,7 +58,7 @@ def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
     few = rows.take(np.concatenate([each[:: len(each) // _MOST_OF_A_CLASS + 1] for each in classes]))
     declared = {
         name.strip().casefold()
-        for name in (*roles.categorical, *roles.numeric, *roles.lists, roles.time or "")
+        for name in (*roles.categorical, *roles.numeric, *roles.lists, roles.time or "", roles.group or "")
     }
     for column, evidence in _leaks(_Columns(schema, rows), _Columns(schema, few)):
         if column.casefold() not in declared:

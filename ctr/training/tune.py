@@ -1,4 +1,4 @@
-"""A wider search than training's own, by Optuna, for the settings with the best held-out stack."""
+"""A wider search than training's own, by Optuna, for the settings with the best validation stack."""
 
 import hashlib
 import logging
@@ -16,41 +16,31 @@ from ctr._core.durations import seconds
 from ctr._core.output import StrPath
 from ctr._core.threads import default_threads
 from ctr.dataset.rows import Rows
-from ctr.errors import SettingError, require
-from ctr.members.base import DivergedError
-from ctr.model.spec import Spec
+from ctr.errors import DataError, SettingError, require
+from ctr.members import Dimension
+from ctr.members.member import DivergedError
+from ctr.model.spec import Spec, as_spec
+from ctr.model.summary import Summary
 from ctr.readers import Data
-from ctr.schema import Schema
-from ctr.training.encoding import click_rate
-from ctr.training.holdout import blend
-from ctr.training.jobs import Jobs, LocalJobs
-from ctr.training.leaks import check_leaks
-from ctr.training.schedule import as_spec, cached, labelled_rows, make_folds, open_log
-from ctr.training.search import fitted_to_size, search
-from ctr.training.streamed import scaled_up
+from ctr.training.backend import Jobs, LocalBackend
+from ctr.training.lag import with_lag
+from ctr.training.loading import Log
+from ctr.training.profile import Profile
+from ctr.training.search import for_more_rows, search, stopping_early
+from ctr.training.train import load_checked
+from ctr.training.validation import stack
 
 _log = logging.getLogger("ctr")
 
-# Each setting's range, on a log scale; whole numbers where the ends are. A list is a choice.
-_FACTORS = {"step": (1e-3, 0.6), "linear_step": (1e-3, 0.2), "l2": (1e-5, 1.0), "spread": (5e-3, 0.1)}
-_TREES = {"leaves": (4, 128), "min_rows": (5, 300), "column_sample": (0.1, 1.0), "l2": (0.3, 300.0)}
-_INPUTS = {"inputs": ["raw", "both"]}
-_SPACE: dict[str, dict[str, Any]] = {
-    "features": {"min_count": (2, 10), "bins": (6, 64), "prior": (1.0, 50.0), "auto_crosses": (1, 48)},
-    "leaves": {"trees": (10, 60), "leaves": (4, 32)},
-    "gbdt": {"learning_rate": (0.02, 0.15), **_TREES},
-    "forest": {"leaves": (16, 1024), "min_rows": (5, 300), "column_sample": (0.1, 1.0)},
-    "adaboost": {"trees": (20, 400), "leaves": (2, 16), "learning_rate": (0.02, 0.5)},
-    "ftrl": {
-        "alpha": (3e-3, 1.0),
-        "leaf_alpha": (3e-4, 0.05),
-        "l1": (0.01, 3.0),
-        "l2": (0.1, 50.0),
-        **_INPUTS,
-    },
-    "fm": {"factors": (4, 32), **_FACTORS, **_INPUTS},
-    "ffm": {"factors": (2, 8), **_FACTORS, **_INPUTS},
-    "probit": {"variance": (3e-4, 0.3), "leaf_variance": (1e-5, 0.01), **_INPUTS},
+# The members declare their own.
+_SHARED_SPACE = {
+    "features": (
+        Dimension("min_count", 2, 10),
+        Dimension("bins", 6, 64),
+        Dimension("prior", 1.0, 50.0),
+        Dimension("auto_crosses", 1, 48),
+    ),
+    "leaves": (Dimension("trees", 10, 60), Dimension("leaves", 4, 32)),
 }
 # Drawing all settings at once almost never beats tuned defaults, so a trial redraws this many tables.
 _TABLES_A_TRIAL = 2
@@ -58,7 +48,7 @@ _TABLES_A_TRIAL = 2
 
 @dataclass(frozen=True)
 class Tuned:
-    """The best trial so far. The first trial is always what `train` would settle on by itself."""
+    """The best trial so far. The first trial is always what `train` would choose by itself."""
 
     spec: Spec
     log_loss: float
@@ -89,19 +79,19 @@ def tune(
     deadline = time.monotonic() + (np.inf if timeout is None else seconds(timeout))
     spec, threads = as_spec(spec, label), threads or default_threads()
     if not spec.search:
-        raise SettingError("tuning is a search, so it cannot go with --epochs or search = false")
-    source, schema = open_log(data, spec)
-    with cached(spec, labelled_rows(source, schema, threads), threads) as (cache, sample, _):
-        growth = cache.rows / len(sample)
-    check_leaks(schema, spec.columns, sample)
+        raise SettingError("tuning is a search, so it cannot go with `epochs` or search = false")
+    loaded = load_checked(Log.open(data, spec), spec, LocalBackend(threads))
+    sample, growth = loaded.data.sample, loaded.data.size / len(loaded.data.sample)
+    profile = Profile.of(loaded.schema, sample, loaded.base_rate, spec.features.crosses)
+    del loaded
     record = _open_study(optuna, study, spec, sample)
 
     def finished() -> list[Any]:
         return [trial for trial in record.trials if trial.state.name in ("COMPLETE", "PRUNED")]
 
-    run = (cluster or LocalJobs(threads)).run
+    run = (cluster or LocalBackend(threads)).run
     if not finished():
-        ((loss, settled),) = run(run_trial, [(schema, spec, sample)])
+        ((loss, settled),) = run(run_trial, [(profile, spec, sample)])
         record.add_trial(optuna.trial.create_trial(value=loss, user_attrs={"spec": settled.to_dict()}))
     with progress.step("Trials", trials and max(trials - len(finished()), 0)) as advance:
         while (
@@ -112,7 +102,7 @@ def tune(
             )
             asked = [record.ask() for _ in range(min(jobs, left))]
             proposals = [_propose(trial, spec, record.best_trial.user_attrs["spec"]) for trial in asked]
-            results = run(_attempt, [(schema, each, sample) for each in proposals])
+            results = run(_attempt, [(profile, each, sample) for each in proposals])
             for trial, result in zip(asked, results, strict=True):
                 if result:
                     trial.set_user_attr("spec", result[1].to_dict())
@@ -122,67 +112,69 @@ def tune(
                 else:
                     record.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 advance(1)
-    best = spec.settled(record.best_trial.user_attrs["spec"])
-    best = scaled_up(spec, best, growth) if growth > 1 else best
+    best = spec.resolved(record.best_trial.user_attrs["spec"])
+    best = for_more_rows(spec, best, growth) if growth > 1 else best
     return Tuned(_pinned(spec, best, growth > 1), record.best_value, finished()[0].value, len(finished()))
 
 
-def run_trial(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec]:
-    """The stack's held-out log loss, and the spec with whatever it left open settled."""
-    spec, rate = fitted_to_size(spec, rows), click_rate(rows)
-    settled, held_out = search(spec, make_folds(schema, spec, rows, threads), threads)
-    _, scores = blend(held_out, settled, math.log(rate / (1 - rate)))
-    return scores[-1].log_loss, settled
+def run_trial(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec]:
+    """The stack's validation log loss, and the spec with whatever it left tunable resolved."""
+    found = search(profile, with_lag(profile, spec, rows, None, threads), rows, len(rows), None, threads)
+    if found.predictions is None:
+        raise DataError("there are too few rows to tune on")
+    base_logit = math.log(profile.base_rate / (1 - profile.base_rate))
+    _, summary = stack(found.predictions, found.spec, base_logit, Summary(0, 0))
+    return summary.scores[-1].log_loss, found.spec
 
 
-def _attempt(schema: Schema, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec] | None:
+def _attempt(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec] | None:
     try:
-        return run_trial(schema, spec, rows, threads)
+        return run_trial(profile, spec, rows, threads)
     except DivergedError:
         return None
 
 
-def _space(spec: Spec) -> dict[str, dict[str, Any]]:
-    """The tables and settings that apply to this spec and that its user has left open."""
-    applies = spec.to_dict()
-    unused = () if spec.tree_members else ("inputs", "leaf_alpha", "leaf_variance", "prior")
-    space = {
-        table: {
-            name: span
-            for name, span in spans.items()
-            if spec.is_open(f"{table}.{name}") and name not in unused
-        }
-        for table, spans in _SPACE.items()
-        if table in applies
-    }
-    return {table: spans for table, spans in space.items() if spans}
+def _space(spec: Spec) -> dict[str, list[Dimension]]:
+    """The tables and settings that apply to this spec and that its user has left alone."""
+    tables = _SHARED_SPACE | {name: spec.kind_of(name).search_space for name in spec.members}
+    applies, without_effect = spec.to_dict(), dict(spec.inapplicable())
+
+    def is_free(table: str, dimension: Dimension) -> bool:
+        name = f"{table}.{dimension.name}"
+        return table in applies and name not in without_effect and spec.is_tunable(name)
+
+    space = {table: [each for each in own if is_free(table, each)] for table, own in tables.items()}
+    return {table: own for table, own in space.items() if own}
 
 
 def _propose(trial: Any, spec: Spec, best: dict[str, Any]) -> Spec:
     """The best settings so far with a few tables redrawn. Epochs and tree counts still stop early."""
     space = _space(spec)
     settings = {
-        table: {name: best.get(table, {}).get(name) for name in spans} for table, spans in space.items()
+        table: {each.name: best[table][each.name] for each in own if table in best}
+        for table, own in space.items()
     }
     random = np.random.default_rng((spec.seed, trial.number))
     for table in random.permutation(list(space))[:_TABLES_A_TRIAL].tolist():
-        for name, span in space[table].items():
-            if isinstance(span, list):
-                settings[table][name] = trial.suggest_categorical(f"{table}.{name}", span)
+        for each in space[table]:
+            name = f"{table}.{each.name}"
+            if each.choices:
+                settings[table][each.name] = trial.suggest_categorical(name, each.choices)
             else:
-                suggest = trial.suggest_int if isinstance(span[0], int) else trial.suggest_float
-                settings[table][name] = suggest(f"{table}.{name}", *span, log=True)
-    known = {table: {k: v for k, v in values.items() if v is not None} for table, values in settings.items()}
-    return spec.updated(known)
+                suggest = trial.suggest_int if isinstance(each.low, int) else trial.suggest_float
+                settings[table][each.name] = suggest(name, each.low, each.high, log=True)
+    return spec.updated(settings).resolved({"features.lag": best["features"].get("lag")})
 
 
-def _pinned(spec: Spec, best: Spec, streamed: bool) -> Spec:
+def _pinned(spec: Spec, best: Spec, sampled: bool) -> Spec:
     """`best` with every tuned setting given, so that training changes none of them."""
     tables = best.to_dict()
-    tuned = {table: tables[table] for table in _SPACE if table in tables}
-    if streamed and "gbdt" in tuned and spec.is_open("gbdt.trees"):
-        del tuned["gbdt"]["trees"]  # trees for more rows than the sample must find their own number
-        best = best.settled({"gbdt.trees": spec.gbdt.trees})
+    tuned = {table: tables[table] for table in (*_SHARED_SPACE, *spec.members) if table in tables}
+    # Trees for more rows than the sample must find their own number.
+    for name in set(stopping_early(spec)) & set(spec.batch_members) if sampled else ():
+        rounds = spec.kind_of(name).early_stopping.setting  # type: ignore[union-attr]
+        del tuned[name][rounds]
+        best = best.resolved({f"{name}.{rounds}": getattr(spec.settings_of(name), rounds)})
     kept = frozenset(name for name in spec.given if name.partition(".")[0] in tables)
     return replace(best, given=kept).updated(tuned)
 
@@ -201,7 +193,7 @@ def _open_study(optuna: Any, path: StrPath | None, spec: Spec, sample: Rows) -> 
         ) from error
     if study.user_attrs.get("inputs", digest.hexdigest()) != digest.hexdigest():
         raise SettingError(
-            f"{path} is a study of other data or settings; delete it, or name another with --study"
+            f"{path} is a study of other data or settings; delete it, or name another with `study`"
         )
     study.set_user_attr("inputs", digest.hexdigest())
     return study

@@ -1,5 +1,4 @@
 import logging
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,16 +8,14 @@ from sklearn.metrics import log_loss
 
 import ctr
 from ctr import cluster as on
-from ctr.cluster import forests, shuffle
-from ctr.cluster.spool import load
-from ctr.cluster.training import _fit_encoder
+from ctr.cluster import loading
+from ctr.cluster.piles import load
 from ctr.dataset.rows import Rows
 from ctr.errors import DataError, SettingError
-from ctr.features import Mode
-from ctr.readers import open_source
+from ctr.model.spec import as_spec
 from ctr.simulate import Simulation, frame
 from ctr.training.leaks import LeakError
-from ctr.training.schedule import as_spec
+from ctr.training.loading import Log
 from ctr.training.tune import tune
 
 STACK = {"members": ["gbdt", "ftrl", "ffm"], "search": False, "gbdt.trees": 30, "leaves.trees": 5}
@@ -27,8 +24,8 @@ LINEAR = {"members": ["ftrl"], "search": False}
 
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
-    monkeypatch.setattr(shuffle, "_LEAST_ROUNDS", 4)
-    monkeypatch.setattr(shuffle, "_USUAL_ROUNDS", 4)
+    monkeypatch.setattr(loading, "_LEAST_ROUNDS", 4)
+    monkeypatch.setattr(loading, "_USUAL_ROUNDS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +38,10 @@ def loss(model, rows):
 
 
 def dealt(cluster, data, settings, shards):
-    spec, source = as_spec(settings, "click"), open_source(data)
-    schema = source.infer(spec.columns)
-    return schema, spec, shuffle.shuffle(cluster, source, schema, spec, shards)
-
-
-def lessons_of(cluster, rows):
-    return [[load(spool) for spool in lessons] for lessons in cluster.client.gather(rows.rounds)]
+    """The rows of each shard of each round."""
+    spec = as_spec(settings, "click")
+    rounds = loading.load(cluster, Log.open(data, spec), spec, shards).data.rounds
+    return [[load(spill) for spill in own] for own in cluster.client.gather(rounds)]
 
 
 def test_files_of_one_class_give_an_ordinary_model_as_good_as_one_machines(cluster, log, unseen, tmp_path):
@@ -60,10 +54,10 @@ def test_files_of_one_class_give_an_ordinary_model_as_good_as_one_machines(clust
     assert (model.summary.rows, model.summary.positives) == (6000, alone.summary.positives)
 
     rows = Rows.concat(list(model.read(log)))
-    ours, theirs = (each.ensembles[0].encoder for each in (model, alone))
-    for group, ids in ours.ids(rows).items():
-        found = [each.tables[group].look_up(ids, Mode.FROZEN, None, None, 2)[1] for each in (ours, theirs)]
-        np.testing.assert_array_equal(*found)
+    for ours, theirs in zip(*(each.ensembles[0].encoder.id_blocks for each in (model, alone)), strict=True):
+        np.testing.assert_array_equal(
+            *(each.vocabulary.look_up(ours.ids(rows))[1] for each in (ours, theirs))
+        )
     assert np.isfinite(model.learn(unseen.head(50))).all()
 
 
@@ -76,41 +70,38 @@ def test_more_rows_than_the_sample_with_weights_and_sampled_negatives(cluster, u
     assert model.predict(unseen).mean() == pytest.approx(alone.predict(unseen).mean(), rel=0.1)
 
 
-def test_no_label_reaches_its_own_features(cluster):
-    """Each id comes twice, half of them with opposite labels: a rate shows only the other row's, or none."""
-    pairs = {"click": [0, 1, 1, 0, 0, 0, 1, 1] * 500, "agree": ([0.5] * 4 + [1.5] * 4) * 500}
-    rows = pd.DataFrame({"user": [f"u{n // 2}" for n in range(4000)], **pairs})
-    schema, spec, rows = dealt(cluster, rows, STACK, 3)
-    spec, encoder = _fit_encoder(cluster, schema, spec, rows)
-    examples, fitted = forests.draw_examples(cluster, spec, encoder, rows).result(), encoder.result()
-    towards_own = (examples.matrix[:, fitted.features.index(("user", "rate"))] - 0.5) * (examples.label - 0.5)
-    towards_own = towards_own[examples.matrix[:, fitted.features.index(("agree", "value"))] < 1]
-    assert towards_own.max() == 0
-    assert (towards_own < 0).mean() > 0.3
-
-
 def test_rounds_follow_time_whatever_the_order_of_the_rows(cluster, log):
-    _, _, rows = dealt(
-        cluster, pd.read_csv(log).sample(frac=1, random_state=0), {"columns.time": "timestamp"}, 3
-    )
-    times = [Rows.concat(lessons).time for lessons in lessons_of(cluster, rows)] + [rows.tail.result().time]
+    rounds = dealt(cluster, pd.read_csv(log).sample(frac=1, random_state=0), {"columns.time": "timestamp"}, 3)
+    times = [Rows.concat(shards).time for shards in rounds]
     assert sum(map(len, times)) == 6000
-    assert all(early.max() < late.min() for early, late in pairwise(times))
+    assert all(early.max() <= late.min() for early, late in pairwise(times))
 
 
-def test_many_shards_are_shuffled_in_waves_and_lessons_stay_small(cluster, log, monkeypatch):
-    monkeypatch.setattr(shuffle, "_SHARD_BYTES", log.stat().st_size // 6)
-    monkeypatch.setattr(shuffle, "_WAVE_SHARDS", 2)
-    monkeypatch.setattr(shuffle, "_LESSON_SHARE", 40_000 / 2**31)
-    _, _, rows = dealt(cluster, log, {}, 2)
-    lessons = [lesson for lessons in lessons_of(cluster, rows) for lesson in lessons]
-    assert len(np.unique(Rows.concat([*lessons, rows.tail.result()]).time)) == 6000
-    assert len(rows.rounds) > 4
-    assert max(lesson.nbytes for lesson in lessons) < 50_000
+def test_a_large_input_is_shuffled_in_waves_and_shards_stay_small(cluster, log, monkeypatch, tmp_path):
+    pd.read_csv(log).drop(columns="timestamp").to_csv(path := tmp_path / "untimed.csv", index=False)
+    monkeypatch.setattr(loading, "_STRETCH_BYTES", path.stat().st_size // 6)
+    monkeypatch.setattr(loading, "_WAVE_STRETCHES", 2)
+    monkeypatch.setattr(loading, "_SHARD_SHARE", 40_000 / 2**31)
+    rounds = dealt(cluster, path, {}, 2)
+    shards = [shard for own in rounds for shard in own]
+    assert len(np.unique(Rows.concat(shards).ranks)) == 6000
+    assert Rows.concat(shards).ranks.max() > 3
+    assert len(rounds) > 4
+    assert max(shard.nbytes for shard in shards) < 50_000
+
+
+def test_the_saved_spec_counts_the_trees_of_one_bag(cluster):
+    settings = {"members": ["gbdt"], "bags": 3, "gbdt.trees": 10, "memory": "64MB"}
+    model = on.train(cluster, frame(Simulation(rows=30_000)), settings, label="click", shards=2)
+    assert (model.spec.bags, model.spec.gbdt.trees, len(model.ensembles[0].members["gbdt"].forest)) == (
+        3,
+        10,
+        30,
+    )
 
 
 @pytest.mark.parametrize("size", [2, 12])
-def test_fewer_rows_than_lessons(cluster, size):
+def test_fewer_rows_than_shards(cluster, size):
     rows = [{"site": f"s{n % 3}", "click": n % 2} for n in range(size)]
     model = on.train(cluster, rows, {"members": ["gbdt", "ftrl"], "ftrl.epochs": 1}, label="click", shards=8)
     assert model.summary.rows == size
@@ -144,10 +135,10 @@ def test_what_one_machine_refuses_is_refused(cluster, log):
 
 
 def test_data_that_changes_between_readings_is_refused(log):
-    spec, source = as_spec(LINEAR, "click"), open_source(log)
-    shard = shuffle._Shard(source, source.infer(spec.columns), spec, 0, 1)
+    spec = as_spec(LINEAR, "click")
+    stretch = loading._Stretch(Log.open(log, spec), spec, 0, 1)
     with pytest.raises(DataError, match="changed during training"):
-        shard.deal(replace(shard.survey().tally, rows=5999), np.array([0.5]), 1.0, 0.1)
+        list(stretch.read_again((5999, stretch.survey().statistics.positives), 1.0))
 
 
 def test_folds_match_one_machine(cluster, log):

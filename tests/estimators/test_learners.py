@@ -169,8 +169,8 @@ def test_probit_doubts_rare_ids_more():
         (FTRLClassifier(rescale="yes"), "rescale"),
         (FMClassifier(factors=2.5), "whole number"),
         (FFMClassifier(fields=[0, 1]), "each of 100,000 columns"),
-        (FFMClassifier(fields=np.arange(100_000)), "MB, and memory_limit"),
-        (FMClassifier(factors=1000, memory_limit="100MB"), "MB, and memory_limit"),
+        (FFMClassifier(fields=np.arange(100_000)), "MB, and `memory_limit`"),
+        (FMClassifier(factors=1000, memory_limit="100MB"), "MB, and `memory_limit`"),
     ],
 )
 def test_bad_settings_are_refused(estimator, message):

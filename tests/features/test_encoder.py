@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from ctr.dataset.rows import KEY, NUMBER
-from ctr.features import Mode
+from ctr.dataset.stored import StoredDataset
+from ctr.features import Encoded
 from ctr.features.bins import find_bins, fit_edges
-from ctr.features.crosses import choose_crosses
-from ctr.features.ids import NO_SLOT, Ids, IdTable
+from ctr.features.cross_search import choose_crosses
 from ctr.model.spec import Spec
 from ctr.readers import from_records
 from ctr.schema import Column, Schema
-from ctr.training.encoding import encode_out_of_fold, fit_encoder
+from ctr.training import encoding
+from ctr.training.profile import Profile
+from ctr.training.rehearsal import Rehearsal, encode_all
 
 SCHEMA = Schema(
     (
@@ -50,19 +52,30 @@ def rows_of(log):
     return from_records(log, SCHEMA, labelled=True)
 
 
+def fit_encoder(rows):
+    """One that has counted the rows, and holds none of their labels."""
+    encoder = encoding.fit_encoder(Profile.of(SCHEMA, rows, 0.3, ()), SPEC, rows)
+    encoder.reset(counted=True)
+    return encoder
+
+
+def out_of_fold(encoder, rows):
+    return encode_all(encoder, Rehearsal(StoredDataset.of(rows), None, counted=True, resumes=False), 0)
+
+
 def feature(encoder, encoded, *name):
     return encoded.matrix[:, encoder.features.index(name)]
 
 
 @given(seeds)
-def test_history_is_that_of_the_earlier_rows(seed):
+def test_a_rate_is_that_of_the_earlier_rows(seed):
     log = records(seed)
-    encoder = fit_encoder(SCHEMA, SPEC, rows_of(log))
-    encoded, prior = encoder.encode(rows_of(log), Mode.COUNTED), SPEC.features.prior
+    encoder = fit_encoder(rows_of(log))
+    encoded, prior = encoder.transform_then_update(rows_of(log), counted=True), SPEC.features.prior
     for name, key in (("user", lambda r: r["user"]), ("user x site", lambda r: (r["user"], r["site"]))):
         total, seen, clicks, rates = Counter(map(key, log)), Counter(), Counter(), []
         for row in log:
-            rates.append((clicks[key(row)] + prior * encoder.base_rate) / (seen[key(row)] + prior))
+            rates.append((clicks[key(row)] + prior * encoder.context.base_rate) / (seen[key(row)] + prior))
             seen[key(row)] += row["weight"]
             clicks[key(row)] += row["weight"] * row["click"]
         np.testing.assert_allclose(feature(encoder, encoded, name, "rate"), rates, rtol=1e-5)
@@ -75,51 +88,63 @@ def test_no_row_sees_its_own_label(how, seed, row):
     rows = rows_of(records(seed))
 
     def encoded(label):
-        encoder, changed = fit_encoder(SCHEMA, SPEC, rows), replace(rows, label=label)
+        encoder, changed = fit_encoder(rows), replace(rows, label=label)
         if how == "out of fold":
-            return encode_out_of_fold(encoder, changed, 0).matrix
-        return encoder.encode(changed, Mode[how.upper()]).matrix
+            return out_of_fold(encoder, changed).matrix
+        return encoder.transform_then_update(changed, counted=how == "counted").matrix
 
     flipped = rows.label.copy()
     flipped[row] = 1 - flipped[row]
     assert np.array_equal(encoded(rows.label)[row], encoded(flipped)[row])
 
 
-def test_out_of_fold_encoding_leaves_the_whole_history():
+def test_out_of_fold_encoding_leaves_every_label_in_the_encoder():
     rows = rows_of(records(0))
-    running, folded = fit_encoder(SCHEMA, SPEC, rows), fit_encoder(SCHEMA, SPEC, rows)
-    running.encode(rows, Mode.COUNTED)
-    encode_out_of_fold(folded, rows, 0)
-    assert np.array_equal(running.encode(rows).matrix, folded.encode(rows).matrix)
+    running, folded = fit_encoder(rows), fit_encoder(rows)
+    running.update(rows, counted=True)
+    out_of_fold(folded, rows)
+    assert np.array_equal(running.transform(rows).matrix, folded.transform(rows).matrix)
 
 
 def test_rare_and_unseen_values_share_a_token_until_a_stream_learns_them():
     base = records(0)[0]
     users = ["common", "common", "once", "also once"]
-    encoder = fit_encoder(SCHEMA, SPEC, rows_of([base | {"user": user} for user in users]))
+    encoder = fit_encoder(rows_of([base | {"user": user} for user in users]))
 
-    def tokens(users, mode=Mode.FROZEN):
-        return encoder.encode(rows_of([base | {"user": u} for u in users]), mode).blocks["columns"].slot[:, 0]
+    def tokens(users, encode=encoder.transform):
+        return encode(rows_of([base | {"user": u} for u in users])).tokens["columns"].slot[:, 0]
 
     common, once, also_once, new = tokens(["common", "once", "also once", "new"])
     assert once == also_once == new != common
-    first, second, third = tokens(["new"] * 3, Mode.LIVE)
+    first, second, third = tokens(["new"] * 3, encoder.transform_then_update)
     assert first == second == new
     assert third not in (new, common)
 
 
 def test_counts_stay_in_the_range_that_training_saw():
     rows = rows_of(records(0, 500))
-    encoder = fit_encoder(SCHEMA, SPEC, rows)
-    trained = feature(encoder, encoder.encode(rows, Mode.COUNTED), "site", "count")
+    encoder = fit_encoder(rows)
+    trained = feature(encoder, encoder.transform(rows, counted=True), "site", "count")
     for _ in range(30):
-        streamed = feature(encoder, encoder.encode(rows, Mode.LIVE), "site", "count")
+        streamed = feature(encoder, encoder.transform_then_update(rows), "site", "count")
     np.testing.assert_allclose(streamed, trained, rtol=0.03)
+
+
+@given(seeds)
+def test_transforming_and_updating_at_once_is_both_for_each_row_in_turn(seed):
+    quick, slow = (fit_encoder(rows_of(records(seed))) for _ in range(2))
+    rows, parts = rows_of(records(seed + 1, 40)), []
+    for row in rows.chunks(1):
+        parts.append(slow.transform(row))
+        slow.update(row)
+    found, expected = quick.transform_then_update(rows), Encoded.concat(parts)
+    np.testing.assert_array_equal(found.matrix, expected.matrix)
+    assert all(np.array_equal(found.tokens[name].slot, own.slot) for name, own in expected.tokens.items())
 
 
 def test_coverage_counts_unseen_and_missing_values():
     log = records(0)
-    encoder = fit_encoder(SCHEMA, SPEC, rows_of(log))
+    encoder = fit_encoder(rows_of(log))
     known = next(row for row in log if row["user"] and row["tags"])
     changes = [
         {},
@@ -147,36 +172,6 @@ def test_bins_hold_equal_shares_beside_a_common_value():
     assert sizes[0] == 9000
     assert len(sizes) > 8
     assert sizes[1:].max() < 150
-
-
-def test_a_full_table_keeps_the_common_ids():
-    random = np.random.default_rng(0)
-    keys = np.where(
-        random.random(50_000) < 0.2, random.integers(1, 51, 50_000), random.integers(99, 2**32, 50_000)
-    )
-    table = IdTable.empty(np.array([400]), history=True)
-    table.count(Ids.dense(keys.astype(KEY)[:, None]))
-    _, history = table.look_up(Ids.dense(np.arange(1, 51, dtype=KEY)[:, None]), Mode.FROZEN, None, None, 2)
-    assert (history[:, 0] > 0.8 * np.bincount(keys[keys <= 50])[1:]).all()
-
-
-def test_the_rate_of_an_id_stays_right_past_the_precision_of_float32():
-    ids, label = Ids.dense(np.ones((1_000_000, 1), KEY)), (np.arange(1_000_000) % 4 == 0).astype(NUMBER)
-    table = IdTable.empty(np.array([4]), history=True)
-    for _ in range(20):
-        _, history = table.look_up(ids, Mode.LIVE, label, np.ones_like(label), 2)
-    assert history[-1, 2] / history[-1, 1] == pytest.approx(0.25)
-
-
-def test_the_rarest_ids_give_up_their_slots():
-    keys = np.repeat(np.arange(1, 33, dtype=KEY), np.arange(2, 34))[:, None]
-    table = IdTable.empty(np.array([400]), history=False)
-    table.count(Ids.dense(keys))
-    table.assign_slots(2, 32, 32)
-    assert sorted(table.reclaim(pinned=0)) == [30, 31]
-    ids = Ids.dense(np.array([[1], [2], [3], [32]], KEY))
-    for kept in (table, table.without_rare(10)):
-        assert kept.look_up(ids, Mode.FROZEN, None, None, 2)[0].tolist() == [NO_SLOT, NO_SLOT, 29, 0]
 
 
 def test_planted_crosses_are_found_and_noise_gives_none():

@@ -47,7 +47,7 @@ class FactorReference:
 
     def __init__(self, settings, layout, learner):
         self.s = settings
-        self.v = learner.factors.astype(float)
+        self.v = learner.embeddings().astype(float)
         self.w = defaultdict(float, {BIAS: layout.base_logit})
         self.w_sum, self.v_sum = defaultdict(lambda: 1.0), defaultdict(lambda: 1.0)
 

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from ctr.dataset.rows import FIELD, NUMBER, SLOT, Batch, offsets_of
 from ctr.errors import ModelFileError
-from ctr.members import FFM, FM, FTRL, Layout, Probit
-from ctr.members.base import DivergedError
-from ctr.model.spec import FactorSettings, FTRLSettings, ProbitSettings
+from ctr.members import Layout
+from ctr.members.factors import FFM, FM, FactorSettings
+from ctr.members.ftrl import FTRL, FTRLSettings
+from ctr.members.member import DivergedError
+from ctr.members.probit import Probit, ProbitSettings
 from tests.members.references import FactorReference, FTRLReference, ProbitReference
 
 LAYOUT = Layout(slots=40, fields=5, leaf_slots=8, base_logit=-0.7)
@@ -97,7 +99,7 @@ class TestContract:
         whole, first, batch = self.trained(kind), self.trained(kind), batch_of(*ragged(seed))
         before = first.learn(batch.span(0, cut))
         second = kind(SETTINGS[kind], LAYOUT)
-        second.load(first.state())
+        second = kind.from_state(first.settings, LAYOUT, first.seed, first.state())
         assert np.array_equal(np.append(before, second.learn(batch.span(cut, 60))), whole.learn(batch))
         assert same_state(second, whole)
 
@@ -118,12 +120,12 @@ class TestContract:
         logits = learner.learn(batch_of(rows, label))
         assert np.mean((logits > 0)[-500:] == label[-500:]) > 0.85
 
-    def test_fading_keeps_scores_and_quickens_learning(self, kind):
+    def test_decay_keeps_scores_and_quickens_learning(self, kind):
         kept, faded, row = self.trained(kind), self.trained(kind), [[(0, 20, 1.0), (1, 21, 1.0)]]
         for learner in (kept, faded):
             learner.learn(batch_of(row * 2000, np.tile([0, 1], 1000)))
-        faded.fade(0.01)
-        assert np.array_equal(faded.weights, kept.weights)
+        faded.decay(0.01)
+        assert np.array_equal(faded.slot_weights(), kept.slot_weights())
         clicks = batch_of(row * 20, np.ones(20))
         assert faded.learn(clicks)[-1] > kept.learn(clicks)[-1] + 0.05
 
@@ -136,13 +138,13 @@ class TestContract:
     @pytest.mark.parametrize("label", [0, 1])
     def test_an_extreme_logit_does_not_overflow(self, kind, logit, label):
         learner = kind(SETTINGS[kind], LAYOUT)
-        learner.weights[20] = logit
+        learner.slot_weights()[20] = logit
         assert np.isfinite(learner.learn(batch_of([[(0, 20, 1.0)]] * 3, [label] * 3))).all()
         assert all(np.isfinite(array).all() for array in learner.state().values())
 
     def test_state_of_another_shape_is_refused(self, kind):
         with pytest.raises(ModelFileError, match="shape"):
-            kind(SETTINGS[kind], replace(LAYOUT, slots=41)).load(self.trained(kind).state())
+            kind.from_state(SETTINGS[kind], replace(LAYOUT, slots=41), 0, self.trained(kind).state())
 
 
 def test_l1_gives_exact_zeros():
@@ -151,7 +153,7 @@ def test_l1_gives_exact_zeros():
     for l1 in (0, 3, 1e6):
         learner = FTRL(FTRLSettings(l1=l1), LAYOUT)
         learner.learn(batch)
-        zeros.append(np.count_nonzero(learner.weights == 0))
+        zeros.append(np.count_nonzero(learner.slot_weights() == 0))
     assert 0 == zeros[0] < zeros[1] < zeros[2] == LAYOUT.slots
 
 

@@ -122,7 +122,7 @@ def test_ever_new_ids_are_learned_in_fixed_memory():
     settings = {"members": ["ftrl"], "search": False, "ftrl.alpha": 1, "half_life": 20_000}
     model = ctr.train(log(0, 2000), settings | {"columns.categorical": ["ad"]}, label="click", threads=1)
     size = len(pickle.dumps(model))
-    stream = log(2000, 30 * model.ensembles[0].learners["ftrl"].layout.slots)
+    stream = log(2000, 30 * model.ensembles[0].members["ftrl"].layout.slots)
     scores = model.learn(stream)
     assert log_loss(stream.click[-5000:], scores[-5000:]) < 0.5
     assert len(pickle.dumps(model)) < 1.01 * size
@@ -144,3 +144,34 @@ def test_a_recalibrated_model_that_goes_on_learning_is_not_corrected_twice(model
     model = ctr.evaluation.recalibrate(model, fewer_clicks(ads[1][:2000]), "platt")
     later = fewer_clicks(ads[1][2000:])
     assert model.learn(later)[-2000:].mean() == pytest.approx(later.click[-2000:].mean(), rel=0.15)
+
+
+@pytest.mark.parametrize("memory", ["2GB", "64MB"])
+def test_a_bad_row_leaves_the_model_as_it_was(model, stack_file, ads, memory):
+    model.ensembles[0].spec = model.spec.resolved({"memory": memory})
+    rows = pd.concat([ads[1]] * 12).astype({"click": object})
+    rows.iloc[-1, rows.columns.get_loc("click")] = "maybe"
+    with pytest.raises(DataError, match="maybe"):
+        model.learn(rows)
+    assert same_state(model, ctr.load(stack_file))
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_batch_sorted_by_label_is_learned_as_well_as_any(ads, timed):
+    past, (today, later) = ads[0], (ads[1][:3000], ads[1][3000:])
+    model = ctr.train(past if timed else past.drop(columns="timestamp"), {"search": False}, label="click")
+    plain, by_label, rows = model.copy(), model.copy(), today.sort_values("click", kind="stable")
+    usual, scores = plain.learn(today), by_label.learn(rows)
+    assert log_loss(later.click, by_label.predict(later)) < 1.005 * log_loss(
+        later.click, plain.predict(later)
+    )
+    assert np.corrcoef(scores, usual[rows.index])[0, 1] > 0.8, "scores are not in the order of the input"
+
+
+def test_rows_with_no_weight_count_as_typical_ones(ads):
+    X, y = ads[0].drop(columns="click"), ads[0].click
+    scores = []
+    for weight in (1, 2**-12):
+        fitted = ctr.CTRClassifier(members=["gbdt", "ftrl"], epochs=1).fit(X, y, np.full(len(y), weight))
+        scores.append(fitted.model_.learn(ads[1]))
+    np.testing.assert_array_equal(*scores)

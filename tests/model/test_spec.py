@@ -1,17 +1,46 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
+import ctr
 from ctr.errors import SettingError
-from ctr.model.spec import Spec
-from ctr.training.schedule import as_spec
+from ctr.model.spec import Spec, as_spec
 
 
 def test_survives_toml(tmp_path):
     spec = Spec().updated(
         {"columns": {"label": 'a "b"', "ignore": ["x"]}, "features.crosses": [["a", "b"]], "ffm.factors": 8}
     )
-    for only_given in (False, True):
+    for only_given, expected in ((True, spec), (False, spec.final())):
         (tmp_path / "spec.toml").write_text(spec.to_toml(only_given))
-        assert Spec.read(tmp_path / "spec.toml") == spec
+        assert Spec.read(tmp_path / "spec.toml") == expected
+
+
+def test_specs_that_are_equal_train_alike(ads):
+    plain = Spec().updated({"members": ["ftrl"], "search": False})
+    five = {"features.auto_crosses": 5}
+    given, built = plain.updated(five), replace(plain, features=replace(plain.features, auto_crosses=5))
+    assert given == built
+    crosses = [ctr.train(ads[0], spec, label="click").spec.features.crosses for spec in (given, built)]
+    assert crosses[0] == crosses[1] != ()
+    # Naming a default keeps training from changing it, so that is another spec.
+    assert plain.updated({"features.auto_crosses": plain.features.auto_crosses}) != plain
+    assert Spec().updated({"ftrl.alpha": Spec().ftrl.alpha}) != Spec()
+
+
+def test_numpy_values_are_settings_too():
+    spec = Spec().updated(
+        {"ftrl.epochs": np.int64(2), "ftrl.l1": np.float32(0.5), "members": np.array(["ftrl"])}
+    )
+    assert spec == Spec().updated({"ftrl.epochs": 2, "ftrl.l1": 0.5, "members": ["ftrl"]})
+
+
+def test_a_members_own_settings_do_not_leak_to_another_of_its_kind():
+    spec = Spec().updated(
+        {"members": ["ffm", "wide"], "wide": {"kind": "ffm", "factors": 16}, "ffm.step": 0.1}
+    )
+    assert (spec.ffm.factors, spec.ffm.step, spec.wide.factors, spec.wide.step) == (4, 0.1, 16, 0.2)
 
 
 def test_a_table_keeps_its_members_own_defaults():
@@ -19,9 +48,9 @@ def test_a_table_keeps_its_members_own_defaults():
 
 
 def test_a_given_setting_is_not_searched_even_at_its_default():
-    assert Spec().is_open("ftrl.alpha")
-    assert not Spec().updated({"ftrl.alpha": Spec().ftrl.alpha}).is_open("ftrl.alpha")
-    assert not Spec().with_epochs(2).is_open("ftrl.alpha")
+    assert Spec().is_tunable("ftrl.alpha")
+    assert not Spec().updated({"ftrl.alpha": Spec().ftrl.alpha}).is_tunable("ftrl.alpha")
+    assert not Spec().with_epochs(2).is_tunable("ftrl.alpha")
 
 
 @pytest.mark.parametrize(
@@ -47,8 +76,17 @@ def test_a_given_setting_is_not_searched_even_at_its_default():
         ({"members": ["ftrl"], "leaves.trees": 5}, "no learner takes leaves"),
         ({"members": ["ftrl"], "ftrl.inputs": "both"}, "add a tree member"),
         ({"members": ["ftrl"], "bags": 3}, "gbdt"),
-        ({"members": ["ftrl"], "features.prior": 7}, "needs one of the members gbdt"),
-        ({"members": ["fm"], "features.crosses": [["a", "b"]]}, "needs one of the members"),
+        ({"members": ["ftrl"], "features.prior": 7}, "needs trees"),
+        ({"members": ["fm"], "features.crosses": [["a", "b"]]}, "no member takes crosses"),
+        ({"members": ["fm"], "features.auto_crosses": 5}, "no member takes crosses"),
+        ({"members": ["ftrl"], "ftrl.leaf_alpha": 0.1}, "ftrl.leaf_alpha is set, but it needs trees"),
+        ({"members": ["probit"], "probit.leaf_variance": 0.1}, "needs trees"),
+        ({"members": ["forest"], "forest.learning_rate": 0.5}, "no use for it"),
+        ({"members": ["gbdt"], "lock_free": True}, "needs an online member"),
+        ({"members": ["wide"], "wide.factors": 8}, "needs a kind"),
+        ({"members": ["wide"], "wide.kind": "fffm"}, "did you mean 'ffm'"),
+        ({"members": ["a/b"], "a/b": {"kind": "fm"}}, "cannot be named"),
+        ({"members": ["stack"], "stack.kind": "fm"}, "cannot be named"),
     ],
 )
 def test_a_misspelt_or_inapplicable_setting_is_an_error(settings, message):

@@ -6,12 +6,14 @@ import zlib
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ctr
 from ctr.errors import CTRError, ModelFileError
+from ctr.members.inputs import TokenRules
 from ctr.model import store
 
 # The longer run: NUMBA_BOUNDSCHECK=1 CTR_FUZZ_EXAMPLES=2000 pytest tests/test_store.py
@@ -30,7 +32,7 @@ def unpack(data):
     return header, arrays
 
 
-def pack(header, arrays, version=1):
+def pack(header, arrays, version=store.FORMAT_VERSION):
     text = json.dumps(header).encode()
     body = b"\x89CTR\r\n\x1a\n" + struct.pack("<II", version, len(text)) + text
     body += b"".join(array.tobytes() for array in arrays.values())
@@ -78,8 +80,8 @@ def test_foreign(load, foreign):
 
 
 def test_newer(data, load):
-    with pytest.raises(ModelFileError, match=r"version 2.*upgrade"):
-        load(pack(*unpack(data), version=2))
+    with pytest.raises(ModelFileError, match=r"version 3.*upgrade"):
+        load(pack(*unpack(data), version=3))
 
 
 @fuzz
@@ -115,7 +117,9 @@ def test_any_array_under_a_valid_checksum_works_or_is_refused(data, load, ads, d
     header, arrays = unpack(data)
     name = draws.draw(st.sampled_from([name for name, array in arrays.items() if array.size]))
     array = arrays[name] = arrays[name].copy()
-    if array.dtype.kind == "f":
+    if array.dtype.kind == "b":
+        value = draws.draw(st.booleans())
+    elif array.dtype.kind == "f":
         value = draws.draw(st.sampled_from([np.nan, np.inf, -1, 0, 1e30, -1e30]))
     else:
         limits = np.iinfo(array.dtype)
@@ -144,7 +148,20 @@ def test_any_header_under_a_valid_checksum_works_or_is_refused(data, load, ads, 
 
 def test_a_diverged_model_is_never_saved(stack_file, tmp_path):
     model = ctr.load(stack_file)
-    model.ensembles[0].learners["fm"].weights[3] = np.nan
+    model.ensembles[0].members["fm"].slot_weights()[3] = np.nan
     with pytest.raises(CTRError, match="diverged"):
         ctr.save(model, tmp_path / "model.ctr")
     assert not list(tmp_path.iterdir())
+
+
+def test_scores_depend_on_nothing_outside_the_file(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.integers(20, size=(400, 70))).add_prefix("id_").astype(str)
+    model = ctr.train(rows.assign(click=random.integers(2, size=400)), {"search": False}, label="click")
+    ctr.save(model, tmp_path / "model.ctr")
+    monkeypatch.setattr(TokenRules.__init__, "__defaults__", (7, 1, 5))
+    monkeypatch.setattr("ctr.features.columns._RARE_ROWS", 1.0)
+    assert TokenRules().usual_tokens == 5
+    loaded = ctr.load(tmp_path / "model.ctr")
+    (parsed,) = model.read(rows)
+    np.testing.assert_array_equal(loaded.predict_members(parsed), model.predict_members(parsed))

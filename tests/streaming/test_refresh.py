@@ -64,7 +64,7 @@ def test_each_fold_gets_new_trees_across_a_restart(stream, tmp_path):
         run = stream(tmp_path / "log.csv", model=model, refresh_rows=3000)
     assert_same(run.model, stream(tmp_path / "log.csv", "whole", model=model, refresh_rows=3000).model)
     for new, old in zip(run.model.ensembles, folds.model.ensembles, strict=True):
-        assert not np.array_equal(new.forests["gbdt"].values, old.forests["gbdt"].values)
+        assert not np.array_equal(new.members["gbdt"].forest.values, old.members["gbdt"].forest.values)
 
 
 def test_rows_of_one_class_grow_no_trees(stream, first, tmp_path):

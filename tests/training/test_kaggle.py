@@ -21,7 +21,7 @@ def test_stratified_folds_average_their_models(ads, tmp_path):
     ctr.save(result.model, tmp_path / "m")
     alone = [ctr.Model(result.model.schema, [each], result.model.summary) for each in result.model.ensembles]
     for fold, model in enumerate(alone):
-        _, counts, rest = model.ensembles[0].encoder.tables["columns"].slot_counts(3)
+        _, counts, rest = model.ensembles[0].encoder.blocks["columns"].vocabulary.slot_counts(3)
         assert counts.sum() + rest == (result.fold != fold).sum()
         assert np.array_equal(
             model.predict(log[result.fold == fold]), result.probability[result.fold == fold]

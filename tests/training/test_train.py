@@ -7,7 +7,7 @@ import pytest
 import ctr
 from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
-from ctr.members import Learner
+from ctr.members.learner import Learner
 from ctr.simulate import Simulation, frame
 from ctr.training import one_pass
 from ctr.training.leaks import LeakError
@@ -96,7 +96,7 @@ def test_another_seed_gives_another_model(ads):
 
 def test_out_of_core_is_as_good_as_in_memory_and_leaves_no_files(large, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("ctr.training.schedule._CACHE_SHARE", 0.01)
+    monkeypatch.setattr("ctr.training.loading._ROWS_SHARE", 0.01)
     streamed, whole = train(large[0], QUICK, SMALL), train(large[0], QUICK)
     assert streamed.summary.held_out_rows != whole.summary.held_out_rows
     assert loss(streamed, large[1]) < 1.005 * loss(whole, large[1])
@@ -119,8 +119,8 @@ def test_the_final_model_makes_exactly_n_passes_over_every_row(large, budget, mo
     )
     spec = ctr.Spec().updated({"members": ["gbdt", "ftrl"], "gbdt.trees": 5} | budget).with_epochs(3)
     ensemble = ctr.train(large[0], spec, label="click", threads=1).ensembles[0]
-    assert sum(learned[ensemble.learners["ftrl"]]) == 3 * len(large[0])
-    table = ensemble.encoder.tables["columns"]
+    assert sum(learned[ensemble.members["ftrl"]]) == 3 * len(large[0])
+    table = ensemble.encoder.blocks["columns"].vocabulary
     seen, clicks = table.entries[table.starts[1] : table.starts[2], -2:].view(np.float32).sum(axis=0)
     assert (seen, clicks) == (len(large[0]), large[0].click.sum())
 
@@ -160,10 +160,10 @@ def test_weights_undo_a_users_own_sampling_at_any_scale(large):
     assert np.array_equal(*scores)
 
 
-def test_no_trees_and_no_history_without_a_tree_member(ads):
+def test_no_trees_and_no_target_encoding_without_a_tree_member(ads):
     ensemble = train(ads[0], {"members": ["ftrl", "fm"], "search": False}).ensembles[0]
-    assert not ensemble.forests
-    assert not ensemble.encoder.has_history
+    assert ensemble.leaves is None
+    assert not ensemble.encoder.blocks["columns"].vocabulary.has_sums
 
 
 @pytest.mark.parametrize("member", ["ftrl", "fm", "ffm", "probit"])
@@ -176,14 +176,14 @@ def test_each_learner_takes_raw_tokens_leaves_or_both(ads, member, inputs):
         f"{member}.epochs": 2,
     }
     model = train(ads[0], settings, {"search": False})
-    groups = model.ensembles[0].feeds[member].placements
+    groups = model.ensembles[0].inputs[member].placements
     assert ("columns" in groups, "leaves" in groups) == (inputs != "leaves", inputs != "raw")
     assert model.summary.scores[1].auc > 0.55
 
 
 def test_named_crosses(ads):
     model = train(ads[0], LINEAR, {"features.crosses": [["site", "timestamp:hour", "price"]]})
-    assert model.ensembles[0].encoder.names["crosses"] == ("site x timestamp:hour x price",)
+    assert model.ensembles[0].encoder.blocks["crosses"].token_columns == ("site x timestamp:hour x price",)
     with pytest.raises(SettingError, match="did you mean 'site'"):
         train(ads[0], LINEAR, {"features.crosses": [["sight", "price"]]})
 
@@ -223,7 +223,7 @@ def test_one_class_or_no_rows_is_an_error(ads):
 
 
 def test_a_table_too_big_for_the_budget_is_refused(ads):
-    with pytest.raises(SettingError, match=r"need at least [\d,]+ MB.*--memory"):
+    with pytest.raises(SettingError, match=r"need at least [\d,]+ MB.*`memory`"):
         train(ads[0], {"members": ["ffm"], "ffm.factors": 1024}, SMALL)
 
 
@@ -237,7 +237,7 @@ def test_wide_data_trains_with_every_member():
     log = pd.DataFrame(random.normal(size=(900, 2000)).round(2)).add_prefix("x")
     log["click"] = random.random(len(log)) < 1 / (1 + np.exp(-2 * log.x7))
     model = train(log[:600], {"search": False, "gbdt.trees": 40})
-    assert model.ensembles[0].learners["ffm"].layout.fields <= 48
+    assert model.ensembles[0].members["ffm"].layout.fields <= 48
     assert loss(model, log[600:]) < base_loss(log[:600], log[600:])
 
 
@@ -273,23 +273,19 @@ def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
     assert np.isfinite(model.predict(ads[1])).all()
 
 
-def test_one_pass_over_a_file_needs_no_cache_unless_it_is_sorted(tmp_path, monkeypatch):
-    for name, value in {
-        "_LEAST_BYTES": 0,
-        "_LEAST_ROWS": 0,
-        "_HEAD_ROWS": 20_000,
-        "_HELD_OUT_ROWS": 1000,
-    }.items():
+def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monkeypatch):
+    for name, value in {"_LEAST_BYTES": 0, "_LEAST_ROWS": 0, "_SAMPLE_ROWS": 20_000}.items():
         monkeypatch.setattr(one_pass, name, value)
+    monkeypatch.setattr("ctr.dataset.read_once._HELD_BACK_ROWS", 1000)
     log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((100_000, 0), (20_000, 1)))
     shuffled = loss(train(log, LINEAR), test)
     pd.concat([log[:30_000], log[30_000:].sort_values("click")]).to_csv(tmp_path / "sorted.csv", index=False)
     assert loss(train(tmp_path / "sorted.csv", LINEAR), test) == pytest.approx(shuffled, rel=0.003)
 
     log.to_csv(tmp_path / "log.csv", index=False)
-    monkeypatch.delattr("ctr.training.schedule.RowCache")
+    monkeypatch.delattr("ctr.training.loading.StoredDataset")
     models = [train(tmp_path / "log.csv", LINEAR, threads=threads) for threads in (1, 3)]
     assert loss(models[0], test) == pytest.approx(shuffled, rel=0.003)
-    _, counts, rest = models[0].ensembles[0].encoder.tables["columns"].slot_counts(8)
+    _, counts, rest = models[0].ensembles[0].encoder.blocks["columns"].vocabulary.slot_counts(8)
     assert counts.sum() + rest == len(log)
     assert saved(models[0], tmp_path / "m") == saved(models[1], tmp_path / "m")

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctr.errors import DataError, SettingError
 from ctr.members.trees.forest import as_matrix
-from ctr.model.spec import Objective
+from ctr.members.trees.settings import Objective
 
 RANKING = ("gbrank", "lambdarank")
 # LightGBM's limits. A group's pairs grow with the square of its size, so GBRank keeps the second too.

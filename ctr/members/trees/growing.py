@@ -18,7 +18,7 @@ from ctr.members.trees.examples import RANKING, Examples, check_stopping, exampl
 from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.from_lightgbm import from_lightgbm
 from ctr.members.trees.objectives import Loss
-from ctr.model.spec import Objective, TreeSettings
+from ctr.members.trees.settings import Objective, TreeSettings
 
 # LightGBM's name for each objective, and the metric that stops it early.
 _NATIVE = {
@@ -47,7 +47,7 @@ def grow(
     weight: Any = None,
     groups: Any = None,
     valid: tuple[Any, ...] | None = None,
-    rising: Sequence[int] = (),
+    monotone: Sequence[int] = (),
     seed: int = 0,
     threads: int = 1,
 ) -> Forest:
@@ -56,7 +56,7 @@ def grow(
     Labels are 0 and 1, amounts, classes numbered from 0, or grades, as the objective requires.
     `groups` holds each row's query id, in any order. `valid` is `(X, y, weight)`, and for ranking
     `(X, y, weight, groups)`; with it, boosting stops early and keeps its best number of trees.
-    The score never falls as a feature listed in `rising` grows.
+    The score never falls as a feature listed in `monotone` grows.
 
     >>> forest = grow([[1], [2], [3], [4]], [0, 0, 1, 1], TreeSettings(trees=2, min_rows=1))
     >>> forest.leaves([[0], [9]]).tolist()
@@ -75,8 +75,10 @@ def grow(
         "metric": metric if held_out else "none",
         "num_class": classes,
     }
-    if rising:
-        parameters["monotone_constraints"] = np.isin(np.arange(train.X.shape[1]), rising).astype(int).tolist()
+    if monotone:
+        parameters["monotone_constraints"] = (
+            np.isin(np.arange(train.X.shape[1]), monotone).astype(int).tolist()
+        )
     booster = _booster(parameters, train, held_out)
     if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
         # With a loss from outside, LightGBM fails if every feature is constant.

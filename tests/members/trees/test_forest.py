@@ -11,7 +11,7 @@ from scipy import sparse
 
 from ctr.errors import DataError, ModelFileError, SettingError
 from ctr.members.trees import Forest, flatten, grow
-from ctr.model.spec import TreeSettings
+from ctr.members.trees.settings import TreeSettings
 
 RANDOM = np.random.default_rng(0)
 X = (RANDOM.integers(0, 9, (700, 6)) * (RANDOM.random((700, 6)) < 0.7)).astype(np.float32)

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, ndcg_score
 
 from ctr.errors import CTRError, DataError, SettingError
 from ctr.members.trees import grow, objectives
-from ctr.model.spec import TreeSettings
+from ctr.members.trees.settings import TreeSettings
 
 TASKS = [
     *[

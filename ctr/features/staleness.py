@@ -1,0 +1,59 @@
+"""The block that tells the trees how out of date a row's counts and rates are.
+
+A high count means a popular article while the counts are fresh, and an old one two days later. With this
+feature, one model serves both a stream and a file that is scored next week.
+"""
+
+import numpy as np
+
+from ctr._core.state import State, checked
+from ctr.dataset.rows import Array, Rows
+from ctr.features.block import Block, Context, Feature, register_block
+
+
+@register_block
+class Staleness(Block):
+    """The seconds between a row's time and that of the last row that the encoder has taken in."""
+
+    name = "staleness"
+
+    def __init__(self, context: Context, earlier: tuple[Feature, ...]) -> None:
+        super().__init__(context, earlier)
+        schema, self._lag = context.schema, context.settings.lag or 0.0
+        # A time that only orders the rows need not be there when they are scored.
+        if context.has_matrix and self._lag and schema.time in schema.names("time"):
+            self.features = ((str(schema.time), "staleness"),)
+        self.last_time = np.empty(0)  # empty before the first row
+
+    def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> None:
+        self._write(_times(rows) - (self.last_time if len(self.last_time) else np.nan), matrix[:, start])
+
+    def update(self, rows: Rows, counted: bool) -> None:
+        times = _times(rows)
+        self.last_time = np.append(self.last_time, times[np.isfinite(times)][-1:])[-1:]
+
+    def transform_then_update(self, rows: Rows, matrix: Array, start: int, counted: bool) -> None:
+        times = np.concatenate(([np.nan], self.last_time, _times(rows)))
+        last_known = np.maximum.accumulate(np.arange(len(times)) * np.isfinite(times))
+        self._write((times[1:] - times[last_known[:-1]])[len(self.last_time) :], matrix[:, start])
+        self.update(rows, counted)
+
+    def reset(self, counted: bool) -> None:
+        self.last_time = np.empty(0)
+
+    def merge(self, change: State, counted: bool) -> None:
+        self.last_time = np.sort(np.append(self.last_time, change["last_time"]))[-1:]
+
+    def state(self) -> State:
+        return {"last_time": self.last_time}
+
+    def load(self, state: State) -> None:
+        self.last_time = checked(state, "last_time", np.float64, None)[-1:]
+
+    def _write(self, gaps: Array, feature: Array) -> None:
+        """Beyond training's longest lag, and where a time is unknown, rows are as stale as it has seen."""
+        feature[:] = np.fmin(np.abs(gaps), self._lag)
+
+
+def _times(rows: Rows) -> Array:
+    return np.full(len(rows), np.nan) if rows.time is None else rows.time

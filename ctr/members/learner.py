@@ -1,0 +1,144 @@
+"""What the online learners over tokens share: tables with one row a slot."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from ctr._core.checking import between
+from ctr._core.state import State, checked
+from ctr.dataset.rows import NUMBER, Array, Batch
+from ctr.members.member import DivergedError, Inputs, Layout, Member, MemberSettings
+from ctr.members.mixing import Change, Mixing, Part
+from ctr.members.search_space import Dimension, Search
+
+INPUTS = Dimension("inputs", choices=("raw", "both"))
+_CACHE_LINE = 64
+_NOTHING = np.empty(0, NUMBER)
+
+
+@dataclass(frozen=True)
+class LearnerSettings(MemberSettings):
+    inputs: Literal["raw", "leaves", "both"] = "both"
+    epochs: int = between(1, 1, 10_000)
+
+
+class Learner(Member):
+    """A model whose state is a few tables with one row a slot, and a row for the intercept."""
+
+    takes_crosses: ClassVar[bool]
+    starts_at_zero = False
+
+    def __init__(self, settings: Any, layout: Layout, seed: int = 0) -> None:
+        super().__init__(settings, layout, seed)
+        self.intercept = self._new_intercept()
+        widths = self.widths(settings, layout)
+        self.tables = {name: aligned(layout.slots, width) for name, width in widths.items()}
+        if not self.starts_at_zero:
+            self.reset(np.arange(layout.slots))
+
+    @classmethod
+    @abstractmethod
+    def widths(cls, settings: Any, layout: Layout) -> dict[str, int]:
+        """The float32 columns of each table. The first of the first is the linear weight."""
+
+    @abstractmethod
+    def _new_intercept(self) -> Array: ...
+
+    @abstractmethod
+    def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
+        """Score each row and, unless `label` is empty, learn from it."""
+
+    @abstractmethod
+    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+        """Views of the state, as they are mixed."""
+
+    def _lengthen_steps(self, boost: int) -> None:
+        """Take steps this many times as long from now on, and predict as before."""
+
+    @classmethod
+    def inputs(cls, settings: Any) -> Inputs:
+        raw = settings.inputs != "leaves"
+        return Inputs(tokens=raw, crosses=raw and cls.takes_crosses, leaves=settings.inputs != "raw")
+
+    @classmethod
+    def slot_bytes(cls, settings: Any, layout: Layout) -> int:
+        return sum(cls.widths(settings, layout).values()) * NUMBER().itemsize
+
+    @classmethod
+    def search(cls, search: Search) -> None:
+        super().search(search)
+        search.improves({"inputs": "raw" if search.best.inputs == "both" else "both"})
+
+    @classmethod
+    def without_leaves(cls, settings: Any, searched: bool) -> dict[str, Any]:
+        return {"inputs": "raw"}
+
+    @classmethod
+    def for_narrow_rows(cls, settings: Any, narrowing: float) -> dict[str, Any]:
+        """Changes to the defaults for a matrix whose rows have this many times fewer tokens than a log's."""
+        return {}
+
+    def predict(self, batch: Batch) -> Array:
+        logits = np.empty(len(batch))
+        self._run(batch, _NOTHING, _NOTHING, logits)
+        return logits
+
+    def learn(self, batch: Batch) -> Array:
+        assert batch.label is not None
+        logits = np.empty(len(batch))
+        weight = np.ones(len(batch), NUMBER) if batch.weight is None else batch.weight
+        self._run(batch, batch.label, weight, logits)
+        if not np.isfinite(logits).all():
+            raise DivergedError(f"{type(self).__name__} diverged; lower its step size")
+        return logits
+
+    def slot_weights(self) -> Array:
+        return next(iter(self.tables.values()))[:, 0]
+
+    def state(self) -> State:
+        return {"intercept": self.intercept, **self.tables}
+
+    @classmethod
+    def from_state(cls, settings: Any, layout: Layout, seed: int, state: State) -> Self:
+        for name, width in cls.widths(settings, layout).items():  # before anything is allocated
+            checked(state, name, NUMBER, layout.slots, width)
+        return super().from_state(settings, layout, seed, state)
+
+    def copy(self) -> Self:
+        """Unlike `deepcopy`, this keeps the tables on cache lines."""
+        twin = copy.copy(self)
+        twin.intercept = self.intercept.copy()
+        twin.tables = {name: aligned(*table.shape) for name, table in self.tables.items()}
+        for name, table in self.tables.items():
+            twin.tables[name][...] = table
+        return twin
+
+    def local_copy(self, mixing: Mixing) -> Self:
+        twin = self.copy()
+        twin._lengthen_steps(self._boost(mixing))
+        return twin
+
+    def change(self, learned: Self, mixing: Mixing) -> Change:
+        after = dict(learned._parts(mixing.crowd))
+        return {name: before.change(after[name]) for name, before in self._parts(mixing.crowd)}
+
+    def merged(self, total: Change, mixing: Mixing) -> Self:
+        learner = self.copy()
+        for name, part in learner._parts(mixing.crowd):
+            part.apply(*total[name], self._boost(mixing))
+        return learner
+
+    def _boost(self, mixing: Mixing) -> int:
+        return mixing.boost
+
+
+def aligned(rows: int, width: int) -> Array:
+    """A zeroed table that starts on a cache line, so that no vector load straddles two."""
+    size = rows * width * NUMBER().itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(NUMBER).reshape(rows, width)

@@ -1,0 +1,64 @@
+"""Passes of the online members over training rows."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+
+import numpy as np
+
+from ctr._core.threads import in_background, ordered_map, stop_if_abandoned
+from ctr.dataset.rows import Array, Batch
+from ctr.members import Member
+
+# Smaller pieces than this are not worth a thread.
+_LEAST_LOCK_FREE_ROWS = 512
+
+
+def fit_epoch(
+    members: Mapping[str, Member],
+    pieces: Iterable[Mapping[str, Batch]],
+    threads: int = 1,
+    lock_free: bool = False,
+) -> None:
+    """One pass. Each member learns its batch of a piece on a thread, while the next piece is made.
+
+    With `lock_free`, several threads also update each member's tables at once.
+    """
+
+    def learn(job: tuple[Member, Batch]) -> None:
+        member, batch = job
+        size = max(-(-len(batch) // threads), _LEAST_LOCK_FREE_ROWS)
+        if lock_free and size < len(batch):
+            parts = (batch.span(start, start + size) for start in range(0, len(batch), size))
+            list(ordered_map(member.learn, parts, threads))
+        else:
+            member.learn(batch)
+
+    # The slowest starts first.
+    names = sorted(members, key=lambda name: -members[name].token_cost(members[name].layout))
+    for batches in in_background(pieces, threads):
+        stop_if_abandoned()
+        list(ordered_map(learn, ((members[name], batches[name]) for name in names), min(threads, len(names))))
+
+
+def due(members: Mapping[str, Member], epoch: int) -> dict[str, Member]:
+    """The members that make this pass, counting from 1."""
+    return {
+        name: member for name, member in members.items() if member.online and member.settings.epochs >= epoch
+    }
+
+
+def epoch_count(members: Mapping[str, Member]) -> int:
+    """How many passes there are: at least one, which fills the encoder."""
+    return next(epoch for epoch in count(1) if not due(members, epoch + 1))
+
+
+def epoch_orders(rows: int, seed: int) -> Iterator[Array | None]:
+    """For rows in memory, the order of each pass: `None` for as they stand, then a fresh shuffle each."""
+    random = np.random.default_rng(seed)
+    yield None
+    while True:
+        yield random.permutation(rows)
+
+
+def in_order(batch: Batch, order: Array | None) -> Batch:
+    return batch if order is None else batch.take(order)

@@ -1,0 +1,213 @@
+"""What training promises on every backend, with the search on. The logs are synthetic."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import ctr
+from ctr import cluster as on
+from ctr.cluster.backend import DaskBackend
+from ctr.errors import DataError
+from ctr.evaluation.metrics import log_loss
+from ctr.members.trees import members as tree_members
+from ctr.model.spec import as_spec
+from ctr.simulate import Simulation, frame
+from ctr.training import encoding
+from ctr.training.backend import LocalBackend
+from ctr.training.loading import Log
+from ctr.training.profile import Profile
+from ctr.training.rehearsal import Rehearsal
+
+TWO = {"members": ["gbdt", "ftrl"], "features.auto_crosses": 2, "gbdt.learning_rate": 0.15}
+SAMPLE_ROWS = 4000
+START = 1_700_000_000
+
+
+class Way:
+    """One way to train. Beyond `SAMPLE_ROWS`, rows are out of core on disk, or on the workers."""
+
+    def __init__(self, name, cluster):
+        self.name, self.cluster = name, cluster
+        self.backend = DaskBackend(cluster, 2) if cluster else LocalBackend(1)
+
+    def train(self, rows, settings=TWO, **options):
+        if self.cluster:
+            return on.train(self.cluster, rows, settings, label="click", shards=2, **options)
+        return ctr.train(rows, settings, label="click", threads=1, **options)
+
+
+@pytest.fixture(params=["in memory", "out of core", "on a cluster"])
+def way(request, monkeypatch):
+    if request.param != "in memory":
+        monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", SAMPLE_ROWS)
+        monkeypatch.setattr("ctr.training.loading._ROWS_SHARE", 1e-4)
+    monkeypatch.setattr("ctr.training.search._FOLD_CELLS", 0)  # one fold, for speed
+    return Way(request.param, request.getfixturevalue("cluster") if "cluster" in request.param else None)
+
+
+def loss(model, rows):
+    return log_loss(rows.click, model.predict(rows))
+
+
+def with_clicks(rows, logits, random):
+    return rows.assign(click=(random.random(len(rows)) < expit(logits)).astype(int), truth=expit(logits))
+
+
+def news(days, per_day=2500):
+    """Articles live for a day and are clicked most when new, so few of tomorrow's are known today."""
+    random, size = np.random.default_rng(0), days * per_day
+    time = np.sort(random.random(size)) * days
+    age = np.minimum(random.exponential(0.3, size), 1)
+    article, site = ((time - age + 1) * 40).astype(int), random.integers(8, size=size)
+    rows = pd.DataFrame({"ts": START + (time * 86400).astype(int), "article_id": article, "site_id": site})
+    appeal = random.permuted(np.tile(np.linspace(-1.5, 1.5, 10), (4 * days + 5, 1)), axis=1).ravel()
+    return with_clicks(rows, appeal[article] - 2 * age + site / 4 - 2, random)
+
+
+def retargeted(size, seed, start):
+    """Clicks depend on the ad alone, but a click earns its user another impression."""
+    random, effects = np.random.default_rng(seed), np.random.default_rng(0).normal(-1.8, 0.6, 30)
+
+    def shown(users, seconds):
+        ads = random.integers(30, size=len(users))
+        return with_clicks(
+            pd.DataFrame({"ts": seconds, "user_id": users, "ad_id": ads}), effects[ads], random
+        )
+
+    first = shown(np.arange(size) + seed * 10**6, start + 10 * np.arange(size))
+    back = first[random.random(size) < np.where(first.click, 0.7, 0.1)]
+    again = shown(back.user_id.to_numpy(), back.ts.to_numpy() + random.integers(60, 600, len(back)))
+    return pd.concat([first, again]).sort_values("ts")
+
+
+def sessions(count, seed, name="session_id"):
+    """Each session has a mood of its own, which its rows share and later sessions do not."""
+    random = np.random.default_rng(seed)
+    session, ad = np.repeat(np.arange(count), 8), random.integers(30, size=8 * count)
+    rows = pd.DataFrame({name: session + seed * 10**6, "ad_id": ad, "x": random.random(len(ad)).round(4)})
+    return with_clicks(rows, 2 * random.normal(size=count)[session] + np.sin(ad) - 1, random)
+
+
+def without_truth(rows):
+    return rows.drop(columns="truth")
+
+
+def test_the_default_stack_tunes_itself_saves_and_goes_on_learning(way, tmp_path):
+    rows, later = frame(Simulation(rows=10_000)), frame(Simulation(rows=8000, start=10_000, truth=True))
+    model = way.train(rows, {})
+    best, base = (
+        log_loss(later.click, p) for p in (later.true_probability, [rows.click.mean()] * len(later))
+    )
+    assert loss(model, later) < base - 0.25 * (base - best)
+    assert (model.summary.rows, model.summary.positives) == (len(rows), rows.click.sum())
+    assert model.summary.validation.startswith("the latest")
+    assert model.summary.beats_base_rate
+    assert any(model.spec.settings_of(name) != ctr.Spec().settings_of(name) for name in ("ftrl", "fm", "ffm"))
+    ctr.save(model, tmp_path / "model.ctr")
+    loaded = ctr.load(tmp_path / "model.ctr")
+    assert (loaded.spec, loaded.summary) == (model.spec, model.summary)
+    frozen, online = loss(model, later), model.learn(later)
+    np.testing.assert_array_equal(loaded.learn(later), online)
+    assert log_loss(later.click, online) < frozen
+
+
+def test_the_reported_loss_is_that_of_later_rows_whose_ids_are_new(way):
+    rows = news(days=12)
+    past, future = rows[:15_000], rows[15_000:]
+    model = way.train(without_truth(past))
+    reported, scores = model.summary.scores[-1], model.predict(future)
+    assert reported.normalized_entropy == pytest.approx(
+        ctr.evaluate(future.click, scores).normalized_entropy, abs=0.03
+    )
+    assert reported.log_loss_interval[0] < reported.log_loss < reported.log_loss_interval[1]
+    assert scores.mean() == pytest.approx(future.click.mean(), rel=0.12)
+    assert log_loss(future.click, model.learn(future)) < 0.95 * log_loss(future.click, scores)
+
+
+def test_ids_that_come_back_after_a_click_do_not_tell_on_it(way):
+    past, future = retargeted(10_000, 1, START), retargeted(10_000, 2, START + 200_000)
+    model = way.train(without_truth(past))
+    assert loss(model, future) < 1.015 * log_loss(future.click, future.truth)
+    assert model.summary.scores[-1].auc < ctr.evaluate(future.click, future.truth).auc + 0.04
+
+
+@pytest.mark.parametrize("lag", [0, 20_000])
+def test_a_rows_features_do_not_change_with_its_own_instant_or_later_rows(way, lag, monkeypatch):
+    monkeypatch.setattr("ctr.training.examples._MOST_EXAMPLES", 10**6)
+    random, size = np.random.default_rng(0), 6000
+    rows = pd.DataFrame({"ts": START + np.arange(size) // 4 * 60, "place": np.arange(size) + 0.5})
+    rows = rows.assign(user_id=random.zipf(1.3, size) % 2000, click=random.integers(2, size=size))
+    cut = 4001  # in the middle of an instant
+    changed = rows.copy()
+    changed.loc[cut:, "user_id"] = rows.user_id[: size - cut].to_numpy()
+    changed.loc[cut - 1 :, "click"] ^= 1
+    spec, backend = as_spec({"members": ["gbdt"], "features.lag": lag}, "click"), way.backend
+
+    def features(log):
+        loaded = backend.load(Log.open(log, spec), spec)
+        profile = Profile.of(loaded.schema, loaded.data.sample, 0.5, ())
+        encoder = backend.call(encoding.plan_encoder, profile, spec, loaded.data.sample, size)
+        rehearsal = Rehearsal.of(loaded.data, profile, lag, 0)
+        examples = backend.draw_examples(backend.count(encoder, loaded.data), rehearsal, spec, None)
+        matrix = backend.result(examples, "").encoded.matrix
+        return matrix[np.argsort(matrix[:, 0])]
+
+    before, after = features(rows), features(changed)
+    early = before[:, 0] < cut
+    assert early.sum() > 2500
+    np.testing.assert_array_equal(before[early], after[early])
+    assert (before[~early] != after[~early]).any(axis=1).mean() > 0.5
+
+
+def test_shuffled_labels_are_no_better_than_the_base_rate(way):
+    rows = frame(Simulation(rows=10_000)).drop(columns="timestamp")
+    summary = way.train(rows.assign(click=np.random.default_rng(0).permutation(rows.click))).summary
+    assert all(score.normalized_entropy > 0.995 for score in summary.scores)
+    assert summary.beats_base_rate is False
+
+
+@pytest.mark.parametrize(("name", "group"), [("session_id", None), ("k_id", "k_id")])
+def test_groups_that_later_rows_never_share_stay_whole(way, name, group):
+    past, future = sessions(1500, 1, name), sessions(3000, 2, name)
+    model = way.train(without_truth(past).sample(frac=1, random_state=0), group=group)
+    assert f"keeping each {name!r} whole" in model.summary.validation
+    assert model.summary.scores[-1].normalized_entropy > 0.93  # knowing the sessions would give 0.7
+    assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.975
+
+
+def test_the_users_validation_rows_are_scored_as_predict_would_and_not_learned(way):
+    rows = frame(Simulation(rows=9000))
+    past, valid = rows[:7000], rows[7000:]
+    model = way.train(past, valid=valid)
+    (parsed,) = model.read(valid)
+    members = [log_loss(valid.click, own) for own in model.predict_members(parsed).T[:-1]]
+    assert [score.log_loss for score in model.summary.scores[:-1]] == pytest.approx(members)
+    assert (model.summary.rows, model.summary.held_out_rows) == (7000, 2000)
+    _, counts, rest = model.ensembles[0].encoder.blocks["columns"].vocabulary.slot_counts(4)
+    assert counts.sum() + rest == 7000
+    with pytest.raises(DataError, match="are training rows"):
+        way.train(past, valid=rows[6000:])
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_copied_rows_count_once(way, timed):
+    rows, later = frame(Simulation(rows=6000)).drop(columns="id"), frame(Simulation(rows=5000, start=6000))
+    rows = rows if timed else rows.drop(columns="timestamp")
+    extra = pd.concat([rows[:600], rows[rows.click == 1], rows[rows.click == 1]])
+    model = way.train(pd.concat([rows, extra]).sample(frac=1, random_state=0))
+    assert model.summary.copies == len(extra)
+    assert loss(model, later) == pytest.approx(loss(way.train(rows), later), rel=0.02)
+
+
+def test_every_other_bag_is_monotone(way, monkeypatch):
+    constrained, grow = {}, tree_members.grow
+
+    def watched(*arguments, **options):
+        constrained[options["seed"]] = bool(options["monotone"])
+        return grow(*arguments, **options)
+
+    monkeypatch.setattr(tree_members, "grow", watched)
+    model = way.train(frame(Simulation(rows=6000)), {"members": ["gbdt"], "bags": 3, "gbdt.trees": 10})
+    assert constrained == {0: True, 1: False, 2: True}
+    assert (model.spec.gbdt.trees, len(model.ensembles[0].members["gbdt"].forest)) == (10, 30)

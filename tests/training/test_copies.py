@@ -1,0 +1,71 @@
+"""Copies count once; separate impressions that look the same all count."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ctr
+from ctr.simulate import Simulation, frame
+
+LINEAR = {"members": ["ftrl"], "search": False}
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return frame(Simulation(rows=8000)).drop(columns=["id", "timestamp"])
+
+
+def train(rows, **settings):
+    return ctr.train(rows, LINEAR | settings, label="click", threads=1)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda rows: rows[:0],
+        lambda rows: rows,
+        lambda rows: rows.sample(frac=0.1, random_state=0),
+        lambda rows: rows[rows.click == 1].sample(5000, replace=True, random_state=0),
+    ],
+    ids=["none", "loaded twice", "a tenth", "clicks oversampled"],
+)
+@pytest.mark.parametrize("negative_rate", [1.0, 0.3])
+def test_copies_are_counted_and_leave_the_click_rate_alone(rows, extra, negative_rate):
+    model = train(pd.concat([rows, extra(rows)]), negative_rate=negative_rate)
+    assert model.summary.copies == len(extra(rows))
+    assert model.predict(rows).mean() == pytest.approx(rows.click.mean(), rel=0.08)
+
+
+@pytest.mark.parametrize("values", [3, 12, 40, 150])
+@pytest.mark.parametrize("spread", [0.5, 3])
+def test_identical_rows_of_coarse_columns_all_count(values, spread):
+    random = np.random.default_rng(values)
+    ids = random.integers(values, size=(8000, 2))
+    logits = spread * random.normal(size=(values, values))[ids[:, 0], ids[:, 1]] - 2
+    log = pd.DataFrame(ids, columns=["site_id", "ad_id"]).assign(click=random.logistic(size=8000) < logits)
+    assert train(log).summary.copies == 0
+
+
+def test_a_rule_over_coarse_columns_is_not_copies():
+    ids = np.random.default_rng(0).integers(15, size=(5000, 2))
+    log = pd.DataFrame(ids, columns=["site_id", "ad_id"]).assign(click=ids.sum(axis=1) % 2)
+    assert train(log).summary.copies == 0
+
+
+def test_an_ad_shown_again_to_the_same_user_counts_again(rows):
+    again = rows.sample(frac=0.5, random_state=0)
+    redrawn = np.random.default_rng(0).random(len(again)) < np.where(again.click, 0.5, 0.12)
+    assert train(pd.concat([rows, again.assign(click=redrawn * 1)])).summary.copies == 0
+
+
+def test_folds_keep_copies_together(rows):
+    result = ctr.train_folds(pd.concat([rows[:2000]] * 2), LINEAR, label="click", folds=3, threads=1)
+    np.testing.assert_array_equal(result.fold[:2000], result.fold[2000:])
+
+
+@pytest.mark.parametrize("name", ["criteo", "avazu", "amazon", "open-bandit"])
+def test_real_logs_have_none_until_a_tenth_is_repeated(datasets, name):
+    log = pd.read_csv(datasets / name / "train.csv", dtype=str).rename(columns={"ACTION": "click"})
+    assert train(log).summary.copies == 0
+    extra = log.sample(frac=0.1, random_state=0)
+    assert train(pd.concat([log, extra])).summary.copies >= 0.9 * len(extra)
