@@ -94,9 +94,10 @@ def print_scores(summary: "Summary") -> None:
         "log loss, 95%",
     )
     rows = [(*astuple(score)[:-1], _range(score.log_loss_interval)) for score in summary.scores]
-    print_table(f"{title}. On {summary.held_out_rows:,} held-out rows ({summary.validation}):", header, rows)
-    if summary.beats_base_rate is False:
-        print("The model is no better than the base rate: on these rows, chance explains any difference.")
+    verdict = "No better than the base rate, within chance, on" if summary.beats_base_rate is False else "On"
+    print_table(
+        f"{title}. {verdict} {summary.held_out_rows:,} held-out rows ({summary.validation}):", header, rows
+    )
 
 
 def _range(interval: tuple[float, float] | None) -> str | None:

@@ -60,29 +60,31 @@ class Fingerprint:
     """
 
     def __init__(self) -> None:
-        self._rows, self._runs, self._run_hasher = _Sample(), _Sample(), _RunHasher()
+        self._rows, self._runs, self._run_hasher = _Sampler(), _Sampler(), _RunHasher()
 
     def add(self, rows: Rows) -> None:
         hashes = row_hashes(rows)
-        self._rows = self._rows.added(hashes, rows.label)
-        self._runs = self._runs.added(self._run_hasher.hashes(hashes))
+        self._rows.add(hashes, rows.label)
+        self._runs.add(self._run_hasher.hashes(hashes))
 
     def merge(self, other: "Fingerprint") -> None:
         """Take in another shard's rows. Only the runs that span the two are lost."""
-        self._rows, self._runs = self._rows.merged(other._rows), self._runs.merged(other._runs)
+        self._rows = _Sampler(self._rows.sample().merged(other._rows.sample()))
+        self._runs = _Sampler(self._runs.sample().merged(other._runs.sample()))
         self._run_hasher = _RunHasher(other._run_hasher.tail)
 
     def matcher(self) -> "Matcher":
         """Compares other rows with those added so far."""
-        return Matcher(self._rows, self._runs)
+        return Matcher(self._rows.sample(), self._runs.sample())
 
     def state(self) -> State:
-        return nest({"rows": vars(self._rows), "runs": vars(self._runs)}) | {"tail": self._run_hasher.tail}
+        samples = {"rows": vars(self._rows.sample()), "runs": vars(self._runs.sample())}
+        return nest(samples) | {"tail": self._run_hasher.tail}
 
     @staticmethod
     def from_state(state: State) -> "Fingerprint":
         found = Fingerprint()
-        found._rows, found._runs = (_Sample.from_state(part(state, name)) for name in ("rows", "runs"))
+        found._rows, found._runs = (_Sampler(_Sample.from_state(part(state, n))) for n in ("rows", "runs"))
         found._run_hasher = _RunHasher(checked(state, "tail", np.uint64, None))
         ensure(len(found._run_hasher.tail) < _RUN, "the fingerprint's tail is too long")
         return found
@@ -143,17 +145,6 @@ class _Sample:
         is_full = len(self.hashes) >= _SAMPLE_SIZE
         return np.flatnonzero(hashes <= self.hashes[-1]) if is_full else np.arange(len(hashes))
 
-    def added(self, hashes: Array, label: Array | None = None) -> "_Sample":
-        chosen = self.in_range(hashes)
-        if not len(chosen):
-            return self
-        hashes = hashes[chosen]
-        distinct, counts = (each[:_SAMPLE_SIZE] for each in np.unique(hashes, return_counts=True))
-        clicks = hashes[:0] if label is None else hashes[label[chosen] > 0]
-        clicked = np.zeros(len(distinct), bool)
-        clicked[np.searchsorted(distinct, np.sort(clicks[clicks <= distinct[-1]]))] = True
-        return self.merged(_Sample(distinct, counts, clicked))
-
     def merged(self, other: "_Sample") -> "_Sample":
         hashes, place = np.unique(np.concatenate([self.hashes, other.hashes]), return_inverse=True)
         counts = np.bincount(place, np.concatenate([self.counts, other.counts]))[:_SAMPLE_SIZE]
@@ -176,6 +167,30 @@ class _Sample:
         is_sample = len(hashes) <= _SAMPLE_SIZE and (hashes[1:] > hashes[:-1]).all() and counts.all()
         ensure(is_sample, "the fingerprint is not a sample of distinct hashes in order")
         return _Sample(hashes, counts, checked(state, "clicked", bool, len(hashes)))
+
+
+class _Sampler:
+    """Gathers hashes for a sample, and sorts them into it only once they are as many as it holds."""
+
+    def __init__(self, sample: _Sample | None = None) -> None:
+        self._sample, self._waiting = sample or _Sample(), list[tuple[Array, Array]]()
+        self._waiting_hashes = 0
+
+    def add(self, hashes: Array, label: Array | None = None) -> None:
+        chosen = self._sample.in_range(hashes)
+        if len(chosen):
+            self._waiting.append(
+                (hashes[chosen], np.zeros(len(chosen), bool) if label is None else label[chosen] > 0)
+            )
+            self._waiting_hashes += len(chosen)
+        if self._waiting_hashes >= _SAMPLE_SIZE:
+            self._sample, self._waiting, self._waiting_hashes = self.sample(), [], 0
+
+    def sample(self) -> _Sample:
+        if not self._waiting:
+            return self._sample
+        hashes, clicked = map(np.concatenate, zip(*self._waiting, strict=True))
+        return self._sample.merged(_Sample(hashes, np.ones(len(hashes), np.uint32), clicked))
 
 
 class _Matches:

@@ -160,7 +160,7 @@ class Rows:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     """Rows as one member takes them: (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
 

@@ -4,18 +4,19 @@ import numpy as np
 
 from ctr._core.jit import kernel
 from ctr._core.state import State, checked, ensure
-from ctr.dataset.rows import KEY, SLOT, Array, Rows
+from ctr.dataset.rows import KEY, Array, Rows
 from ctr.errors import SettingError, suggest
 from ctr.features.bins import edges_state, find_bins, fit_edges, load_edges
 from ctr.features.block import register_block
 from ctr.features.columns import column_names
 from ctr.features.id_block import DenseIdBlock
-from ctr.features.tokens import Tokens
-from ctr.features.vocabulary import NO_SLOT, Ids
+from ctr.features.tokens import Tokens, column_slots
+from ctr.features.vocabulary import Ids
 from ctr.schema import Schema
 
 _MOST_PARTS = 4
 _UNUSED = -1
+_NO_BINS = np.empty((0, 0), KEY)
 
 
 @register_block
@@ -62,11 +63,11 @@ class Crosses(DenseIdBlock):
         self._has_numbers = bool((parts >= len(schema.key_names)).any())
         self.token_columns = tuple(" x ".join(names[at] for at in cross if at != _UNUSED) for cross in parts)
         self._name_ids(self.token_columns)
-        self._rare_tokens = np.arange(len(parts), dtype=SLOT)
+        self._sources = np.array([(at, -1, at) for at in range(len(parts))], np.int64).reshape(-1, 3)
         self.pooled_starts = np.arange(len(parts) + 1)
 
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
-        return Tokens(np.where(slots == NO_SLOT, self._rare_tokens, slots + len(self.parts)))
+        return Tokens(column_slots(slots, _NO_BINS, self._sources, len(self.parts)))
 
 
 def plain_numbers(schema: Schema) -> Array:

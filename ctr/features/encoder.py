@@ -24,7 +24,7 @@ from ctr.schema import Schema
 _BUILT_IN: tuple[type[Block], ...] = (Numbers, Columns, Crosses, RowStatistics, Items, Staleness)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Encoded:
     """Rows as the members see them."""
 
@@ -195,10 +195,8 @@ def _gives_anything(block: Block) -> bool:
 
 
 def _blanked(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
-    if len(unused_keys):
-        rows = replace(rows, keys=rows.keys.copy())
-        rows.keys[:, unused_keys] = MISSING_KEY
-    if len(unused_numbers):
-        rows = replace(rows, numbers=rows.numbers.copy())
-        rows.numbers[:, unused_numbers] = np.nan
-    return rows
+    if not len(unused_keys):  # an unused number, a time's hour, is a key too
+        return rows
+    keys, numbers = rows.keys.copy(), rows.numbers.copy()
+    keys[:, unused_keys], numbers[:, unused_numbers] = MISSING_KEY, np.nan
+    return replace(rows, keys=keys, numbers=numbers)

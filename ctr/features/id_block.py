@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Self
 
@@ -106,7 +107,7 @@ class IdBlock(Block):
         """What keeps each row's counts in the range that the trees saw, however long a stream runs."""
         trained, decayed, fresh = self.rows_counted.tolist()
         if not (advancing and self.context.has_matrix):
-            return np.array([trained / max(decayed + fresh, 1)], NUMBER).repeat(rows)
+            return _constant(trained / max(decayed + fresh, 1), rows)
         return (trained / np.maximum(decayed + (fresh + np.arange(rows)), 1)).astype(NUMBER)
 
 
@@ -144,6 +145,12 @@ class DenseIdBlock(IdBlock):
                 statistics, scale, context.base_rate, context.settings.prior, matrix, start
             )
         return self._tokens(rows, slots.reshape(len(rows), len(self.id_columns)))
+
+
+@lru_cache(maxsize=8)
+def _constant(value: float, rows: int) -> Array:
+    """Kept, since each block of each served row asks for the same."""
+    return np.full(rows, value, NUMBER)
 
 
 def _distinct(keys: Array, growth: float) -> float:

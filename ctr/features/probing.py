@@ -71,6 +71,17 @@ def _evict(entries: Array, numbers: Array, home: int, below: float) -> int:
 
 
 @kernel
+def owners(entries: Array, slots: int, found: Array) -> Array:
+    """The entries that own the first `slots` slots, in `found`."""
+    count = 0
+    for at in range(len(entries) if slots else 0):
+        if count < slots and 0 < entries[at, OWNED] <= slots:
+            found[count] = at
+            count += 1
+    return found[:count]
+
+
+@kernel
 def move(source: Array, column: Array, starts: Array, entries: Array) -> None:
     for row in range(len(source)):
         mark = source[row, MARK]

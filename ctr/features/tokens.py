@@ -37,7 +37,7 @@ def column_slots(id_slots: Array, bins: Array, sources: Array, first_id: int) ->
 
     An id without a slot falls back on its column's bin, if it is an integer, or on its rare token.
     """
-    slots = np.empty((len(bins), len(sources)), SLOT)
+    slots = np.empty((len(id_slots), len(sources)), SLOT)
     _column_slots(id_slots, bins, sources, first_id, slots)
     return slots
 

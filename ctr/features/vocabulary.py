@@ -238,8 +238,7 @@ class Vocabulary:
 
     def _owners(self, slots: int) -> Array:
         """The entries that own the first `slots` slots."""
-        owned = self.entries[: len(self.entries) if slots else 0, OWNED]
-        return np.flatnonzero((owned > 0) & (owned <= slots))
+        return probing.owners(self.entries, slots, np.empty(slots, np.int64))
 
     def _column_of(self, entries: Array) -> Array:
         return (np.searchsorted(self.starts, entries, side="right") - 1).astype(FIELD)

@@ -62,31 +62,35 @@ class MemberInputs:
             own_fields = (fields + np.arange(len(block.token_columns), dtype=FIELD)) % rules.most_fields
             self.placements[block.name] = Placement(slots, own_fields, value)
             slots, fields = slots + block.slots, fields + len(own_fields)
+        self.taken = (inputs.matrix, *self.placements)
         base = Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit)
         self.layout = replace(base, slots=slots, fields=min(fields, rules.most_fields), leaf_slots=leaf_slots)
 
     def batch(self, encoded: Encoded) -> Batch:
-        blocks, placements = [encoded.tokens[name] for name in self.placements], [*self.placements.values()]
-        dense = encoded.label, encoded.weight, encoded.matrix if self.inputs.matrix else None
-        if len(encoded) != 1 or any(block.items for block in blocks):
-            return Batch(*join(blocks, placements, len(encoded)), *dense)
-        # A served row spends its time on calls. All such rows differ from a row of zeros only in their slots.
-        if (zeros := self._row_of_zeros) is None:
+        blocks, matrix = [encoded.tokens[name] for name in self.placements], encoded.matrix
+        dense = encoded.label, encoded.weight, matrix if self.inputs.matrix else None
+        if len(matrix) == 1 and (zeros := self._row_of_zeros or self._single_row(blocks)) is not None:
+            slots = zeros.slot
+            if blocks:
+                slots = slots + np.concatenate([block.slot for block in blocks], axis=1)[0]
+            return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense)
+        return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense)
+
+    def _single_row(self, blocks: list[Tokens]) -> Batch | None:
+        """A served row spends its time on calls. Without items, it differs from this only in its slots."""
+        if not any(block.items for block in blocks):
             blank = [Tokens(np.zeros_like(block.slot)) for block in blocks]
-            zeros = self._row_of_zeros = Batch(*join(blank, placements, 1))
-        slots = (
-            np.concatenate([block.slot for block in blocks], axis=1)[0] + zeros.slot if blocks else zeros.slot
-        )
-        return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense)
+            self._row_of_zeros = Batch(*join(blank, list(self.placements.values()), 1))
+        return self._row_of_zeros
 
 
 def batches_of(inputs: Mapping[str, MemberInputs], encoded: Encoded) -> dict[str, Batch]:
     """A batch for each member of one ensemble; those that take the same tokens share one."""
     made, batches = {}, {}
     for name, own in inputs.items():
-        if (taken := (own.inputs.matrix, *own.placements)) not in made:
-            made[taken] = own.batch(encoded)
-        batches[name] = made[taken]
+        if own.taken not in made:
+            made[own.taken] = own.batch(encoded)
+        batches[name] = made[own.taken]
     return batches
 
 

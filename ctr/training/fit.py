@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Rows
 from ctr.features import Encoder
 from ctr.members import Member
@@ -103,4 +104,5 @@ def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded)
     summary = Summary(statistics.rows, statistics.positives, validation="too few rows", copies=loaded.copies)
     if predictions:
         ensemble.stacker, summary = stack(predictions, spec, ensemble.encoder.base_logit, summary)
-    return Model(loaded.schema, [ensemble], summary, fingerprint=statistics.fingerprint)
+    fingerprint = Fingerprint.from_state(statistics.fingerprint.state())  # as it will be loaded
+    return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

@@ -46,7 +46,8 @@ class Rehearsal:
         log: Dataset, profile: Profile, lag: float | None, seed: int, resumes: bool = False
     ) -> "Rehearsal":
         if not profile.causal:
-            return Rehearsal(log, None, log.rereadable and not resumes, resumes)
+            resumes = resumes or not log.rereadable  # such rows find the encoder empty
+            return Rehearsal(log, None, not resumes, resumes)
         if profile.start is None:
             return Rehearsal(log, log, False, resumes)
         lagged = log.reordered(partial(_lagged, start=profile.start, most=lag or 0.0, seed=seed))

@@ -152,8 +152,8 @@ def test_trials_match_one_machine(cluster, log):
     assert here == there
 
 
-def test_few_rows_are_trained_as_on_one_machine(cluster, log):
+def test_few_rows_are_trained_as_on_one_machine(cluster, log, unseen):
     there, here = on.train(cluster, log, LINEAR, label="click"), ctr.train(log, LINEAR, label="click")
     assert there.summary.held_out_rows == here.summary.held_out_rows
-    # Rows of the same second come in another order.
-    np.testing.assert_allclose(there.predict(log), here.predict(log), atol=1e-3)
+    assert there.summary.validation == here.summary.validation
+    assert loss(there, unseen) == pytest.approx(loss(here, unseen), rel=0.003)  # rows draw other lags

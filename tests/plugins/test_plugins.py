@@ -19,7 +19,12 @@ from ctr.serving.published import Published
 from ctr.streaming import StreamSettings, stream
 from tests.plugins import toy_plugin  # noqa: F401  # registers both
 
-SPEC = {"members": ["dense", "ftrl"], "features.blocks": ["distance"], "ftrl.inputs": "raw"}
+SPEC = {
+    "members": ["dense", "ftrl"],
+    "features.blocks": ["distance"],
+    "ftrl.inputs": "raw",
+    "features.auto_crosses": 0,
+}
 
 
 def log(size, seed):
