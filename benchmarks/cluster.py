@@ -22,9 +22,9 @@ from benchmarks.harness import (
     warm_up,
 )
 from ctr import cluster
-from ctr.cluster.shuffle import count_rounds
+from ctr.cluster.loading import count_rounds
 from ctr.simulate import Simulation
-from ctr.training.encoding import ID_SHARE, LEARNER_SHARE
+from ctr.training.encoding import LEARNER_SHARE, VOCABULARY_SHARE
 
 ROWS, MEMORY_ROWS, QUICK_ROWS = 5_000_000, (500_000, 2_000_000), 4_000
 # A budget that the smaller input already fills; the search and large trees would only add fixed costs.
@@ -32,11 +32,8 @@ LEAN = {"memory": "256MB", "search": False, "gbdt.trees": 20}
 QUICK = LEAN | {"members": ["gbdt", "ftrl"], "leaves.trees": 5}
 BIG_ROWS, BIG_WORKERS, LINK_BYTES = 4_000_000_000, 32, 10e9 / 8
 # Tasks by their function's name. All others cost the same for any number of rows.
-SHUFFLING, LESSONS, MERGING = (
-    ("survey", "deal", "_deal_round", "_count"),
-    ("study",),
-    ("total", "merged"),
-)
+SHUFFLING = ("survey", "_deal_rounds", "_deal_shards", "statistics_of")
+LEARNING, MERGING = ("local_update",), ("total", "merged")
 
 
 @dataclass(frozen=True)
@@ -136,27 +133,27 @@ def _memory_table(sizes: tuple[int, ...], runs: list[Run]) -> str:
     header = ("Rows", "Peak memory of a worker", "Mean tables", "Mean change", "Bytes a round, 8 workers")
     rows = []
     for size, each in zip(sizes, runs, strict=True):
-        tables, change = each.mean_bytes("merged"), each.mean_bytes("study")
+        tables, change = each.mean_bytes("merged"), each.mean_bytes("local_update")
         rows.append((f"{size:,}", *map(megabytes, (each.peak_memory, tables, change, 7 * (tables + change)))))
     return table(header, rows, text_columns=0)
 
 
 def _estimate(rows: int, measured: Run, with_defaults: Run) -> str:
-    """Rates are those of one thread. Lessons and merges cover two passes: the history, and one epoch."""
+    """Rates are those of one thread. Updates and merges cover two passes: target encoding, and an epoch."""
     spec = ctr.Spec()
     row_bytes = measured.nbytes["take"] / 2 / rows  # each row is dealt twice
     rounds = 2 * count_rounds(spec, BIG_ROWS, row_bytes * BIG_ROWS, BIG_WORKERS)
     # Both passes' mean: the first has no learners. Every change is taken to be as large as the tables.
-    tables = (ID_SHARE + LEARNER_SHARE / 2) * spec.memory_bytes
+    tables = (VOCABULARY_SHARE + LEARNER_SHARE / 2) * spec.memory_bytes
     in_turn = 2 * math.sqrt(BIG_WORKERS) + 7  # through the relays, then up a tree with four branches
-    merge_rate = (measured.nbytes["study"] + measured.nbytes["total"]) / measured.spent(MERGING)
-    shuffling, lessons = (rows / measured.spent(tasks) for tasks in (SHUFFLING, LESSONS))
+    merge_rate = (measured.nbytes["local_update"] + measured.nbytes["total"]) / measured.spent(MERGING)
+    shuffling, learning = (rows / measured.spent(tasks) for tasks in (SHUFFLING, LEARNING))
     share = BIG_ROWS / BIG_WORKERS
-    fixed = max(with_defaults.seconds["_settle"], with_defaults.seconds["grow_members"])
+    fixed = max(with_defaults.seconds["search"], with_defaults.seconds["fit_batch_members"])
     parts = [
         ("Read twice, shuffle and count", f"{shuffling:,.0f} rows/s a worker", share / shuffling),
         ("Move the rows", f"{row_bytes:.0f} bytes a row, twice", 2 * row_bytes * share / LINK_BYTES),
-        ("History, and one epoch", f"{lessons:,.0f} rows/s a worker", share / lessons),
+        ("Target encoding, and one epoch", f"{learning:,.0f} rows/s a worker", share / learning),
         (
             "Move the tables",
             f"{rounds} rounds of {in_turn:.0f} x {megabytes(tables)} in turn",

@@ -29,11 +29,11 @@ def losses(root: Path, name: str) -> tuple[float, float]:
     with scratch() as folder:
         run_ctr("train", train, "-o", folder / "model.ctr")
         ours = evaluate(folder / "model.ctr", test)["log_loss"]
-        (lessons, _), (questions, labels) = _as_vowpal_wabbit(train), _as_vowpal_wabbit(test)
-        (folder / "test").write_text(questions)
+        (train_text, _), (test_text, labels) = _as_vowpal_wabbit(train), _as_vowpal_wabbit(test)
+        (folder / "test").write_text(test_text)
         vw, theirs = (sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "logistic"), []
         for passes in (1, PASSES):
-            (folder / "train").write_text(lessons * passes)
+            (folder / "train").write_text(train_text * passes)
             for alpha in ALPHAS:
                 measure(*vw, "--ftrl", "--ftrl_alpha", alpha, "-d", folder / "train", "-f", folder / "model")
                 measure(*vw, "-t", "-i", folder / "model", "-d", folder / "test", "-p", folder / "scores")

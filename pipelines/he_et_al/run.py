@@ -29,12 +29,12 @@ VARIANTS = [
 ]
 
 
-def entropy_on_test(train, test, label, member, settings, knob, candidates):
+def entropy_on_test(train, test, label, member, settings, tuned, candidates):
     members = [member]
     if settings:
         members, settings = ["gbdt", member], settings | {f"{member}.inputs": "leaves"}
     fixed = {"members": members, "search": False} | settings
-    models = (ctr.train(train, fixed | {knob: value}, label=label) for value in candidates)
+    models = (ctr.train(train, fixed | {tuned: value}, label=label) for value in candidates)
     model = min(models, key=lambda model: model.summary.scores[len(members) - 1].log_loss)
     chunks = list(model.read(test, labelled=True))
     scores = np.concatenate([model.predict_members(rows)[:, -2] for rows in chunks])
