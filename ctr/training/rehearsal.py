@@ -50,7 +50,8 @@ class Rehearsal:
             return Rehearsal(log, None, not resumes, resumes)
         if profile.start is None:
             return Rehearsal(log, log, False, resumes)
-        lagged = log.reordered(partial(_lagged, start=profile.start, most=lag or 0.0, seed=seed))
+        end = float(instants(log.sample).max())
+        lagged = log.reordered(partial(_lagged, start=profile.start, end=end, most=lag or 0.0, seed=seed))
         return Rehearsal(log, lagged, False, resumes)
 
 
@@ -139,8 +140,13 @@ def in_pieces(rows: Rows) -> Iterator[Rows]:
     )
 
 
-def _lagged(rows: Rows, start: float, most: float, seed: int) -> Rows:
-    """Rows ranked at their time less a lag. Early rows get shorter lags, or they would see nothing at all."""
-    time: Array = instants(rows)
-    share = np.maximum(uniform(rows.ranks, seed) - _FRESH_SHARE, 0) / (1 - _FRESH_SHARE)
+def _lagged(rows: Rows, start: float, end: float, most: float, seed: int) -> Rows:
+    """Rows ranked at their time less a lag. Early rows get shorter lags, or they would see nothing at all.
+
+    Late rows are never kept fresh. They would be the last that the learners meet, and would leave them
+    expecting of every unseen id the many clicks of a brand-new one.
+    """
+    time = instants(rows)
+    fresh = np.where(time < end - most / 2, _FRESH_SHARE, 0)
+    share = np.maximum(uniform(rows.ranks, seed) - fresh, 0) / (1 - fresh)
     return replace(rows, rank=time - share * np.clip((time - start) / 2, 0, most))
