@@ -20,6 +20,7 @@ class Roles:
     numeric: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()
     group: str | None = None
+    """An empty name says that there is none."""
 
 
 @dataclass(frozen=True)

@@ -260,3 +260,16 @@ def test_a_model_with_no_fingerprint_must_be_told_which_rows_these_are(case):
     with pytest.raises(SettingError, match="cannot recognise its training rows"):
         text(old, case.train)
     assert text(old, case.train, history="out-of-fold") == text(case.model, case.train)
+
+
+def test_a_timed_logs_training_rows_get_leaves_from_earlier_rows_only(case):
+    log = case.train.assign(ts=1_700_000_000 + 60 * np.arange(len(case.train)))
+    model, changed = fit(log), log.assign(click=log.click ^ (np.arange(len(log)) >= 3000))
+
+    def features(rows):
+        lines = text(model, rows[::-1], history="out-of-fold").splitlines()[::-1]
+        return np.array([line.partition(b" ")[2] for line in lines])
+
+    is_same = features(log) == features(changed)
+    assert is_same[:3001].all()
+    assert is_same[3001:].mean() < 0.9

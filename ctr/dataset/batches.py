@@ -11,13 +11,10 @@ from ctr.dataset.rows import Array, Rows
 from ctr.dataset.spill import Spill
 from ctr.dataset.stored import Budget, StoredDataset
 
-_MEMORY_SHARE = 0.1  # for the rows as they came, and as much again for sorting them
-_SAMPLE_ROWS = 10_000
-
 
 def in_learning_order(chunks: Iterable[Rows], memory: int, seed: int) -> tuple[Iterable[Rows], Array | slice]:
     """Read all of `chunks`. Return them in the order to learn them, and each row's place in that order."""
-    held, spill, labels, room = [], Spill(), [np.empty(0, bool)], _MEMORY_SHARE * memory
+    held, spill, labels, room = [], Spill(), [np.empty(0, bool)], Budget.for_sorting(memory).block_bytes
     for rows in chunks:
         labels.append(rows.labels > 0)
         room -= rows.nbytes
@@ -42,4 +39,4 @@ def at_places(chunks: Iterable[Rows], places: Array, memory: int) -> StoredDatas
             yield replace(rows, rank=places[done : done + len(rows)].astype(np.float64))
             done += len(rows)
 
-    return StoredDataset.build(placed(), Budget(int(_MEMORY_SHARE * memory), _SAMPLE_ROWS))
+    return StoredDataset.build(placed(), Budget.for_sorting(memory))

@@ -25,6 +25,11 @@ class Budget:
     sample_rows: int
     threads: int = 1
 
+    @staticmethod
+    def for_sorting(memory: int, threads: int = 1) -> "Budget":
+        """For rows that are only to be read back in another order, beside a model of this `memory`."""
+        return Budget(memory // 10, 10_000, threads)
+
 
 @dataclass(frozen=True, eq=False)
 class StoredDataset(Dataset):

@@ -59,7 +59,10 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
         return self._fit(X, y, None, sample_weight, streaming=False)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from more rows, in order. After the first call, pieces of any size give the same model."""
+        """Learn from more rows. After the first call, pieces of any size give the same model.
+
+        Rows are learned in order, unless they are sorted by label.
+        """
         if not self.__sklearn_is_fitted__():
             return self._fit(X, y, classes, sample_weight, streaming=True)
         if classes is not None and not np.array_equal(np.unique(classes), self.classes_):

@@ -42,7 +42,7 @@ class TargetEncoding:
         table = Table.infer(frame, target, spec)
         rows = Rows.concat(list(table.log(frame, target).rows()))
         profile = Profile.of(table.schema, rows, click_rate(rows), ())
-        encoder = fit_encoder(profile, with_longest_lag(profile, spec, rows), rows)
+        encoder = fit_encoder(profile, with_longest_lag(profile, spec), rows)
         return TargetEncoding(table, encoder), matrix_in_given_order(encoder, rows, profile, seed)
 
     def matrix(self, X: Any) -> Array:

@@ -2,33 +2,42 @@
 
 The trees read each id's target encoding, and the model's hold the labels of its training rows. For new rows
 that is right. For the training rows themselves it is a leak, so these are recognised by the model's
-fingerprint, and each is encoded from the other nine tenths, much as when the trees were grown.
+fingerprint, and encoded as in training: from earlier rows if they have times or groups, and otherwise from
+the other nine tenths.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import ordered_map
+from ctr.dataset.base import Cursor
+from ctr.dataset.batches import at_places
 from ctr.dataset.fingerprint import Overlap
+from ctr.dataset.order import ranked
 from ctr.dataset.rows import KEY, NUMBER, SLOT, Array, Rows
 from ctr.dataset.spill import Spill
+from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
-from ctr.training.rehearsal import TARGET_FOLDS, target_folds
+from ctr.training.profile import Profile
+from ctr.training.rehearsal import TARGET_FOLDS, Rehearsal, encode_pass, target_folds
 
 History = Literal["auto", "frozen", "out-of-fold"]
+Find = Callable[[Array], Array]
+"""From the trees' matrix to their leaves."""
 
 _log = logging.getLogger("ctr")
 _NEARLY_ALL = 0.9
 
 
 def leak_free_leaves(
-    model: Model, chunks: Iterable[Rows], find: Callable[[Array], Array], history: History, threads: int
+    model: Model, chunks: Iterable[Rows], find: Find, history: History, threads: int
 ) -> Iterator[tuple[Rows, Array | None]]:
     """The rows in order, each chunk with its leaves, or with None if the model's own encodings are right."""
     if history == "auto" and model.fingerprint is None:
@@ -36,10 +45,11 @@ def leak_free_leaves(
             "this model is of format version 1, and cannot recognise its training rows. Give "
             "`history='out-of-fold'` for those, or `history='frozen'` for new rows"
         )
-    spill, classes = Spill(), set[float]()
+    spill, classes, is_causal = Spill(), set[float](), False
     matcher = model.fingerprint and model.fingerprint.matcher()
     for rows in chunks:
         spill.append(rows)
+        is_causal = rows.time is not None or rows.group is not None
         classes |= set() if rows.label is None else set(np.unique(rows.label).tolist())
         if matcher:
             matcher.add(rows)
@@ -56,11 +66,7 @@ def leak_free_leaves(
             else "`history='out-of-fold'` needs labelled rows of both classes"
         )
     _log.info("These count as training rows, so each row's leaves are found without its own label.")
-    by_fold = _leaves_by_fold(model.ensembles[0], spill, find, threads)
-    for (rows, fold), *parts in zip(_with_folds(spill), *by_fold, strict=True):
-        leaves = np.empty((len(rows), parts[0].keys.shape[1]), SLOT)
-        leaves[np.argsort(fold, kind="stable")] = np.concatenate([part.keys for part in parts])
-        yield rows, leaves
+    yield from (_from_earlier_rows if is_causal else _out_of_fold)(model.ensembles[0], spill, find, threads)
 
 
 def _are_training_rows(overlap: Overlap) -> bool:
@@ -73,28 +79,54 @@ def _are_training_rows(overlap: Overlap) -> bool:
     return overlap.verdict != "none"
 
 
-def _leaves_by_fold(
-    ensemble: Ensemble, spill: Spill, find: Callable[[Array], Array], threads: int
-) -> list[Spill]:
-    """For each fold, its share of every chunk's leaves, as keys. The folds span the input, in any order."""
-    encoder, by_fold = ensemble.encoder.copy(), []
+def _from_earlier_rows(
+    ensemble: Ensemble, spill: Spill, find: Find, threads: int
+) -> Iterator[tuple[Rows, Array]]:
+    spec, encoder, random = ensemble.spec, ensemble.encoder.copy(), np.random.default_rng(0)
+
+    def numbered() -> Iterator[Rows]:
+        """Once a row has its rank, its `group` is free to hold its place in the input."""
+        done = 0
+        for rows in spill:
+            rows = ranked(ensemble.as_sampled(rows), random.random(len(rows)))
+            yield replace(rows, group=np.arange(done, done := done + len(rows), dtype=KEY))
+
+    data = StoredDataset.build(numbered(), Budget.for_sorting(spec.memory_bytes, threads))
+    profile = Profile.of(encoder.context.schema, data.sample, encoder.context.base_rate, ())
+    rehearsal = Rehearsal.of(data, profile, spec.features.lag, spec.seed)
+    places = np.concatenate([np.asarray(rows.group) for rows in (rehearsal.examples or data).chunks()])
+    found = (_as_rows(find(piece.matrix)) for piece in encode_pass(encoder, rehearsal))
+    in_order, done = Cursor(at_places(found, places, spec.memory_bytes).chunks()), 0
+    for rows in spill:
+        done += len(rows)
+        yield rows, Rows.concat(list(in_order.before(done))).keys.astype(SLOT)
+
+
+def _out_of_fold(ensemble: Ensemble, spill: Spill, find: Find, threads: int) -> Iterator[tuple[Rows, Array]]:
+    """The folds span the input, whatever its order."""
+    encoder, by_fold = ensemble.encoder.copy(), [Spill() for _ in range(TARGET_FOLDS)]
 
     def leaves_of(rows: Rows) -> Rows:
-        leaves = find(encoder.transform(rows, counted=True).matrix)
-        return Rows(leaves.astype(KEY), np.empty((len(rows), 0), NUMBER))
+        return _as_rows(find(encoder.transform(rows, counted=True).matrix))
 
     with progress.step("Finding leaves out of fold", TARGET_FOLDS) as advance:
-        for own in range(TARGET_FOLDS):
+        for own, found in enumerate(by_fold):
             encoder.reset(counted=True)
             for rows, fold in _with_folds(spill):
                 encoder.update(ensemble.as_sampled(rows.where(fold != own)), counted=True)
-            by_fold.append(Spill())
-            for found in ordered_map(
-                leaves_of, (rows.where(fold == own) for rows, fold in _with_folds(spill)), threads
-            ):
-                by_fold[-1].append(found)
+            own_rows = (rows.where(fold == own) for rows, fold in _with_folds(spill))
+            for part in ordered_map(leaves_of, own_rows, threads):
+                found.append(part)
             advance(1)
-    return by_fold
+    for (rows, fold), *parts in zip(_with_folds(spill), *by_fold, strict=True):
+        leaves = np.empty((len(rows), parts[0].keys.shape[1]), SLOT)
+        leaves[np.argsort(fold, kind="stable")] = np.concatenate([part.keys for part in parts])
+        yield rows, leaves
+
+
+def _as_rows(leaves: Array) -> Rows:
+    """Leaves as keys, so that they can be spilled and sorted."""
+    return Rows(leaves.astype(KEY), np.empty((len(leaves), 0), NUMBER))
 
 
 def _with_folds(chunks: Iterable[Rows]) -> Iterator[tuple[Rows, Array]]:

@@ -57,7 +57,8 @@ def export(
     tokens, labelled = _Numbering(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
     written, weighted = 0, False
     with progress.step("Reading", source.size) as advance:
-        read = source.rows(schema, labelled=labelled, threads=threads, progress=advance)
+        grouped = labelled and schema.group in source.columns
+        read = source.rows(schema, labelled=labelled, grouped=grouped, threads=threads, progress=advance)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
         if tokens.forest and history != "frozen":
             chunks = leak_free_leaves(model, read, tokens.leaves, history, threads)

@@ -34,7 +34,7 @@ class Block(ABC):
     """Makes some of a row's features: columns of the matrix, tokens, or both.
 
     A block that keeps statistics of rows also defines `update`, `reset`, `merge` and `decay`. Training
-    decides which rows it has been updated with when a row is transformed, so it cannot leak a label.
+    decides which rows it has been updated with when a row is transformed, so those leak no label.
 
     `counted` means that the rows were among those of a first pass, so label-free statistics have them
     already: `transform` should leave each row out of its own, and `update` should add only labels.
@@ -57,7 +57,7 @@ class Block(ABC):
         return 0
 
     def fit(self, sample: Rows, size: int) -> None:  # noqa: B027
-        """Settle what stays fixed, such as bin edges, from a sample of `size` training rows."""
+        """Settle what stays fixed, such as bin edges, from a sample of `size` rows. Use no labels."""
 
     def settle(self, least_count: int) -> None:  # noqa: B027
         """After a first pass of `update`, settle features that depend on ids seen this often."""

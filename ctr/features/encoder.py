@@ -195,7 +195,7 @@ def _gives_anything(block: Block) -> bool:
 
 
 def _blanked(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
-    if not len(unused_keys):  # an unused number, a time's hour, is a key too
+    if not len(unused_keys):  # every unused number, an integer or a time's hour, is a key too
         return rows
     keys, numbers = rows.keys.copy(), rows.numbers.copy()
     keys[:, unused_keys], numbers[:, unused_numbers] = MISSING_KEY, np.nan

@@ -18,6 +18,8 @@ from ctr.members.trees.settings import TreeSettings
 from ctr.schema import ReadOptions, Roles
 
 _LEAST_MEMORY = 64 << 20
+# In little memory, the trees gain more from further rows than from further items' columns.
+_BYTES_PER_ITEM_COLUMN, _LEAST_ITEM_COLUMNS = 8 << 20, 32
 _LEAF_TREES = TreeSettings(trees=30, leaves=12, learning_rate=0.15, column_sample=0.3, l2=10, bins=63)
 _NOT_SETTINGS = ("member_settings", "given", "is_final", "origin")
 _MEMBER_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
@@ -262,6 +264,9 @@ def as_spec(
     columns = {role: name for role, name in (("label", label), ("group", group)) if name}
     spec = replace(spec.updated({"columns": columns}), is_final=spec.is_final)
     spec.check_applicable()
+    if spec.uses_matrix and not spec.is_set("features.item_columns"):
+        affordable = max(spec.memory_bytes // _BYTES_PER_ITEM_COLUMN, _LEAST_ITEM_COLUMNS)
+        spec = spec.resolved({"features.item_columns": min(spec.features.item_columns, affordable)})
     for name in () if spec.uses_matrix else spec.members:
         changes = spec.kind_of(name).without_leaves(spec.settings_of(name), spec.search)
         spec = spec.resolved({name: {k: v for k, v in changes.items() if not spec.is_set(f"{name}.{k}")}})

@@ -62,14 +62,6 @@ def find_event_time(times: dict[str, Array], ids: Ids, is_whole: bool) -> str | 
     }
     # In a tie the earlier time wins, since a later one may depend on the outcome.
     best = max(rivals, key=lambda one: (round(leads[one.name], 6), -np.median(one.filled), one.name))
-    if best.has_gaps:
-        whole = [one for one in columns if not one.has_gaps and one.is_rounding_of(best)]
-        if not whole:
-            _log.info(
-                f"Column {best.name!r} has gaps, so it orders the rows only if `columns.time` names it."
-            )
-            return None
-        return max(whole, key=lambda one: len(one.distinct)).name
     if leads[best.name] < _CLEAR_LEAD:
         others = ", ".join(repr(one.name) for one in rivals if one is not best)
         _log.warning(
@@ -87,7 +79,6 @@ class _Time:
 
     def __post_init__(self) -> None:
         self.filled = self.seconds[np.isfinite(self.seconds)]
-        self.has_gaps = len(self.filled) < len(self.seconds)
 
     def lead_over(self, other: "_Time") -> float:
         """How much more this looks like the event's time than `other` does; negative if less."""

@@ -1,11 +1,11 @@
 """Finds the column, such as a request or session id, whose values later rows will never share.
 
-Ids that merely stand together are no proof, since a file may be sorted by its users. So a column must also
-have such a name, unless its clicks exclude each other.
+Rows that stand together by an id are no proof, since the file may be sorted by it or listed user by user.
 """
 
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -17,43 +17,59 @@ _SURE = 4  # standard errors
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "no", "nr", "number", "token", "hash", "idx", "index"}
 _PASSING = r"(request|req|session|sess|impression|imp|auction|visit|pageview|pv)(id)?|sid"
 # These also name things that recur, such as the text of a query, so their rows must stand together too.
-_OFTEN_PASSING = r"(query|search|srch|display|slate|list|view|bid|group)(id)?|qid"
+_OFTEN_PASSING = r"(query|search|srch|display|slate|list|view|load|bid|group)(id)?|qid"
+_LASTING = (
+    r"(u|user|cust|customer|member|visitor|person|client|account|device|cookie|ip|item|product|article|movie"
+    r"|video|ad|creative|campaign|advertiser|publisher|site|app|domain|url|zip|city)(id)?"
+)
+_MOST_OF_A_GROUP = 0.1
 # In a timed log, a passing id's rows lie within this share of the time that the rows looked at span.
 _BRIEF = 0.05
 
 
-def find_group(ids: Iterable[tuple[str, Array]], label: Array, time: Array | None) -> str | None:
+def find_group(
+    ids: Iterable[tuple[str, Array]], label: Array, time: Array | None, is_sorted: Callable[[str], bool]
+) -> str | None:
     """From the name and keys of each column of ids, and the labels and times of the same rows.
 
     Of a request and its session, it is the session. Clicks that exclude each other within a request also do
     within its user, so by that sign alone it is the finest column.
     """
-    named, exclusive = {}, {}
+    passing, exclusive, doubtful = {}, {}, []
     for name, keys in ids:
         filled = np.flatnonzero(keys != MISSING_KEY)
         # One sort of keys with their positions, which is several times as quick as `argsort`.
         packed = np.sort(keys[filled].astype(np.uint64) << np.uint64(32) | filled.astype(np.uint64))
         order, starts = packed.astype(np.uint32), np.flatnonzero(np.diff(packed >> np.uint64(32), prepend=0))
-        is_sized = (
-            len(starts) >= _LEAST_GROUPS and _LEAST_MEAN_ROWS <= len(order) / len(starts) <= _MOST_MEAN_ROWS
-        )
-        if (
-            not is_sized
-            or 2 * len(filled) < len(keys)
-            or (time is not None and not _are_brief(time[order], starts))
-        ):
+        if not _could_be_groups(np.diff(starts, append=len(order)), len(keys)):
             continue
-        stand_together = np.count_nonzero(np.diff(keys[filled])) < 1.02 * len(starts)
+        if time is not None and not _are_brief(time[order], starts):
+            continue
         subject = next((word for word in reversed(words(name)) if word not in _ID_WORDS), "")
-        if mentions(subject, _PASSING) or (stand_together and mentions(subject, _OFTEN_PASSING)):
-            named[name] = len(starts)
+        stand_together = np.count_nonzero(np.diff(keys[filled])) < 1.02 * len(starts)
+        in_runs = stand_together and not mentions(name, _LASTING)
+        if mentions(subject, _PASSING) or (
+            in_runs and (mentions(subject, _OFTEN_PASSING) or not is_sorted(name))
+        ):
+            passing[name] = len(starts)
         elif _clicks_exclude_each_other(label[order] > 0, starts):
             exclusive[name] = len(starts)
-    return (
-        min(named, key=named.__getitem__)
-        if named
-        else max(exclusive, key=exclusive.__getitem__, default=None)
-    )
+        elif in_runs and time is None:
+            doubtful.append(name)
+    if passing:
+        return min(passing, key=passing.__getitem__)
+    if doubtful and not exclusive:
+        logging.getLogger("ctr").warning(
+            f"The rows are sorted by {doubtful[0]!r}. If later rows will never share its values, as with a "
+            "session's, name it with `columns.group`, or validation will flatter the model."
+        )
+    return max(exclusive, key=exclusive.__getitem__, default=None)
+
+
+def _could_be_groups(sizes: Array, rows: int) -> bool:
+    if len(sizes) < _LEAST_GROUPS or 2 * sizes.sum() < rows or sizes.max() > _MOST_OF_A_GROUP * rows:
+        return False
+    return bool(_LEAST_MEAN_ROWS <= sizes.mean() <= _MOST_MEAN_ROWS)
 
 
 def _clicks_exclude_each_other(label: Array, starts: Array) -> bool:

@@ -134,16 +134,25 @@ def infer_schema(sample: Sample, roles: Roles, labels: Array | None, date_order:
     keys = cache(lambda: [(header.names[at], sample.keys(at)) for at in ids])
     time = time or find_event_time(seconds, keys, sample.is_whole)
     categories = [at for at in places if by_place[at].kind in ("category", "integer", "ignore")]
-    group = _named_group(header, roles, label) or find_group(
-        ((header.names[at], sample.keys(at)) for at in categories),
-        labels[: sample.rows],
-        seconds.get(time or ""),
-    )
+    group = _named_group(header, roles, label)
+    if roles.group is None:
+        group = find_group(
+            ((header.names[at], sample.keys(at)) for at in categories),
+            labels[: sample.rows],
+            seconds.get(time or ""),
+            lambda name: _is_sorted(sample.glance(header.position(name))),
+        )
     return Schema(tuple(by_place.values()), label, weight, time, group=group)
 
 
+def _is_sorted(cells: Cells) -> bool:
+    """Whether values rise or fall from row to row, as text or as numbers."""
+    spellings = (np.array(cells.texts()), cells.numbers().double[:, 0])
+    return any((each[1:] >= each[:-1]).all() or (each[1:] <= each[:-1]).all() for each in spellings)
+
+
 def _named_group(header: Header, roles: Roles, label: str) -> str | None:
-    group = roles.group and header.names[header.position(roles.group, role="group column")]
+    group = header.names[header.position(roles.group, role="group column")] if roles.group else None
     if group == label:
         raise SettingError(f"column {label!r} is given to both `columns.label` and `columns.group`")
     return group
@@ -169,7 +178,8 @@ def _sparse_schema(sample: Sample, roles: Roles) -> Schema:
         raise DataError("there are no features to learn from")
     weighted = "weight" in sample.header.names and sample.keys(sample.header.position("weight")).any()
     columns = tuple(Column(name, "ignore" if name in ignored else "sparse") for name in names)
-    group = _named_group(sample.header, roles, "label") or ("qid" if "qid" in sample.header.names else None)
+    has_queries = roles.group is None and "qid" in sample.header.names
+    group = "qid" if has_queries else _named_group(sample.header, roles, "label")
     return Schema(columns, roles.label or "label", "weight" if weighted else None, group=group)
 
 

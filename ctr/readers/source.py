@@ -63,6 +63,11 @@ class Source:
         return tuple(dict.fromkeys(file.path for file in files if not file.system and file.path != STDIN))
 
     @property
+    def has_pipe(self) -> bool:
+        """Whether any input can be read only once."""
+        return any(part.file.size is None for part in self.parts if hasattr(part, "file"))
+
+    @property
     def size(self) -> int | None:
         """The stored bytes, if all inputs are files."""
         sizes = [part.size for part in self.parts if part.size is not None]

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from ctr.dataset.base import Dataset
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.order import ranked, uniform
 from ctr.dataset.rows import Array, Rows
@@ -18,70 +19,95 @@ from ctr.model.spec import Spec
 from ctr.training.backend import Backend
 from ctr.training.loading import Loaded, Log
 
-# Of the sets of identical rows that hold the rarer label, this share must hold no other.
-_LEAST_UNANIMOUS = 0.75
+# Sets of identical rows that hold the rarer label may hold the other too at most this share as often as
+# chance has it. Separate impressions stay above it until a row's own click rate nears 90%.
+_MOST_MIXED = 0.25
 _SURE = 5  # standard errors
 # Identical rows must be this many times as common as they are once each column is shuffled on its own.
 _BEYOND_CHANCE = 2
+_MOST_HASHES = 2_000_000
 
 
-def copied_classes(sample: Rows) -> tuple[int, ...]:
-    """The labels whose identical rows are copies, judged by a sample of the log."""
-    hashes = row_hashes(sample)
+def without_copies(log: Log, spec: Spec, backend: Backend) -> Loaded:
+    """Load a log. If it has copies, each set of identical rows with one and the same label counts once.
+
+    Down-sampling must come after that, since a copied row would have several chances to be kept.
+    """
+    unsampled = replace(spec, negative_rate=1.0)
+    read_with = unsampled if log.source.has_pipe else spec
+    loaded = backend.load(log, read_with)
+    if classes := copied_classes(*_whole_sets(loaded.data), loaded.data.sample):
+        loaded = loaded if read_with.negative_rate == 1 else backend.load(log, read_with := unsampled)
+        data = loaded.data.reordered(
+            partial(_ranked_by_content, places=loaded.data.sample.ranks, seed=spec.seed)
+        )
+        data = data.reordered(partial(_distinct, classes=classes))
+        loaded = replace(_with_rows(loaded, data), copies=loaded.data.size - data.size)
+        logging.getLogger("ctr").info(f"{loaded.copies:,} rows are copies of others, and are left out.")
+    if read_with.negative_rate != spec.negative_rate:
+        loaded = _with_rows(loaded, loaded.data.reordered(partial(_down_sampled, rate=spec.negative_rate)))
+    return loaded
+
+
+def copied_classes(hashes: Array, label: Array, sample: Rows) -> tuple[int, ...]:
+    """The labels whose identical rows are copies.
+
+    `hashes` and `label` are of rows among which identical ones are complete, and `sample` is a random one.
+    """
     _, sets, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-    if sizes.max() == 1:
+    if sizes.max(initial=1) == 1:
         return ()
-    clicks = np.bincount(sets, sample.labels)
+    clicks = np.bincount(sets, label)
     rate = float(np.mean(clicks / sizes))  # each distinct row counts once
     rare, rare_rate = (1, rate) if rate < 0.5 else (0, 1 - rate)
     size, of_rare = sizes[sizes > 1], (clicks if rare else sizes - clicks)[sizes > 1]
     only_rare, only_common = np.count_nonzero(of_rare == size), np.count_nonzero(of_rare == 0)
     mixed = len(size) - only_rare - only_common
-    by_chance = (rare_rate**size).sum()
-    is_unanimous = only_rare >= _LEAST_UNANIMOUS * (only_rare + mixed)
-    if not is_unanimous or only_rare + only_common < _SURE**2 / 2:
+    only_rare_by_chance, any_rare_by_chance = (rare_rate**size).sum(), (1 - (1 - rare_rate) ** size).sum()
+    if only_rare < only_rare_by_chance + _SURE * only_rare_by_chance**0.5 + _SURE:
         return ()
-    if only_rare < 2 * by_chance + _SURE * by_chance**0.5 + _SURE or not _repeat_beyond_chance(
-        sample, len(sizes)
-    ):
+    if mixed / (mixed + only_rare) > _MOST_MIXED * (1 - only_rare_by_chance / any_rare_by_chance):
+        return ()
+    if _is_coarse(sample):
         return ()
     # Separate impressions that gave so many mixed sets would give about this many of the common label alone.
     expected = (mixed + 1) * (1 - rare_rate) / (2 * rare_rate)
     return (0, 1) if only_common > 2 * expected else (rare,)
 
 
-def without_copies(log: Log, spec: Spec, backend: Backend) -> Loaded:
-    """Load a log. If it has copies, each set of identical rows with one and the same label counts once."""
-    loaded = backend.load(log, spec)
-    if not (classes := copied_classes(loaded.data.sample)):
-        return loaded
-    if spec.negative_rate < 1:  # a copied row has had several chances to be kept
-        loaded = backend.load(log, replace(spec, negative_rate=1.0))
-    data = loaded.data.reordered(partial(_ranked_by_content, places=loaded.data.sample.ranks, seed=spec.seed))
-    data = data.reordered(partial(_distinct, classes=classes))
-    copies = loaded.data.size - data.size
-    logging.getLogger("ctr").info(f"{copies:,} rows are copies of others, and are left out.")
-    if spec.negative_rate < 1:
-        data = data.reordered(partial(_down_sampled, rate=spec.negative_rate))
-    weight, click_weight = np.sum(list(data.map(_weights)), axis=0).tolist()
-    return replace(loaded, data=data, base_rate=(click_weight + 0.5) / (weight + 1), copies=copies)
+def originals(hashes: Array, label: Array, classes: tuple[int, ...]) -> Array:
+    """Which rows count: the first of each set that has only one of these labels, and all of other sets."""
+    _, first, sets, sizes = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    is_copied = np.isin(np.bincount(sets, label) / sizes, classes)
+    return ~is_copied[sets] | (first[sets] == np.arange(len(hashes)))
 
 
-def _repeat_beyond_chance(rows: Rows, distinct: int) -> bool:
-    """False where the columns are so coarse that rows had to repeat, whatever their labels."""
+def _whole_sets(data: Dataset) -> tuple[Array, Array]:
+    """The hashes and labels of a sample that is drawn by hash. A random one would part most copies."""
+    hashes, labels = zip(*data.map(partial(_lowest_hashes, share=_MOST_HASHES / data.size)), strict=True)
+    return np.concatenate(hashes), np.concatenate(labels)
+
+
+def _lowest_hashes(rows: Rows, share: float) -> tuple[Array, Array]:
+    hashes = row_hashes(rows)
+    chosen = np.flatnonzero(hashes < share * 2.0**64)
+    chosen = chosen[: int(4 * share * len(rows)) + 100]  # in a coarse log, one row may be much of it
+    return hashes[chosen], rows.labels[chosen]
+
+
+def _is_coarse(rows: Rows) -> bool:
+    """Whether the columns have so few values that rows had to repeat, whatever their labels."""
     random = np.random.default_rng(0)
-    shuffled = replace(
-        rows, keys=random.permuted(rows.keys, axis=0), numbers=random.permuted(rows.numbers, axis=0)
-    )
+    keys, numbers = random.permuted(rows.keys, axis=0), random.permuted(rows.numbers, axis=0)
+    shuffled = replace(rows, keys=keys, numbers=numbers)
     if items := rows.items:
-        places, drawn = (
-            np.argsort(items.column, kind="stable"),
-            np.lexsort((random.random(len(items.key)), items.column)),
-        )
+        places = np.argsort(items.column, kind="stable")
+        drawn = np.lexsort((random.random(len(items.key)), items.column))
         key, value = items.key.copy(), items.value.copy()
         key[places], value[places] = items.key[drawn], items.value[drawn]
         shuffled = replace(shuffled, items=replace(items, key=key, value=value))
-    return len(rows) - distinct > _BEYOND_CHANCE * (len(rows) - len(np.unique(row_hashes(shuffled))))
+    repeats, by_chance = (len(rows) - len(np.unique(row_hashes(each))) for each in (rows, shuffled))
+    return by_chance > 0 and repeats <= _BEYOND_CHANCE * by_chance
 
 
 def _ranked_by_content(rows: Rows, places: Array, seed: int) -> Rows:
@@ -93,9 +119,7 @@ def _ranked_by_content(rows: Rows, places: Array, seed: int) -> Rows:
 
 
 def _distinct(rows: Rows, classes: tuple[int, ...]) -> Rows:
-    _, first, sets, sizes = np.unique(row_hashes(rows), True, True, True)
-    shares = np.bincount(sets, rows.labels) / sizes
-    return rows.where(~np.isin(shares, classes)[sets] | (first[sets] == np.arange(len(rows))))
+    return rows.where(originals(row_hashes(rows), rows.labels, classes))
 
 
 def _down_sampled(rows: Rows, rate: float) -> Rows:
@@ -103,7 +127,11 @@ def _down_sampled(rows: Rows, rate: float) -> Rows:
     return rows.where((rows.labels > 0) | (luck < rate))
 
 
+def _with_rows(loaded: Loaded, data: Dataset) -> Loaded:
+    weight, click_weight = np.sum(list(data.map(_weights)), axis=0).tolist()
+    return replace(loaded, data=data, base_rate=(click_weight + 0.5) / (weight + 1))
+
+
 def _weights(rows: Rows) -> tuple[float, float]:
-    return float(rows.weights.sum(dtype=np.float64)), float(
-        (rows.weights * rows.labels).sum(dtype=np.float64)
-    )
+    weights = rows.weights.astype(np.float64)
+    return float(weights.sum()), float((weights * rows.labels).sum())

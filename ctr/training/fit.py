@@ -20,7 +20,7 @@ from ctr.training.loading import Loaded
 from ctr.training.profile import Profile
 from ctr.training.rehearsal import Rehearsal
 from ctr.training.search import search, stopping_early
-from ctr.training.split import Split, scored_rows, split
+from ctr.training.split import Split, split
 from ctr.training.validation import Predictions, predict_validation, stack
 
 _LEAST_HALF_LIFE = 1_000_000
@@ -31,10 +31,12 @@ def fit(loaded: Loaded, spec: Spec, backend: Backend, given: Rows | None = None)
     profile = Profile.of(loaded.schema, loaded.data.sample, loaded.base_rate, spec.features.crosses)
     chosen = split(loaded.data, profile, given)
     # Rows that are read once show which are the last only at their end.
-    scored = scored_rows(chosen, profile) if chosen.train.rereadable and not chosen.by_folds else None
-    ensemble, spec, predictions = _fit_ensemble(chosen, scored and scored[0], profile, spec, backend)
-    if not chosen.by_folds:
-        scoring = backend.call(predict_validation, ensemble, *(scored or scored_rows(chosen, profile)))
+    valid = chosen.scored() if chosen.scored and chosen.train.rereadable else None
+    ensemble, spec, predictions = _fit_ensemble(chosen, given, valid, profile, spec, backend)
+    if chosen.scored:
+        scoring = backend.call(
+            predict_validation, ensemble, backend.share(chosen.scored()), chosen.description
+        )
         predictions = backend.result(scoring, "Scoring validation rows")
     if chosen.held_out:
         rest = Rehearsal.of(chosen.held_out, profile, spec.features.lag, spec.seed, resumes=True)
@@ -43,13 +45,14 @@ def fit(loaded: Loaded, spec: Spec, backend: Backend, given: Rows | None = None)
 
 
 def _fit_ensemble(
-    chosen: Split, valid: Rows | None, profile: Profile, spec: Spec, backend: Backend
+    chosen: Split, given: Rows | None, valid: Rows | None, profile: Profile, spec: Spec, backend: Backend
 ) -> tuple[Handle, Spec, Predictions | None]:
     """An ensemble of the training rows with no stacker, its spec, and its search's predictions, if any.
 
+    The search is scored on the `given` rows if there are any, and trees stop early on `valid`.
     On a cluster, the search runs while ids are counted, and the trees grow while the learners learn.
     """
-    train, sample, given = chosen.train, backend.share(chosen.train.sample), backend.share(chosen.given)
+    train, sample, given = chosen.train, backend.share(chosen.train.sample), backend.share(given)
     growth = 1 + chosen.held_out.size / train.size if chosen.held_out else 1.0
     stopping = stopping_early(spec)
     spec = backend.result(backend.call_threaded(with_lag, profile, spec, sample, given), "Choosing the lag")

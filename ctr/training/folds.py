@@ -17,8 +17,8 @@ from ctr.model.model import Model
 from ctr.model.spec import Spec, as_spec
 from ctr.readers import Data
 from ctr.training.backend import Jobs, LocalBackend
-from ctr.training.copies import copied_classes
-from ctr.training.loading import Log, click_rate, sample_rows
+from ctr.training.copies import copied_classes, originals
+from ctr.training.loading import Log, sample_rows
 from ctr.training.split import stratified
 from ctr.training.train import train_on
 from ctr.training.validation import group_codes, with_scores
@@ -75,10 +75,12 @@ def train_folds(
     group = None if by_time or by in ("label", schema.label) else by
     keep = list(dict.fromkeys(filter(None, (group, id))))
     chunks = log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads)
-    outline, hashes, fingerprint = _outline(chunks, spec)
-    together = (
-        outline.text[group] if group else hashes if outline.group is None else group_codes(outline.group)
-    )
+    outline, hashes, copied, fingerprint = _outline(chunks, spec)
+    together = hashes if copied else None
+    if group:
+        together = outline.text[group]
+    elif outline.group is not None:
+        together = group_codes(outline.group)
     fold = _assign(outline, folds, by_time, together, spec.seed)
     grouped = group or schema.group
     if len(np.unique(fold)) < folds + by_time:
@@ -95,23 +97,23 @@ def train_folds(
             advance(1)
     if by_time:
         models = list(jobs.run(_fit_all, [(log, spec)]))
+    counted = originals(hashes, outline.labels, copied) if copied else np.ones(len(fold), bool)
     how = "by time" if by_time else f"keeping each {grouped!r} whole" if grouped else "stratified by label"
     summary = replace(
         models[0].summary,
         rows=len(fold),
         positives=int(outline.labels.sum(dtype=int)),
+        copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
     whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=fingerprint)
-    scored = fold != _NO_FOLD
-    whole.summary = with_scores(
-        summary, whole.stack_weights, members[scored], outline.where(scored), click_rate(outline)
-    )
+    scored = counted & (fold != _NO_FOLD)
+    whole.summary = with_scores(summary, whole.stack_weights, members[scored], outline.where(scored))
     return FoldResult(whole, fold, members[:, -1], outline.text[id] if id else None)
 
 
-def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array | None, Fingerprint]:
-    """All the rows without their features; each one's hash, if some are copies; and their fingerprint."""
+def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array, tuple[int, ...], Fingerprint]:
+    """All the rows without their features, their hashes, the labels that have copies, and a fingerprint."""
     parts, hashes, sample, fingerprint = [], [], list[Rows](), Fingerprint()
     for rows in chunks:
         fingerprint.add(rows)
@@ -123,8 +125,8 @@ def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array | None, Fi
         )
     if not parts:
         raise DataError("there are no rows to train on")
-    has_copies = copied_classes(Rows.concat(sample))
-    return Rows.concat(parts), np.concatenate(hashes) if has_copies else None, fingerprint
+    outline, all_hashes = Rows.concat(parts), np.concatenate(hashes)
+    return outline, all_hashes, copied_classes(all_hashes, outline.labels, Rows.concat(sample)), fingerprint
 
 
 def _assign(rows: Rows, folds: int, by_time: bool, together: Array | None, seed: int) -> Array:

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from ctr._core.threads import share_threads
-from ctr.dataset.order import instants
 from ctr.dataset.rows import Rows
 from ctr.errors import SettingError
 from ctr.members.ftrl import FTRL
@@ -24,14 +23,16 @@ _SURE = 2
 
 def with_lag(profile: Profile, spec: Spec, sample: Rows, given: Rows | None, threads: int) -> Spec:
     """The spec with `features.lag` resolved, by quick models on the latest rows or those `given`."""
-    if spec.features.lag and profile.schema.time is None:
-        raise SettingError("features.lag is set, but it needs a time column; name one with `columns.time`")
-    if profile.start is None or spec.features.lag is not None:
+    if spec.features.lag and profile.period is None:
+        raise SettingError(
+            "features.lag is set, but it needs a time column with more than a few times; see `columns.time`"
+        )
+    if profile.period is None or spec.features.lag is not None:
         return spec
-    chosen = folds(sample, profile, 1) if given is None else Folds([(sample, given)], "")
+    chosen = folds(sample, profile, 1) if given is None else Folds([(sample, given)])
     ((_, valid),) = chosen.pairs
     if not (spec.search and has_both_classes(valid.labels)):
-        return with_longest_lag(profile, spec, sample)
+        return with_longest_lag(profile, spec)
     quick, scorer = _quick_spec(spec), Scorer(valid.labels, valid.weights)
 
     def attempt(lag: float, threads: int) -> Trial:
@@ -39,20 +40,19 @@ def with_lag(profile: Profile, spec: Spec, sample: Rows, given: Rows | None, thr
         assert found
         return scorer.trial(lag, [found.logits.mean(axis=1)])
 
-    best, *shorter = share_threads(attempt, _lags(profile, sample), len(_LAGS), threads)
+    best, *shorter = share_threads(attempt, _lags(*profile.period), len(_LAGS), threads)
     for trial in shorter:
         best = trial if trial.beats(best, _SURE) else best
     return spec.resolved({"features.lag": best.settings})
 
 
-def with_longest_lag(profile: Profile, spec: Spec, sample: Rows) -> Spec:
+def with_longest_lag(profile: Profile, spec: Spec) -> Spec:
     """The safe choice where nothing is searched."""
-    return spec if profile.start is None else spec.resolved({"features.lag": _lags(profile, sample)[0]})
+    return spec if profile.period is None else spec.resolved({"features.lag": _lags(*profile.period)[0]})
 
 
-def _lags(profile: Profile, sample: Rows) -> list[float]:
-    span = instants(sample).max() - profile.start
-    return [float(np.ceil(share * span)) for share in _LAGS]
+def _lags(start: float, end: float) -> list[float]:
+    return [float(np.ceil(share * (end - start))) for share in _LAGS]
 
 
 def _quick_spec(spec: Spec) -> Spec:

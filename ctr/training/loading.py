@@ -129,9 +129,9 @@ def load(log: Log, spec: Spec, threads: int) -> Loaded:
     return Loaded(log.schema, data, statistics, statistics.base_rate)
 
 
-def load_validation(log: Log, spec: Spec, training: LabelStatistics, threads: int) -> tuple[Rows, Overlap]:
+def load_validation(log: Log, spec: Spec, training: Fingerprint, threads: int) -> tuple[Rows, Overlap]:
     """A sample of the user's validation rows, weighted as members expect; and their overlap with training."""
-    matcher = training.fingerprint.matcher()
+    matcher = training.matcher()
 
     def matched(chunks: Iterator[Rows]) -> Iterator[Rows]:
         for rows in log.select(chunks) if log.select else chunks:
@@ -142,7 +142,7 @@ def load_validation(log: Log, spec: Spec, training: LabelStatistics, threads: in
     if data is None or not 0 < np.count_nonzero(data.sample.labels) < len(data.sample):
         raise DataError("the rows of `valid` must hold both classes")
     rows = data.sample
-    weight = rows.weights if rows.weight is None else rows.weight / NUMBER(training.weight_unit)
+    weight = rows.weights / NUMBER(rows.weights.mean(dtype=np.float64))
     share = np.where(rows.labels > 0, NUMBER(1), NUMBER(spec.negative_rate))
     return replace(rows, weight=weight * share), matcher.overlap()
 

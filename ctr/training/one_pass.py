@@ -10,6 +10,7 @@ import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import in_background
+from ctr.dataset.hashing import row_hashes
 from ctr.dataset.read_once import ReadOnce
 from ctr.dataset.rows import Rows, regrouped
 from ctr.model.spec import Spec
@@ -59,7 +60,9 @@ def read_once(log: Log, spec: Spec, threads: int) -> Iterator[Loaded]:
             if expected < _LEAST_ROWS:
                 raise NeedsShuffleError
             sample = Rows.concat(first)
-            if not has_both_classes(sample.labels) or copied_classes(sample):
+            if not has_both_classes(sample.labels) or copied_classes(
+                row_hashes(sample), sample.labels, sample
+            ):
                 raise NeedsShuffleError
             rate, sample = click_rate(sample), replace(sample, rank=np.arange(len(sample), dtype=np.float64))
             data = ReadOnce(

@@ -15,6 +15,8 @@ _CYCLES = {"hour": (86_400, 24), "weekday": (7 * 86_400, 7)}
 _LEAST_TURNS = 1.5
 # If one instant has more of the rows than this, rows that had to wait for the next would learn too little.
 _MOST_OF_AN_INSTANT = 0.35
+_STRAY = 0.001  # the share of rows at each end whose times may be wrong
+_LEAST_RECURRENCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,10 @@ class Profile:
     base_rate: float
     timed: bool
     """Whether the rows have more than one time."""
-    start: float | None
-    """The first time, if the clock is fine enough to say which rows came before which."""
+    period: tuple[float, float] | None
+    """The first and last time, if the clock is fine enough to say which rows came before which."""
     unused: tuple[str, ...]
-    """Time features that the log is too short for."""
+    """Time features that the log is too short for, and ids that its clock is too coarse for."""
 
     @property
     def causal(self) -> bool:
@@ -36,19 +38,24 @@ class Profile:
     @staticmethod
     def of(schema: Schema, sample: Rows, base_rate: float, crosses: tuple[tuple[str, ...], ...]) -> "Profile":
         """Time features in the user's own `crosses` are always used."""
-        timed, start = False, None
+        timed, period, unused = False, None, []
         if sample.time is not None:
-            times, counts = np.unique(instants(sample), return_counts=True)
-            timed = len(times) > 1
+            times = instants(sample)
+            counts = np.unique(times, return_counts=True)[1]
+            timed = len(counts) > 1
             if counts.max() <= _MOST_OF_AN_INSTANT * len(sample):
-                start = float(times[times > NO_TIME][0])
-        unused, named = [], {name for cross in crosses for name in cross}
+                first, last = np.quantile(times[times > NO_TIME], (_STRAY, 1 - _STRAY), method="nearest")
+                period = float(first), float(last)
+            elif timed:
+                ids = zip(schema.names("category", "integer"), sample.keys.T, strict=False)
+                unused = [name for name, keys in ids if _passes_with_its_instant(keys, times)]
+        named = {name for cross in crosses for name in cross}
         for column, part in product(schema.names("time"), _CYCLES):
             name = f"{column}:{part}"
             keys = sample.keys[:, schema.key_names.index(name)]
             if name not in named and not _holds(part, keys, sample.time if column == schema.time else None):
                 unused.append(name)
-        return Profile(schema, base_rate, timed, start, tuple(unused))
+        return Profile(schema, base_rate, timed, period, tuple(unused))
 
 
 def _holds(part: str, keys: Array, time: Array | None) -> bool:
@@ -62,3 +69,14 @@ def _holds(part: str, keys: Array, time: Array | None) -> bool:
         return seen > 1 if part == "hour" else seen == values
     steps = np.unique(time[np.isfinite(time)] // (seconds // values))
     return seen > 1 and len(steps) >= _LEAST_TURNS * seen
+
+
+def _passes_with_its_instant(keys: Array, times: Array) -> bool:
+    """Whether ids recur within an instant, where their rows' true order is unknown, and hardly ever later.
+
+    It compares how many of the last instant's ids were seen earlier with how many a random cut would give.
+    """
+    is_last = times == times.max()
+    at_random = np.random.default_rng(0).permutation(is_last)
+    later, anywhere = (np.isin(keys[cut], keys[~cut]).mean() for cut in (is_last, at_random))
+    return bool(later < _LEAST_RECURRENCE * anywhere)

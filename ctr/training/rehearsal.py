@@ -48,10 +48,10 @@ class Rehearsal:
         if not profile.causal:
             resumes = resumes or not log.rereadable  # such rows find the encoder empty
             return Rehearsal(log, None, not resumes, resumes)
-        if profile.start is None:
+        if profile.period is None:
             return Rehearsal(log, log, False, resumes)
-        end = float(instants(log.sample).max())
-        lagged = log.reordered(partial(_lagged, start=profile.start, end=end, most=lag or 0.0, seed=seed))
+        start, end = profile.period[0], min(float(instants(log.sample).max()), profile.period[1])
+        lagged = log.reordered(partial(_lagged, start=start, end=end, most=lag or 0.0, seed=seed))
         return Rehearsal(log, lagged, False, resumes)
 
 

@@ -68,7 +68,7 @@ def search(
     if len(sample) < _LEAST_ROWS_TO_VALIDATE or not (spec.search or (is_whole and given is None)):
         return Searched(sized, None)
     most = max(_FOLD_CELLS // cells(spec, sample), 1) if spec.search else 1
-    chosen = folds(sample, profile, most) if given is None else Folds([(sample, given)], "")
+    chosen = folds(sample, profile, most) if given is None else Folds([(sample, given)])
     found = search_folds(profile, sized, chosen, threads)
     return found if is_whole else Searched(for_more_rows(spec, found.spec, size / len(sample)), None)
 

@@ -1,7 +1,12 @@
-"""The only place that decides which rows validate a model."""
+"""The only place that decides which rows validate a model.
 
+With time, they are the latest, less those whose group began earlier. If groups last so long that this leaves
+too few, whole groups are held out from all times instead.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -15,21 +20,17 @@ _MOST_FOLDS, _MOST_TIME_FOLDS = 5, 3
 _SINGLE_TIME_SHARE, _TIME_SHARE, _RANDOM_SHARE = 0.2, 0.15, 0.1
 _MOST_SCORED_ROWS = 100_000
 _LEAST_OF_A_CLASS = 5
+_LEAST_IN_NEW_GROUPS = 0.25  # of the latest rows
 
 
 @dataclass(frozen=True)
 class Split:
-    """With neither `held_out` nor `given` rows, a model is validated by the folds of its search."""
-
     train: Dataset
     held_out: Dataset | None = None
-    """Rows that are learned once they have been scored."""
-    given: Rows | None = None
-    """The user's own validation rows, which are never learned."""
-
-    @property
-    def by_folds(self) -> bool:
-        return self.held_out is None and self.given is None
+    """Rows that are learned once the model has been scored."""
+    scored: Callable[[], Rows] | None = None
+    """Gives the rows to score a model of `train` on. Without any, the folds of its search validate it."""
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,53 +38,41 @@ class Folds:
     """Pairs of training and validation rows, and how they were made, in words."""
 
     pairs: list[tuple[Rows, Rows]]
-    description: str
+    description: str = ""
 
 
 def split(data: Dataset, profile: Profile, given: Rows | None) -> Split:
     """Rows in memory are cheap to fit again, so all are kept for folds. Of more, the last are held out."""
-    if given is not None or data.in_memory:
-        return Split(data, given=given)
-    share = _TIME_SHARE if profile.timed else min(_RANDOM_SHARE, _most_scored(data) / data.size)
-    return Split(*data.split(_cut(data.sample, profile, 1 - share)))
-
-
-def scored_rows(chosen: Split, profile: Profile) -> tuple[Rows, str]:
-    """The rows on which a model of `chosen.train` is scored, and how they were chosen."""
-    if chosen.given is not None:
-        return chosen.given, "the validation rows that were given"
-    assert chosen.held_out
-    rows = chosen.held_out.draw(_most_scored(chosen.train))
-    if not chosen.train.rereadable:
-        return rows, "the last rows of the file"
-    if profile.timed and rows.group is not None:
-        shared = chosen.train.map(partial(_shared_groups, groups=np.unique(rows.group)))
-        rows = _of_other_groups(rows, np.concatenate(list(shared)))
-    return rows, _described("the latest rows" if profile.timed else "rows held out at random", profile)
+    if given is not None:
+        return Split(data, None, lambda: given, "the validation rows that were given")
+    if data.in_memory:
+        return Split(data)
+    most = min(_MOST_SCORED_ROWS, len(data.sample))
+    share = _TIME_SHARE if profile.timed else min(_RANDOM_SHARE, most / data.size)
+    train, held_out = data.split(_cut(data.sample, profile, 1 - share))
+    drawn = cache(partial(held_out.draw, most))
+    if not profile.timed:
+        how = "rows held out at random" if data.rereadable else "the last rows of the file"
+        return Split(train, held_out, drawn, _described(how, profile))
+    if (groups := drawn().group) is None:
+        return Split(train, held_out, drawn, "the latest rows")
+    begun = np.concatenate(list(train.map(partial(_groups_among, groups=np.unique(groups)))))
+    if (latest := _in_new_groups(drawn(), begun)) is not None:
+        return Split(train, held_out, lambda: latest, _described("the latest rows", profile))
+    chosen = np.unique(data.sample.where(_group_folds(data.sample) == 0).group)  # type: ignore[arg-type]
+    limit = uniform(chosen[chosen != MISSING_KEY], 1).max()
+    train, held_out = (data.reordered(partial(_of_groups, limit=limit, low=low)) for low in (False, True))
+    return Split(
+        train, held_out, cache(partial(held_out.draw, most)), _described("rows of all times", profile)
+    )
 
 
 def folds(rows: Rows, profile: Profile, most: int) -> Folds:
     """Up to `most` folds. With time, validation rows are later than their training rows, the latest first."""
-    if profile.timed:
-        share = _TIME_SHARE if most > 1 else _SINGLE_TIME_SHARE
-        ranks = (_cut(rows, profile, 1 - share * n) for n in range(1, min(most, _MOST_TIME_FOLDS) + 1))
-        cuts = [len(rows), *rows.ranks.searchsorted(list(ranks))]
-        spans = [(rows.span(0, cut), rows.span(cut, end)) for end, cut in pairwise(cuts) if cut < end]
-        # Members that have seen no click score nonsense, and the stacker would then trust none of them.
-        pairs = [
-            (train, _of_other_groups(valid, train.group))
-            for train, valid in spans
-            if has_both_classes(train.labels)
-        ]
-        if pairs and all(_share_no_group(*pair) for pair in pairs):
-            stretches = f"the latest {len(pairs)} stretches of time"
-            return Folds(pairs, _described(stretches if len(pairs) > 1 else "the latest rows", profile))
-    fold = stratified(rows.labels, _MOST_FOLDS)
-    if rows.group is not None:
-        groups = np.unique(rows.group[rows.group != MISSING_KEY])
-        dealt = np.argsort(np.argsort(uniform(groups, 1))) % _MOST_FOLDS
-        if len(groups) > 1:
-            fold = np.where(rows.group == MISSING_KEY, fold, dealt[np.searchsorted(groups, rows.group)])
+    if profile.timed and (pairs := _time_folds(rows, profile, most)):
+        how = f"the latest {len(pairs)} stretches of time" if len(pairs) > 1 else "the latest rows"
+        return Folds(pairs, _described(how, profile))
+    fold = stratified(rows.labels, _MOST_FOLDS) if rows.group is None else _group_folds(rows)
     chosen = [fold == n for n in np.unique(fold)[:most]]
     description = _described(f"{len(chosen)} of {_MOST_FOLDS} cross-validation folds", profile)
     return Folds([(rows.where(~valid), rows.where(valid)) for valid in chosen], description)
@@ -101,37 +90,54 @@ def stratified(label: Array, count: int) -> Array:
     return fold
 
 
-def _most_scored(data: Dataset) -> int:
-    return min(_MOST_SCORED_ROWS, len(data.sample))
+def _time_folds(rows: Rows, profile: Profile, most: int) -> list[tuple[Rows, Rows]]:
+    share = _TIME_SHARE if most > 1 else _SINGLE_TIME_SHARE
+    ranks = [_cut(rows, profile, 1 - share * n) for n in range(1, min(most, _MOST_TIME_FOLDS) + 1)]
+    pairs = []
+    for end, cut in pairwise([len(rows), *rows.ranks.searchsorted(ranks)]):
+        train = rows.span(0, cut)
+        # Members that have seen no click score nonsense, and the stacker would then trust none of them.
+        if cut < end and has_both_classes(train.labels):
+            if (valid := _in_new_groups(rows.span(cut, end), train.group)) is None:
+                break
+            pairs.append((train, valid))
+    return pairs
+
+
+def _group_folds(rows: Rows) -> Array:
+    """Each row's fold. Groups are dealt out in a random order, so that the folds have about as many rows."""
+    assert rows.group is not None
+    luck = np.where(rows.group == MISSING_KEY, uniform(rows.ranks, 1), uniform(rows.group, 1))
+    _, group, sizes = np.unique(luck, return_inverse=True, return_counts=True)
+    return ((np.cumsum(sizes) - sizes) * _MOST_FOLDS // len(rows))[group]
+
+
+def _of_groups(rows: Rows, limit: float, low: bool) -> Rows:
+    assert rows.group is not None
+    return rows.where(((rows.group != MISSING_KEY) & (uniform(rows.group, 1) <= limit)) == low)
 
 
 def _cut(sample: Rows, profile: Profile, share: float) -> float:
     """The rank below which about this share of the rows lie. It falls between instants where it can."""
     at = min(int(len(sample) * share), len(sample) - 1)
-    if profile.start is not None:
+    if profile.timed:
         times = instants(sample)
         if times.searchsorted(times[at]) > at // 2:
             return float(times[at])
     return float(sample.ranks[at])
 
 
-def _shared_groups(rows: Rows, groups: Array) -> Array:
+def _groups_among(rows: Rows, groups: Array) -> Array:
     assert rows.group is not None
     return groups[np.isin(groups, rows.group)]
 
 
-def _of_other_groups(valid: Rows, trained: Array | None) -> Rows:
-    """The validation rows whose groups began after the training rows; all, if that leaves too few."""
-    if valid.group is None or trained is None:
+def _in_new_groups(valid: Rows, begun: Array | None) -> Rows | None:
+    """The validation rows whose groups have not `begun` in training, unless they are too few."""
+    if valid.group is None or begun is None:
         return valid
-    others = valid.where((valid.group == MISSING_KEY) | ~np.isin(valid.group, trained))
-    return others if has_both_classes(others.labels) else valid
-
-
-def _share_no_group(train: Rows, valid: Rows) -> bool:
-    if train.group is None or valid.group is None:
-        return True
-    return not np.isin(valid.group[valid.group != MISSING_KEY], train.group).any()
+    new = valid.where((valid.group == MISSING_KEY) | ~np.isin(valid.group, begun))
+    return new if len(new) >= _LEAST_IN_NEW_GROUPS * len(valid) else None
 
 
 def _described(rows: str, profile: Profile) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctr._core.threads import default_threads
-from ctr.dataset.rows import NUMBER, Rows
+from ctr.dataset.rows import MISSING_KEY, NUMBER, Rows
 from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.model.spec import Spec, as_spec
@@ -20,6 +20,8 @@ from ctr.training.copies import without_copies
 from ctr.training.fit import fit
 from ctr.training.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.loading import Loaded, Log, load_validation
+
+_MOST_OF_A_GROUP = 0.4
 
 
 def train(
@@ -62,6 +64,7 @@ def train_on(
 def load_checked(log: Log, spec: Spec, backend: Backend, warn_of_leaks: bool = False) -> Loaded:
     """A log's rows with copies counted once, unless a column gives the label away."""
     loaded = without_copies(log, spec, backend)
+    _check_groups(loaded)
     try:
         _check_leaks(loaded, spec)
     except LeakError as error:
@@ -69,6 +72,17 @@ def load_checked(log: Log, spec: Spec, backend: Backend, warn_of_leaks: bool = F
             raise
         warnings.warn(str(error), LeakWarning, stacklevel=4)
     return loaded
+
+
+def _check_groups(loaded: Loaded) -> None:
+    if (group := loaded.data.sample.group) is None:
+        return
+    share = np.unique(group[group != MISSING_KEY], return_counts=True)[1].max(initial=0) / len(group)
+    if share > _MOST_OF_A_GROUP:
+        raise DataError(
+            f"one value of {loaded.schema.group!r} has {share:.0%} of the rows, too many to keep together. "
+            "If it stands for no group, leave those cells empty; or name a finer column with `columns.group`"
+        )
 
 
 def _check_leaks(loaded: Loaded, spec: Spec) -> None:
@@ -85,7 +99,7 @@ def validation_rows(valid: Log | None, loaded: Loaded, spec: Spec, threads: int)
     """The user's validation rows, which must not be training rows."""
     if valid is None:
         return None
-    rows, overlap = load_validation(valid, spec, loaded.statistics, threads)
+    rows, overlap = load_validation(valid, spec, loaded.statistics.fingerprint, threads)
     if overlap.verdict != "none":
         raise DataError(
             f"about {overlap.share:.0%} of the rows of `valid` are training rows, which would make the model "

@@ -63,21 +63,17 @@ def stack(
     summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
     shares = dict(zip(spec.members, stacker.weights.tolist(), strict=True))
     probabilities = sigmoid(np.column_stack((logits, stacked)))
-    return stacker, with_scores(
-        summary, shares, probabilities, replace(rows, weight=weight), sigmoid(np.array(base)).item()
-    )
+    return stacker, with_scores(summary, shares, probabilities, replace(rows, weight=weight))
 
 
-def with_scores(
-    summary: Summary, shares: dict[str, float], probabilities: Array, rows: Rows, base_rate: float
-) -> Summary:
+def with_scores(summary: Summary, shares: dict[str, float], probabilities: Array, rows: Rows) -> Summary:
     """`probabilities` has a column for each member in `shares`, their weights, and one for the stack."""
     counted = rows.weights > 0
     rows, probabilities = rows.where(counted), probabilities[counted]
     sample = Sample(rows.labels > 0, rows.weights, None if rows.group is None else group_codes(rows.group))
     named = zip([*shares.items(), ("stack", None)], np.ascontiguousarray(probabilities.T), strict=True)
     scores = tuple(_score(name, share, own, sample) for (name, share), own in named)
-    base_loss = losses.log_loss(sample, np.full(len(rows), base_rate))
+    base_loss = losses.log_loss(sample, np.full(len(rows), np.average(rows.labels, weights=rows.weights)))
     gain = base_loss.minus(losses.log_loss(sample, probabilities[:, -1]))
     beats = gain.low > 0 if gain.has_interval else None
     return replace(summary, held_out_rows=len(rows), scores=scores, beats_base_rate=beats)

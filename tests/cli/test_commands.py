@@ -195,3 +195,14 @@ def test_progress_bars_show_only_on_a_terminal(run, log, tmp_path):
             shown += os.read(screen, 65536)
     os.close(screen), os.close(terminal)
     assert b"Reading" in shown
+
+
+def test_valid_and_group_and_a_model_that_finds_nothing(run, ads, tmp_path):
+    for name, rows in zip(("train.csv", "valid.csv"), ads, strict=True):
+        rows.assign(click=np.random.default_rng(0).permutation(rows.click)).to_csv(
+            tmp_path / name, index=False
+        )
+    command = ("train", "train.csv", "--label", "click", "--members", "ftrl", "-o", "m.ctr")
+    title = run(*command, "--valid", "valid.csv").stdout.splitlines()[0]
+    assert "No better than the base rate, within chance, on 6,000 held-out rows" in title
+    assert "keeping each 'user_id' whole" in run(*command, "--group", "user_id").stdout

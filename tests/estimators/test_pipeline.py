@@ -186,3 +186,18 @@ def test_every_kind_of_tree_is_a_member_and_a_source_of_leaves(log, kind, tmp_pa
     assert all(score.auc > 0.55 for score in classifier.model_.summary.scores)
     classifier.save(tmp_path / "m.ctr")
     np.testing.assert_array_equal(ctr.load(tmp_path / "m.ctr").predict(X), classifier.predict_proba(X)[:, 1])
+
+
+def test_an_eval_set_validates_at_any_scale_of_weights(ads):
+    (X, y), (new, new_y) = ((rows.drop(columns="click"), rows.click.map({0: "no", 1: "yes"})) for rows in ads)
+    plain, weighted = (
+        CTRClassifier(members=["gbdt", "ftrl"], epochs=1).fit(X, y, weight, eval_set=valid).model_
+        for weight, valid in (
+            (None, [(new, new_y)]),
+            (np.full(len(y), 1024), (new, new_y, np.full(len(new), 0.5))),
+        )
+    )
+    assert (plain.summary.rows, plain.summary.held_out_rows) == (len(X), len(new))
+    assert plain.stack_weights == pytest.approx(weighted.stack_weights)
+    with pytest.raises(ctr.SettingError, match="eval_set must be one"):
+        CTRClassifier().fit(X, y, eval_set=[(new, new_y)] * 2)

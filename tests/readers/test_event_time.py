@@ -150,8 +150,8 @@ def test_gaps_in_the_events_time_do_not_hand_the_order_to_another():
     log = Log()
     frame, _ = log.frame({"a": OTHERS["published_at"](log), "b": log.event, "c": log.event // DAY * DAY})
     frame.loc[7, "b"] = pd.NaT
-    assert infer(frame).time == "c"
-    assert infer(frame.drop(columns="c")).time is None
+    assert infer(frame).time == "b"
+    assert infer(frame.drop(columns="c")).time == "b"
 
 
 def test_a_close_call_is_reported(caplog):

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,15 @@ def test_a_file_sorted_by_something_that_recurs_has_no_group(name):
     assert group_of(**{name: PLACE // 5}) is None
 
 
+def test_ids_that_stand_together_unsorted_are_a_group_and_sorted_ones_are_mentioned(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ctr"), "propagate", True)
+    scattered = RANDOM.permutation(10**5)[PLACE // 5]
+    assert (group_of(c7=scattered), group_of(user_id=scattered)) == ("c7", None)
+    assert not caplog.messages
+    assert group_of(c7=PLACE // 5) is None
+    assert "sorted by 'c7'" in caplog.text
+
+
 def test_a_query_is_a_group_only_if_its_rows_stand_together():
     assert group_of(query_id=PLACE // 5) == "query_id"
     assert group_of(query_id=PLACE // 5, shuffled=True) is None
@@ -57,5 +68,6 @@ def test_the_users_choice_stands():
         group_of(roles={"group": "User_ID", "ignore": ("user_id",)}, user_id=PLACE % 9, sid=PLACE // 5)
         == "user_id"
     )
+    assert group_of(roles={"group": ""}, sid=PLACE // 5) is None
     with pytest.raises(DataError, match="no group column 'visit'"):
         group_of(roles={"group": "visit"})

@@ -125,10 +125,19 @@ def test_the_reported_loss_is_that_of_later_rows_whose_ids_are_new(way):
     assert log_loss(future.click, model.learn(future)) < 0.95 * log_loss(future.click, scores)
 
 
-def test_ids_that_come_back_after_a_click_do_not_tell_on_it(way):
+@pytest.mark.parametrize("clock", ["exact", "with gaps", "two dates", "one wild date"])
+def test_ids_that_come_back_after_a_click_do_not_tell_on_it(way, clock):
     past, future = retargeted(10_000, 1, START), retargeted(10_000, 2, START + 200_000)
+    place = np.arange(len(past))
+    past["ts"] = {
+        "exact": past.ts,
+        "with gaps": past.ts.where(place % 500 > 0),
+        "two dates": START + 86_400 * (past.ts > past.ts.median()),
+        "one wild date": past.ts.where(place != 7, 4e9),
+    }[clock]
     model = way.train(without_truth(past))
     assert loss(model, future) < 1.015 * log_loss(future.click, future.truth)
+    assert (model.spec.features.lag or 0) < 50_000
     assert model.summary.scores[-1].auc < ctr.evaluate(future.click, future.truth).auc + 0.04
 
 
@@ -174,6 +183,20 @@ def test_groups_that_later_rows_never_share_stay_whole(way, name, group):
     assert f"keeping each {name!r} whole" in model.summary.validation
     assert model.summary.scores[-1].normalized_entropy > 0.93  # knowing the sessions would give 0.7
     assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.975
+
+
+def test_groups_that_last_through_a_timed_log_are_held_out_whole(way):
+    past = without_truth(sessions(1000, 1, "user_id")).sample(frac=1, random_state=0)
+    model = way.train(past.assign(ts=START + 30 * np.arange(len(past))), group="user_id")
+    assert "latest" not in model.summary.validation
+    assert model.summary.scores[-1].normalized_entropy > 0.93
+    assert model.summary.held_out_rows > 1000
+
+
+def test_a_group_that_is_most_of_the_log_is_refused(way):
+    past = without_truth(sessions(1000, 1, "user_id"))
+    with pytest.raises(DataError, match=r"'user_id' has \d+% of the rows"):
+        way.train(past.assign(user_id=past.user_id.where(past.user_id % 10 == 0, 0)), group="user_id")
 
 
 def test_the_users_validation_rows_are_scored_as_predict_would_and_not_learned(way):

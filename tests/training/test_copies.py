@@ -1,5 +1,8 @@
 """Copies count once; separate impressions that look the same all count."""
 
+import os
+from threading import Thread
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,3 +72,30 @@ def test_real_logs_have_none_until_a_tenth_is_repeated(datasets, name):
     assert train(log).summary.copies == 0
     extra = log.sample(frac=0.1, random_state=0)
     assert train(pd.concat([log, extra])).summary.copies >= 0.9 * len(extra)
+
+
+@pytest.mark.parametrize("click_rate", [0.04, 0.5, 0.9])
+def test_copies_are_found_at_any_click_rate_and_far_beyond_the_sample(click_rate, monkeypatch):
+    monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", 2000)
+    rows = frame(Simulation(rows=20_000, click_rate=click_rate)).drop(columns=["id", "timestamp"])
+    assert train(pd.concat([rows, rows[::10]])).summary.copies == 2000
+
+
+def test_the_folds_table_counts_copies_once(rows):
+    clicks = rows[rows.click == 1]
+    plain, oversampled = (
+        ctr.train_folds(log, LINEAR, label="click", folds=3, threads=1).model.summary
+        for log in (rows, pd.concat([rows, clicks, clicks]))
+    )
+    assert (oversampled.copies, oversampled.held_out_rows) == (2 * len(clicks), len(rows))
+    assert oversampled.scores[-1].log_loss == pytest.approx(plain.scores[-1].log_loss, rel=0.01)
+
+
+def test_a_pipe_is_down_sampled_after_its_copies_are_gone(rows, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    writer = Thread(target=lambda: pipe.write_text(pd.concat([rows, rows]).to_csv(index=False)))
+    writer.start()
+    model = train(pipe, negative_rate=0.3)
+    writer.join()
+    assert model.summary.copies == len(rows)
+    assert model.predict(rows).mean() == pytest.approx(rows.click.mean(), rel=0.08)
