@@ -28,9 +28,10 @@ _LEAST_OF_A_CLASS, _MOST_OF_A_CLASS = 10, 2000
 # Rows are of one class if that class is picked this many times as often as the other, and the other is at
 # most this share of them. The exceptions leave room for conversions without a click.
 _LIKELIHOOD_RATIO, _MOST_EXCEPTIONS = 100, 0.05
-# The null hypothesis is a strong honest feature, which leaves this part of the other class's usual share:
-# a click rate of 60% where clicks are rare, and of 97.6% in a log of 94% positives.
-_HONEST_REMAINDER = 0.4
+# The null hypothesis is an honest feature that leaves this part of the other class's usual share: a click
+# rate of 60% if clicks are rare, 97.6% if 94% click. Several defaults fit more columns, so there it is 80%.
+_HONEST_REMAINDER, _HONEST_REMAINDER_OF_SEVERAL = 0.4, 0.2
+_MOST_DEFAULTS = 16  # room for the states of a status; a column with more names ads, sites or users
 _SIGNIFICANCE = 1e-3
 
 _MOST_ID_ROWS = 30_000
@@ -136,18 +137,17 @@ class _Purity:
         weights = log.rows.weights
         own, total = (float(each.sum(dtype=np.float64)) for each in (weights * self.inside, weights))
         self.scale = max((total - own) / self.others / (own / self.members), 1.0) if own else 1.0
-        usual = self.scale * self.others / (self.scale * self.others + self.members)
-        honest = _HONEST_REMAINDER * usual
-        self.honest_rate = (1 - honest) / (1 - honest + honest / self.scale)
 
-    def holds(self, inside: Array) -> bool:
+    def holds(self, inside: Array, remainder: float = _HONEST_REMAINDER) -> bool:
         """`inside` says of each picked row whether it is of the class."""
         members = int(np.count_nonzero(inside))
         others = len(inside) - members
+        honest = remainder * self.scale * self.others / (self.scale * self.others + self.members)
+        honest_rate = (1 - honest) / (1 - honest + honest / self.scale)
         return (
             members / self.members >= _LIKELIHOOD_RATIO * others / self.others
             and self.scale * others <= _MOST_EXCEPTIONS * (members + self.scale * others)
-            and binomial_tail(members, len(inside), self.honest_rate) < _SIGNIFICANCE
+            and binomial_tail(members, len(inside), honest_rate) < _SIGNIFICANCE
         )
 
 
@@ -193,14 +193,13 @@ def _auc(clicked: Array, scores: Array) -> float:
 
 
 def _one_sided(log: _Columns, few: _Columns, purity: _Purity) -> Iterator[tuple[str, str]]:
-    """Columns that keep to a default on the other class, and leave it on this one."""
+    """Columns that keep to a few defaults on the other class, and leave them on this one."""
     # Rows that are never clicked are common and honest, such as those of a dead placement.
     may_be_dead = not purity.label and purity.members > purity.others
     found: dict[str, tuple[str, Array]] = {}
     for name in log.names:
-        for how, picked, varies in _departures(log, name, few.codes(name)[few.clicked != purity.label]):
-            if purity.holds(purity.inside[picked]) and (varies or not may_be_dead):
-                found.setdefault(name, (how, picked))
+        if departure := next(_departures(log, few, name, purity, may_be_dead), None):
+            found[name] = departure
     honest = [name for name in log.names if name not in found]
     for name, (how, picked) in found.items():
         if may_be_dead and any(_is_dead(log, other, picked) for other in honest):
@@ -209,30 +208,31 @@ def _one_sided(log: _Columns, few: _Columns, purity: _Purity) -> Iterator[tuple[
         yield name, f"is {how} almost only on rows {_CLASSES[purity.label]} ({share})"
 
 
-def _departures(log: _Columns, name: str, usual: Array) -> Iterator[tuple[str, Array, bool]]:
-    """The rows that do what the codes `usual` hardly ever do.
-
-    Yields a word for that, a mask of the rows, and whether their values vary as a measurement's would,
-    rather than naming a slice or two of the traffic.
-    """
-    missing = np.count_nonzero(usual == MISSING_KEY)
+def _departures(
+    log: _Columns, few: _Columns, name: str, purity: _Purity, may_be_dead: bool
+) -> Iterator[tuple[str, Array]]:
+    """Masks of rows that leave the other class's defaults and are of one class, each with a word for it."""
+    usual, own = (few.codes(name)[few.clicked == label] for label in (not purity.label, purity.label))
     present, counts = np.unique(usual[usual != MISSING_KEY], return_counts=True)
-    # Loose, since `usual` is a sample: this only spares reading whole columns.
-    allowed = 3 * len(usual) / _LIKELIHOOD_RATIO
-    defaults: list[tuple[int, ...]] = []
-    if len(usual) - missing <= allowed:
-        defaults.append((MISSING_KEY,))
-    if len(present) and len(usual) - missing - counts.max() <= allowed:
-        defaults.append((MISSING_KEY, present[counts.argmax()]))
-    if not defaults and missing > allowed:
-        return
-    codes = log.codes(name)
-    for default in defaults:
-        picked = (codes != default[0]) & (codes != default[-1])
-        is_blank = default[-1] in (MISSING_KEY, _ZERO)
-        yield "set", picked, len(np.unique(codes[picked])) > (1 if is_blank else 2)
-    if missing <= allowed:
-        yield "empty", codes == MISSING_KEY, False
+    common = np.argsort(-counts, kind="stable")[: 1 if may_be_dead else _MOST_DEFAULTS]
+    # Loose, since `few` is a sample: this only proposes defaults, and spares reading whole columns.
+    rare = 3 / _LIKELIHOOD_RATIO
+    # A value that is far more usual on this class is no default, though some exceptions have it.
+    several = common[counts[common] / len(usual) > rare * (own == present[common, None]).mean(axis=1)]
+    for defaults in (common[:0], common[:1], several)[: 1 + min(len(common), 2)]:
+        if counts.sum() - counts[defaults].sum() > rare * len(usual):
+            continue
+        codes = log.codes(name)
+        picked = np.logical_and.reduce([codes != code for code in (MISSING_KEY, *present[defaults])])
+        remainder = _HONEST_REMAINDER_OF_SEVERAL if len(defaults) > 1 else _HONEST_REMAINDER
+        # A measurement varies, whereas dead traffic is a slice or two.
+        slices = 1 if np.all(present[defaults] == _ZERO) else 2
+        is_pure = purity.holds(purity.inside[picked], remainder)
+        if is_pure and (not may_be_dead or len(np.unique(codes[picked])) > slices):
+            yield "set" if len(defaults) < 2 else "set to certain values", picked
+    is_filled = not may_be_dead and np.mean(usual == MISSING_KEY) <= rare
+    if is_filled and purity.holds(purity.inside[empty := log.codes(name) == MISSING_KEY]):
+        yield "empty", empty
 
 
 def _is_dead(log: _Columns, name: str, picked: Array) -> bool:

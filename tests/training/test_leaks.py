@@ -81,6 +81,51 @@ def test_a_measurement_of_non_clicks_is_named_unless_a_dead_placement_explains_i
     check(log.assign(site=log.site.mask(where, "dead")))
 
 
+@pytest.mark.parametrize(("rate", "label"), [(0.02, 1), (0.15, 1), (0.94, 1), (0.94, 0)])
+@pytest.mark.parametrize(
+    ("values", "defaults"),
+    [
+        (["converted"], ["served", "viewed"]),
+        (["converted", "refunded"], ["served"] * 150 + ["viewed"] * 48 + ["error", None]),
+        (AMOUNTS, [0, -1]),
+        (AMOUNTS, [0, -1, 9999, np.nan]),
+        ([7], range(6)),
+    ],
+)
+def test_a_column_with_several_defaults_is_named(values, defaults, rate, label):
+    random, log = make_log(10_000, rate)
+    where = (log.click == label) & (random.random(10_000) < 0.4)
+    log["after"] = drawn(random, where, values, pd.Series(random.choice(defaults, 10_000)))
+    with pytest.raises(LeakError, match="'after' is set to certain values almost only"):
+        check(log)
+
+
+def test_a_status_with_a_few_conversions_without_a_click_is_named():
+    random, log = make_log(20_000, 0.15)
+    converted = random.random(20_000) < np.where(log.click, 0.4, 0.002)
+    with pytest.raises(LeakError, match="'status'"):
+        check(
+            log.assign(status=np.where(converted, "converted", random.choice(["served", "viewed"], 20_000)))
+        )
+
+
+@pytest.mark.parametrize("rows", [300, 600, 1000, 10_000])
+@pytest.mark.parametrize("rate", [0.02, 0.15])
+def test_a_site_with_a_click_rate_of_80_percent_passes(rows, rate):
+    for seed in range(10):
+        random, log = make_log(rows, rate, seed)
+        strong = random.random(rows) < 0.03
+        log["click"] = random.random(rows) < np.where(strong, 0.8, rate)
+        check(log.assign(site=log.site.mask(strong, "strong")))
+
+
+def test_several_dead_sites_and_users_who_always_click_pass():
+    random, log = make_log(10_000, 0.15)
+    user = random.integers(600, size=10_000)
+    check(log.assign(user_id=user, click=log.click | (user < 8)))
+    check(log.assign(click=log.click * log.site.isin(["a", "b"])))
+
+
 def test_a_few_conversions_without_a_click_hide_nothing():
     random, log = make_log(20_000, 0.1)
     log["bought"] = (random.random(20_000) < np.where(log.click, 0.2, 0.0005)).astype(int)
