@@ -11,7 +11,7 @@ from importlib import import_module
 from ctr._core.threads import default_threads
 
 NAMES = (
-    "accuracy", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",
+    "accuracy", "next_week", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",
     "text_readers", "evaluation", "streaming", "serving", "estimators", "cluster",
 )  # fmt: skip
 

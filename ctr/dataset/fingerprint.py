@@ -15,14 +15,13 @@ import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
 from ctr._core.tails import binomial_tail
-from ctr.dataset.hashing import row_hashes
+from ctr.dataset.hashing import row_hashes, run_hashes
 from ctr.dataset.rows import Array, Rows
 
-# Stored samples depend on these four.
+# Stored samples depend on these three.
 _SAMPLE_SIZE = 10_000  # two samples of 13 bytes a hash make 260 KB
-_RUN = 32  # a power of 2; at one bit a row, runs differ in a log of millions
+_RUN = 32  # at one bit a row, runs differ in a log of millions
 _LEAST_CHANGES = 8  # from row to row within a run; any two logs sorted by a coarse column share duller runs
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # Smaller shares are not claimed. Logs drift, so new rows can repeat old ones more than those did each other.
 _LEAST_SHARE_OF_ROWS, _LEAST_SHARE_OF_RUNS = 0.05, 0.01
@@ -123,13 +122,7 @@ class _RunHasher:
         """A hash for each run of `_RUN` rows that ends among these, and is varied enough to be evidence."""
         runs = np.concatenate([self.tail, row_hashes])
         self.tail = runs[1 - _RUN :].copy()
-        changes = np.cumsum(runs != np.roll(runs, 1), dtype=np.uint8)  # only differences count: it may wrap
-        length = 1
-        while length < _RUN:  # two runs end to end make one of twice the length
-            runs = runs[:-length] * _MULTIPLIER + runs[length:]
-            runs ^= runs >> np.uint64(32)
-            length *= 2
-        return runs[changes[_RUN - 1 :] - changes[: len(runs)] >= _LEAST_CHANGES]
+        return run_hashes(runs, _RUN, _LEAST_CHANGES)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ctr.dataset.rows import Array, Rows
 # The constants of splitmix64.
 _SEED = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-_HALF = np.uint64(32)
+_HALF, _TILE = np.uint64(32), 32
 _NAN, _INFINITY, _UNSIGNED = np.uint64(0x7FC00000), np.uint64(0x7F800000), np.uint64(0x7FFFFFFF)
 
 
@@ -25,6 +25,12 @@ def row_hashes(rows: Rows) -> Array:
     if rows.time is not None:
         _add_times(rows.time, hashes)
     return hashes
+
+
+def run_hashes(hashes: Array, length: int, least_changes: int) -> Array:
+    """A hash of each run of `length` rows in which at least so many rows differ from the one before."""
+    runs = np.empty(len(hashes), np.uint64)
+    return runs[: _hash_runs(hashes, length, least_changes, runs)]
 
 
 @inline
@@ -50,13 +56,37 @@ def _canonical(bits: np.uint32) -> np.uint64:
 
 @kernel
 def _hash_cells(keys: Array, numbers: Array, hashes: Array) -> None:
-    for row in range(len(hashes)):
-        state = _SEED
+    # A column of a tile at a time, so that no multiplication waits for the one before.
+    for start in range(0, len(hashes), _TILE):
+        tile = range(np.uint64(start), np.uint64(min(start + _TILE, len(hashes))))
+        for row in tile:
+            hashes[row] = _SEED
         for column in range(keys.shape[1]):
-            state = _absorb(state, np.uint64(keys[row, column]))
+            for row in tile:
+                hashes[row] = _absorb(hashes[row], np.uint64(keys[row, column]))
         for column in range(numbers.shape[1]):
-            state = _absorb(state, _canonical(numbers[row, column]))
-        hashes[row] = _finish(state)
+            for row in tile:
+                hashes[row] = _absorb(hashes[row], _canonical(numbers[row, column]))
+        for row in tile:
+            hashes[row] = _finish(hashes[row])
+
+
+@kernel
+def _hash_runs(hashes: Array, length: int, least_changes: int, runs: Array) -> int:
+    # A rolling polynomial hash: `oldest` is the factor of the row that leaves the run.
+    oldest, state, changes, found = np.uint64(1), np.uint64(0), 0, 0
+    for _ in range(length):
+        oldest *= _SEED
+    for row in range(len(hashes)):
+        state = state * _SEED + hashes[row]
+        changes += row > 0 and hashes[row] != hashes[row - 1]
+        if row >= length:
+            state -= oldest * hashes[row - length]
+            changes -= hashes[row - length + 1] != hashes[row - length]
+        if row >= length - 1 and changes >= least_changes:
+            runs[found] = _finish(state)
+            found += 1
+    return found
 
 
 @kernel

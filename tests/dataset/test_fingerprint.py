@@ -154,7 +154,7 @@ def test_a_restored_fingerprint_goes_on_as_if_never_stored():
 
 
 def test_run_hashes_are_a_stored_format():
-    assert fingerprint_of(of_keys(np.arange(32), 0)).state()["runs/hashes"].tolist() == [1460841193119077776]
+    assert fingerprint_of(of_keys(np.arange(32), 0)).state()["runs/hashes"].tolist() == [17031959903746148306]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ctr.dataset.hashing import row_hashes
+from ctr.dataset.hashing import row_hashes, run_hashes
 from ctr.dataset.rows import Items, Rows
 
 
@@ -46,3 +46,17 @@ def test_hashes_of_a_grid_are_distinct_and_uniform():
     hashes = row_hashes(Rows(grid[:, :2].astype("u4", "C"), grid[:, 2:].astype("f4", "C")))
     assert len(np.unique(hashes)) == len(grid)
     assert stats.kstest(hashes / 2.0**64, "uniform").pvalue > 1e-3
+
+
+def test_runs_have_the_hashes_of_a_slow_reference():
+    random = np.random.default_rng(0)
+    hashes = random.integers(2**64, size=3, dtype=np.uint64)[random.choice(3, 400, p=[0.8, 0.1, 0.1])]
+    expected = []
+    for run in np.lib.stride_tricks.sliding_window_view(hashes, 16):
+        if np.count_nonzero(run[1:] != run[:-1]) >= 5:
+            total = sum(int(one) * 0x9E3779B97F4A7C15**age for age, one in enumerate(run[::-1]))
+            mixed = total * 0x94D049BB133111EB % 2**64
+            expected.append(mixed ^ mixed >> 32)
+    assert 50 < len(expected) < 350
+    assert run_hashes(hashes, 16, 5).tolist() == expected
+    assert len(run_hashes(hashes[:15], 16, 0)) == 0

@@ -49,9 +49,10 @@ def test_avazu(datasets, tmp_path):
     assert auc(truth.click, submission.click) > 0.65
 
 
-def test_he_et_al(ads, tmp_path):
-    for name, log in zip(("train.csv", "test.csv"), ads, strict=True):
-        log.to_csv(tmp_path / name, index=False)
+def test_he_et_al(tmp_path):
+    log = frame(Simulation(rows=16_000))
+    log[:10_000].to_csv(tmp_path / "train.csv", index=False)
+    log[10_000:].to_csv(tmp_path / "test.csv", index=False)
     table = run(
         sys.executable, RECIPES / "he_et_al/run.py", tmp_path / "train.csv", tmp_path / "test.csv", "click"
     )

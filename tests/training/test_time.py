@@ -28,7 +28,7 @@ def mean_at(model, rows, time):
 
 
 def test_two_days_say_nothing_about_weekdays():
-    rows = log(2, lambda time: 0.8 * (time.weekday == 0))
+    rows = log(2, lambda time: 0.8 * (time.day_of_week == 0))
     model = train(rows)
     assert len({mean_at(model, rows, MONDAY + pd.Timedelta(days=day)) for day in range(7, 14)}) == 1
 
@@ -40,7 +40,7 @@ def test_half_a_day_says_nothing_about_hours():
 
 
 def test_cycles_that_the_log_covers_are_learned():
-    rows = log(21, lambda time: 1.0 * (time.weekday == 5) + 1.0 * (time.hour == 20))
+    rows = log(21, lambda time: 1.0 * (time.day_of_week == 5) + 1.0 * (time.hour == 20))
     model, later = train(rows), MONDAY + pd.Timedelta(days=35)
     assert mean_at(model, rows, later + pd.Timedelta(days=5)) > 1.4 * mean_at(model, rows, later)
     assert mean_at(model, rows, later + pd.Timedelta(hours=20)) > 1.3 * mean_at(model, rows, later)
