@@ -5,7 +5,7 @@ from benchmarks.harness import datasets, evaluate, run_ctr, scratch, table, warm
 from ctr.evaluation import replay
 
 MEMORIES = {"In memory": "2GB", "Out of core, 256MB": "256MB", "Out of core, 64MB": "64MB"}
-HEADER = ("Training", "CPU s", "Reported log loss", "Test log loss", "Calibration", "Replayed", "Gain")
+HEADER = ("Training", "CPU s", "Reported NE", "Test NE", "Test log loss", "Calibration", "Replayed", "Gain")
 
 
 def run(quick: bool) -> str:
@@ -25,14 +25,15 @@ def run(quick: bool) -> str:
                 (
                     title,
                     f"{usage.cpu:.0f}",
-                    f"{model.summary.scores[-1].log_loss:.5f}",
+                    f"{model.summary.scores[-1].normalized_entropy:.3f}",
+                    f"{frozen['normalized_entropy']:.3f}",
                     f"{frozen['log_loss']:.5f}",
-                    f"{frozen['calibration']:.2f}",
+                    f"{frozen['calibration']:.3f}",
                     f"{replayed.online.log_loss:.5f}",
                     f"{replayed.gain:.1%}",
                 )
             )
     return (
-        "`ctr train` on ebnerd, told only the label and `--memory`. The reported loss is the closing "
-        "table's. The replay learns each test row ten minutes after it was scored.\n\n"
+        "`ctr train` on ebnerd, told only the label and `--memory`. The reported normalized entropy (NE) "
+        "is the closing table's. The replay learns each test row ten minutes after it was scored.\n\n"
     ) + table(HEADER, rows)
