@@ -144,7 +144,7 @@ class Vocabulary:
 
     def without_rare(self, spare: int) -> "Vocabulary":
         """A smaller one of only the ids that have slots, with `spare` entries for new ones."""
-        owners = self._owners(self.slots)
+        owners = np.sort(self._owners(self.slots))  # so that both tables are walked in order
         column = self._column_of(owners)
         sizes = np.bincount(column, minlength=self.columns) / LOAD + spare / self.columns
         small = Vocabulary.empty(sizes, self.has_sums, self.min_count)
