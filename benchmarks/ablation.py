@@ -88,6 +88,7 @@ CHANGES = {
     "no lag": Change({"features.lag": 0}, needs_time=True),
     "no statistics over a row's ids": Change(patches=(_no_row_statistics,)),
     "no leaves for the learners": Change({"ftrl.inputs": "raw", "fm.inputs": "raw", "ffm.inputs": "raw"}),
+    "always 30 leaf trees": Change({"leaves.trees": 30}),
     "no trees": Change({"members": ["ftrl", "fm", "ffm"]}),
     "trees alone": Change({"members": ["gbdt"]}),
     "probit added": Change({"members": ["gbdt", "ftrl", "fm", "ffm", "probit"]}),

@@ -5,12 +5,14 @@ module imports nothing of ours, so that no peer is charged for another's start-u
 """
 
 import math
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from string import ascii_letters
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ LIBFFM_EPOCHS, XLEARN_EPOCHS = 3, 4
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since a slice has no hash before Python 3.12
 class Dataset:
-    """What the tree peers are told about a real set. Every other column is a category."""
+    """What the peers are told about a real set. Every other column is a category."""
 
     name: str
     label: str
@@ -80,6 +82,42 @@ def fit_lightgbm(dataset: Dataset, train: Path, test: Path) -> np.ndarray:
     _, trees, settings = min(trials, key=lambda trial: trial[0])
     booster = lightgbm.train(settings, lightgbm.Dataset(rows, labels), trees)
     return booster.predict(dataset.read(test)[0].astype(dict.fromkeys(categories, "category")))
+
+
+def fit_network(dataset: Dataset, train: Path, test: Path, most_epochs: int) -> np.ndarray:
+    """Test probabilities of DeepCTR-Torch's DCN-V2, at the best of two penalties and of its epochs.
+
+    Both are chosen on the last tenth of the training rows, which it does not learn.
+    """
+    # On import, this module would ask the internet for a newer version.
+    sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
+    import torch
+    from deepctr_torch.inputs import SparseFeat
+    from deepctr_torch.models import DCN
+    from sklearn.metrics import log_loss
+
+    (rows, labels, _), later = dataset.read(train), dataset.read(test)[0]
+    cut, codes = int(0.9 * len(rows)), {}
+    for name, column in pd.concat([rows, later], ignore_index=True).items():
+        if name in dataset.numbers:
+            column = np.floor(3 * np.arcsinh(column)).fillna(-1000)
+        counts = column[:cut].value_counts()
+        codes[name] = counts.index[counts > 1].get_indexer(column) + 1
+    features = [SparseFeat(name, int(own.max()) + 1, 16) for name, own in codes.items()]
+    head, tail, new = (
+        {name: own[part] for name, own in codes.items()}
+        for part in (slice(cut), slice(cut, len(rows)), slice(len(rows), None))
+    )
+    batch, trials = min(cut // 100, 4096), []
+    for penalty in (3e-6, 3e-5):  # for each row; DeepCTR sums a batch's losses
+        network = DCN(features, features, 2, "matrix", l2_reg_embedding=penalty * batch, dnn_dropout=0.1)
+        network.compile(torch.optim.Adam(network.parameters(), 0.003), "binary_crossentropy")
+        losses = []
+        while len(losses) < most_epochs and min(losses[-2:], default=0) == min(losses, default=0):
+            network.fit(head, labels[:cut], batch, verbose=0)
+            losses.append(log_loss(labels[cut:], network.predict(tail, 16_384), labels=[0, 1]))
+            trials.append((losses[-1], network.predict(new, 16_384)[:, 0]))
+    return min(trials, key=lambda trial: trial[0])[1]
 
 
 def binned(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -8,6 +8,7 @@ from .estimators import FFMClassifier as FFMClassifier
 from .estimators import FMClassifier as FMClassifier
 from .estimators import FTRLClassifier as FTRLClassifier
 from .estimators import LeafEncoder as LeafEncoder
+from .estimators import NetClassifier as NetClassifier
 from .estimators import ProbitClassifier as ProbitClassifier
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate

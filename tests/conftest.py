@@ -33,8 +33,8 @@ def stack_file(ads, tmp_path_factory):
     """A small saved model with every kind of state."""
     import ctr
 
-    settings = {"members": ["gbdt", "ftrl", "fm", "ffm", "probit"], "search": False, "gbdt.trees": 40}
-    settings |= {"features.auto_crosses": 3, "half_life": 5000}
+    settings = {"members": ["gbdt", "ftrl", "fm", "ffm", "probit", "net"], "search": False, "gbdt.trees": 40}
+    settings |= {"features.auto_crosses": 3, "half_life": 5000, "net.numbers": True}
     path = tmp_path_factory.mktemp("stack") / "model.ctr"
     ctr.save(ctr.train(ads[0], settings, label="click", threads=1), path)
     return path

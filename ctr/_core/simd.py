@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
@@ -66,8 +66,10 @@ def _splatter(lanes: int) -> Any:
     return intrinsic(splat)
 
 
-load4, load16 = _loader(4), _loader(16)
-splat4, splat16 = _splatter(4), _splatter(16)
+WIDE = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+"""As many lanes as let a kernel keep six vectors in this processor's registers."""
+load4, load16, load_wide = _loader(4), _loader(16), _loader(WIDE)
+splat4, splat16, splat_wide = _splatter(4), _splatter(16), _splatter(WIDE)
 
 
 @intrinsic

@@ -65,11 +65,16 @@ def _training_spec(
     members: Annotated[
         list[str] | None,
         _text(
-            "--members", "NAMES", "Any of gbdt, ftrl, fm, ffm (these by default), probit, forest, adaboost."
+            "--members",
+            "NAMES",
+            "Any of gbdt, ftrl, fm, ffm, net, probit, forest, adaboost.",
         ),
     ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="Make exactly this many passes, with no search.")
+    ] = None,
+    metric: Annotated[
+        str | None, _text("--metric", "NAME", "What the search and the stacker aim at: log_loss or auc.")
     ] = None,
     seed: Annotated[int | None, Option(help="The seed of every random choice. Default: 0.")] = None,
     time: Annotated[str | None, _text("--time", "COL", "The time column that orders the rows.")] = None,
@@ -101,7 +106,9 @@ def _training_spec(
     columns = {"ignore": ignore, "categorical": categorical, "numeric": numeric, "lists": lists}
     spec = (Spec.read(spec_file) if spec_file else Spec()).updated(
         _given(members=split_names(members), seed=seed, negative_rate=negative_rate, memory=memory)
-        | _given(lock_free=lock_free or None, reading=_read_settings(**reading))
+        | _given(
+            metric=metric and metric.lower(), lock_free=lock_free or None, reading=_read_settings(**reading)
+        )
         | {
             "columns": _given(
                 label=label,

@@ -1,5 +1,6 @@
 """`ctr tune`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,6 +37,7 @@ def tune(
 ) -> None:
     """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
     from ctr.readers import open_source
+    from ctr.training.tune import METRIC_NAMES
     from ctr.training.tune import tune as search
 
     source, study = open_source(data, spec.reading), study or output.with_name(f"{output.name}.study")
@@ -51,5 +53,6 @@ def tune(
         )  # fmt: skip
     with atomic_write(output) as file:
         file.write(best.spec.to_toml(only_given=True).encode())
-    print(f"Held-out log loss, best of {best.trials} trials: {best.log_loss:.5f}")
-    print(f"With the defaults: {best.default_log_loss:.5f}")
+    scores = (best.auc, best.default_auc) if spec.metric == "auc" else (best.log_loss, best.default_log_loss)
+    print(f"Held-out {METRIC_NAMES[spec.metric]}, best of {best.trials} trials: {scores[0] or math.nan:.5f}")
+    print(f"With the defaults: {scores[1] or math.nan:.5f}")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ctr.features import Encoded, Encoder
 from ctr.members.mixing import Mixing
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
-from ctr.training.epochs import due, epoch_count
+from ctr.training.backend import Passes
 from ctr.training.examples import Examples, most_examples
 from ctr.training.loading import Loaded, Log
 from ctr.training.rehearsal import Rehearsal
@@ -81,14 +82,16 @@ class DaskBackend:
             cluster.wait(drawn)
         return self.call(_examples, ensemble, valid, *drawn)
 
-    def fit_epochs(self, ensemble: Future, rehearsal: Rehearsal) -> Future:
+    def passes(self, rehearsal: Rehearsal, is_repeated: bool) -> Passes:
+        return partial(self._pass, rehearsal)
+
+    def _pass(self, rehearsal: Rehearsal, ensemble: Future, members: tuple[str, ...], step: str) -> Future:
         sample = thinned(rehearsal.log.sample, _MIXING_ROWS / len(rehearsal.log.sample))
-        passes = self.result(self.call(_mixings, ensemble, sample, self.shards), "Making tables")
-        start = ensemble if rehearsal.resumes else None
-        for epoch, mixings in enumerate(passes, 1):
-            ensemble = self.call(_restarted, ensemble, rehearsal.counted, start)
-            for examples, log in _rounds(f"Learning, pass {epoch} of {len(passes)}", rehearsal):
-                ensemble = run_round(self.cluster, ensemble, examples, log, mixings, rehearsal.counted)
+        mixings = self.result(self.call(_mixings, ensemble, members, sample, self.shards), "Making tables")
+        if not rehearsal.resumes:
+            ensemble = self.call(_restarted, ensemble, rehearsal.counted)
+        for examples, log in _rounds(step, rehearsal):
+            ensemble = run_round(self.cluster, ensemble, examples, log, mixings, rehearsal.counted)
         return ensemble
 
 
@@ -116,12 +119,11 @@ def _with_statistics(encoder: Encoder, statistics: State) -> Encoder:
     return encoder
 
 
-def _restarted(ensemble: Ensemble, counted: bool, start: Ensemble | None = None) -> Ensemble:
-    """The ensemble to make a pass from: with the encoder of `start`, or else with its own, reset."""
+def _restarted(ensemble: Ensemble, counted: bool) -> Ensemble:
+    """The ensemble to make a pass from, with its encoder reset."""
     restarted = copy.copy(ensemble)
-    restarted.encoder = start.encoder if start else ensemble.encoder.copy()
-    if not start:
-        restarted.encoder.reset(counted)
+    restarted.encoder = ensemble.encoder.copy()
+    restarted.encoder.reset(counted)
     return restarted
 
 
@@ -134,10 +136,6 @@ def _examples(ensemble: Ensemble, valid: Rows | None, *drawn: Encoded) -> Exampl
     return Examples.of(Encoded.concat(drawn), ensemble.encoder, valid)
 
 
-def _mixings(ensemble: Ensemble, sample: Rows, shards: int) -> list[dict[str, Mixing]]:
-    """For each pass, how the members that make it are mixed."""
-    encoded, members = ensemble.transform(sample), ensemble.members
-    mixings = {name: Mixing.fitting(ensemble.inputs[name].batch(encoded), shards) for name in members}
-    return [
-        {name: mixings[name] for name in due(members, epoch + 1)} for epoch in range(epoch_count(members))
-    ]
+def _mixings(ensemble: Ensemble, members: tuple[str, ...], sample: Rows, shards: int) -> dict[str, Mixing]:
+    encoded = ensemble.transform(sample)
+    return {name: Mixing.fitting(ensemble.inputs[name].batch(encoded), shards) for name in members}

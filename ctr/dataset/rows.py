@@ -18,6 +18,7 @@ OFFSET = np.int64
 FIELD = np.int32
 SLOT = np.int32
 MISSING_KEY = 0
+NO_FIELD = -1
 
 
 @dataclass(frozen=True)
@@ -165,15 +166,29 @@ class Batch:
     """Rows as one member takes them: (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
 
     offsets: Array  # (rows + 1,) OFFSET, from 0
-    field: Array  # (tokens,) FIELD
+    field: Array  # (tokens,) FIELD; NO_FIELD for a token that interacts with no other
     slot: Array  # (tokens,) SLOT, a row of the learner's table
     value: Array  # (tokens,) NUMBER, finite
     label: Array | None = None  # (rows,) NUMBER, 0 or 1
     weight: Array | None = None  # (rows,) NUMBER; None means all 1
-    matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes numbers
+    matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes the encoder's matrix
+    numbers: Array | None = None  # as `Rows.numbers`, for a member that takes them
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def weights(self) -> Array:
+        """A weight for every row."""
+        return np.ones(len(self), NUMBER) if self.weight is None else self.weight
+
+    @staticmethod
+    def concat(parts: Sequence["Batch"]) -> "Batch":
+        """A copy of batches that are laid out alike, end to end."""
+        names = ("field", "slot", "value", "label", "weight", "matrix", "numbers")
+        present = [name for name in names if getattr(parts[0], name) is not None]
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in present}
+        return Batch(offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])), **joined)
 
     def take(self, index: Array) -> "Batch":
         """A copy of the rows at these integer positions."""
@@ -185,7 +200,10 @@ class Batch:
         return self._select(tokens, slice(start, stop))
 
     def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
-        dense = (None if array is None else array[rows] for array in (self.label, self.weight, self.matrix))
+        dense = (
+            None if array is None else array[rows]
+            for array in (self.label, self.weight, self.matrix, self.numbers)
+        )
         return Batch(tokens[0], tokens[1], tokens[2], tokens[3], *dense)
 
 

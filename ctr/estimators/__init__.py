@@ -1,7 +1,13 @@
 """Every stage of the pipeline as a scikit-learn estimator."""
 
 from ctr.estimators.blending import Blender
-from ctr.estimators.learners import FFMClassifier, FMClassifier, FTRLClassifier, ProbitClassifier
+from ctr.estimators.learners import (
+    FFMClassifier,
+    FMClassifier,
+    FTRLClassifier,
+    NetClassifier,
+    ProbitClassifier,
+)
 from ctr.estimators.leaves import LeafEncoder
 from ctr.estimators.pipeline import CTRClassifier
 
@@ -12,5 +18,6 @@ __all__ = [
     "FMClassifier",
     "FTRLClassifier",
     "LeafEncoder",
+    "NetClassifier",
     "ProbitClassifier",
 ]

@@ -1,4 +1,4 @@
-"""The four online learners as scikit-learn classifiers."""
+"""The online learners as scikit-learn classifiers."""
 
 from typing import Any, ClassVar
 
@@ -233,6 +233,56 @@ class FFMClassifier(LearnerClassifier):
 
     def _fields(self, X: Any) -> Array:
         return fields_of(X, self.fields)
+
+
+class NetClassifier(LearnerClassifier):
+    """A linear model plus a small network over the embeddings of a row's fields, in the manner of DCN.
+
+    It needs many rows for each id. A matrix's fields are found as for `FFMClassifier`.
+
+    Args:
+        factors, hidden, blocks: The length of an embedding, and the width and number of the gated layers.
+        step, linear_step: AdaGrad's steps for the embeddings and for the linear weights.
+        learning_rate: Adam's, for the layers.
+        l2: The decay of every embedding for each row.
+        epochs, rescale, memory_limit, random_state: As for `FTRLClassifier`.
+
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> NetClassifier().fit(X, X[:, 0] * X[:, 1] > 0).predict([[1, 1], [1, -1], [-1, -1]]).tolist()
+    [True, False, True]
+    """
+
+    _member = "net"
+
+    def __init__(
+        self,
+        *,
+        factors: int | None = None,
+        hidden: int | None = None,
+        blocks: int | None = None,
+        step: float | None = None,
+        linear_step: float | None = None,
+        learning_rate: float | None = None,
+        l2: float | None = None,
+        epochs: int | None = None,
+        rescale: bool = True,
+        memory_limit: str | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.factors = factors
+        self.hidden = hidden
+        self.blocks = blocks
+        self.step = step
+        self.linear_step = linear_step
+        self.learning_rate = learning_rate
+        self.l2 = l2
+        self.epochs = epochs
+        self.rescale = rescale
+        self.memory_limit = memory_limit
+        self.random_state = random_state
+
+    def _fields(self, X: Any) -> Array:
+        return fields_of(X, None)
 
 
 class ProbitClassifier(LearnerClassifier):

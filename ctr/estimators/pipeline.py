@@ -32,6 +32,7 @@ class CTRClassifier(OnlineClassifier):
         spec: A `Spec`, a mapping of its settings, or the path of a TOML file. The rest override it.
         members: The models to stack, such as `["gbdt", "ftrl"]`.
         epochs: Exactly this many passes for every learner, and no search.
+        metric: What the search and the stacker aim at: "log_loss" or "auc".
         time: The column that orders the rows.
         group: A column whose rows are never split between training and validation.
         categorical, numeric, ignore: Columns whose kind is not to be inferred. An array's are x0, x1, ...
@@ -52,6 +53,7 @@ class CTRClassifier(OnlineClassifier):
         *,
         members: Names = None,
         epochs: int | None = None,
+        metric: str | None = None,
         time: str | None = None,
         group: str | None = None,
         categorical: Names = None,
@@ -63,6 +65,7 @@ class CTRClassifier(OnlineClassifier):
         self.spec = spec
         self.members = members
         self.epochs = epochs
+        self.metric = metric
         self.time = time
         self.group = group
         self.categorical = categorical
@@ -130,7 +133,7 @@ class CTRClassifier(OnlineClassifier):
         }
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
         given |= {"members": _names(members), "columns.time": self.time, "columns.group": self.group}
-        given |= seed_setting(self.random_state)
+        given |= {"metric": self.metric} | seed_setting(self.random_state)
         spec = spec if isinstance(spec, Spec) else Spec().updated(spec or {})
         spec = spec.updated({name: value for name, value in given.items() if value is not None})
         return as_spec(spec if self.epochs is None else spec.with_epochs(self.epochs))

@@ -17,7 +17,8 @@ from ctr.estimators.matrices import MatrixInputs
 from ctr.members import Member
 from ctr.members.learner import Learner
 from ctr.model.spec import Spec
-from ctr.training.coordinate_search import EpochSearch, Scorer
+from ctr.training.coordinate_search import EpochSearch
+from ctr.training.scoring import Scorer
 from ctr.training.split import stratified
 
 _USUAL_TOKENS, _FEWEST_TOKENS = 40, 4
@@ -72,7 +73,7 @@ class _MatrixSearch(EpochSearch):
         )
         valid = np.concatenate([rows[fold == n] for n in range(count)])
         scorer = Scorer(target.label[valid], target.weights[valid] / inputs.weight_unit)
-        super().__init__(spec.members[0], spec, scorer, _BUDGET)
+        super().__init__(spec.members[0], spec, spec, scorer, _BUDGET)
         self.layout, cells = inputs.layout, size / 4
         self.batches = [
             (inputs.batch(values, rows[fold != n], target), inputs.batch(values, rows[fold == n]))

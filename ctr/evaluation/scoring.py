@@ -112,7 +112,7 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
         rivals = zip(models[1:], chunk.rows[1:], strict=True)
         probabilities = [stack.copy(), *(rival.predict_rows(own) for rival, own in rivals)]
         if len(alone) > 1:
-            members = dict(zip(model.spec.members, np.array(alone, np.float32), strict=True))
+            members = dict(zip(model.stack_weights, np.array(alone, np.float32), strict=True))
         coverage = {name: np.array(n) for name, n in model.ensembles[0].encoder.coverage(rows).items()}
         if model.fingerprint:
             matcher = model.fingerprint.matcher()

@@ -78,6 +78,8 @@ class _Numbering:
         # Where training found no use for leaves, the first trees of a tree member give them.
         forests = (ensemble.leaves, *(ensemble.members[name].forest for name in ensemble.spec.members))
         self.forest = next(filter(None, forests), None) if leaves else None
+        if leaves and not self.forest:
+            logging.getLogger("ctr").warning("This model has no trees, so no leaves are exported.")
         if self.forest:
             sizes = np.diff(self.forest.leaf_offsets)[: settings.trees]
             settings = replace(settings, trees=len(sizes), leaves=max(int(sizes.max()), 2))

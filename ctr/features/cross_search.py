@@ -7,6 +7,7 @@ import numpy as np
 
 from ctr._core.jit import fast_kernel
 from ctr.dataset.rows import NUMBER, Array
+from ctr.features.dependence import is_redundant
 
 _MOST_CHOSEN_PARTS = 3
 _CELL_BITS = 18
@@ -25,6 +26,7 @@ def choose_crosses(
     A candidate's gain is the loss that it saves when each of its cells corrects the next row by a
     shrunk Newton step from the rows before. The best is applied, so that near copies of it lose their
     gain, and it is then offered one more column. Gains only fall, so most need not be measured again.
+    A cross in which one column follows from the others is applied, but not chosen.
     """
     columns = np.array(codes.T, order="C")
     cells, steps = np.empty((1 << _CELL_BITS, 2), NUMBER), np.empty(len(codes), NUMBER)
@@ -56,11 +58,12 @@ def choose_crosses(
         if now <= _LEAST_GAIN or (queue and now < -queue[0][0]):
             heapq.heappush(queue, (-now, cross))
             continue
-        if len(cross) > 1:
+        is_new = len(cross) > 1 and not is_redundant(columns[list(cross)])
+        if is_new:
             chosen.append(cross)
         logits += _APPLIED * steps
         residual, hessian = derivatives()
-        if 1 < len(cross) < _MOST_CHOSEN_PARTS:
+        if is_new and len(cross) < _MOST_CHOSEN_PARTS:
             longer = {tuple(sorted({*cross, column})) for column in varied} - offered
             offered |= longer
             for candidate in sorted(longer):

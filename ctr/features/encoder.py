@@ -33,9 +33,17 @@ class Encoded:
     matrix: Array  # (rows, features) NUMBER; no features when no member takes them
     label: Array | None = None
     weight: Array | None = None
+    numbers: Array | None = None  # as `Rows.numbers`
 
     def __len__(self) -> int:
         return len(self.matrix)
+
+    @property
+    def nbytes(self) -> int:
+        ragged = (vars(own.items).values() for own in self.tokens.values() if own.items)
+        arrays = [own.slot for own in self.tokens.values()] + [array for own in ragged for array in own]
+        dense = (self.matrix, self.label, self.weight, self.numbers)
+        return sum(array.nbytes for array in (*arrays, *dense) if array is not None)
 
     def without_tokens(self, index: Array) -> "Encoded":
         """What trees need of the rows at these positions."""
@@ -47,7 +55,9 @@ class Encoded:
         first = parts[0]
         if len(parts) == 1:
             return first
-        present = [name for name in ("matrix", "label", "weight") if getattr(first, name) is not None]
+        present = [
+            name for name in ("matrix", "label", "weight", "numbers") if getattr(first, name) is not None
+        ]
         return Encoded(
             {name: Tokens.concat([each.tokens[name] for each in parts]) for name in first.tokens},
             **{name: np.concatenate([getattr(each, name) for each in parts]) for name in present},
@@ -91,6 +101,10 @@ class Encoder:
     def id_blocks(self) -> list[IdBlock]:
         """The blocks that have a vocabulary."""
         return [block for block in self.blocks.values() if isinstance(block, IdBlock)]
+
+    @property
+    def vocabulary_bytes(self) -> int:
+        return sum(block.vocabulary.entries.nbytes for block in self.id_blocks)
 
     def settle(self, least_count: int) -> None:
         for block in self.blocks.values():
@@ -176,7 +190,7 @@ class Encoder:
             encode = block.transform_then_update if updating else block.transform
             if (own := encode(rows, matrix, start, counted)) is not None:
                 tokens[block.name] = own
-        return Encoded(tokens, matrix, rows.label, None if rows.label is None else rows.weights)
+        return Encoded(tokens, matrix, rows.label, None if rows.label is None else rows.weights, rows.numbers)
 
 
 def _kinds(settings: FeatureSettings) -> list[type[Block]]:

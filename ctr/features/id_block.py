@@ -47,7 +47,7 @@ class IdBlock(Block):
 
     def fit(self, sample: Rows, size: int) -> None:
         columns = self.ids(sample).by_column(len(self.id_columns))
-        self.expected_ids = np.array([_distinct(keys, size / len(sample)) for keys in columns])
+        self.expected_ids = np.array([expected_distinct(keys, size / len(sample)) for keys in columns])
         self.rows_counted = np.array([size, 0, 0], np.float64)
 
     def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> Tokens:
@@ -153,7 +153,7 @@ def _constant(value: float, rows: int) -> Array:
     return np.full(rows, value, NUMBER)
 
 
-def _distinct(keys: Array, growth: float) -> float:
+def expected_distinct(keys: Array, growth: float) -> float:
     """Distinct ids among `growth` times as many rows, by Heaps' law with the Good-Turing slope."""
     if not len(keys):
         return 0

@@ -152,6 +152,12 @@ class Vocabulary:
         small.free, small.pinned = self.free, self.pinned
         return small
 
+    def without_sums(self) -> "Vocabulary":
+        """One with the same ids, counts and slots."""
+        lean = Vocabulary(self.starts, self.entries[:, : _words(False)].copy(), self.min_count)
+        lean.free, lean.pinned = self.free, self.pinned
+        return lean
+
     def blank(self) -> "Vocabulary":
         """An empty one with the same regions, and no slots."""
         return Vocabulary(self.starts, np.zeros(self.entries.shape, KEY), self.min_count)

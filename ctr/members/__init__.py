@@ -1,7 +1,7 @@
 """The models that a stack is made of. Importing this package registers the built-in ones."""
 
-from ctr.members import factors, ftrl, probit  # noqa: F401
-from ctr.members.member import MEMBERS, Inputs, Layout, Member, MemberSettings, register_member
+from ctr.members import factors, ftrl, net, probit  # noqa: F401
+from ctr.members.member import MEMBERS, Inputs, Layout, Member, MemberSettings, Validation, register_member
 from ctr.members.search_space import Dimension, EarlyStopping
 from ctr.members.trees import members  # noqa: F401
 
@@ -13,5 +13,6 @@ __all__ = [
     "Layout",
     "Member",
     "MemberSettings",
+    "Validation",
     "register_member",
 ]

@@ -18,11 +18,12 @@ import numpy as np
 from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
-from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.learner import INPUTS, Learner, LearnerSettings
-from ctr.members.member import Layout, register_member
+from ctr.dataset.rows import NO_FIELD, NUMBER, Array, Batch
+from ctr.members.adagrad import AdaGrad
+from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
+from ctr.members.member import Inputs, Layout, register_member
 from ctr.members.mixing import Part
-from ctr.members.search_space import Dimension, Search
+from ctr.members.search_space import Density, Dimension, Search
 
 _WEIGHT, _WEIGHT_SUM, _FACTOR_SUM = range(3)
 _LANES = 16
@@ -31,8 +32,12 @@ _AHEAD = 24  # tokens
 _FEW_FIELDS = 16
 # FFM's factors meet those of one field at a time, so far fewer of them mend the same error.
 _FIELD_CROWD = 2.5
+_LINEAR_STEP_AT_SCALE = 0.05
 _L2, _LINEAR_STEP = Dimension("l2", 1e-5, 1.0, factor=3), Dimension("linear_step", 1e-3, 0.2, factor=3)
 _SPREAD = Dimension("spread", 5e-3, 0.1)
+# Long embeddings that start near 0 and take long steps, so that they grow one direction at a time.
+# Chosen on a split of MovieLens-1M's training rows, where halving or doubling any costs under 1%.
+_DENSE = {"inputs": "raw", "linear_step": 0.1, "l2": 0.015, "spread": 0.01}
 
 
 @dataclass(frozen=True)
@@ -44,22 +49,25 @@ class FactorSettings(LearnerSettings):
     linear_step: float = between(0.01, 1e-9)
     l2: float = between(0.05, 0)
     spread: float = between(0.02, 1e-9)
+    columns: tuple[str, ...] = ()
+    """If any, only these interact, and the others have linear weights alone."""
 
 
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-class _Factorization(Learner):
+class _Factorization(RowByRowLearner):
     """Rows of factors are padded with zeros, which get no gradient, to whole vectors."""
 
     settings: FactorSettings
     takes_crosses = False
+    regulariser = "l2"
+
+    @classmethod
+    def inputs(cls, settings: FactorSettings) -> Inputs:
+        return replace(super().inputs(settings), interacting=settings.columns)
 
     @classmethod
     def widths(cls, settings: FactorSettings, layout: Layout) -> dict[str, int]:
-        width = cls._groups(layout) * _round_up(settings.factors, 4)
-        return {"linear": 3, "factors": _round_up(width, _LANES)}
+        width = cls._groups(layout) * round_up(settings.factors, 4)
+        return {"linear": 3, "factors": round_up(width, _LANES)}
 
     @staticmethod
     def _groups(layout: Layout) -> int:
@@ -67,7 +75,14 @@ class _Factorization(Learner):
 
     @classmethod
     def for_more_rows(cls, settings: FactorSettings, growth: float) -> dict[str, Any]:
-        return super().for_more_rows(settings, growth) | {"l2": settings.l2 / growth**0.5}
+        """On few rows, a short linear step stands in for a penalty."""
+        linear_step = max(
+            min(settings.linear_step * growth**0.5, _LINEAR_STEP_AT_SCALE), settings.linear_step
+        )
+        return super().for_more_rows(settings, growth) | {
+            "l2": settings.l2 / growth**0.5,
+            "linear_step": linear_step,
+        }
 
     @classmethod
     def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
@@ -75,8 +90,8 @@ class _Factorization(Learner):
 
     def embeddings(self) -> Array:
         groups, k = self._groups(self.layout), self.settings.factors
-        table = self.tables["factors"][:, : groups * _round_up(k, 4)]
-        return table.reshape(len(table), groups, _round_up(k, 4))[:, :, :k]
+        table = self.tables["factors"][:, : groups * round_up(k, 4)]
+        return table.reshape(len(table), groups, round_up(k, 4))[:, :, :k]
 
     def reset(self, slots: Array) -> None:
         self.tables["linear"][slots] = 0
@@ -94,9 +109,9 @@ class _Factorization(Learner):
     def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
         linear, s = self.tables["linear"], self.settings
         for name, table in (("intercept", self.intercept), ("linear", linear)):
-            yield name, _AdaGrad(table[:, :1], table[:, _WEIGHT_SUM], crowd, s.linear_step)
+            yield name, AdaGrad(table[:, :1], table[:, _WEIGHT_SUM], crowd, s.linear_step)
         sums = linear[:, _FACTOR_SUM]
-        yield "factors", _AdaGrad(self.tables["factors"], sums, self._factor_crowd(crowd), s.step)
+        yield "factors", AdaGrad(self.tables["factors"], sums, self._factor_crowd(crowd), s.step)
 
     def _factor_crowd(self, crowd: float) -> float:
         return crowd
@@ -125,6 +140,15 @@ class FM(_Factorization):
     second_start: ClassVar = {"inputs": "raw", "step": 0.15, "linear_step": 0.03, "l2": 0.02, "spread": 0.05}
 
     @classmethod
+    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
+        start = _DENSE | {"factors": 64, "step": 0.35}
+        return [start, start | {"columns": density.ids}] if density.ids else [start]
+
+    @classmethod
+    def token_cost(cls, settings: FactorSettings, layout: Layout) -> float:
+        return max(settings.factors / 32, 1)
+
+    @classmethod
     def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
         steps = {"step": settings.step * narrowing, "l2": settings.l2 / narrowing**2}
         return super().for_narrow_rows(settings, narrowing) | steps
@@ -132,8 +156,8 @@ class FM(_Factorization):
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors = self.tables["factors"]
         _fm_pass(
-            batch.offsets, batch.slot, batch.value, label, weight, factors, self.tables["linear"],
-            self.intercept, self._rates(), np.empty(factors.shape[1], NUMBER), logits,
+            batch.offsets, batch.field, batch.slot, batch.value, label, weight, factors,
+            self.tables["linear"], self.intercept, self._rates(), np.empty(factors.shape[1], NUMBER), logits,
         )  # fmt: skip
 
 
@@ -158,8 +182,12 @@ class FFM(_Factorization):
         super().search(search)
 
     @classmethod
-    def token_cost(cls, layout: Layout) -> float:
-        return layout.fields / 8
+    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
+        return [_DENSE | {"factors": 16, "step": 0.6}]
+
+    @classmethod
+    def token_cost(cls, settings: FactorSettings, layout: Layout) -> float:
+        return layout.fields * settings.factors / 32
 
     def _factor_crowd(self, crowd: float) -> float:
         return _FIELD_CROWD * max(crowd / self.layout.fields, 1)
@@ -174,28 +202,9 @@ class FFM(_Factorization):
         memory = np.zeros((fields + 1) * width + _LANES, NUMBER)
         _ffm_pass(
             batch.offsets, batch.field, batch.slot, batch.value, label, weight, factors,
-            self.tables["linear"], self.intercept, self._rates(), _round_up(self.settings.factors, 4),
+            self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4),
             memory, np.empty(fields, np.bool_), logits,
         )  # fmt: skip
-
-
-@dataclass
-class _AdaGrad(Part):
-    """The weights or the factors of a factorization machine."""
-
-    step: float
-
-    def weights(self, slots: Array) -> Array:
-        return self.table[slots]
-
-    def evidence(self, slots: Array) -> Array:
-        return self.sums[slots].astype(np.float64)
-
-    def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
-        return 2 * self.step * added / (np.sqrt(1 + evidence + added) + np.sqrt(1 + evidence))
-
-    def write(self, slots: Array, weights: Array, evidence: Array) -> None:
-        self.table[slots], self.sums[slots] = weights, evidence
 
 
 @kernel
@@ -232,8 +241,8 @@ def _learn_weight(linear: Array, at: int, gradient: float, step: float) -> None:
 
 @fast_kernel
 def _fm_pass(
-    offsets: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array, linear: Array,
-    intercept: Array, rates: tuple[float, ...], sums: Array, logits: Array,
+    offsets: Array, field: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array,
+    linear: Array, intercept: Array, rates: tuple[float, ...], sums: Array, logits: Array,
 ) -> None:  # fmt: skip
     step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
     width, last = factors.shape[1], len(slot) - 1
@@ -249,9 +258,10 @@ def _fm_pass(
         for lane in range(0, width, _LANES):
             running = splat16(0)
             for t in range(first, end):
-                xv = splat16(value[t]) * load16(factors, slot[t] * width + lane)
-                pairs += xv * running
-                running += xv
+                if field[t] != NO_FIELD:
+                    xv = splat16(value[t]) * load16(factors, slot[t] * width + lane)
+                    pairs += xv * running
+                    running += xv
             store(sums, lane, running)
         logits[row] = logit = logit + total(pairs)
         if len(label) == 0 or weight[row] == 0:
@@ -261,6 +271,8 @@ def _fm_pass(
         for t in range(first, end):
             at, x, ex, start = np.uint32(slot[t]), splat16(value[t]), e * value[t], slot[t] * width
             _learn_weight(linear, at, ex, linear_step)
+            if field[t] == NO_FIELD:
+                continue
             norm = splat16(0)
             for lane in range(0, width, _LANES):
                 others = load16(sums, lane) - x * load16(factors, start + lane)
@@ -286,6 +298,8 @@ def _ffm_pass(
         for f in range(fields):
             filled[f] = False
         for t in range(first, end):
+            if field[t] == NO_FIELD:
+                continue
             f, x4, start = np.uint32(field[t]), splat4(value[t]), slot[t] * width
             for lane in range(0, k, 4):
                 source, target = start + lane, f * k + lane
@@ -308,6 +322,9 @@ def _ffm_pass(
             f, start = np.uint32(field[t]), slot[t] * width
             upcoming = np.int64(slot[np.uint64(min(np.int64(t + end - first), last))])
             prefetch(linear, upcoming * 3)
+            logit += linear[np.uint32(slot[t]), _WEIGHT] * value[t]
+            if field[t] == NO_FIELD:
+                continue
             dot = splat16(0)
             for lane in range(0, width, _LANES):
                 prefetch(factors, upcoming * width + lane)
@@ -316,7 +333,6 @@ def _ffm_pass(
             for lane in range(0, k, 4):  # `sums` includes the token itself
                 own = splat4(value[t]) * load4(factors, start + f * k + lane)
                 selves += own * own
-            logit += linear[np.uint32(slot[t]), _WEIGHT] * value[t]
         logits[row] = logit = logit + 0.5 * (total(pairs) - total(selves))
         if len(label) == 0 or weight[row] == 0:
             continue
@@ -326,6 +342,8 @@ def _ffm_pass(
         for t in range(first, end):
             at, f, ex, start = np.uint32(slot[t]), np.uint32(field[t]), e * value[t], slot[t] * width
             _learn_weight(linear, at, ex, linear_step)
+            if field[t] == NO_FIELD:
+                continue
             norm, excess = splat16(0), splat4(0)
             for lane in range(0, width, _LANES):
                 met = load16(sums, f * width + lane)

@@ -15,7 +15,7 @@ from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline
 from ctr._core.simd import prefetch
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.learner import INPUTS, Learner, LearnerSettings
+from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Part
 from ctr.members.search_space import Dimension
@@ -38,7 +38,7 @@ class FTRLSettings(LearnerSettings):
 
 
 @register_member
-class FTRL(Learner):
+class FTRL(RowByRowLearner):
     """A linear model with a rate for each coordinate; L1 leaves weights at exactly zero."""
 
     settings: FTRLSettings

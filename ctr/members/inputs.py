@@ -7,7 +7,8 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from ctr._core.state import State, checked, ensure
-from ctr.dataset.rows import FIELD, SLOT, Batch
+from ctr.dataset.rows import FIELD, NO_FIELD, SLOT, Batch
+from ctr.errors import SettingError, suggest
 from ctr.features import Encoded, Encoder, Tokens
 from ctr.features.tokens import Placement, join
 from ctr.members.member import Inputs, Layout
@@ -58,17 +59,27 @@ class MemberInputs:
         ]
         width = sum(len(block.token_columns) for block in blocks)
         value = math.sqrt(rules.usual_tokens / max(width, rules.usual_tokens))
+        columns = [name for block in blocks for name in block.token_columns]
+        for name in inputs.interacting:
+            if name not in columns:
+                raise SettingError(f"{name!r} is not a column that can interact; {suggest(name, columns)}")
         for block in blocks:
-            own_fields = (fields + np.arange(len(block.token_columns), dtype=FIELD)) % rules.most_fields
-            self.placements[block.name] = Placement(slots, own_fields, value)
-            slots, fields = slots + block.slots, fields + len(own_fields)
-        self.taken = (inputs.matrix, *self.placements)
+            has_field = np.array(
+                [not inputs.interacting or name in inputs.interacting for name in block.token_columns]
+            )
+            own_fields = np.where(has_field, (fields + has_field.cumsum() - 1) % rules.most_fields, NO_FIELD)
+            self.placements[block.name] = Placement(slots, own_fields.astype(FIELD), value)
+            slots, fields = slots + block.slots, fields + int(has_field.sum())
+        self.taken = (inputs.matrix, inputs.numbers, inputs.interacting, *self.placements)
         base = Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit)
-        self.layout = replace(base, slots=slots, fields=min(fields, rules.most_fields), leaf_slots=leaf_slots)
+        numbers = len(encoder.context.schema.number_names) if inputs.numbers else 0
+        fields = min(fields, rules.most_fields)
+        self.layout = replace(base, slots=slots, fields=fields, leaf_slots=leaf_slots, numbers=numbers)
 
     def batch(self, encoded: Encoded) -> Batch:
         blocks, matrix = [encoded.tokens[name] for name in self.placements], encoded.matrix
-        dense = encoded.label, encoded.weight, matrix if self.inputs.matrix else None
+        numbers = encoded.numbers if self.inputs.numbers else None
+        dense = encoded.label, encoded.weight, matrix if self.inputs.matrix else None, numbers
         if len(matrix) == 1 and (zeros := self._row_of_zeros or self._single_row(blocks)) is not None:
             slots = zeros.slot
             if blocks:
@@ -100,4 +111,5 @@ def with_leaves(encoded: Encoded, forest: Forest | None, settings: TreeSettings)
         return encoded
     slots, room = forest.leaves(encoded.matrix), settings.leaves
     slots += np.arange(0, slots.shape[1] * room, room, dtype=SLOT)
-    return Encoded(encoded.tokens | {LEAVES: Tokens(slots)}, encoded.matrix, encoded.label, encoded.weight)
+    tokens = encoded.tokens | {LEAVES: Tokens(slots)}
+    return Encoded(tokens, encoded.matrix, encoded.label, encoded.weight, encoded.numbers)

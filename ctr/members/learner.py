@@ -49,10 +49,6 @@ class Learner(Member):
     def _new_intercept(self) -> Array: ...
 
     @abstractmethod
-    def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
-        """Score each row and, unless `label` is empty, learn from it."""
-
-    @abstractmethod
     def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
         """Views of the state, as they are mixed."""
 
@@ -71,7 +67,8 @@ class Learner(Member):
     @classmethod
     def search(cls, search: Search) -> None:
         super().search(search)
-        search.improves({"inputs": "raw" if search.best.inputs == "both" else "both"})
+        if INPUTS in cls.search_space:
+            search.improves({"inputs": "raw" if search.best.inputs == "both" else "both"})
 
     @classmethod
     def without_leaves(cls, settings: Any, searched: bool) -> dict[str, Any]:
@@ -81,20 +78,6 @@ class Learner(Member):
     def for_narrow_rows(cls, settings: Any, narrowing: float) -> dict[str, Any]:
         """Changes to the defaults for a matrix whose rows have this many times fewer tokens than a log's."""
         return {}
-
-    def predict(self, batch: Batch) -> Array:
-        logits = np.empty(len(batch))
-        self._run(batch, _NOTHING, _NOTHING, logits)
-        return logits
-
-    def learn(self, batch: Batch) -> Array:
-        assert batch.label is not None
-        logits = np.empty(len(batch))
-        weight = np.ones(len(batch), NUMBER) if batch.weight is None else batch.weight
-        self._run(batch, batch.label, weight, logits)
-        if not np.isfinite(logits).all():
-            raise DivergedError(f"{type(self).__name__} diverged; lower its step size")
-        return logits
 
     def slot_weights(self) -> Array:
         return next(iter(self.tables.values()))[:, 0]
@@ -134,6 +117,31 @@ class Learner(Member):
 
     def _boost(self, mixing: Mixing) -> int:
         return mixing.boost
+
+
+class RowByRowLearner(Learner):
+    """One whose kernel updates the tables after every row."""
+
+    @abstractmethod
+    def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
+        """Score each row and, unless `label` is empty, learn from it."""
+
+    def predict(self, batch: Batch) -> Array:
+        logits = np.empty(len(batch))
+        self._run(batch, _NOTHING, _NOTHING, logits)
+        return logits
+
+    def learn(self, batch: Batch) -> Array:
+        assert batch.label is not None
+        logits = np.empty(len(batch))
+        self._run(batch, batch.label, batch.weights, logits)
+        if not np.isfinite(logits).all():
+            raise DivergedError(f"{type(self).__name__} diverged; lower its step size")
+        return logits
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def aligned(rows: int, width: int) -> Array:

@@ -2,11 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
-
-import numpy as np
 
 from ctr._core.checking import Checked
 from ctr._core.registry import Registry
@@ -14,8 +12,8 @@ from ctr._core.state import State, restore
 from ctr.dataset.rows import Array, Batch
 from ctr.errors import CTRError
 from ctr.features import Encoder
-from ctr.members.mixing import Change, Mixing
-from ctr.members.search_space import Dimension, EarlyStopping, Search
+from ctr.members.mixing import Change, Mixing, mean_change, take_mean_change
+from ctr.members.search_space import Density, Dimension, EarlyStopping, Search
 
 if TYPE_CHECKING:
     from ctr.members.trees.forest import Forest
@@ -37,6 +35,10 @@ class Inputs:
     crosses: bool = False
     leaves: bool = False
     matrix: bool = False
+    numbers: bool = False
+    """The rows' own numbers, which need no trees."""
+    interacting: tuple[str, ...] = ()
+    """If any, only these columns' tokens have fields."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,23 @@ class Layout:
     """The width of the matrix."""
     monotone: tuple[int, ...] = ()
     """The features that can only raise the chance of a click: the target encodings of ids."""
+    numbers: int = 0
+    """The width of `Batch.numbers`."""
 
     @staticmethod
     def of_matrix(encoder: Encoder) -> "Layout":
         """For a member that takes no tokens."""
         rates = tuple(at for at, (_, statistic) in enumerate(encoder.features) if statistic == "rate")
         return Layout(0, 0, 0, encoder.base_logit, len(encoder.features), rates)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Rows on which a member that is fitted at once stops early."""
+
+    batch: Batch
+    loss: Callable[[Array], float] | None = None
+    """Of its logits for these rows, if it is not judged by its own log loss."""
 
 
 class DivergedError(CTRError):
@@ -78,6 +91,8 @@ class Member(ABC):
     second_start: ClassVar[dict[str, Any]] = {}
     """Settings too far from the defaults for small moves to reach."""
     early_stopping: ClassVar[EarlyStopping | None] = EarlyStopping("epochs", 24)
+    regulariser: ClassVar[str | None] = None
+    """The setting that matters most on a dense log, which is tuned on all the rows."""
     leaf_settings: ClassVar[tuple[str, ...]] = ()
     """Those that have an effect only if the member takes leaves."""
     fixed_settings: ClassVar[tuple[str, ...]] = ()
@@ -119,7 +134,11 @@ class Member(ABC):
         """Learn from each row in turn, and return the logits from before each update."""
         return self.predict(batch)
 
-    def fit(self, bags: Iterator[Batch], count: int, valid: Batch | None, threads: int) -> None:
+    def update(self, batch: Batch) -> None:
+        """`learn`, for a caller that has no use for the logits."""
+        self.learn(batch)
+
+    def fit(self, bags: Iterator[Batch], count: int, valid: Validation | None, threads: int) -> None:
         """Learn from rows in memory. `bags` yields `count` encodings of the same rows.
 
         Given `valid`, stop early and set the `early_stopping` setting to the rounds that were kept.
@@ -138,7 +157,7 @@ class Member(ABC):
         return 0
 
     @classmethod
-    def token_cost(cls, layout: Layout) -> float:
+    def token_cost(cls, settings: Any, layout: Layout) -> float:
         """The time to learn from a token, as a multiple of a linear model's; searches budget by it."""
         return 1
 
@@ -150,31 +169,34 @@ class Member(ABC):
 
     def change(self, learned: Self, mixing: Mixing) -> Change:
         """What a `local_copy` of this member has learned."""
-        after = learned.state()
-        moves = {name: (after[name] - before).ravel() for name, before in self.state().items()}
-        return {name: (np.zeros(1, int), np.append(1.0, move)[None]) for name, move in moves.items()}
+        return mean_change(self.state(), learned.state())
 
     def merged(self, total: Change, mixing: Mixing) -> Self:
         """A new member: this one after the sum of its copies' changes."""
         member = self.copy()
-        for name, array in member.state().items():
-            (sums,) = total[name][1]
-            array += (sums[1:] / sums[0]).reshape(array.shape).astype(array.dtype)
+        take_mean_change(member.state(), total)
         return member
 
     # Tuning. Training applies only the changes to settings that the user has left alone.
 
     @classmethod
     def search(cls, search: Search) -> None:
-        """Try the second start, then each dimension in turn."""
+        """Try the other starts, then each dimension in turn."""
         search.improves(cls.second_start)
+        for start in cls.dense_starts(search.density) if search.density else ():
+            search.improves(start)
         for dimension in cls.search_space:
             if dimension.factor:  # many epochs suggest that the step is too small
                 first = dimension.factor if search.best.epochs > 3 else 1 / dimension.factor
                 search.climbs(dimension.name, first, 1 / first)
 
     @classmethod
-    def for_few_rows(cls, rows: int) -> dict[str, Any]:
+    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
+        """Changes to try on a dense log, where the best settings lie far from the defaults."""
+        return []
+
+    @classmethod
+    def for_rows(cls, rows: int) -> dict[str, Any]:
         """Changes to the defaults that this many training rows call for."""
         return {}
 

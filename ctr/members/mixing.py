@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctr._core.state import State
 from ctr.dataset.rows import NUMBER, Array, Batch
 
 Change = dict[str, tuple[Array, Array]]
@@ -40,6 +41,19 @@ class Mixing:
     def boost(self) -> int:
         """How many times as long the copies' steps are."""
         return min(self.copies, _MOST_BOOST)
+
+
+def mean_change(before: State, after: State) -> Change:
+    """For arrays whose copies are simply averaged: a count of one, then the moves."""
+    moves = {name: (after[name] - array).ravel() for name, array in before.items()}
+    return {name: (np.zeros(1, int), np.append(1.0, move)[None]) for name, move in moves.items()}
+
+
+def take_mean_change(state: State, total: Change) -> None:
+    """Move arrays by the sum of some `mean_change`s, over their count."""
+    for name, array in state.items():
+        (sums,) = total[name][1]
+        array += (sums[1:] / sums[0]).reshape(array.shape).astype(array.dtype)
 
 
 def sum_changes(changes: Sequence[Change]) -> Change:

@@ -15,7 +15,7 @@ import numpy as np
 from ctr._core.checking import between
 from ctr._core.jit import inline, kernel
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.learner import INPUTS, Learner, LearnerSettings
+from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Mixing, Part
 from ctr.members.search_space import Dimension
@@ -32,7 +32,7 @@ class ProbitSettings(LearnerSettings):
 
 
 @register_member
-class Probit(Learner):
+class Probit(RowByRowLearner):
     """A linear model that knows how sure it is of each prediction."""
 
     settings: ProbitSettings

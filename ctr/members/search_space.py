@@ -25,11 +25,21 @@ class EarlyStopping:
     most: int
 
 
+@dataclass(frozen=True)
+class Density:
+    """What is known of a dense log, whose ids recur often enough for long embeddings."""
+
+    ids: tuple[str, ...]
+    """Its columns of such ids, less those that another determines; none if a member has been given them."""
+    has_numbers: bool
+
+
 class Search(Protocol):
     """What `Member.search` steers. Each trial is fitted on training rows and scored on validation rows."""
 
     fields: int
     """Of the member's tokens."""
+    density: Density | None
 
     @property
     def best(self) -> Any:

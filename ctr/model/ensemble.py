@@ -144,8 +144,7 @@ class Ensemble:
         return ensemble
 
     def _maintenance_period(self) -> int:
-        size = sum(block.vocabulary.entries.nbytes for block in self.encoder.id_blocks)
-        return max(size // _MAINTENANCE_BYTES_PER_ROW, _LEAST_MAINTENANCE_ROWS)
+        return max(self.encoder.vocabulary_bytes // _MAINTENANCE_BYTES_PER_ROW, _LEAST_MAINTENANCE_ROWS)
 
     def _maintain(self, rows: int) -> None:
         """Let old evidence decay, and hand the slots of the rarest ids to new ones."""
@@ -157,3 +156,12 @@ class Ensemble:
             for block, place in self.inputs[name].placements.items():
                 if block in reclaimed:
                     member.reset(place.first_slot + reclaimed[block])
+
+
+def untrained(like: Ensemble, spec: Spec, members: tuple[str, ...] | None = None) -> Ensemble:
+    """One of `spec` with another's encoder and leaves, and new `members`: by default, the online ones."""
+    ensemble = Ensemble(spec, like.encoder, like.leaves)
+    ensemble.members = {
+        name: ensemble.new_member(name) for name in (spec.online_members if members is None else members)
+    }
+    return ensemble

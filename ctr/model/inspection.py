@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ctr.dataset.rows import Array
+from ctr.dataset.rows import NO_FIELD, Array
 from ctr.features.columns import WHOLE_ROW
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
@@ -65,7 +65,8 @@ def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
         return []
     name = max(tables, key=lambda name: tables[name].shape[1])
     spreads = []
-    for columns, field, slots, share in islice(_tokens(ensemble, name), _MOST_PAIRED_COLUMNS):
+    interacting = (each for each in _tokens(ensemble, name) if each[1] != NO_FIELD)
+    for columns, field, slots, share in islice(interacting, _MOST_PAIRED_COLUMNS):
         factors = tables[name][slots].astype(np.float64)
         factors -= np.einsum("s,sgk->gk", share, factors)
         covariance = np.einsum("s,sgk,sgl->gkl", share, factors, factors, optimize=True)

@@ -40,7 +40,7 @@ class Model:
     """Recognises the training rows. Models of format version 1 have none."""
 
     def __repr__(self) -> str:
-        return f"Model({', '.join(self.spec.members)}; trained on {self.summary.rows:,} rows)"
+        return f"Model({', '.join(self.stack_weights)}; trained on {self.summary.rows:,} rows)"
 
     @property
     def spec(self) -> Spec:
@@ -49,9 +49,12 @@ class Model:
 
     @property
     def stack_weights(self) -> dict[str, float]:
-        """Each member's present weight in the stack; with folds, their mean."""
-        weights = np.mean([ensemble.stacker.weights for ensemble in self.ensembles], axis=0)
-        return dict(zip(self.spec.members, weights.tolist(), strict=True))
+        """Each member's present weight in the stack; with folds, which may differ in members, the mean."""
+        weights: dict[str, float] = {}
+        for ensemble in self.ensembles:
+            for name, weight in zip(ensemble.spec.members, ensemble.stacker.weights.tolist(), strict=True):
+                weights[name] = weights.get(name, 0.0) + weight / len(self.ensembles)
+        return weights
 
     def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
         """One probability a row, in order, strictly between 0 and 1."""
@@ -114,12 +117,18 @@ class Model:
         return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)
 
     def predict_members(self, rows: Rows) -> Array:
-        """Shape (rows, members + 1): what each member predicts alone, then `predict_rows`."""
+        """Shape (rows, members + 1): each of `stack_weights` alone, then `predict_rows`."""
         parts = []
         for piece in rows.chunks(CHUNK_ROWS):
             members = [ensemble.member_logits(ensemble.transform(piece)) for ensemble in self.ensembles]
             stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
-            parts.append(np.column_stack((np.mean(members, axis=0), self._blend(stacks))))
+            alone: dict[str, list[Array]] = {}
+            for ensemble, own in zip(self.ensembles, members, strict=True):
+                for name, logits in zip(ensemble.spec.members, own.T, strict=True):
+                    alone.setdefault(name, []).append(logits)
+            parts.append(
+                np.column_stack((*(np.mean(own, axis=0) for own in alone.values()), self._blend(stacks)))
+            )
         return sigmoid(np.concatenate(parts))
 
     def logits(self, rows: Rows) -> Array:

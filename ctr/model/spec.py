@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomli_w
 
@@ -16,6 +16,8 @@ from ctr.features import FeatureSettings
 from ctr.members import MEMBERS, Inputs, Member
 from ctr.members.trees.settings import TreeSettings
 from ctr.schema import ReadOptions, Roles
+
+Metric = Literal["log_loss", "auc"]
 
 _LEAST_MEMORY = 64 << 20
 # In little memory, the trees gain more from further rows than from further items' columns.
@@ -43,6 +45,7 @@ class Spec(Checked):
     members: tuple[str, ...] = ("gbdt", "ftrl", "fm", "ffm")
     seed: int = between(0, 0, 2**31 - 1)
     search: bool = True
+    metric: Metric = "log_loss"
     negative_rate: float = between(1.0, 1e-6, 1)
     memory: str = "2GB"
     lock_free: bool = False
@@ -123,8 +126,10 @@ class Spec(Checked):
         return self.is_final or name in self.given or not self._is_default(name)
 
     def is_tunable(self, name: str) -> bool:
-        """Whether a search may change this setting."""
-        return self.search and not self.is_set(name)
+        """Whether a search may change this setting. All are open of a member that training has added."""
+        table, _, key = name.partition(".")
+        is_added = bool(key) and table not in (*_SETTINGS, *self.members)
+        return self.search and (is_added or not self.is_set(name))
 
     def updated(self, settings: Mapping[str, Any]) -> "Spec":
         """A copy with the user's settings, as nested tables or by dotted names."""
@@ -162,6 +167,20 @@ class Spec(Checked):
     def with_settings(self, members: Mapping[str, Any]) -> "Spec":
         """A copy in which these members have these settings."""
         return self.resolved({name: asdict(settings) for name, settings in members.items()})
+
+    def of_members(self, members: Mapping[str, Any]) -> "Spec":
+        """A copy with just these members, which have these settings."""
+        return replace(self, members=tuple(members), member_settings=dict(members))
+
+    def without(self, member: str) -> "Spec":
+        """A copy with no such member. It is an error if another member or a given setting needs it."""
+        lean = replace(self, members=tuple(name for name in self.members if name != member))
+        if not lean.uses_matrix and any(lean.inputs_of(name).leaves for name in lean.members):
+            raise SettingError(f"the learners' leaves need {member}")
+        idle = [name for name, _ in lean.inapplicable() if name not in self.given]
+        lean = lean.resolved({name: lean._default(name) for name in idle})
+        lean.check_applicable()
+        return lean
 
     def with_epochs(self, epochs: int) -> "Spec":
         """Exactly this many passes for every learner, and no search."""
@@ -251,9 +270,12 @@ class Spec(Checked):
         return getattr(value, key) if key else value
 
     def _is_default(self, name: str) -> bool:
+        return self._value(name) == self._default(name)
+
+    def _default(self, name: str) -> Any:
         table, _, key = name.partition(".")
         default = getattr(_DEFAULTS, table) if table in _SETTINGS else self.kind_of(table).defaults
-        return self._value(name) == (getattr(default, key) if key else default)
+        return getattr(default, key) if key else default
 
 
 def as_spec(

@@ -20,6 +20,8 @@ _EQUAL, _SUM, _INTERCEPT = 30.0, 2.0, 2000.0
 _WANDER = 1e-7
 _MOST_VARIANCE = 0.05
 _LIMIT = 30.0
+# AUC is smoothed to a sigmoid of this width in logits, over this many random pairs of rows.
+_SOFTNESS, _PAIRS = 0.1, 200_000
 _NOTHING, _NO_KNOTS = np.empty(0), np.empty((2, 0))
 
 
@@ -67,6 +69,39 @@ class Stacker:
         p = sigmoid(base + np.einsum("ij,j", inputs, found))
         hessian = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
         return Stacker(base, found, np.linalg.inv(hessian))
+
+    @staticmethod
+    def fit_for_auc(logits: Array, label: Array, weight: Array, base: float) -> "Stacker":
+        """The blend that best orders a click above another row, scaled to be calibrated."""
+        from scipy.optimize import minimize
+
+        likely, random = Stacker.fit(logits, label, weight, base), np.random.default_rng(0)
+        masses = [weight * (label == side) for side in (1, 0)]
+        if not (likely.weights.any() and all(mass.any() for mass in masses)):
+            return likely
+        clicks, others = (
+            random.choice(len(label), _PAIRS, p=mass / mass.sum(dtype=float)) for mass in masses
+        )
+        gaps, centre = (logits[clicks] - logits[others]) / _SOFTNESS, likely.weights / likely.weights.sum()
+        evidence = 2 * min(map(np.count_nonzero, masses))  # puts AUC on about the scale of a log likelihood
+
+        def loss_and_gradient(at: Array) -> tuple[float, Array]:
+            shares = at / at.sum()
+            wrong = sigmoid(-np.einsum("ij,j", gaps, shares))
+            loss = evidence * wrong.mean() + _EQUAL * np.square(shares - centre).sum() / 2
+            by_shares = (
+                _EQUAL * (shares - centre) - evidence * np.einsum("i,ij", wrong * (1 - wrong), gaps) / _PAIRS
+            )
+            return loss, (by_shares - by_shares @ shares) / at.sum()
+
+        found = minimize(
+            loss_and_gradient, centre, jac=True, method="L-BFGS-B", bounds=[(1e-9, None)] * len(centre)
+        ).x
+        shares = found / found.sum()
+        scale, intercept = Stacker.fit(
+            np.einsum("ij,j", logits, shares)[:, None], label, weight, base
+        ).coefficients
+        return Stacker(base, np.append(scale * shares, intercept), likely.covariance)
 
     @property
     def weights(self) -> Array:

@@ -158,7 +158,7 @@ def _model(header: dict[str, Any], arrays: State) -> Model:
     names = [column.name for column in schema.columns]
     ensure(len(set(names)) == len(names), "two columns share a name")
     specs = [Spec(is_final=True).resolved(tables) for tables in header["specs"]]
-    ensure(specs and all(spec.members == specs[0].members for spec in specs), "the folds' members differ")
+    ensure(specs, "the model has no spec")
     ensembles = [Ensemble.from_state(schema, spec, part(arrays, str(at))) for at, spec in enumerate(specs)]
     calibration = checked(arrays, "calibration", np.float64, 2, None) if "calibration" in arrays else None
     ensure(

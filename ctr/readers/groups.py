@@ -23,6 +23,8 @@ _LASTING = (
     r"|video|ad|creative|campaign|advertiser|publisher|site|app|domain|url|zip|city)(id)?"
 )
 _MOST_OF_A_GROUP = 0.1
+# An id with more clicks than this is no request. It is a user whose negatives were sampled in proportion.
+_MOST_MEAN_CLICKS = 5
 # In a timed log, a passing id's rows lie within this share of the time that the rows looked at span.
 _BRIEF = 0.05
 
@@ -78,6 +80,8 @@ def _clicks_exclude_each_other(label: Array, starts: Array) -> bool:
     The test is on the products of residuals over pairs of rows, which ids that recur make positive or 0.
     """
     rate, sizes = float(label.mean()), np.diff(starts, append=len(label))
+    if min(rate, 1 - rate) * sizes.mean() > _MOST_MEAN_CLICKS:
+        return False
     residual = label - rate
     products = (np.add.reduceat(residual, starts) ** 2 - np.add.reduceat(residual**2, starts)) / sizes
     return bool(products.sum() < -_SURE * rate * (1 - rate) * math.sqrt(2 * (1 - 1 / sizes).sum()) - 1e-3)

@@ -57,7 +57,7 @@ class _Routes:
         served = {
             "version": published.version,
             "loaded_at": datetime.fromtimestamp(published.loaded_at, UTC).isoformat(timespec="seconds"),
-            "members": model.spec.members,
+            "members": list(model.stack_weights),
             "rows_trained": model.summary.rows,
             "rows_learned": model.ensembles[0].rows_learned,
         }

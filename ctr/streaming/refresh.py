@@ -119,7 +119,7 @@ def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ense
     for member in new.members.values():
         member.reset(np.arange(member.layout.leaf_slots))
     new.leaves = grow_leaves(spec, examples, threads)
-    new.members |= fit_batch_members(spec, examples, (), threads)
+    new.members |= fit_batch_members(spec, examples, (), None, threads)
     return new
 
 

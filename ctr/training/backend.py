@@ -1,25 +1,32 @@
 """Where the work of training is done: the protocol, and this machine. `ctr.cluster` has the other kind."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import in_background
 from ctr.dataset.base import Dataset
-from ctr.dataset.rows import Batch, Rows
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
-from ctr.training.epochs import due, epoch_count, epoch_orders, fit_epoch, in_order
+from ctr.training.epochs import epoch_orders, fit_epoch, in_order
 from ctr.training.examples import Examples, draw_evenly, most_examples
 from ctr.training.loading import Loaded, Log, load
 from ctr.training.rehearsal import Rehearsal, count, encode_all, encode_pass
 
 Handle: TypeAlias = Any
 """A value where the backend keeps it. It may stand for that value in the arguments of any call."""
+Passes: TypeAlias = Callable[[Handle, tuple[str, ...], str], Handle]
+"""From an ensemble to its successor, whose named members have made one more pass, and whose encoder holds the
+rows. The last argument names the step. No later pass may need an input that the first did not."""
+
+_KEPT_SHARE = 0.1  # of the memory budget
 
 
 class Jobs(Protocol):
@@ -54,8 +61,8 @@ class Backend(Protocol):
     def draw_examples(self, encoder: Handle, rehearsal: Rehearsal, spec: Spec, valid: Handle) -> Handle:
         """`Examples` from a sample of the rows. The encoder keeps its counts."""
 
-    def fit_epochs(self, ensemble: Handle, rehearsal: Rehearsal) -> Handle:
-        """The ensemble once its online members have made their passes, and its encoder holds the rows."""
+    def passes(self, rehearsal: Rehearsal, is_repeated: bool) -> Passes:
+        """For passes over these rows by one encoder. A rehearsal that resumes cannot be repeated."""
 
 
 @dataclass(frozen=True)
@@ -100,40 +107,43 @@ class LocalBackend:
         drawn = draw_evenly(pieces, rehearsal.log.size, most_examples(encoder, spec))
         return Examples.of(drawn, encoder, valid)
 
-    def fit_epochs(self, ensemble: Ensemble, rehearsal: Rehearsal) -> Ensemble:
-        passes = epoch_count(ensemble.members)
-        batches = self._in_memory if rehearsal.log.in_memory else self._streamed
-        for epoch, pieces in zip(range(1, passes + 1), batches(ensemble, rehearsal, passes), strict=True):
-            with progress.step(f"Learning, pass {epoch} of {passes}"):
-                fit_epoch(due(ensemble.members, epoch), pieces, self.threads, ensemble.spec.lock_free)
+    def passes(self, rehearsal: Rehearsal, is_repeated: bool) -> Passes:
+        return _LocalPasses(rehearsal, is_repeated, self.threads)
+
+
+class _LocalPasses:
+    """Rows in memory are encoded once, and shuffled afresh for each pass. Others keep their order, and are
+    encoded again unless their tokens fit in memory."""
+
+    def __init__(self, rehearsal: Rehearsal, is_repeated: bool, threads: int) -> None:
+        self.rehearsal, self.is_repeated, self.threads = rehearsal, is_repeated, threads
+        self.kept: list[Encoded] = []
+        self.orders: Iterator[Array | None] = repeat(None)
+
+    def __call__(self, ensemble: Ensemble, members: tuple[str, ...], step: str) -> Ensemble:
+        log, spec = self.rehearsal.log, ensemble.spec
+        if log.in_memory and not self.kept:
+            self.kept = [ensemble.with_leaves(encode_all(ensemble.encoder, self.rehearsal, spec.seed))]
+            self.orders = epoch_orders(log.size, spec.seed)
+        inputs, order = {name: ensemble.inputs[name] for name in members}, next(self.orders)
+        pieces = _reported(step, self.kept or self._encoded(ensemble, members), self.rehearsal)
+        batches = (batches_of(inputs, piece) for piece in pieces)
+        ordered = ({name: in_order(batch, order) for name, batch in each.items()} for each in batches)
+        fit_epoch({name: ensemble.members[name] for name in members}, ordered, self.threads, spec.lock_free)
         return ensemble
 
-    def _in_memory(
-        self, ensemble: Ensemble, rehearsal: Rehearsal, passes: int
-    ) -> Iterator[Iterable[dict[str, Batch]]]:
-        """For each pass, its pieces. Rows are encoded once, and shuffled afresh."""
-        encoded = encode_all(ensemble.encoder, rehearsal, ensemble.spec.seed)
-        batches = _batches(ensemble, encoded, 1)
-        for epoch, order in zip(
-            range(1, passes + 1), epoch_orders(len(encoded), ensemble.spec.seed), strict=False
-        ):
-            yield [{name: in_order(batches[name], order) for name in due(ensemble.members, epoch)}]
-
-    def _streamed(
-        self, ensemble: Ensemble, rehearsal: Rehearsal, passes: int
-    ) -> Iterator[Iterable[dict[str, Batch]]]:
-        """For each pass, its pieces. Rows are encoded again each time, from the same start."""
-        for epoch in range(1, passes + 1):
-            encoder = (
-                copy.deepcopy(ensemble.encoder) if rehearsal.resumes and epoch < passes else ensemble.encoder
-            )
-            pieces = in_background(encode_pass(encoder, rehearsal), self.threads)
-            yield (_batches(ensemble, piece, epoch) for piece in _reported("Rows", pieces, rehearsal))
-
-
-def _batches(ensemble: Ensemble, encoded: Encoded, epoch: int) -> dict[str, Batch]:
-    inputs = {name: ensemble.inputs[name] for name in due(ensemble.members, epoch)}
-    return batches_of(inputs, ensemble.with_leaves(encoded))
+    def _encoded(self, ensemble: Ensemble, members: tuple[str, ...]) -> Iterator[Encoded]:
+        """One pass, which is kept if it will be repeated and fits."""
+        taken = [ensemble.inputs[name].inputs for name in members]
+        row_bytes, kept = _KEPT_SHARE * ensemble.spec.memory_bytes / self.rehearsal.log.size, list[Encoded]()
+        for piece in in_background(encode_pass(ensemble.encoder, self.rehearsal), self.threads):
+            piece = ensemble.with_leaves(piece) if any(each.leaves for each in taken) else piece
+            if not any(each.matrix for each in taken):
+                piece = replace(piece, matrix=np.empty((len(piece), 0), NUMBER))
+            self.is_repeated &= piece.nbytes <= row_bytes * len(piece)
+            kept = [*kept, piece] if self.is_repeated else []
+            yield piece
+        self.kept = kept
 
 
 def _reported(step: str, pieces: Iterable[Encoded], rehearsal: Rehearsal) -> Iterator[Encoded]:

@@ -1,66 +1,39 @@
 """A coordinate search over one member's settings, scored on validation rows."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from ctr.dataset.rows import Array, Batch
 from ctr.members import Member
 from ctr.members.member import DivergedError
+from ctr.members.search_space import Density
 from ctr.model.spec import Spec
 from ctr.training.epochs import epoch_orders, fit_epoch, in_order
+from ctr.training.scoring import Scorer, Trial
 
 _MOST_MOVES = 4
-# A change must lower the loss by this share, and by this much, or it is noise that costs time.
-_WORTHWHILE, _NEGLIGIBLE = 1e-4, 1e-6
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Settings, with their validation logits and each row's loss."""
-
-    settings: Any
-    logits: Array
-    losses: Array
-
-    def beats(self, other: "Trial", errors: float) -> bool:
-        """Whether the loss is lower by this many standard errors, and by enough to matter."""
-        saved = other.losses - self.losses
-        noise = errors * saved.std() / math.sqrt(len(saved))
-        return bool(saved.mean() > max(noise, _WORTHWHILE * other.losses.mean(), _NEGLIGIBLE))
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """Scores a member's validation logits; given a partner's, by how well the mean of the two does.
-
-    Scored alone, a learner with leaves is tuned into a copy of the trees, which adds nothing to the stack.
-    """
-
-    label: Array
-    weight: Array
-    partner: Array | None = None
-
-    def trial(self, settings: Any, logits: list[Array]) -> Trial:
-        own = np.concatenate(logits)
-        z = own if self.partner is None else (own + self.partner) / 2
-        return Trial(settings, own, self.weight * (np.logaddexp(0, z) - self.label * z))
+DENSE_PATIENCE = 2
+"""On a dense log, no trial stops within this many passes of its start."""
+DENSE_LENGTH = 2
+"""And a trial may make this many times as many as usual."""
 
 
 class CoordinateSearch(ABC):
-    """A `ctr.members.search_space.Search` for the member `name` of a spec. It keeps the best trial so far."""
+    """A `ctr.members.search_space.Search` for the member `name` of a spec. It keeps the best trial so far.
+
+    It changes only the settings that `asked`, the user's own spec, leaves open.
+    """
 
     fields = 0
+    density: Density | None = None
 
-    def __init__(self, name: str, spec: Spec, scorer: Scorer, budget: float) -> None:
-        self.name, self.spec, self.scorer, self.budget = name, spec, scorer, budget
+    def __init__(self, name: str, spec: Spec, asked: Spec, scorer: Scorer, budget: float) -> None:
+        self.name, self.spec, self.asked, self.scorer, self.budget = name, spec, asked, scorer, budget
         self.kind = spec.kind_of(name)
         stopping = self.kind.early_stopping
-        self.stopping = stopping if stopping and spec.is_tunable(f"{name}.{stopping.setting}") else None
+        self.stopping = stopping if stopping and asked.is_tunable(f"{name}.{stopping.setting}") else None
 
     @abstractmethod
     def attempt(self, settings: Any) -> Trial: ...
@@ -74,7 +47,7 @@ class CoordinateSearch(ABC):
 
     def is_tunable(self, name: str) -> bool:
         has_effect = name not in self.kind.leaf_settings or self.kind.inputs(self.best).leaves
-        return has_effect and self.spec.is_tunable(f"{self.name}.{name}")
+        return has_effect and self.asked.is_tunable(f"{self.name}.{name}")
 
     def improves(self, changes: dict[str, Any], errors: float = 1) -> bool:
         settings = replace(self.best, **{name: changes[name] for name in filter(self.is_tunable, changes)})
@@ -110,11 +83,15 @@ class EpochSearch(CoordinateSearch):
 
     def attempt(self, settings: Any) -> Trial:
         best = None
-        for epoch, logits in self._epochs(settings, self.stopping.most if self.stopping else settings.epochs):
+        most = (
+            self.stopping.most * (DENSE_LENGTH if self.density else 1) if self.stopping else settings.epochs
+        )
+        for epoch, logits in self._epochs(settings, most):
             trial = self.scorer.trial(replace(settings, epochs=epoch), logits)
-            if best and not trial.beats(best, errors=0):
+            if not best or trial.beats(best, errors=0):
+                best = trial
+            elif not self.density or epoch > DENSE_PATIENCE:
                 break
-            best = trial
         assert best
         return best
 

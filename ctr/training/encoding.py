@@ -11,7 +11,7 @@ from ctr.features import Context, Encoder
 from ctr.features.bins import fit_edges
 from ctr.features.columns import column_names
 from ctr.features.cross_search import choose_crosses
-from ctr.features.crosses import column_codes, plain_numbers
+from ctr.features.crosses import Crosses, column_codes, plain_numbers
 from ctr.features.vocabulary import LOAD, Vocabulary
 from ctr.members.ftrl import FTRL
 from ctr.members.inputs import MemberInputs, TokenRules
@@ -27,6 +27,7 @@ _LARGE_VOCABULARY = 1 << 21
 _SPARE_ENTRIES = 1 << 16
 _SPARE_SLOT_BYTES, _MOST_SPARE_SLOTS = 2 << 20, 1 << 14
 _LEAST_SLOTS = 1024
+_ROWS_OF_USUAL_BINS, _MOST_BINS = 40_000, 64
 # In a causal log, an id is singled out in advance only if it is so common that a few labels cannot be why.
 _LEAST_CAUSAL_COUNT = 20
 
@@ -49,6 +50,12 @@ def with_crosses(profile: Profile, spec: Spec, rows: Rows) -> Spec:
         added = (tuple(names[at] for at in cross) for cross in found)
         features = replace(features, crosses=(*features.crosses, *(c for c in added if set(c) not in named)))
     return replace(spec, features=replace(features, auto_crosses=0))
+
+
+def with_more_bins(spec: Spec, rows: int) -> Spec:
+    """For a large log. As in any histogram, the best number of bins grows as the cube root of the rows."""
+    bins = min(round(spec.features.bins * max(rows / _ROWS_OF_USUAL_BINS, 1) ** (1 / 3)), _MOST_BINS)
+    return spec.resolved({"features.bins": bins}) if spec.is_tunable("features.bins") else spec
 
 
 def fit_encoder(profile: Profile, spec: Spec, rows: Rows) -> Encoder:
@@ -109,6 +116,19 @@ def without_rare(encoder: Encoder) -> Encoder:
         if not vocabulary.has_sums and len(vocabulary.entries) > _LARGE_VOCABULARY:
             block.vocabulary = vocabulary.without_rare(_SPARE_ENTRIES + int(vocabulary.free[0] / LOAD))
     return encoder
+
+
+def trimmed(encoder: Encoder, spec: Spec) -> Encoder:
+    """The encoder without the matrix or the crosses, if the members that took them have been left out."""
+    context = encoder.context
+    if (context.has_matrix, context.settings) == (spec.uses_matrix, spec.features):
+        return encoder
+    for block in () if spec.uses_matrix else encoder.id_blocks:
+        block.vocabulary = block.vocabulary.without_sums()
+    state, crosses = encoder.state(), f"blocks/{Crosses.name}/"
+    if not spec.uses_crosses:
+        state = {name: array for name, array in state.items() if not name.startswith(crosses)}
+    return Encoder.from_state(context.schema, spec.features, spec.uses_matrix, state)
 
 
 def _affordable(encoder: Encoder, spec: Spec, wanted: list[int], growth: float) -> list[tuple[int, int]]:

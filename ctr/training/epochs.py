@@ -1,7 +1,6 @@
 """Passes of the online members over training rows."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
 
 import numpy as np
 
@@ -29,27 +28,17 @@ def fit_epoch(
         size = max(-(-len(batch) // threads), _LEAST_LOCK_FREE_ROWS)
         if lock_free and size < len(batch):
             parts = (batch.span(start, start + size) for start in range(0, len(batch), size))
-            list(ordered_map(member.learn, parts, threads))
+            list(ordered_map(member.update, parts, threads))
         else:
-            member.learn(batch)
+            member.update(batch)
 
     # The slowest starts first.
-    names = sorted(members, key=lambda name: -members[name].token_cost(members[name].layout))
+    names = sorted(
+        members, key=lambda name: -members[name].token_cost(members[name].settings, members[name].layout)
+    )
     for batches in in_background(pieces, threads):
         stop_if_abandoned()
         list(ordered_map(learn, ((members[name], batches[name]) for name in names), min(threads, len(names))))
-
-
-def due(members: Mapping[str, Member], epoch: int) -> dict[str, Member]:
-    """The members that make this pass, counting from 1."""
-    return {
-        name: member for name, member in members.items() if member.online and member.settings.epochs >= epoch
-    }
-
-
-def epoch_count(members: Mapping[str, Member]) -> int:
-    """How many passes there are: at least one, which fills the encoder."""
-    return next(epoch for epoch in count(1) if not due(members, epoch + 1))
 
 
 def epoch_orders(rows: int, seed: int) -> Iterator[Array | None]:

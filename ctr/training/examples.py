@@ -11,11 +11,12 @@ from ctr.dataset.rows import NUMBER, Batch, Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
 from ctr.features.tokens import join
-from ctr.members import Layout, Member
+from ctr.members import Layout, Member, Validation
 from ctr.members.trees import Forest, grow
 from ctr.model.spec import Spec
 from ctr.training.profile import Profile
 from ctr.training.rehearsal import Rehearsal, encode_all
+from ctr.training.scoring import Scorer
 
 _EXAMPLES_SHARE = 0.15  # of the memory budget
 _MOST_EXAMPLES = 600_000
@@ -81,24 +82,30 @@ def grow_leaves(spec: Spec, examples: Examples, threads: int) -> Forest | None:
 
 
 def fit_batch_members(
-    spec: Spec, examples: Examples, stopping: Iterable[str], threads: int
+    spec: Spec, examples: Examples, stopping: Iterable[str], scorer: Scorer | None, threads: int
 ) -> dict[str, Member]:
-    """The members that do not learn online. Those named in `stopping` stop early, given validation rows."""
+    """The members that do not learn online. Those named in `stopping` stop early, given a `scorer`."""
     return {
-        name: fit_batch_member(name, spec, examples, name in stopping, threads) for name in spec.batch_members
+        name: fit_batch_member(name, spec, examples, scorer if name in stopping else None, threads)
+        for name in spec.batch_members
     }
 
 
-def fit_batch_member(name: str, spec: Spec, examples: Examples, stops_early: bool, threads: int) -> Member:
-    member = spec.kind_of(name)(spec.settings_of(name), examples.layout, spec.seed)
+def fit_batch_member(
+    name: str, spec: Spec, examples: Examples, scorer: Scorer | None, threads: int
+) -> Member:
+    """`scorer` is of the examples' validation rows. With one, the member stops early."""
+    member, valid = spec.kind_of(name)(spec.settings_of(name), examples.layout, spec.seed), None
+    if scorer and examples.valid is not None:
+        is_own_loss = scorer.partner is None and scorer.metric == "log_loss"
+        valid = Validation(as_batch(examples.valid), None if is_own_loss else scorer.blend_loss)
     count = spec.bags if member.takes_bags else 1
-    valid = as_batch(examples.valid) if stops_early and examples.valid is not None else None
     member.fit(examples.bags(spec.seed, count), count, valid, threads)
     return member
 
 
 def _encoded(encoder: Encoder, data: Dataset, profile: Profile, lag: float | None, seed: int) -> Encoded:
-    return replace(encode_all(encoder, Rehearsal.of(data, profile, lag, seed), seed), tokens={})
+    return replace(encode_all(encoder, Rehearsal.of(data, profile, lag, seed), seed), tokens={}, numbers=None)
 
 
 def as_batch(encoded: Encoded) -> Batch:

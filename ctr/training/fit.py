@@ -1,64 +1,109 @@
 """The one order of training, for any dataset on any backend."""
 
-import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
-from ctr.dataset.rows import Rows
-from ctr.features import Encoder
+from ctr.dataset.rows import Array, Rows
 from ctr.members import Member
-from ctr.members.trees import Forest
-from ctr.model.ensemble import Ensemble
+from ctr.members.search_space import Density
+from ctr.model.ensemble import Ensemble, untrained
 from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.model.summary import Summary
-from ctr.training import encoding
+from ctr.training import encoding, race
 from ctr.training.backend import Backend, Handle
+from ctr.training.density import density_of
 from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 from ctr.training.lag import with_lag
+from ctr.training.lineup import with_likely_members, without_idle_members
 from ctr.training.loading import Loaded
 from ctr.training.profile import Profile
 from ctr.training.rehearsal import Rehearsal
+from ctr.training.scoring import Scorer
 from ctr.training.search import search, stopping_early
 from ctr.training.split import Split, split
-from ctr.training.validation import Predictions, predict_validation, stack
+from ctr.training.validation import Predictions, blended, coverage, stack, validation_logits
 
 _LEAST_HALF_LIFE = 1_000_000
 
 
-def fit(loaded: Loaded, spec: Spec, backend: Backend, given: Rows | None = None) -> Model:
-    """`spec` has been through `as_spec`. `given` are the user's own validation rows."""
-    profile = Profile.of(loaded.schema, loaded.data.sample, loaded.base_rate, spec.features.crosses)
+@dataclass(frozen=True)
+class _Prepared:
+    """All that comes before the members."""
+
+    spec: Spec
+    ensemble: Handle
+    """An encoder and leaves."""
+    examples: Handle
+    rehearsal: Rehearsal
+    density: Density | None
+    predictions: Predictions | None
+    """Those of the search, if it had all the rows."""
+
+
+def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None) -> Model:
+    """`asked` has been through `as_spec`. `given` are the user's own validation rows."""
+    profile = Profile.of(loaded.schema, loaded.data.sample, loaded.base_rate, asked.features.crosses)
     chosen = split(loaded.data, profile, given)
-    # Rows that are read once show which are the last only at their end.
-    valid = chosen.scored() if chosen.scored and chosen.train.rereadable else None
-    ensemble, spec, predictions = _fit_ensemble(chosen, given, valid, profile, spec, backend)
+    prepared = _prepare(chosen, given, profile, asked, backend)
+    spec, ensemble, predictions = prepared.spec, prepared.ensemble, prepared.predictions
+
+    # The online members, or after a race only their settings; then the others, to complement them.
+    is_raced, scorer, logits = race.pays(chosen.train, prepared.density, asked), None, dict[str, Array]()
+    if is_raced and chosen.scored:
+        passes = backend.passes(prepared.rehearsal, is_repeated=True)
+        racing = race.Race(backend, passes, ensemble, spec, asked, chosen.scored())
+        trials = racing.run(prepared.density, chosen.train.size)
+        spec = spec.with_settings({name: trial.settings for name, trial in trials.items()})
+        ensemble, logits = racing.ensemble, {name: trial.logits for name, trial in trials.items()}
+        del racing, passes
+    else:
+        ensemble = _fit_online_members(ensemble, spec, prepared.rehearsal, backend)
     if chosen.scored:
-        scoring = backend.call(
-            predict_validation, ensemble, backend.share(chosen.scored()), chosen.description
-        )
-        predictions = backend.result(scoring, "Scoring validation rows")
+        valid = chosen.scored()
+        shared = backend.share(valid)
+        logits = logits or _logits(ensemble, shared, spec.online_members, backend)
+        scorer = Scorer.of(valid, spec.metric, blended(logits, valid, profile.base_logit))
+    fitting = backend.call_threaded(fit_batch_members, spec, prepared.examples, stopping_early(asked), scorer)
+    batch_members = backend.result(fitting, "Growing trees")
+    spec = spec.with_settings({name: member.settings for name, member in batch_members.items()})
+    del prepared
+    if chosen.scored:
+        ensemble = backend.call(_with_members, ensemble, spec, batch_members)
+        logits |= _logits(ensemble, shared, spec.batch_members, backend)
+        unseen = backend.result(backend.call(coverage, ensemble, shared), "Scoring validation rows")
+        predictions = Predictions(logits, valid, unseen, chosen.description)
+        spec = without_idle_members(spec, asked, predictions, profile.base_logit)
+
+    # The validation rows are learned last; after a race, the winners learn all the rows from the start.
+    ensemble = backend.call(_with_members, ensemble, spec, batch_members)
     if chosen.held_out:
-        rest = Rehearsal.of(chosen.held_out, profile, spec.features.lag, spec.seed, resumes=True)
-        ensemble = backend.fit_epochs(ensemble, rest)
+        rest = _rehearsal(chosen.held_out, profile, spec, resumes=True)
+        learners = () if is_raced else spec.online_members
+        ensemble = backend.passes(rest, is_repeated=False)(ensemble, learners, "Learning the validation rows")
+    if is_raced:
+        ensemble = _fit_online_members(ensemble, spec, _rehearsal(loaded.data, profile, spec), backend)
+        ensemble = backend.call(_with_members, ensemble, spec, batch_members)
     return _finish(backend.result(ensemble, "Stacking"), predictions, loaded)
 
 
-def _fit_ensemble(
-    chosen: Split, given: Rows | None, valid: Rows | None, profile: Profile, spec: Spec, backend: Backend
-) -> tuple[Handle, Spec, Predictions | None]:
-    """An ensemble of the training rows with no stacker, its spec, and its search's predictions, if any.
-
-    The search is scored on the `given` rows if there are any, and trees stop early on `valid`.
-    On a cluster, the search runs while ids are counted, and the trees grow while the learners learn.
-    """
+def _prepare(
+    chosen: Split,
+    given: Rows | None,
+    profile: Profile,
+    asked: Spec,
+    backend: Backend,
+) -> _Prepared:
+    """The search is scored on the `given` rows if there are any. On a cluster, ids are counted meanwhile."""
     train, sample, given = chosen.train, backend.share(chosen.train.sample), backend.share(given)
+    density = density_of(profile.schema, train.sample, train.size) if asked.search else None
     growth = 1 + chosen.held_out.size / train.size if chosen.held_out else 1.0
-    stopping = stopping_early(spec)
-    spec = backend.result(backend.call_threaded(with_lag, profile, spec, sample, given), "Choosing the lag")
-    searching = backend.call_threaded(search, profile, spec, sample, train.size, given)
+    spec = backend.result(backend.call_threaded(with_lag, profile, asked, sample, given), "Choosing the lag")
+    searching = backend.call_threaded(search, profile, spec, sample, train.size, given, density)
     spec = backend.result(backend.call(encoding.with_crosses, profile, spec, sample), "Choosing crosses")
-    rehearsal = Rehearsal.of(train, profile, spec.features.lag, spec.seed)
+    spec = spec if train.in_memory else encoding.with_more_bins(spec, train.size)
+    rehearsal = _rehearsal(train, profile, spec)
 
     # An estimate of the ids from a file's first rows runs high, and its rarest may as well go.
     planned = train.size if train.rereadable else train.size // 2
@@ -66,41 +111,60 @@ def _fit_ensemble(
     if train.rereadable:
         encoder = backend.modify(encoding.settled, backend.count(encoder, train), profile)
     examples = None
-    if spec.uses_matrix and train.in_memory:
-        examples = backend.call(Examples.of_all, encoder, sample, profile, spec, backend.share(valid))
-    elif spec.uses_matrix:
-        examples = backend.draw_examples(encoder, rehearsal, spec, backend.share(valid))
+    if spec.uses_matrix:
+        valid = backend.share(chosen.scored() if chosen.scored else None)
+        if train.in_memory:
+            examples = backend.call(Examples.of_all, encoder, sample, profile, spec, valid)
+        else:
+            examples = backend.draw_examples(encoder, rehearsal, spec, valid)
 
     searched = backend.result(searching, "Tuning members")
     spec = replace(searched.spec, features=spec.features)
+    if not train.in_memory:
+        spec, density = with_likely_members(spec, density, train.size)
+    elif searched.predictions and not chosen.scored:
+        spec = without_idle_members(spec, asked, searched.predictions, profile.base_logit)
     if train.rereadable:
         encoder = backend.modify(encoding.assign_slots, encoder, profile, spec, growth)
     else:
         encoder = backend.modify(encoding.open_slots, encoder, spec)
-    leaves = backend.call_threaded(grow_leaves, spec, examples)
-    batch_members = backend.call_threaded(fit_batch_members, spec, examples, stopping)
-    del examples
-    ensemble = backend.fit_epochs(backend.call(_untrained, spec, encoder, leaves), rehearsal)
-    return backend.call(_with_members, ensemble, batch_members), spec, searched.predictions
+    ensemble = backend.call(Ensemble, spec, encoder, backend.call_threaded(grow_leaves, spec, examples))
+    return _Prepared(spec, ensemble, examples, rehearsal, density, searched.predictions)
 
 
-def _untrained(spec: Spec, encoder: Encoder, leaves: Forest | None) -> Ensemble:
-    ensemble = Ensemble(spec, encoder, leaves)
-    ensemble.members = {name: ensemble.new_member(name) for name in spec.online_members}
+def _rehearsal(rows: Dataset, profile: Profile, spec: Spec, resumes: bool = False) -> Rehearsal:
+    return Rehearsal.of(rows, profile, spec.features.lag, spec.seed, resumes)
+
+
+def _fit_online_members(ensemble: Handle, spec: Spec, rehearsal: Rehearsal, backend: Backend) -> Handle:
+    """New members, after their passes. There is at least one pass, which fills the encoder."""
+    epochs = {name: spec.settings_of(name).epochs for name in spec.online_members}
+    most = max(epochs.values(), default=1)
+    ensemble, passes = backend.call(untrained, ensemble, spec), backend.passes(rehearsal, most > 1)
+    for epoch in range(1, most + 1):
+        due = tuple(name for name, own in epochs.items() if own >= epoch)
+        ensemble = passes(ensemble, due, f"Learning, pass {epoch} of {most}")
     return ensemble
 
 
-def _with_members(ensemble: Ensemble, members: dict[str, Member]) -> Ensemble:
-    whole = copy.copy(ensemble)
-    whole.members = ensemble.members | members
-    whole.spec = ensemble.spec.with_settings({name: member.settings for name, member in members.items()})
+def _logits(ensemble: Handle, valid: Handle, members: tuple[str, ...], backend: Backend) -> dict[str, Array]:
+    return backend.result(
+        backend.call(validation_logits, ensemble, valid, members), "Scoring validation rows"
+    )
+
+
+def _with_members(ensemble: Ensemble, spec: Spec, members: dict[str, Member]) -> Ensemble:
+    """An ensemble of `spec`, with those of its members that the two have between them."""
+    whole, known = untrained(ensemble, spec, ()), ensemble.members | members
+    whole.leaves = whole.leaves if spec.uses_leaves else None
+    whole.members = {name: known[name] for name in spec.members if name in known}
     return whole
 
 
 def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded) -> Model:
     """Fit the stacker, and write the summary."""
     statistics, spec = loaded.statistics, ensemble.spec
-    encoding.without_rare(ensemble.encoder)
+    ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
     ensemble.weight_unit = statistics.weight_unit
     half_life = spec.half_life or max(statistics.rows, _LEAST_HALF_LIFE)
     ensemble.spec = spec.resolved({"half_life": half_life}).final()

@@ -1,5 +1,6 @@
 """K-fold training: out-of-fold predictions, and a model that averages the fold models."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -89,10 +90,14 @@ def train_folds(
 
     jobs = cluster or LocalBackend(threads)
     calls = [(log, spec, fold, at, by_time) for at in range(folds)]
-    models, members = [], np.full((len(fold), len(spec.members) + 1), np.nan)
+    models: list[Model] = []
+    probability = np.full(len(fold), np.nan)
+    members: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
     with progress.step("Training folds", folds) as advance:
         for at, (model, probabilities) in enumerate(jobs.run(_fit_fold, calls)):
-            members[fold == at] = probabilities
+            probability[fold == at] = probabilities[:, -1]
+            for name, own in zip(model.stack_weights, probabilities.T, strict=False):
+                members[name][fold == at] = own
             models += [] if by_time else [model]
             advance(1)
     if by_time:
@@ -108,8 +113,11 @@ def train_folds(
     )
     whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=fingerprint)
     scored = counted & (fold != _NO_FOLD)
-    whole.summary = with_scores(summary, whole.stack_weights, members[scored], outline.where(scored))
-    return FoldResult(whole, fold, members[:, -1], outline.text[id] if id else None)
+    # A member that some fold has left out has no score.
+    shares = {name: w for name, w in whole.stack_weights.items() if not np.isnan(members[name][scored]).any()}
+    table = np.column_stack([*(members[name] for name in shares), probability])
+    whole.summary = with_scores(summary, shares, table[scored], outline.where(scored))
+    return FoldResult(whole, fold, probability, outline.text[id] if id else None)
 
 
 def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array, tuple[int, ...], Fingerprint]:

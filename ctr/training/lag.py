@@ -10,8 +10,8 @@ from ctr.errors import SettingError
 from ctr.members.ftrl import FTRL
 from ctr.members.trees.members import BoostedTrees
 from ctr.model.spec import Spec
-from ctr.training.coordinate_search import Scorer, Trial
 from ctr.training.profile import Profile
+from ctr.training.scoring import Scorer, Trial
 from ctr.training.search import search_folds
 from ctr.training.split import Folds, folds, has_both_classes
 
@@ -33,12 +33,12 @@ def with_lag(profile: Profile, spec: Spec, sample: Rows, given: Rows | None, thr
     ((_, valid),) = chosen.pairs
     if not (spec.search and has_both_classes(valid.labels)):
         return with_longest_lag(profile, spec)
-    quick, scorer = _quick_spec(spec), Scorer(valid.labels, valid.weights)
+    quick, scorer = _quick_spec(spec), Scorer.of(valid, "log_loss")
 
     def attempt(lag: float, threads: int) -> Trial:
         found = search_folds(profile, quick.resolved({"features.lag": lag}), chosen, threads).predictions
         assert found
-        return scorer.trial(lag, [found.logits.mean(axis=1)])
+        return scorer.trial(lag, [np.mean(list(found.logits.values()), axis=0)])
 
     best, *shorter = share_threads(attempt, _lags(*profile.period), len(_LAGS), threads)
     for trial in shorter:

@@ -22,8 +22,8 @@ from ctr.schema import Schema
 
 _ROWS_SHARE = 0.2  # of the memory budget; the rest of the rows go to disk
 # The sample has one cell (a column of a row) for this many bytes of the budget, within these row counts.
-_BYTES_PER_CELL = 256
-_LEAST_SAMPLE, _MOST_SAMPLE = 2_000, 400_000
+_BYTES_PER_CELL, _LEAST_CELLS = 256, 1 << 19
+_LEAST_SAMPLE, _MOST_SAMPLE = 2_000, 200_000
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def in_weight_units(rows: Rows, unit: float) -> Rows:
 
 def sample_rows(spec: Spec, rows: Rows) -> int:
     """How many rows like these the search may hold in memory."""
-    affordable = spec.memory_bytes / _BYTES_PER_CELL * len(rows) / cells(spec, rows)
+    affordable = max(spec.memory_bytes / _BYTES_PER_CELL, _LEAST_CELLS) * len(rows) / cells(spec, rows)
     return int(min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE))
 
 

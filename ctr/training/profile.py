@@ -1,5 +1,6 @@
 """What a log's times and groups mean for training on it."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -31,6 +32,10 @@ class Profile:
     """Time features that the log is too short for, and ids that its clock is too coarse for."""
 
     @property
+    def base_logit(self) -> float:
+        return math.log(self.base_rate / (1 - self.base_rate))
+
+    @property
     def causal(self) -> bool:
         """Whether a row's features may come only from rows before it, and not from all the others."""
         return self.timed or self.schema.group is not None
@@ -48,7 +53,9 @@ class Profile:
                 period = float(first), float(last)
             elif timed:
                 ids = zip(schema.names("category", "integer"), sample.keys.T, strict=False)
-                unused = [name for name, keys in ids if _passes_with_its_instant(keys, times)]
+                # These recur within an instant, where their rows' true order is unknown, and hardly later.
+                is_last = times == times.max()
+                unused = [name for name, keys in ids if recurrence(keys, is_last) < _LEAST_RECURRENCE]
         named = {name for cross in crosses for name in cross}
         for column, part in product(schema.names("time"), _CYCLES):
             name = f"{column}:{part}"
@@ -71,12 +78,8 @@ def _holds(part: str, keys: Array, time: Array | None) -> bool:
     return seen > 1 and len(steps) >= _LEAST_TURNS * seen
 
 
-def _passes_with_its_instant(keys: Array, times: Array) -> bool:
-    """Whether ids recur within an instant, where their rows' true order is unknown, and hardly ever later.
-
-    It compares how many of the last instant's ids were seen earlier with how many a random cut would give.
-    """
-    is_last = times == times.max()
+def recurrence(keys: Array, is_last: Array) -> float:
+    """How often the last rows' ids occur in the others, as a share of what a random cut would give."""
     at_random = np.random.default_rng(0).permutation(is_last)
     later, anywhere = (np.isin(keys[cut], keys[~cut]).mean() for cut in (is_last, at_random))
-    return bool(later < _LEAST_RECURRENCE * anywhere)
+    return float(later / anywhere) if anywhere else 1.0

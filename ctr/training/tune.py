@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,9 +19,10 @@ from ctr.errors import DataError, SettingError, require
 from ctr.members import Dimension
 from ctr.members.member import DivergedError
 from ctr.model.spec import Spec, as_spec
-from ctr.model.summary import Summary
+from ctr.model.summary import Score, Summary
 from ctr.readers import Data
 from ctr.training.backend import Jobs, LocalBackend
+from ctr.training.density import density_of
 from ctr.training.lag import with_lag
 from ctr.training.loading import Log
 from ctr.training.profile import Profile
@@ -31,6 +31,7 @@ from ctr.training.train import load_checked
 from ctr.training.validation import stack
 
 _log = logging.getLogger("ctr")
+METRIC_NAMES = {"log_loss": "log loss", "auc": "AUC"}
 
 # The members declare their own.
 _SHARED_SPACE = {
@@ -40,7 +41,7 @@ _SHARED_SPACE = {
         Dimension("prior", 1.0, 50.0),
         Dimension("auto_crosses", 1, 48),
     ),
-    "leaves": (Dimension("trees", 10, 60), Dimension("leaves", 4, 32)),
+    "leaves": (Dimension("trees", 10, 300), Dimension("leaves", 4, 32)),
 }
 # Drawing all settings at once almost never beats tuned defaults, so a trial redraws this many tables.
 _TABLES_A_TRIAL = 2
@@ -54,6 +55,8 @@ class Tuned:
     log_loss: float
     default_log_loss: float
     trials: int
+    auc: float | None = None
+    default_auc: float | None = None
 
 
 def tune(
@@ -83,6 +86,7 @@ def tune(
     loaded = load_checked(Log.open(data, spec), spec, LocalBackend(threads))
     sample, growth = loaded.data.sample, loaded.data.size / len(loaded.data.sample)
     profile = Profile.of(loaded.schema, sample, loaded.base_rate, spec.features.crosses)
+    is_raced = growth > 1 and density_of(profile.schema, sample, loaded.data.size) is not None
     del loaded
     record = _open_study(optuna, study, spec, sample)
 
@@ -91,8 +95,10 @@ def tune(
 
     run = (cluster or LocalBackend(threads)).run
     if not finished():
-        ((loss, settled),) = run(run_trial, [(profile, spec, sample)])
-        record.add_trial(optuna.trial.create_trial(value=loss, user_attrs={"spec": settled.to_dict()}))
+        ((score, settled),) = run(run_trial, [(profile, spec, sample)])
+        record.add_trial(
+            optuna.trial.create_trial(value=_loss(score, spec), user_attrs=_notes(score, settled))
+        )
     with progress.step("Trials", trials and max(trials - len(finished()), 0)) as advance:
         while (
             left := jobs if trials is None else trials - len(finished())
@@ -105,29 +111,45 @@ def tune(
             results = run(_attempt, [(profile, each, sample) for each in proposals])
             for trial, result in zip(asked, results, strict=True):
                 if result:
-                    trial.set_user_attr("spec", result[1].to_dict())
-                    record.tell(trial, result[0])
-                    losses = f"log loss {result[0]:.5f}; best {record.best_value:.5f}"
-                    _log.info(f"Trial {trial.number + 1}: {losses}")
+                    for name, value in _notes(*result).items():
+                        trial.set_user_attr(name, value)
+                    record.tell(trial, _loss(result[0], spec))
+                    own, best = (abs(loss) for loss in (_loss(result[0], spec), record.best_value))
+                    _log.info(
+                        f"Trial {trial.number + 1}: {METRIC_NAMES[spec.metric]} {own:.5f}; best {best:.5f}"
+                    )
                 else:
                     record.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 advance(1)
-    best = spec.resolved(record.best_trial.user_attrs["spec"])
-    best = for_more_rows(spec, best, growth) if growth > 1 else best
-    return Tuned(_pinned(spec, best, growth > 1), record.best_value, finished()[0].value, len(finished()))
+    winner, first = record.best_trial.user_attrs, finished()[0].user_attrs
+    tuned = spec.resolved(winner["spec"])
+    tuned = _pinned(spec, for_more_rows(spec, tuned, growth) if growth > 1 else tuned, growth > 1, is_raced)
+    return Tuned(tuned, winner["log_loss"], first["log_loss"], len(finished()), winner["auc"], first["auc"])
 
 
-def run_trial(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec]:
-    """The stack's validation log loss, and the spec with whatever it left tunable resolved."""
-    found = search(profile, with_lag(profile, spec, rows, None, threads), rows, len(rows), None, threads)
+def _loss(score: Score, spec: Spec) -> float:
+    """What the study minimises."""
+    return -(score.auc or 0.5) if spec.metric == "auc" else score.log_loss
+
+
+def _notes(score: Score, spec: Spec) -> dict[str, Any]:
+    return {"spec": spec.to_dict(), "log_loss": score.log_loss, "auc": score.auc}
+
+
+def run_trial(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[Score, Spec]:
+    """The stack's validation score, and the spec with whatever it left tunable resolved."""
+    # With the members given, none is added; training adds its own to the tuned ones.
+    density, spec = density_of(profile.schema, rows, len(rows)), spec.updated({"members": spec.members})
+    found = search(
+        profile, with_lag(profile, spec, rows, None, threads), rows, len(rows), None, density, threads
+    )
     if found.predictions is None:
         raise DataError("there are too few rows to tune on")
-    base_logit = math.log(profile.base_rate / (1 - profile.base_rate))
-    _, summary = stack(found.predictions, found.spec, base_logit, Summary(0, 0))
-    return summary.scores[-1].log_loss, found.spec
+    score = stack(found.predictions, found.spec, profile.base_logit, Summary(0, 0))[1].scores[-1]
+    return score, found.spec
 
 
-def _attempt(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[float, Spec] | None:
+def _attempt(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[Score, Spec] | None:
     try:
         return run_trial(profile, spec, rows, threads)
     except DivergedError:
@@ -166,10 +188,15 @@ def _propose(trial: Any, spec: Spec, best: dict[str, Any]) -> Spec:
     return spec.updated(settings).resolved({"features.lag": best["features"].get("lag")})
 
 
-def _pinned(spec: Spec, best: Spec, sampled: bool) -> Spec:
-    """`best` with every tuned setting given, so that training changes none of them."""
-    tables = best.to_dict()
-    tuned = {table: tables[table] for table in (*_SHARED_SPACE, *spec.members) if table in tables}
+def _pinned(spec: Spec, best: Spec, sampled: bool, is_raced: bool) -> Spec:
+    """`best` with every tuned setting given, so that training changes none of them.
+
+    If training will race the online members on all the rows, they are left to it.
+    """
+    if is_raced:
+        best = best.with_settings({name: spec.settings_of(name) for name in spec.online_members})
+    tables, members = best.to_dict(), spec.batch_members if is_raced else spec.members
+    tuned = {table: tables[table] for table in (*_SHARED_SPACE, *members) if table in tables}
     # Trees for more rows than the sample must find their own number.
     for name in set(stopping_early(spec)) & set(spec.batch_members) if sampled else ():
         rounds = spec.kind_of(name).early_stopping.setting  # type: ignore[union-attr]

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ctr.dataset.base import thinned
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
-from ctr.features import Encoder
+from ctr.members.inputs import batches_of
 from ctr.metrics import losses
 from ctr.metrics.intervals import Statistic
 from ctr.metrics.ranking import Ranking
@@ -27,21 +28,35 @@ _COVERAGE_ROWS = 10_000
 class Predictions:
     """The members' logits for rows that none of them had learned from, on the scale that they learn on."""
 
-    logits: Array  # (rows, members)
+    logits: dict[str, Array]
     rows: Rows
     coverage: tuple[Coverage, ...]
     description: str
 
 
-def predict_validation(ensemble: Ensemble, rows: Rows, description: str) -> Predictions:
-    """Score rows as `Model.predict` would, up to the stacker."""
-    logits = np.concatenate([ensemble.member_logits(ensemble.transform(piece)) for piece in in_pieces(rows)])
-    return Predictions(logits - ensemble.shift, rows, coverage(ensemble.encoder, rows), description)
+def validation_logits(ensemble: Ensemble, rows: Rows, members: tuple[str, ...]) -> dict[str, Array]:
+    """These members' scores of rows, as `Model.predict` would find them."""
+    inputs, parts = (
+        {name: ensemble.inputs[name] for name in members},
+        {name: list[Array]() for name in members},
+    )
+    for piece in in_pieces(rows) if members else ():
+        for name, batch in batches_of(inputs, ensemble.transform(piece)).items():
+            parts[name].append(ensemble.members[name].predict(batch))
+    return {name: np.concatenate(own) for name, own in parts.items()}
 
 
-def coverage(encoder: Encoder, rows: Rows) -> tuple[Coverage, ...]:
+def blended(logits: dict[str, Array], rows: Rows, base_logit: float) -> Array | None:
+    """The stack of some members' logits, if there are any, on the scale that they learn on."""
+    if not logits:
+        return None
+    columns = np.column_stack(list(logits.values()))
+    return Stacker.fit(columns, rows.labels, rows.weights, base_logit).predict(columns)
+
+
+def coverage(ensemble: Ensemble, rows: Rows) -> tuple[Coverage, ...]:
     rows = thinned(rows, _COVERAGE_ROWS / len(rows))
-    found = encoder.coverage(rows).items()
+    found = ensemble.encoder.coverage(rows).items()
     return tuple(Coverage(name, unseen / len(rows), missing / len(rows)) for name, (unseen, missing) in found)
 
 
@@ -52,18 +67,31 @@ def stack(
 
     The stack's own score comes from stackers that were fitted without the rows that they score.
     """
-    shift, rows = math.log(spec.negative_rate), predictions.rows
-    logits, label, base = predictions.logits + shift, rows.labels, base_logit + shift
-    weight = np.where(label > 0, 1, 1 / spec.negative_rate) * rows.weights
-    stacker = Stacker.fit(logits, label, weight, base)
+    stacker, (logits, label, weight) = (
+        fit_stacker(predictions, spec, base_logit),
+        _on_true_scale(predictions, spec),
+    )
+    fit = Stacker.fit_for_auc if spec.metric == "auc" else partial(Stacker.fit, start=stacker)
     stacked, fold = np.empty(len(label)), stratified(label, _STACKER_FOLDS)
     for out in (fold == n for n in range(_STACKER_FOLDS)):
-        others = Stacker.fit(logits[~out], label[~out], weight[~out], base, start=stacker)
-        stacked[out] = others.predict(logits[out])
+        stacked[out] = fit(logits[~out], label[~out], weight[~out], stacker.base).predict(logits[out])
     summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
     shares = dict(zip(spec.members, stacker.weights.tolist(), strict=True))
     probabilities = sigmoid(np.column_stack((logits, stacked)))
-    return stacker, with_scores(summary, shares, probabilities, replace(rows, weight=weight))
+    return stacker, with_scores(summary, shares, probabilities, replace(predictions.rows, weight=weight))
+
+
+def fit_stacker(predictions: Predictions, spec: Spec, base_logit: float) -> Stacker:
+    """The stacker of the spec's members, for the spec's metric."""
+    fit = Stacker.fit_for_auc if spec.metric == "auc" else Stacker.fit
+    return fit(*_on_true_scale(predictions, spec), base_logit + math.log(spec.negative_rate))
+
+
+def _on_true_scale(predictions: Predictions, spec: Spec) -> tuple[Array, Array, Array]:
+    """The members' logits, and the rows' labels and weights, as they were before down-sampling."""
+    rows, logits = predictions.rows, np.column_stack([predictions.logits[name] for name in spec.members])
+    weight = np.where(rows.labels > 0, 1, 1 / spec.negative_rate) * rows.weights
+    return logits + math.log(spec.negative_rate), rows.labels, weight
 
 
 def with_scores(summary: Summary, shares: dict[str, float], probabilities: Array, rows: Rows) -> Summary:

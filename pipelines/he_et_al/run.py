@@ -3,13 +3,14 @@
 Usage: python run.py train.csv test.csv LABEL
 
 Each learner makes one pass, as an online learner would, with the step that does best on held-out rows.
+The figures are normalized entropies on the test rows: of the frozen model, and of one that learns each row
+after scoring it (ten minutes after, in a timed log).
 """
 
 import sys
 
-import numpy as np
-
 import ctr
+from ctr.evaluation import replay
 
 LEAVES = {"leaves.trees": 100, "leaves.learning_rate": 0.08, "gbdt.trees": 1}
 # Name, member, settings, the setting to choose with its candidates, and the paper's figure.
@@ -29,25 +30,26 @@ VARIANTS = [
 ]
 
 
-def entropy_on_test(train, test, label, member, settings, tuned, candidates):
+def entropies_on_test(train, test, label, member, settings, tuned, candidates):
     members = [member]
     if settings:
         members, settings = ["gbdt", member], settings | {f"{member}.inputs": "leaves"}
     fixed = {"members": members, "search": False} | settings
     models = (ctr.train(train, fixed | {tuned: value}, label=label) for value in candidates)
     model = min(models, key=lambda model: model.summary.scores[len(members) - 1].log_loss)
-    chunks = list(model.read(test, labelled=True))
-    scores = np.concatenate([model.predict_members(rows)[:, -2] for rows in chunks])
-    return ctr.evaluate(np.concatenate([rows.label for rows in chunks]), scores).normalized_entropy
+    replayed = replay(model, test, delay="10m" if model.schema.time else None)
+    return replayed.frozen.normalized_entropy, replayed.online.normalized_entropy
 
 
 def main(train, test, label):
-    print("| Model | Normalized entropy | Against trees only | In the paper |\n| --- | --: | --: | --: |")
+    print("| Model | Frozen | Against trees only | Online | Against frozen trees | In the paper |")
+    print("| --- | --: | --: | --: | --: | --: |")
     trees_only = None
     for name, *variant, paper in VARIANTS:
-        entropy = entropy_on_test(train, test, label, *variant)
-        trees_only = trees_only or entropy
-        print(f"| {name} | {entropy:.4f} | {entropy / trees_only:.2%} | {paper} |", flush=True)
+        entropies = entropies_on_test(train, test, label, *variant)
+        trees_only = trees_only or entropies[0]
+        cells = (f"{entropy:.4f} | {entropy / trees_only:.2%}" for entropy in entropies)
+        print(f"| {name} | {' | '.join(cells)} | {paper} |", flush=True)
 
 
 if __name__ == "__main__":

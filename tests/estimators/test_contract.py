@@ -25,6 +25,7 @@ CLASSIFIERS = [
     ctr.FTRLClassifier(),
     ctr.FMClassifier(),
     ctr.FFMClassifier(),
+    ctr.NetClassifier(epochs=3, step=1.0, l2=1e-3),
     ctr.ProbitClassifier(),
 ]
 ALL = [*CLASSIFIERS, ctr.LeafEncoder(trees=5, n_jobs=1)]

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctr.dataset.rows import FIELD, NUMBER, SLOT, Batch, offsets_of
+from ctr.dataset.rows import FIELD, NO_FIELD, NUMBER, SLOT, Batch, offsets_of
 from ctr.errors import ModelFileError
 from ctr.members import Layout
 from ctr.members.factors import FFM, FM, FactorSettings
 from ctr.members.ftrl import FTRL, FTRLSettings
 from ctr.members.member import DivergedError
+from ctr.members.net import Net, NetSettings
 from ctr.members.probit import Probit, ProbitSettings
 from tests.members.references import FactorReference, FTRLReference, ProbitReference
 
@@ -23,6 +24,7 @@ SETTINGS = {
     FM: FACTORS,
     FFM: FACTORS,
     Probit: ProbitSettings(variance=0.3, leaf_variance=0.1),
+    Net: NetSettings(hidden=32, linear_step=0.1),
 }
 seeds = st.integers(0, 2**31 - 1)
 
@@ -126,7 +128,7 @@ class TestContract:
             learner.learn(batch_of(row * 2000, np.tile([0, 1], 1000)))
         faded.decay(0.01)
         assert np.array_equal(faded.slot_weights(), kept.slot_weights())
-        clicks = batch_of(row * 20, np.ones(20))
+        clicks = batch_of(row * 150, np.ones(150))  # more than a minibatch
         assert faded.learn(clicks)[-1] > kept.learn(clicks)[-1] + 0.05
 
     def test_a_reset_slot_is_as_new(self, kind):
@@ -163,6 +165,21 @@ def test_factors_learn_a_pure_interaction(kind):
     rows = [[(0, 10 + a, 1.0), (1, 20 + b, 1.0)] for a, b in zip(left, right, strict=True)]
     logits = kind(FACTORS, LAYOUT).learn(batch_of(rows, left ^ right))
     assert np.array_equal(logits[-100:] > 0, (left ^ right)[-100:] > 0)
+
+
+@pytest.mark.parametrize("kind", [FM, FFM])
+def test_a_token_with_no_field_has_a_linear_weight_alone(kind):
+    left, right, plain = np.random.default_rng(0).integers(2, size=(3, 3000))
+
+    def accuracy(label):
+        rows = [
+            [(0, 10 + a, 1.0), (NO_FIELD, 30 + c, 1.0), (1, 20 + b, 1.0)]
+            for a, b, c in zip(left, right, plain, strict=True)
+        ]
+        return np.mean((kind(FACTORS, LAYOUT).learn(batch_of(rows, label)) > 0)[-1000:] == label[-1000:])
+
+    assert accuracy(left ^ right) == accuracy(plain) == 1
+    assert accuracy(left ^ plain) < 0.6
 
 
 def test_a_diverging_step_is_an_error():

@@ -6,7 +6,8 @@ from ctr.members import MEMBERS, Layout
 from ctr.members.mixing import Mixing, sum_changes
 
 FIELDS, IDS = 8, 200
-pytestmark = pytest.mark.parametrize("name", ["ftrl", "fm", "ffm", "probit"])
+ROW_BY_ROW = ["ftrl", "fm", "ffm", "probit"]
+every_learner = pytest.mark.parametrize("name", [*ROW_BY_ROW, "net"])
 
 
 def rows(count, seed):
@@ -44,6 +45,7 @@ def mix(learner, batch, copies, rounds):
     return learner
 
 
+@pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_one_copy_learns_what_the_learner_would(name):
     batch, alone = rows(2000, 1), fresh(name)
     mixed = mix(fresh(name), batch, copies=1, rounds=4)
@@ -51,6 +53,7 @@ def test_one_copy_learns_what_the_learner_would(name):
     np.testing.assert_allclose(mixed.predict(batch), alone.predict(batch), atol=1e-3)
 
 
+@every_learner
 def test_a_copy_predicts_the_same_and_leaves_the_original_alone(name):
     batch, learner = rows(500, 1), fresh(name)
     learner.learn(batch)
@@ -62,6 +65,7 @@ def test_a_copy_predicts_the_same_and_leaves_the_original_alone(name):
     np.testing.assert_array_equal(learner.predict(batch), before)
 
 
+@every_learner
 @pytest.mark.parametrize("copies", [8, 32])
 def test_mixing_recovers_most_of_what_one_shard_misses(name, copies):
     batch, whole, shard = rows(38_400, 1), fresh(name), fresh(name)

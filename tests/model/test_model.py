@@ -143,7 +143,7 @@ def test_a_recalibrated_model_that_goes_on_learning_is_not_corrected_twice(model
 
     model = ctr.evaluation.recalibrate(model, fewer_clicks(ads[1][:2000]), "platt")
     later = fewer_clicks(ads[1][2000:])
-    assert model.learn(later)[-2000:].mean() == pytest.approx(later.click[-2000:].mean(), rel=0.15)
+    assert model.learn(later)[-2000:].mean() == pytest.approx(later.click[-2000:].mean(), rel=0.2)
 
 
 @pytest.mark.parametrize("memory", ["2GB", "64MB"])

@@ -7,7 +7,7 @@ import pytest
 import ctr
 from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
-from ctr.members.learner import Learner
+from ctr.members.learner import RowByRowLearner
 from ctr.simulate import Simulation, frame
 from ctr.training import one_pass
 from ctr.training.leaks import LeakError
@@ -110,16 +110,17 @@ def test_lock_free_threads_are_about_as_good(large):
 
 
 @pytest.mark.parametrize("budget", [{}, SMALL])
-def test_the_final_model_makes_exactly_n_passes_over_every_row(large, budget, monkeypatch):
-    learned, learn = {}, Learner.learn
+def test_the_final_model_makes_n_passes_and_then_learns_any_held_out_rows_once(large, budget, monkeypatch):
+    learned, learn = {}, RowByRowLearner.learn
     monkeypatch.setattr(
-        Learner,
+        RowByRowLearner,
         "learn",
         lambda self, batch: (learned.setdefault(self, []).append(len(batch)), learn(self, batch))[1],
     )
     spec = ctr.Spec().updated({"members": ["gbdt", "ftrl"], "gbdt.trees": 5} | budget).with_epochs(3)
-    ensemble = ctr.train(large[0], spec, label="click", threads=1).ensembles[0]
-    assert sum(learned[ensemble.members["ftrl"]]) == 3 * len(large[0])
+    model = ctr.train(large[0], spec, label="click", threads=1)
+    ensemble, held_out = model.ensembles[0], model.summary.held_out_rows if budget else 0
+    assert sum(learned[ensemble.members["ftrl"]]) == 3 * (len(large[0]) - held_out) + held_out
     table = ensemble.encoder.blocks["columns"].vocabulary
     seen, clicks = table.entries[table.starts[1] : table.starts[2], -2:].view(np.float32).sum(axis=0)
     assert (seen, clicks) == (len(large[0]), large[0].click.sum())

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, get_args
@@ -33,6 +33,8 @@ _BOOTSTRAP = 1 - 1 / math.e
 # Growing stops when the learning rates of the rounds since the best one add up to this.
 _PATIENCE = 1.5
 _LEAST_PATIENCE = 10
+# Within that time, a caller's own loss must fall by this share. Trees can creep on for ever in a blend.
+_LEAST_GAIN = 5e-5
 # Bin edges come from a sample, since sorting every column is most of the cost of a Dataset.
 _SAMPLE_PER_BIN = 64
 _LEAST_SAMPLE = 16_384
@@ -47,6 +49,7 @@ def grow(
     weight: Any = None,
     groups: Any = None,
     valid: tuple[Any, ...] | None = None,
+    valid_loss: Callable[[np.ndarray], float] | None = None,
     monotone: Sequence[int] = (),
     seed: int = 0,
     threads: int = 1,
@@ -56,6 +59,7 @@ def grow(
     Labels are 0 and 1, amounts, classes numbered from 0, or grades, as the objective requires.
     `groups` holds each row's query id, in any order. `valid` is `(X, y, weight)`, and for ranking
     `(X, y, weight, groups)`; with it, boosting stops early and keeps its best number of trees.
+    For the logistic objective, `valid_loss` may judge the logits of those rows in place of log loss.
     The score never falls as a feature listed in `monotone` grows.
 
     >>> forest = grow([[1], [2], [3], [4]], [0, 0, 1, 1], TreeSettings(trees=2, min_rows=1))
@@ -72,7 +76,7 @@ def grow(
     native, metric = _NATIVE[objective]
     parameters = _parameters(settings, train, seed, threads) | {
         "objective": "none" if loss else native,
-        "metric": metric if held_out else "none",
+        "metric": metric if held_out and not valid_loss else "none",
         "num_class": classes,
     }
     if monotone:
@@ -83,7 +87,7 @@ def grow(
     if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
         # With a loss from outside, LightGBM fails if every feature is constant.
         return Forest.constant(train.X.shape[1], loss.link, loss.start)
-    forest = from_lightgbm(booster, _boost(booster, loss, settings, held_out is not None))
+    forest = from_lightgbm(booster, _boost(booster, loss, settings, held_out is not None, valid_loss))
     if loss:
         scale = classes / len(forest) if settings.kind == "forest" else 1
         forest = replace(forest, link=loss.link, start=loss.start, values=scale * forest.values)
@@ -175,23 +179,34 @@ def _booster(parameters: dict[str, Any], train: Examples, held_out: Examples | N
     return booster
 
 
-def _boost(booster: Any, loss: Loss | None, settings: TreeSettings, stops_early: bool) -> int:
+def _boost(
+    booster: Any,
+    loss: Loss | None,
+    settings: TreeSettings,
+    stops_early: bool,
+    valid_loss: Callable[[np.ndarray], float] | None,
+) -> int:
     """Add trees; return the number of rounds to keep."""
 
     def derivatives(scores: np.ndarray, _: Any) -> Any:
         assert loss
         return [part.reshape(scores.shape) for part in loss.derivatives(scores.reshape(len(scores), -1))]
 
+    def judged(probability: np.ndarray, _: Any) -> tuple[str, float, bool]:
+        assert valid_loss
+        probability = probability.clip(1e-15, 1 - 1e-15)
+        return "loss", valid_loss(np.log(probability / (1 - probability))), False
+
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
-    best_error, best_round = math.inf, 1
+    best_error, best_round, margin = math.inf, 1, _LEAST_GAIN if valid_loss else 0
     with progress.step("Growing trees", settings.trees) as advance:
         for done in range(1, settings.trees + 1):
             stop_if_abandoned()
             booster.update(fobj=derivatives if loss else None)
             advance(1)
             if stops_early:
-                _, _, value, higher_is_better = booster.eval_valid()[0][:4]
-                if (error := -value if higher_is_better else value) < best_error:
+                _, _, value, higher_is_better = booster.eval_valid(valid_loss and judged)[0][:4]
+                if (error := -value if higher_is_better else value) * (1 + margin) < best_error:
                     best_error, best_round = error, booster.current_iteration()
                 elif done - best_round >= patience:
                     break

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from ctr._core.state import State, ensure
 from ctr._core.threads import share_threads
 from ctr.dataset.rows import Array, Batch
-from ctr.members.member import Inputs, Layout, Member, register_member
+from ctr.members.member import Inputs, Layout, Member, Validation, register_member
 from ctr.members.search_space import Dimension, EarlyStopping, Search
 from ctr.members.trees.averaging import average
 from ctr.members.trees.forest import Forest
@@ -33,14 +33,14 @@ class Trees(Member):
         return Inputs(matrix=True)
 
     @classmethod
-    def for_few_rows(cls, rows: int) -> dict[str, Any]:
+    def for_rows(cls, rows: int) -> dict[str, Any]:
         return {"min_rows": max(rows // 40, 1)} if rows < _FEW_ROWS else {}
 
-    def fit(self, bags: Iterator[Batch], count: int, valid: Batch | None, threads: int) -> None:
+    def fit(self, bags: Iterator[Batch], count: int, valid: Validation | None, threads: int) -> None:
         """The mean of one forest for each bag. The first settles how many trees the others have."""
         forests, numbered = [], enumerate(bags)
         if valid is not None:
-            forests.append(self._grow(next(numbered), threads, (valid.matrix, valid.label, valid.weight)))
+            forests.append(self._grow(next(numbered), threads, valid))
             self.settings = replace(self.settings, trees=len(forests[0]))
         if count > len(forests):
             forests += share_threads(self._grow, numbered, count - len(forests), threads)
@@ -67,10 +67,12 @@ class Trees(Member):
         twin.forest = self.forest
         return twin
 
-    def _grow(self, bag: tuple[int, Batch], threads: int, valid: tuple[Any, ...] | None = None) -> Forest:
+    def _grow(self, bag: tuple[int, Batch], threads: int, valid: Validation | None = None) -> Forest:
         number, rows = bag
+        held_out = (valid.batch.matrix, valid.batch.label, valid.batch.weight) if valid else None
         return grow(
-            rows.matrix, rows.label, self.settings, weight=rows.weight, valid=valid,
+            rows.matrix, rows.label, self.settings, weight=rows.weight, valid=held_out,
+            valid_loss=valid.loss if valid else None,
             monotone=self._monotone(number), seed=(self.seed + number) % 2**31, threads=threads,
         )  # fmt: skip
 
