@@ -1,6 +1,5 @@
 """Ordered work on threads. Kernels release the GIL, and no result depends on the thread count."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -24,9 +23,10 @@ def stop_if_abandoned() -> None:
 
 
 def default_threads() -> int:
-    """The cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_BY_DEFAULT)
+    """The cores that this process may use, within a container's quota."""
+    from joblib import cpu_count
+
+    return min(cpu_count(), _MOST_BY_DEFAULT)
 
 
 def ordered_map(

@@ -80,6 +80,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def print_scores(summary: "Summary") -> None:
     title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
+    title += f" in {summary.impressions:,} impressions" if summary.impressions else ""
     title += f", less {summary.copies:,} copies" if summary.copies else ""
     if not summary.scores:
         print(f"{title}: too few to hold any out.")

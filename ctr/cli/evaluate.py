@@ -64,6 +64,12 @@ def evaluate(
     every: Every = None,
     weight: Weight = None,
     unweighted: Unweighted = False,
+    impressions: Annotated[
+        str | None, Option(metavar="COL", help="The label counts clicks out of these. Default: the model's.")
+    ] = None,
+    positive: Annotated[
+        str | None, Option(metavar="VALUE", help="The label's positive class. Default: the model's.")
+    ] = None,
     require: Annotated[
         Requirement | None, Option(help="Exit with status 1 unless the comparison shows this.")
     ] = None,
@@ -91,6 +97,7 @@ def evaluate(
     check_report(report, [*paths, *source.paths])
     options: dict[str, Any] = {"by": split_names(by), "group": group, "k": k, "unit": unit}
     options |= {"time": time, "every": every, "weight": weight, "unweighted": unweighted}
+    options |= {"impressions": impressions, "positive": positive}
     if score and label:
         second = score[1] if score[1:] else None
         result = evaluate_scores(source, label, score[0], against=second, threads=threads, **options)

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ctr.model.spec import Spec
     from ctr.schema import ReadOptions
 
-DataPaths = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders or globs; - is stdin.")]
+DataPaths = Annotated[
+    list[str], Argument(metavar="DATA...", help="Files, folders, globs or a .sql query; - is stdin.")
+]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
 Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
@@ -79,6 +81,16 @@ def _training_spec(
     seed: Annotated[int | None, Option(help="The seed of every random choice. Default: 0.")] = None,
     time: Annotated[str | None, _text("--time", "COL", "The time column that orders the rows.")] = None,
     weight: Annotated[str | None, _text("--weight", "COL", "A column of row weights.")] = None,
+    positive: Annotated[
+        str | None, _text("--positive", "VALUE", "The label's positive class, such as opened.")
+    ] = None,
+    impressions: Annotated[
+        str | None, _text("--impressions", "COL", "The label counts clicks out of this many impressions.")
+    ] = None,
+    position: Annotated[
+        str | None,
+        _text("--position", "COL", "The ad's slot: its effect is set apart, and scoring needs none."),
+    ] = None,
     group: Annotated[
         str | None, _text("--group", "COL", "Rows that share this value are never split for validation.")
     ] = None,
@@ -86,6 +98,8 @@ def _training_spec(
     categorical: Annotated[list[str] | None, _text("--categorical", "COLS", "Columns of categories.")] = None,
     numeric: Annotated[list[str] | None, _text("--numeric", "COLS", "Columns of numbers.")] = None,
     lists: Annotated[list[str] | None, _text("--list", "COLS", "Columns with a list in each cell.")] = None,
+    text: Annotated[list[str] | None, _text("--text", "COLS", "Columns of titles or queries.")] = None,
+    vectors: Annotated[list[str] | None, _text("--vector", "COLS", "Columns of embeddings.")] = None,
     negative_rate: Annotated[
         float | None, Option(help="Keep this share of the rows without a click.")
     ] = None,
@@ -104,6 +118,7 @@ def _training_spec(
     from ctr.model.spec import Spec
 
     columns = {"ignore": ignore, "categorical": categorical, "numeric": numeric, "lists": lists}
+    columns |= {"text": text, "vectors": vectors}
     spec = (Spec.read(spec_file) if spec_file else Spec()).updated(
         _given(members=split_names(members), seed=seed, negative_rate=negative_rate, memory=memory)
         | _given(
@@ -115,6 +130,9 @@ def _training_spec(
                 time=time,
                 weight=weight,
                 group=group,
+                positive=positive,
+                impressions=impressions,
+                position=position,
                 **{k: split_names(v) for k, v in columns.items()},
             )
         }

@@ -52,7 +52,7 @@ def predict(
     def scored_here() -> "Iterator[list[Array]]":
         with progress.step("Scoring", source.size) as advance:
             rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
-            yield from ordered_map(score, rows, threads)
+            yield from ordered_map(score, model.watched(rows), threads)
 
     header = [
         *(echoed if first_id is None else [id or "id"]),

@@ -54,12 +54,13 @@ class Rows:
     keys: Array  # (rows, len(Schema.key_names)) KEY: stable hashes; MISSING_KEY where empty
     numbers: Array  # (rows, len(Schema.number_names)) NUMBER: NaN where empty; may be infinite
     items: Items | None = None  # present exactly when the schema has item_names
-    label: Array | None = None  # (rows,) NUMBER, 0 or 1
+    label: Array | None = None  # (rows,) NUMBER, 0 or 1; of counted impressions, their click rate
     weight: Array | None = None  # (rows,) NUMBER, finite and not negative; None means all 1
     time: Array | None = None  # (rows,) float64 epoch seconds of Schema.time; NaN where empty
     text: dict[str, Array] = field(default_factory=dict)  # columns kept as written: object arrays of str
     group: Array | None = None  # (rows,) KEY of Schema.group, in training
     rank: Array | None = None  # (rows,) float64: the row's place in a `Dataset`
+    position: Array | None = None  # (rows,) KEY of Schema.position, if the input has it
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -117,8 +118,10 @@ class Rows:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [replace(part, weight=part.weights) for part in parts]
-        if any(part.time is None for part in parts):  # as rows from a checkpoint of format version 1 are
-            parts = [part if part.time is None else replace(part, time=None) for part in parts]
+        # Rows from a checkpoint of format version 1 have no time, and rows to score need no position.
+        for name in ("time", "position"):
+            if len({getattr(part, name) is None for part in parts}) > 1:
+                parts = [replace(part, **{name: None}) for part in parts]  # type: ignore[arg-type]
         first = parts[0]
         return Rows(
             items=first.items and Items.concat([part.items for part in parts if part.items]),
@@ -169,7 +172,7 @@ class Batch:
     field: Array  # (tokens,) FIELD; NO_FIELD for a token that interacts with no other
     slot: Array  # (tokens,) SLOT, a row of the learner's table
     value: Array  # (tokens,) NUMBER, finite
-    label: Array | None = None  # (rows,) NUMBER, 0 or 1
+    label: Array | None = None  # (rows,) NUMBER, from 0 to 1
     weight: Array | None = None  # (rows,) NUMBER; None means all 1
     matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes the encoder's matrix
     numbers: Array | None = None  # as `Rows.numbers`, for a member that takes them

@@ -13,17 +13,22 @@ from sklearn.utils.validation import validate_data
 from ctr._core.threads import default_threads
 from ctr.dataset.rows import NUMBER, Array
 from ctr.errors import DataError, SettingError, suggest
+from ctr.readers.source import collected
 
 
 def as_frame(X: Any) -> pd.DataFrame | None:
-    """A pandas or polars frame, an Arrow table or a list of dicts as a pandas frame; otherwise `None`."""
+    """A pandas or polars frame, an Arrow table or stream, or a list of dicts as a pandas frame; otherwise
+    `None`."""
     if isinstance(X, pd.DataFrame):
         return X
     if isinstance(X, list) and X and isinstance(X[0], Mapping):
         return pd.DataFrame(X, dtype=object)
-    if hasattr(X, "__arrow_c_stream__") and hasattr(X, "columns"):
+    X = collected(X)
+    if hasattr(X, "__arrow_c_stream__") and (hasattr(X, "columns") or hasattr(X, "schema")):
+        import pyarrow as pa
+
         # Arrow's own types keep long ids exact in a column with gaps.
-        return (X.to_arrow() if hasattr(X, "to_arrow") else X).to_pandas(types_mapper=pd.ArrowDtype)
+        return (X.to_arrow() if hasattr(X, "to_arrow") else pa.table(X)).to_pandas(types_mapper=pd.ArrowDtype)
     return None
 
 

@@ -39,7 +39,7 @@ _GROWING = {setting.name for setting in fields(TreeSettings)} | {"objective", "r
 
 def _gives_probabilities(encoder: "LeafEncoder") -> bool:
     if hasattr(encoder, "forest_"):
-        return encoder.forest_.link != Link.NONE
+        return Link(encoder.forest_.link).gives_probabilities
     return encoder.objective in (None, "logistic", "multiclass")
 
 
@@ -128,7 +128,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         if hasattr(self, "classes_"):
             return self.classes_[self.predict_proba(X).argmax(1)]
         matrix = self._matrix(X)
-        return self.forest_.score(matrix)
+        return self.forest_.predictions(matrix)
 
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Array:
@@ -221,7 +221,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         matrix = checked(self, self.columns_.matrix(X), reset=True)
         if matrix.shape[1] != forest.n_features:
             raise DataError(f"X has {matrix.shape[1]} features, but the ensemble expects {forest.n_features}")
-        if hasattr(ensemble, "classes_") and forest.link != Link.NONE:
+        if hasattr(ensemble, "classes_") and Link(forest.link).gives_probabilities:
             self.classes_ = ensemble.classes_
         self.forest_ = forest
         return matrix

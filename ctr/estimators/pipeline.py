@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctr._core.output import StrPath
 from ctr.dataset.rows import Array
-from ctr.errors import DataError, SettingError
+from ctr.errors import DataError, SettingError, suggest
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import seed_setting, threads_of
 from ctr.estimators.tables import TableCore, laid_out_like, layout_of, read_table
@@ -19,6 +19,7 @@ from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.spec import Spec, as_spec
 from ctr.readers import labels_of
+from ctr.readers.labels import class_keys
 
 Names = str | Sequence[str] | None
 
@@ -35,7 +36,10 @@ class CTRClassifier(OnlineClassifier):
         metric: What the search and the stacker aim at: "log_loss" or "auc".
         time: The column that orders the rows.
         group: A column whose rows are never split between training and validation.
-        categorical, numeric, ignore: Columns whose kind is not to be inferred. An array's are x0, x1, ...
+        position: The ad's slot. Its effect is set apart, and scoring does not need it.
+        positive: The class of `y` that a saved model gives the probability of.
+        categorical, numeric, text, vectors, ignore: Columns whose kind is not to be inferred.
+            An array's are x0, x1, ...
         random_state: The seed. `None` is the spec's, so fits repeat.
         n_jobs: Threads; all cores by default. The model does not depend on it.
 
@@ -56,8 +60,12 @@ class CTRClassifier(OnlineClassifier):
         metric: str | None = None,
         time: str | None = None,
         group: str | None = None,
+        position: str | None = None,
+        positive: Any = None,
         categorical: Names = None,
         numeric: Names = None,
+        text: Names = None,
+        vectors: Names = None,
         ignore: Names = None,
         random_state: Any = None,
         n_jobs: int | None = None,
@@ -70,6 +78,10 @@ class CTRClassifier(OnlineClassifier):
         self.group = group
         self.categorical = categorical
         self.numeric = numeric
+        self.text = text
+        self.vectors = vectors
+        self.position = position
+        self.positive = positive
         self.ignore = ignore
         self.random_state = random_state
         self.n_jobs = n_jobs
@@ -91,11 +103,20 @@ class CTRClassifier(OnlineClassifier):
         self.core_ = TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs), valid)
         return self
 
+    def set_params(self, **params: Any) -> Self:
+        """Also takes any setting of the spec, as in `spec__gbdt.leaves` or `spec__gbdt__leaves`."""
+        nested = {name: params.pop(name) for name in list(params) if name.startswith("spec__")}
+        super().set_params(**params)
+        if nested:
+            settings = {name.removeprefix("spec__").replace("__", "."): own for name, own in nested.items()}
+            self.spec = self._given_spec().updated(settings)
+        return self
+
     def save(self, path: StrPath) -> None:
         """Write a model file for `ctr.load` and the command line. Its label has the name that `y` had."""
         store.save(self.model_, path)
         try:
-            labels_of(self.classes_)
+            labels_of([] if self.model_.schema.positive else self.classes_)
         except DataError:
             other, click = self.classes_.tolist()
             logging.getLogger("ctr").warning(
@@ -117,6 +138,11 @@ class CTRClassifier(OnlineClassifier):
 
     def _click_class(self) -> int:
         """As on the command line, "Yes" is the click, though it sorts before "no"."""
+        if (positive := self._spec().columns.positive) is not None:
+            names = [str(name) for name in self.classes_.tolist()]
+            if not (found := class_keys(names) == class_keys([positive])).any():
+                raise DataError(f"no class of y is {positive!r}; {suggest(positive, names)}")
+            return int(found.argmax())
         with suppress(DataError):
             return int(labels_of(self.classes_).tolist() != [1, 0])
         return 1
@@ -124,18 +150,25 @@ class CTRClassifier(OnlineClassifier):
     def _logits(self, X: Any) -> Array:
         return self.core_.logits(X, threads_of(self.n_jobs) if X.shape[0] > CHUNK_ROWS else 1)
 
-    def _spec(self) -> Spec:
+    def _given_spec(self) -> Spec:
         spec = Spec.read(self.spec) if isinstance(self.spec, str | os.PathLike) else self.spec
         if not isinstance(spec, Spec | Mapping | None):
             raise SettingError(f"spec must be a Spec, a mapping or a path, not {spec!r}")
+        return spec if isinstance(spec, Spec) else Spec().updated(spec or {})
+
+    def _spec(self) -> Spec:
         given = {
-            f"columns.{role}": _names(getattr(self, role)) for role in ("categorical", "numeric", "ignore")
+            f"columns.{role}": _names(getattr(self, role))
+            for role in ("categorical", "numeric", "text", "vectors", "ignore")
         }
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
         given |= {"members": _names(members), "columns.time": self.time, "columns.group": self.group}
+        given |= {
+            "columns.position": self.position,
+            "columns.positive": None if self.positive is None else str(self.positive),
+        }
         given |= {"metric": self.metric} | seed_setting(self.random_state)
-        spec = spec if isinstance(spec, Spec) else Spec().updated(spec or {})
-        spec = spec.updated({name: value for name, value in given.items() if value is not None})
+        spec = self._given_spec().updated({name: value for name, value in given.items() if value is not None})
         return as_spec(spec if self.epochs is None else spec.with_epochs(self.epochs))
 
     def __sklearn_tags__(self) -> Tags:

@@ -67,6 +67,10 @@ class Table:
     def infer(X: Any, target: Target, spec: Spec) -> "Table":
         if spec.columns.weight:
             raise SettingError("columns.weight does not apply to an estimator; give sample_weight to fit")
+        if spec.columns.impressions:
+            raise SettingError(
+                "columns.impressions does not apply to an estimator, whose y is classes; use ctr.train"
+            )
         if spec.reading.skip_bad_rows:
             raise SettingError("reading.skip_bad_rows does not apply to an estimator, which keeps every row")
         roles = replace(spec.columns, label=spec.columns.label or _label_name(X, target))
@@ -115,10 +119,14 @@ class TableCore:
         )
 
     def learn(self, X: Any, target: Target) -> None:
-        self.model.learn_chunks(self.table.rows(X, target))
+        self.model.learn_chunks(self.model.watched(self.table.rows(X, target)))
 
     def logits(self, X: Any, threads: int = 1) -> Array:
-        pieces = (piece for rows in self.table.rows(X, None, threads) for piece in rows.chunks(CHUNK_ROWS))
+        pieces = (
+            piece
+            for rows in self.model.watched(self.table.rows(X, None, threads))
+            for piece in rows.chunks(CHUNK_ROWS)
+        )
         return np.concatenate([np.empty(0), *ordered_map(self.model.logits, pieces, threads)])
 
     def uncertainty(self, X: Any) -> Array:

@@ -30,6 +30,7 @@ def evaluate(
     *,
     data: Any = None,
     weight: Column | None = None,
+    impressions: Column | None = None,
     against: Column | None = None,
     group: Categories | None = None,
     unit: Categories | None = None,
@@ -52,6 +53,7 @@ def evaluate(
         scores: Probabilities of the positive class.
         data: A pandas or polars frame, an Arrow table, or a dict of arrays.
         weight: Sampling or importance weights. Only their ratios matter.
+        impressions: With these, `labels` count clicks. The result is that of one row for each impression.
         against: Another model's probabilities, for a paired comparison.
         group: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
         unit: Rows that share this value may depend on each other. Defaults to `group`.
@@ -74,7 +76,13 @@ def evaluate(
         raise SettingError("`every` needs a time column: give `time`")
     if k is not None and group is None:
         raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
-    table = _Table.read(data, labels, weight)
+    if impressions is not None and (weight is not None or group is not None):
+        raise SettingError("`weight` and `group` need a row for each impression, not counts of `impressions`")
+    table = (
+        _Table.read(data, labels, weight)
+        if impressions is None
+        else _Table.of_counts(data, labels, impressions)
+    )
     score, rival = (
         table.scores(scores, "scores"),
         None if against is None else table.scores(against, "against"),
@@ -118,6 +126,19 @@ class _Table:
     label: np.ndarray
     weight: np.ndarray | None
     kept: np.ndarray | slice
+    counts: Sample | None = None
+    """Of a table of clicks and impressions, whose rows `kept` may name twice."""
+
+    @staticmethod
+    def of_counts(data: Any, clicks: Column, impressions: Column) -> "_Table":
+        values, name = inputs.column(data, clicks, "labels")
+        clicked = inputs.numbers(values, name, None, 0)
+        values, other = inputs.column(data, impressions, "impressions")
+        shown = inputs.weights(values, len(clicked), other)
+        assert shown is not None
+        inputs.numbers(shown - clicked, f"{other} less {name}", None, 0)
+        counts, kept = Sample.of_rates(clicked / np.where(shown > 0, shown, 1.0), shown, are_counts=True)
+        return _Table(data, clicked > 0, shown, kept, counts)
 
     @staticmethod
     def read(data: Any, labels: Column, weight: Column | None) -> "_Table":
@@ -127,6 +148,8 @@ class _Table:
         return _Table(data, label, weights, slice(None) if weights is None or weights.all() else weights > 0)
 
     def sample(self, cluster: np.ndarray | None) -> Sample:
+        if self.counts:
+            return replace(self.counts, cluster=cluster)
         return Sample(self.label[self.kept], None if self.weight is None else self.weight[self.kept], cluster)
 
     def scores(self, given: Column, role: str) -> np.ndarray:
@@ -154,7 +177,7 @@ class _Table:
 
     def counted(self, result: Evaluation) -> Evaluation:
         """With the counts of the rows as they were given."""
-        if isinstance(self.kept, slice):
+        if isinstance(self.kept, slice) or self.counts:
             return result
         note = f"Rows of weight 0 are left out of every metric and slice: {len(self.label) - result.rows:,}."
         return replace(
@@ -181,7 +204,7 @@ def _measure(
         {metric: statistic.estimate() for metric, statistic in statistics.items()}
         | {"calibration_error": error},
         name,
-        len(sample),
+        sample.impressions,
         sample.positives,
         sample.click_rate,
         sample.too_few,
@@ -209,7 +232,7 @@ def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Stati
 
 
 def _notes(sample: Sample, score: np.ndarray) -> Iterator[str]:
-    if sample.positives in (0, len(sample)):
+    if sample.positives in (0, sample.impressions):
         kind = "positive" if sample.positives else "negative"
         yield f"Every row is {kind}, so the metrics that need both classes are undefined."
     elif sample.too_few:

@@ -18,6 +18,7 @@ from ctr.evaluation.reading import Columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
+from ctr.metrics.sample import Sample
 from ctr.model.inspection import importance
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
@@ -42,6 +43,10 @@ class Breakdown:
     weight: str | None = None
     """Defaults to the model's weight column, if the data has it."""
     unweighted: bool = False
+    impressions: str | None = None
+    """The label counts clicks out of this column. Defaults to the model's, if the data has it."""
+    positive: str | None = None
+    """The label's positive class. Defaults to the model's."""
 
     def columns(self, source: Source, model: Model | None, label: str | None) -> Columns:
         """What to read. Options that cannot apply are refused here, before any row is scored."""
@@ -52,8 +57,20 @@ class Breakdown:
         by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
         identities = tuple(filter(None, (self.group, self.unit)))
         label = label or (model.schema.label if model else "")
-        columns = Columns(label, self.weight, self.time, by=by, identities=identities)
+        columns = Columns(
+            label,
+            self.weight,
+            self.time,
+            by=by,
+            identities=identities,
+            impressions=self.impressions,
+            positive=self.positive,
+        )
         columns = columns.completed(source, model.schema, not self.unweighted) if model else columns
+        if columns.impressions and (self.weight or self.group):
+            raise SettingError(
+                "`weight` and `group` need a row for each impression, not counts of `impressions`"
+            )
         if self.every is not None:
             seconds(self.every)
             if not columns.time:
@@ -66,18 +83,19 @@ class Breakdown:
         """The first of `scores.probabilities`, against the second if there is one."""
         ours, *rival = scores.probabilities
         return evaluate(
-            scores.label,
+            scores.label * scores.weight if scores.are_counts else scores.label,
             ours,
             name=names[0],
             against=rival[0] if rival else None,
             against_name=names[-1],
-            weight=scores.weight,
             group=scores.identity(self.group) if self.group else None,
             k=self.k,
             unit=scores.identity(self.unit) if self.unit else None,
             by={name: scores.slicing(name) for name in scores.by} | dict(more_slices),
             time=None if scores.time is None else _as_dates(scores.time),
             every=self.every,
+            weight=None if scores.are_counts else scores.weight,
+            impressions=scores.weight if scores.are_counts else None,
             **more,
         )
 
@@ -158,15 +176,18 @@ def recalibrate(
             "This model is of format version 1, and cannot recognise its training rows. "
             "Be sure that these are others."
         )
-    before = scores.probabilities[0]
-    knots = fit_recalibration(scores.label, before, method, weight=scores.weight)
+    before, clicked, weights = scores.probabilities[0], scores.label, scores.weight
+    if scores.are_counts and weights is not None:
+        counts, rows = Sample.of_rates(clicked, weights, are_counts=True)
+        before, clicked, weights = before[rows], counts.label, counts.weight
+    knots = fit_recalibration(clicked, before, method, weight=weights, are_counts=scores.are_counts)
     both = (before, apply_recalibration(before, knots))
     ratios, losses = (
-        [measure(scores.label, each, scores.weight) for each in both]
+        [measure(clicked, each, weights) for each in both]
         for measure in (metrics.calibration, metrics.log_loss)
     )
     logging.getLogger("ctr").info(
-        f"On these {len(before):,} rows, calibration goes from {ratios[0]:.3f} to {ratios[1]:.3f}, "
+        f"On these {len(scores.label):,} rows, calibration goes from {ratios[0]:.3f} to {ratios[1]:.3f}, "
         f"and log loss from {losses[0]:.5f} to {losses[1]:.5f}."
     )
     return replace(plain.copy(), calibration=np.stack(knots))
@@ -197,6 +218,8 @@ def model_details(model: Model, scores: Scores) -> dict[str, Any]:
 
 def weight_notes(model: Model, columns: Columns, scores: Scores, unweighted: bool) -> list[str]:
     """Weights change every figure, and may come from the model rather than from an option."""
+    if scores.are_counts:
+        return [f"Each of the impressions in {columns.impressions!r} counts as a row."]
     if scores.weight is not None and scores.weight.min() < scores.weight.max():
         return [f"Rows are weighted by {columns.weight!r}."]
     if model.schema.weight and not columns.weight and not unweighted:

@@ -13,7 +13,8 @@ from ctr.readers import Source, Values
 from ctr.readers.block import Fault, Header, Part, blaming
 from ctr.readers.cells import Table
 from ctr.readers.exact import Selection
-from ctr.readers.layout import Layout, Reading
+from ctr.readers.layout import Layout
+from ctr.readers.reading import Reading
 from ctr.readers.source import top_rows, widened
 from ctr.schema import Schema
 
@@ -31,20 +32,30 @@ class Columns:
     by: tuple[str, ...] = ()
     identities: tuple[str, ...] = ()
     """Groups and clusters, whose values only need telling apart."""
+    impressions: str | None = None
+    positive: str | None = None
+    negatives: tuple[str, ...] = ()
 
     def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "Columns":
-        """With the model's own weight and time where none is chosen, if the first input has them."""
+        """With the model's own weight, impressions and time where none is chosen, if the first input has
+        them."""
         part = source.parts[0]
         with blaming(part.name):
             header = part.header(schema)
             present = Header(source.columns) if header.open else header
-            own = ("weight" if header.sparse else schema.weight, schema.time)
-            weight, time = (name if name and present.find(name) is not None else None for name in own)
+            own = ("weight" if header.sparse else schema.weight, schema.time, schema.impressions)
+            weight, time, impressions = (
+                name if name and present.find(name) is not None else None for name in own
+            )
+        is_own_label = self.label.casefold() == schema.label.casefold()
         return replace(
             self,
             label="label" if header.sparse and self.label == schema.label else self.label,
             weight=(self.weight or weight) if weighted else None,
             time=self.time or time,
+            impressions=self.impressions or (None if self.weight else impressions),
+            positive=self.positive or (schema.positive if is_own_label else None),
+            negatives=() if self.positive else schema.negatives,
         )
 
 
@@ -71,15 +82,24 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
     own_time = own[0] if own else None
     times = [columns.time] if columns.time and not own_time else []
     texts = list(dict.fromkeys([*columns.by, *columns.identities]))
-    selection = Selection(columns.scores, times, texts, columns.label, columns.weight)
-    features = [column.name for schema in schemas for column in schema.columns if column.kind != "ignore"]
+    selection = Selection(
+        columns.scores,
+        times,
+        texts,
+        columns.label,
+        columns.weight,
+        columns.impressions,
+        columns.positive,
+        columns.negatives,
+    )
+    features = [name for schema in schemas for name in schema.feature_names]
 
     def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]:
         header = widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
         header.position(columns.label, role="label column")
         top, order = partial(top_rows, part, header), source.options.date_order
         read_values = selection.reader(header, order, top)
-        layouts = [Layout(schema, header, labelled=False) for schema in schemas]
+        layouts = [Layout(schema, header, labelled=False, has_totals=False) for schema in schemas]
         for layout in layouts:
             layout.settle_date_order(order, top)
 
@@ -99,4 +119,4 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
         return header, convert
 
     with progress.step("Scoring" if schemas else "Reading", source.size) as advance:
-        yield from source.converted(prepare, Chunk.take, threads, advance)
+        yield from source.converted(prepare, Chunk.take, threads, advance, bool(columns.impressions))

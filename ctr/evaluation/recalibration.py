@@ -31,10 +31,12 @@ def fit_recalibration(
     method: Method = "platt",
     *,
     weight: ArrayLike | None = None,
+    are_counts: bool = False,
 ) -> Knots:
     """Fit on rows that the model has not learned from.
 
     Platt's method is a straight line in logits. Isotonic follows any rising shape, and needs more clicks.
+    `are_counts` says that each weight is a number of impressions.
 
     >>> x, y = fit_recalibration([1] * 100 + [0] * 900, [0.2] * 1000)
     >>> apply_recalibration([0.2], (x, y)).round(2)
@@ -45,13 +47,13 @@ def fit_recalibration(
         raise SettingError(f"no recalibration method {method!r}; {suggest(str(method), fits)}")
     label = inputs.labels(labels)
     score, weights = inputs.probabilities(scores, "scores", len(label)), inputs.weights(weight, len(label))
-    sample = Sample(label, weights)
+    sample = Sample(label, weights, are_counts=are_counts)
     if weights is not None:
         sample, score = sample.take(weights > 0), score[weights > 0]
     if sample.too_few:
         raise DataError(
             f"recalibration needs at least {MIN_POSITIVES} rows of each class; "
-            f"there are {sample.positives:,} positives in {len(sample):,} rows"
+            f"there are {sample.positives:,} positives in {sample.impressions:,} rows"
         )
     return fits[method](sample, score)
 
@@ -74,7 +76,7 @@ def _tally(sample: Sample, score: np.ndarray) -> list[np.ndarray]:
 def _platt(sample: Sample, score: np.ndarray) -> Knots:
     mass, clicks, predicted = _tally(sample, score)
     # Platt's softened labels keep the slope finite when the classes separate.
-    positives, negatives = sample.positives, len(sample) - sample.positives
+    positives, negatives = sample.positives, sample.impressions - sample.positives
     target = clicks * (positives + 1) / (positives + 2) + (mass - clicks) / (negatives + 2)
     logit, rate = logits(predicted / mass), sample.click_rate
     centre = np.average(logit, weights=mass)
@@ -103,7 +105,9 @@ def _isotonic(sample: Sample, score: np.ndarray) -> Knots:
     skips = mass - clicks
     enough_clicks = np.cumsum(clicks) >= (MIN_POSITIVES - 0.5) * clicks.sum() / sample.positives
     skips_above = np.cumsum(skips[::-1])[::-1]
-    enough_skips = skips_above >= (MIN_POSITIVES - 0.5) * skips.sum() / (len(sample) - sample.positives)
+    enough_skips = skips_above >= (MIN_POSITIVES - 0.5) * skips.sum() / (
+        sample.impressions - sample.positives
+    )
     starts = starts[(starts == 0) | (enough_clicks[starts - 1] & enough_skips[starts])]
     mass, clicks, predicted = (np.add.reduceat(total, starts) for total in (mass, clicks, predicted))
     x, y = logits(predicted / mass), logits(clicks / mass)

@@ -27,7 +27,7 @@ from ctr.readers.lists import LIST, MAPPING
 class Scores:
     """Consecutive rows, scored. Members and coverage are those of the first model."""
 
-    label: Array  # bool
+    label: Array  # bool; or with `are_counts`, each row's click rate
     probabilities: list[Array]  # float64, for each model and then each column of scores
     weight: Array | None
     time: Array | None
@@ -37,6 +37,8 @@ class Scores:
     coverage: dict[str, Array]  # the numbers of rows whose value is unseen, and missing
     matcher: Matcher | None
     """Has compared the rows with the first model's fingerprint."""
+    are_counts: bool = False
+    """Whether `weight` holds numbers of impressions."""
 
     @property
     def are_training_rows(self) -> bool:
@@ -62,6 +64,7 @@ class Scores:
 
         return Scores(
             matcher=matcher,
+            are_counts=first.are_counts,
             probabilities=list(
                 map(np.concatenate, zip(*(part.probabilities for part in filled), strict=True))
             ),
@@ -119,7 +122,7 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
             matcher.add(replace(rows, label=values.label))
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
     return Scores(
-        values.label > 0,
+        values.label if columns.impressions else values.label > 0,
         [*probabilities, *(values.numbers[name] for name in columns.scores)],
         values.weight,
         values.times[columns.time] if columns.time else None,
@@ -128,6 +131,7 @@ def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scor
         {name: _hashes(categories[name]) for name in columns.identities},
         coverage,
         matcher,
+        bool(columns.impressions),
     )
 
 

@@ -102,7 +102,12 @@ def main_metrics(loss: Statistic, score: np.ndarray) -> dict[str, Estimate]:
 def _measure(name: str, sample: Sample, score: np.ndarray, against: np.ndarray | None) -> Slice:
     loss = losses.log_loss(sample, score)
     one = Slice(
-        main_metrics(loss, score), name, len(sample), sample.positives, sample.click_rate, sample.too_few
+        main_metrics(loss, score),
+        name,
+        sample.impressions,
+        sample.positives,
+        sample.click_rate,
+        sample.too_few,
     )
     if against is None:
         return one

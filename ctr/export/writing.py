@@ -10,7 +10,7 @@ import numpy as np
 from ctr._core import progress
 from ctr._core.threads import ordered_map
 from ctr.dataset.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
-from ctr.errors import SettingError
+from ctr.errors import DataError, SettingError
 from ctr.export.history import History, leak_free_leaves
 from ctr.export.text import Format, as_text
 from ctr.features import Tokens
@@ -24,6 +24,7 @@ from ctr.readers.source import top_rows
 from ctr.schema import Schema
 
 _log = logging.getLogger("ctr")
+_LIBFFM_LINE_BYTES = 100_000
 _NAMESPACES = {"leaves": "l", "columns": "c", "items": "i", "crosses": "x"}
 
 
@@ -53,6 +54,8 @@ def export(
             "this model counted only some of the rows without a click, so its tokens would hint at the "
             "labels; export from a model trained without `negative_rate`"
         )
+    if model.schema.impressions:
+        raise SettingError("these formats have a label for each impression, and this model's rows count many")
     schema = replace(model.schema, label=label or model.schema.label)
     tokens, labelled = _Numbering(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
     written, weighted = 0, False
@@ -101,7 +104,15 @@ class _Numbering:
         encoded = self.encoder.transform(rows)
         if self.forest:
             encoded.tokens[LEAVES] = Tokens(self.leaves(encoded.matrix) if leaves is None else leaves)
-        return rows, as_text(self.inputs.batch(encoded), self.format)
+        text = as_text(self.inputs.batch(encoded), self.format)
+        if self.format == "libffm":
+            longest = np.diff(np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")), prepend=-1).max()
+            if longest >= _LIBFFM_LINE_BYTES:
+                raise DataError(
+                    f"a row makes a line of {longest:,} bytes, and libffm would split any of "
+                    f"{_LIBFFM_LINE_BYTES:,} in silence; shorten its lists, or export another format"
+                )
+        return rows, text
 
 
 def _pieces(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows, Array | None]]:

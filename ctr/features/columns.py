@@ -60,7 +60,11 @@ class Columns(DenseIdBlock):
 
     def coverage(self, rows: Rows) -> dict[str, tuple[int, int]]:
         absent = np.isnan(rows.numbers).sum(axis=0).tolist()
-        found = {name: (0, n) for name, n in zip(self.context.schema.number_names, absent, strict=True)}
+        schema, found = self.context.schema, dict[str, tuple[int, int]]()
+        for name, count in zip(schema.number_names, absent, strict=True):
+            sources = schema.sources(name)
+            if len(sources) == 1:  # the first number of a vector stands for it
+                found.setdefault(name if name in schema.key_names else sources[0], (0, count))
         missing = rows.keys == MISSING_KEY
         unseen = ~self.vocabulary.knows(self.ids(rows)).reshape(missing.shape) & ~missing
         counts = zip(unseen.sum(axis=0).tolist(), missing.sum(axis=0).tolist(), strict=True)

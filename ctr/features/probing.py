@@ -58,6 +58,13 @@ def _probe(entries: Array, mark: int, home: int) -> int:
 
 
 @kernel
+def count(marks: Array, homes: Array, entries: Array, numbers: Array, counts: Array) -> None:
+    for t in range(len(marks)):
+        at = _probe(entries, marks[t], homes[t])
+        counts[t] = numbers[at, COUNT] * (entries[at, MARK] == marks[t])
+
+
+@kernel
 def _evict(entries: Array, numbers: Array, home: int, below: float) -> int:
     """Empty the rarest entry of a full window and return it; -1 if all have slots or a count of `below`."""
     rarest, lowest = -1, below

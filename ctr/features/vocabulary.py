@@ -102,11 +102,13 @@ class Vocabulary:
 
     def knows(self, ids: Ids) -> Array:
         """Whether each id has been counted."""
+        return self.counts_of(ids) > 0
+
+    def counts_of(self, ids: Ids) -> Array:
         marks, homes = self._locate(ids)
-        known = np.zeros(len(marks), bool)
-        for step in range(WINDOW):
-            known |= (self.entries[homes + step, MARK] == marks) & (self.counts[homes + step] > 0)
-        return known
+        counts = np.empty(len(marks), NUMBER)
+        probing.count(marks, homes, self.entries, self.entries.view(NUMBER), counts)
+        return counts
 
     def pinned_columns(self) -> Array:
         """The column of the id that owns each pinned slot."""

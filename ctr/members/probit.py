@@ -139,13 +139,15 @@ def _pass(
                 ends[row, side] = _log_cdf(end) - _log_cdf(-end)
         if len(label) == 0 or weight[row] == 0:
             continue
-        y = 2.0 * label[row] - 1
-        margin = y * m / scale
-        v = math.exp(-0.5 * margin * margin - _LOG_ROOT_TWO_PI - (log_click if y > 0 else log_other))
-        w = min(max(v * (v + margin), 0.0), 1.0)
+        pull = w = 0.0
+        for y, share in ((1.0, label[row] + 0.0), (-1.0, 1.0 - label[row])):  # a click rate has both
+            if share > 0:
+                margin = y * m / scale
+                v = math.exp(-0.5 * margin * margin - _LOG_ROOT_TWO_PI - (log_click if y > 0 else log_other))
+                pull, w = pull + share * y * v, w + share * min(max(v * (v + margin), 0.0), 1.0)
         # A weight raises the row's Gaussian message to that power; at weight 1 the gain is 1.
         gain = weight[row] / (1 + (weight[row] - 1) * w * s2 / (1 + s2))
-        move, shrink = gain * y * v / scale, gain * w / (1 + s2)
+        move, shrink = gain * pull / scale, gain * w / (1 + s2)
         _update(intercept, 0, 1.0, move, shrink)
         for t in range(offsets[row], offsets[row + 1]):
             _update(belief, slot[t], value[t], move, shrink)

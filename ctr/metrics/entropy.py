@@ -10,9 +10,11 @@ EPSILON = float(np.finfo(np.float64).eps)
 
 
 def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
-    """Each row's log loss."""
-    likelihood = np.array(probability, np.float64)
-    np.subtract(1.0, likelihood, out=likelihood, where=np.asarray(label) <= 0)
+    """Each row's log loss. A label between 0 and 1 is a click rate, and gives the mean of its impressions."""
+    likelihood, label = np.array(probability, np.float64), np.asarray(label)
+    if label.dtype.kind == "f" and ((label > 0) & (label < 1)).any():
+        return label * row_losses(True, likelihood) + (1 - label) * row_losses(False, likelihood)
+    np.subtract(1.0, likelihood, out=likelihood, where=label <= 0)
     np.clip(likelihood, EPSILON, 1 - EPSILON, out=likelihood)
     return np.negative(np.log(likelihood, out=likelihood), out=likelihood)
 

@@ -6,7 +6,7 @@ those terms sum to its variance. For AUC this is DeLong's method.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,15 +65,19 @@ def standard_error(sample: Sample, influence: PerRow) -> tuple[float, float]:
     When a few clicks or large clusters carry the variance, it is itself uncertain, and the freedom is low.
     """
     units, cluster = sample.units, sample.cluster
-    if cluster is None:
-        terms = (sample.weighted(influence, part) for part in sample.chunks())
+    terms: Iterable[tuple[np.ndarray, np.ndarray | None]]  # each with how many observations have it
+    if cluster is not None:
+        terms = [(sample.totals(lambda part: cluster[part], units, influence), None)]
+    elif sample.are_counts and (counts := sample.weight) is not None:
+        terms = ((np.asarray(influence(part), np.float64), counts[part]) for part in sample.chunks())
     else:
-        terms = (term for term in [sample.totals(lambda part: cluster[part], units, influence)])
+        terms = ((sample.weighted(influence, part), None) for part in sample.chunks())
     second = fourth = 0.0
-    for term in terms:
+    for term, times in terms:
         squares = term * term
-        second += float(squares.sum())
-        fourth += float((squares * squares).sum())
+        counted = squares if times is None else squares * times
+        second += float(counted.sum())
+        fourth += float((counted * squares).sum())
     if units < 2 or fourth == 0:
         return 0.0, 1.0
     unevenness = fourth / second**2 - 1 / units

@@ -34,12 +34,14 @@ def grid_points(sample: Sample, score: np.ndarray) -> np.ndarray:
 
 def reliability(sample: Sample, score: np.ndarray) -> tuple[tuple[Bin, ...], Estimate]:
     """The calibration bins, and the expected calibration error over them."""
-    overall = effective_rows(sample, score) or len(sample)
+    overall = effective_rows(sample, score) or sample.impressions
     bins, shares, sizes = [], [], []
     for _, rows in partition(_bin_codes(sample, score)):
         inside, scores = sample.take(rows), score[rows]
         shares.append(inside.mass / sample.mass)
-        sizes.append(shares[-1] * overall if inside.too_few else effective_rows(inside, scores) or len(rows))
+        sizes.append(
+            shares[-1] * overall if inside.too_few else effective_rows(inside, scores) or inside.impressions
+        )
         bins.append(_bin(inside, scores, sizes[-1]))
     predicted, observed = np.array([(one.predicted, one.observed.value) for one in bins]).T
     error = float(np.abs(observed - predicted) @ shares)
@@ -62,7 +64,7 @@ def bias_p_value(sample: Sample, score: np.ndarray) -> float:
         return math.nan
     observed, predicted = sample.click_rate, min(sample.mean(lambda part: score[part]), 1.0)
     divergence = special.rel_entr([observed, 1 - observed], [predicted, 1 - predicted]).sum()
-    rows = effective_rows(sample, score) or len(sample)
+    rows = effective_rows(sample, score) or sample.impressions
     return two_sided(math.sqrt(2 * rows * max(divergence, 0.0)), sample.units - 1)
 
 
@@ -92,7 +94,9 @@ def _bin(sample: Sample, score: np.ndarray, size: float) -> Bin:
     reach = math.sqrt(prior * rate * (1 - rate) + prior**2 / 4) / (1 + prior)
     observed = Estimate(rate, min(max(centre - reach, 0.0), rate), max(min(centre + reach, 1.0), rate))
     predicted = sample.mean(lambda part: score[part])
-    return Bin(float(score.min()), float(score.max()), len(sample), sample.positives, predicted, observed)
+    return Bin(
+        float(score.min()), float(score.max()), sample.impressions, sample.positives, predicted, observed
+    )
 
 
 def _error_estimate(

@@ -22,12 +22,34 @@ class Sample:
     label: np.ndarray  # (rows,) bool
     weight: np.ndarray | None = None  # (rows,) float, above 0
     cluster: np.ndarray | None = None  # (rows,) integer codes from 0, with no gaps
+    are_counts: bool = False
+    """Whether a weight counts separate impressions, which are each an observation."""
+
+    @staticmethod
+    def of_rates(
+        rate: np.ndarray, weight: np.ndarray, cluster: np.ndarray | None = None, are_counts: bool = False
+    ) -> tuple["Sample", np.ndarray]:
+        """A row for the clicks and one for the other impressions, where there are any; and the row of `rate`
+        that each is from. Labels of 0 and 1 thus stay as they are."""
+        clicks = weight.astype(np.float64) * rate
+        if are_counts:  # a rate has been rounded to float32
+            clicks = np.where(np.abs(clicks - clicks.round()) < 1e-6 * clicks, clicks.round(), clicks)
+        parts = np.column_stack((weight - clicks, clicks))
+        source, side = np.nonzero(parts > 0)
+        codes = None if cluster is None else np.unique(cluster[source], return_inverse=True)[1]
+        return Sample(side == 1, parts[source, side], codes, are_counts), source
 
     def __len__(self) -> int:
         return len(self.label)
 
+    @property
+    def impressions(self) -> int:
+        return round(self.mass) if self.are_counts else len(self)
+
     @cached_property
     def positives(self) -> int:
+        if self.are_counts and self.weight is not None:
+            return round(float(self.weight[self.label].sum(dtype=np.float64)))
         return int(np.count_nonzero(self.label))
 
     @cached_property
@@ -36,17 +58,17 @@ class Sample:
 
     @cached_property
     def click_rate(self) -> float:
-        return 1.0 if self.positives == len(self) else self.mean(lambda part: self.label[part])
+        return 1.0 if self.label.all() else self.mean(lambda part: self.label[part])
 
     @cached_property
     def units(self) -> int:
         """The number of independent observations."""
-        return len(self) if self.cluster is None else int(self.cluster.max()) + 1
+        return self.impressions if self.cluster is None else int(self.cluster.max()) + 1
 
     @cached_property
     def too_few(self) -> bool:
         """Whether either class has too few independent observations to support a claim."""
-        if min(self.positives, len(self) - self.positives) < MIN_POSITIVES:
+        if min(self.positives, self.impressions - self.positives) < MIN_POSITIVES:
             return True
         return self.cluster is not None and any(
             np.count_nonzero(np.bincount(self.cluster[chosen])) < MIN_POSITIVES
@@ -76,6 +98,7 @@ class Sample:
             self.label[index],
             None if self.weight is None else self.weight[index],
             None if self.cluster is None else np.unique(self.cluster[index], return_inverse=True)[1],
+            self.are_counts,
         )
 
 

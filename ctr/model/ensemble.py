@@ -13,12 +13,13 @@ from ctr.members import Member
 from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
+from ctr.model.position import PositionEffects
 from ctr.model.spec import Spec
 from ctr.model.stacker import Stacker
 from ctr.schema import Schema
 
 # A row counts for at most this many of training's, or one absurd weight would overflow the tables.
-MOST_WEIGHT = 1e6
+_MOST_WEIGHT, _MOST_IMPRESSIONS = 1e6, 1e13
 _LEAST_MAINTENANCE_ROWS = 4096
 # Maintenance visits every table, so it runs once per this many bytes of tables for each row learned.
 _MAINTENANCE_BYTES_PER_ROW = 2048
@@ -48,6 +49,13 @@ class Ensemble:
         """The mean row weight in training. Weights are divided by it, so that their scale does not matter."""
         self.rows_learned = 0
         """Rows learned since training."""
+        self.positions: PositionEffects | None = None
+
+    @property
+    def most_weight(self) -> float:
+        return (
+            _MOST_IMPRESSIONS if self.encoder.context.schema.impressions else _MOST_WEIGHT * self.weight_unit
+        )
 
     def new_member(self, name: str) -> Member:
         """An untrained member of the spec."""
@@ -73,9 +81,8 @@ class Ensemble:
 
     def learn(self, rows: Rows, calibration: Array | None = None) -> Array:
         """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
-        return self.stacker.learn(
-            self.learn_members(rows), rows.labels, self.relative_weights(rows), calibration
-        )
+        weighted = self.in_training_units(rows)
+        return self.stacker.learn(self.learn_members(rows), weighted.labels, weighted.weights, calibration)
 
     def learn_members(self, rows: Rows) -> Array:
         """`learn` without the stacker. Returns `member_logits`."""
@@ -90,17 +97,21 @@ class Ensemble:
                 self._maintain(period)
         return logits
 
-    def relative_weights(self, rows: Rows) -> Array:
-        """Weights as multiples of training's mean. A row with none counts as a typical one."""
-        if rows.weight is None:
-            return rows.weights
-        most = NUMBER(min(MOST_WEIGHT * self.weight_unit, 1e38))
-        return np.minimum(rows.weight, most) / NUMBER(self.weight_unit)
+    def in_training_units(self, rows: Rows) -> Rows:
+        """Rows weighted in multiples of training's mean, as if all were shown in one slot.
+
+        A row with no weight counts as a typical one.
+        """
+        if rows.weight is not None:
+            weight = np.minimum(rows.weight, NUMBER(min(self.most_weight, 1e38))) / NUMBER(self.weight_unit)
+            rows = replace(rows, weight=weight)
+        return self.positions.removed(rows) if self.positions else rows
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Rows weighted as the members expect them: negatives count for as much as training kept of them."""
+        rows = self.in_training_units(rows)
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.spec.negative_rate))
-        return replace(rows, weight=self.relative_weights(rows) * share)
+        return replace(rows, weight=rows.weights * share)
 
     def copy(self) -> "Ensemble":
         """One that learns without changing this one."""
@@ -113,6 +124,7 @@ class Ensemble:
         """Every array: all that scoring and further learning need besides the spec and schema."""
         parts = {"encoder": self.encoder.state(), "stacker": self.stacker.state()}
         parts |= {"leaves": self.leaves.state()} if self.leaves else {}
+        parts |= {"positions": self.positions.state()} if self.positions else {}
         parts |= {f"members/{name}": member.state() for name, member in self.members.items()}
         totals = {
             "rows_learned": np.array([self.rows_learned], np.int64),
@@ -138,6 +150,7 @@ class Ensemble:
                 spec.settings_of(name), own.layout, spec.seed, stored
             )
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(spec.members))
+        ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
         ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()
         ensemble.rows_learned = checked(state, "rows_learned", np.int64, 1).item()
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")

@@ -22,7 +22,7 @@ def from_version_1(header: dict[str, Any], arrays: State) -> tuple[dict[str, Any
                 migrated |= nest({prefix: _ensemble(old, spec)})
     order = header["specs"][0]["reading"].get("date_order")
     columns = [c | {"date_order": order} if c["kind"] == "time" else c for c in header["schema"]["columns"]]
-    return header | {"schema": header["schema"] | {"columns": columns}}, migrated
+    return header | {"schema": header["schema"] | {"columns": columns, "reads_as_version_1": True}}, migrated
 
 
 def _ensemble(old: State, spec: dict[str, Any]) -> State:

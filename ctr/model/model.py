@@ -15,6 +15,7 @@ from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
+from ctr.model.strangers import report_strangers
 from ctr.model.summary import Summary
 from ctr.readers import Data, from_records, open_source
 from ctr.schema import ReadOptions, Schema
@@ -86,7 +87,14 @@ class Model:
     ) -> Iterator[Rows]:
         """`data` as chunks of `Rows` for this model."""
         source = open_source(data, reading or ReadOptions())
-        return source.rows(self.schema, labelled=labelled, threads=threads)
+        return self.watched(source.rows(self.schema, labelled=labelled, threads=threads))
+
+    def watched(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
+        """The same chunks, with a warning if a column of the first is not what training had."""
+        for at, rows in enumerate(chunks):
+            if not at:
+                report_strangers(self.ensembles[0].encoder, self.summary, rows)
+            yield rows
 
     def predict_rows(self, rows: Rows) -> Array:
         """`predict` for rows that are already parsed. Threads may call it at the same time."""

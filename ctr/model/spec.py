@@ -286,6 +286,12 @@ def as_spec(
     columns = {role: name for role, name in (("label", label), ("group", group)) if name}
     spec = replace(spec.updated({"columns": columns}), is_final=spec.is_final)
     spec.check_applicable()
+    if spec.columns.impressions and spec.negative_rate < 1:
+        raise SettingError(
+            "`negative_rate` does not go with `columns.impressions`, which makes a log short anyway"
+        )
+    if spec.columns.impressions and not spec.is_set("features.min_count"):
+        spec = spec.resolved({"features.min_count": 1})  # one row may be many impressions
     if spec.uses_matrix and not spec.is_set("features.item_columns"):
         affordable = max(spec.memory_bytes // _BYTES_PER_ITEM_COLUMN, _LEAST_ITEM_COLUMNS)
         spec = spec.resolved({"features.item_columns": min(spec.features.item_columns, affordable)})

@@ -76,7 +76,7 @@ class Stacker:
         from scipy.optimize import minimize
 
         likely, random = Stacker.fit(logits, label, weight, base), np.random.default_rng(0)
-        masses = [weight * (label == side) for side in (1, 0)]
+        masses = [weight * label, weight * (1 - label)]
         if not (likely.weights.any() and all(mass.any() for mass in masses)):
             return likely
         clicks, others = (

@@ -40,3 +40,5 @@ class Summary:
     """Whether the stack's loss is below that of the training rows' click rate, beyond chance."""
     copies: int = 0
     """Of `rows`, those that were copies of others and were left out."""
+    impressions: int = 0
+    """If the rows counted impressions, how many those were."""

@@ -2,7 +2,7 @@
 
 from ctr.readers.exact import Values
 from ctr.readers.infer import describe
-from ctr.readers.layout import labels_of
+from ctr.readers.labels import labels_of
 from ctr.readers.lines import LineParser
 from ctr.readers.records import from_records
 from ctr.readers.skips import Skips

@@ -7,8 +7,10 @@ import pyarrow as pa
 
 from ctr.dataset.rows import Rows
 from ctr.readers.block import Header, blaming, column_names
+from ctr.readers.cells import Table
 from ctr.readers.columnar import Columns
 from ctr.readers.layout import Layout
+from ctr.readers.partitions import with_constants, with_folder_columns
 from ctr.schema import ReadOptions, Schema
 
 
@@ -20,7 +22,8 @@ class BatchParser:
 
     def __init__(self, schema: Schema, options: ReadOptions, head: pa.RecordBatch, name: str) -> None:
         self.schema, self.options, self.name, self._head = schema, options, name, head
-        self.columns = column_names(head.schema.names)
+        self._header = with_folder_columns(Header(column_names(head.schema.names)), name, schema)
+        self.columns = self._header.names
         self._layouts: dict[tuple[bool, tuple[str, ...]], Layout] = {}
 
     def parse(
@@ -29,22 +32,22 @@ class BatchParser:
         """The good rows, and the index and reason of each of the others."""
         layout = self.layout(labelled, tuple(keep))
         with blaming(self.name):
-            rows, faults = layout.convert(_with_absent_columns(batch))
-        bad = dict(reversed(faults))  # a row's first fault
+            rows, faults = layout.convert(self._table(batch))
+        bad = {fault.at: fault.reason for fault in reversed(faults)}  # a row's first fault
         return rows.take(np.delete(np.arange(len(rows)), list(bad))) if bad else rows, sorted(bad.items())
 
     def layout(self, labelled: bool, keep: tuple[str, ...] = ()) -> Layout:
         if (labelled, keep) not in self._layouts:
             with blaming(self.name):
-                header = Header(self.columns).including([*self.schema.all_names, *keep])
+                header = self._header.including([*self.schema.all_names, *keep])
                 layout = Layout(self.schema, header, labelled, keep)
-                layout.settle_date_order(self.options.date_order, lambda: _with_absent_columns(self._head))
+                layout.settle_date_order(self.options.date_order, lambda: self._table(self._head))
             self._layouts[labelled, keep] = layout
         return self._layouts[labelled, keep]
 
-
-def _with_absent_columns(batch: pa.RecordBatch) -> Columns:
-    """A table that is empty in every column past the batch's own."""
-    return Columns(
-        len(batch), lambda at: batch.column(at) if at < batch.num_columns else pa.nulls(len(batch))
-    )
+    def _table(self, batch: pa.RecordBatch) -> Table:
+        """It is empty in every column past the batch's own."""
+        own = Columns(
+            len(batch), lambda at: batch.column(at) if at < batch.num_columns else pa.nulls(len(batch))
+        )
+        return with_constants(own, self._header)

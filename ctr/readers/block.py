@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ctr.dataset.rows import Array
 from ctr.errors import DataError, suggest
@@ -17,6 +17,8 @@ POSITIONAL = "column_{}"
 class Fault(NamedTuple):
     at: int
     reason: str
+    kind: Literal["bad", "label", "totals"] = "bad"
+    """Leaving out rows for their `label` biases a model. A row of `totals` is no data."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Header:
 
     features_only: bool = False
     """There is no label or id, so a row of empty cells is a row to score rather than a blank line."""
+    constants: tuple[str, ...] = ()
+    """The values of the first columns, which come from the names of the file's folders."""
 
     def __post_init__(self) -> None:
         check_width(len(self.names))
@@ -83,6 +87,8 @@ class Block:
     text: Array | None = None
     unknown: dict[str, None] = field(default_factory=dict)
     """The columns that some row had and an open header lacks, in order."""
+    nbytes: int = 0
+    """The memory that a table without `text` holds on to."""
 
 
 class Piece(NamedTuple):
@@ -117,9 +123,9 @@ def check_width(columns: int) -> None:
         raise DataError(f"there are {columns:,} columns, and the limit is {limits.COLUMNS:,}")
 
 
-def block_rows(width: int) -> int:
-    """How many rows of an in-memory or columnar table go into a block."""
-    return min(max(2_000_000 // max(width, 1), 16), 32_768)
+def block_rows(cells: float) -> int:
+    """How many rows of an in-memory or columnar table go into a block, given the cells and items of one."""
+    return int(min(max(2_000_000 // max(cells, 1), 4), 32_768))
 
 
 def runs(rows: int, count: int) -> list[slice]:

@@ -3,8 +3,9 @@
 Saved models depend on the hash and on the rules for missing values here: neither may change.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,20 +33,37 @@ class Numbers(NamedTuple):
     """Whether any form is beyond CODE."""
 
 
-class Table(Protocol):
+class Table(ABC):
     """Consecutive rows, with columns addressed by position."""
 
+    __slots__ = ()
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def keys(self, columns: Array) -> Array: ...
 
+    @abstractmethod
     def numbers(self, columns: Array) -> Numbers: ...
 
+    @abstractmethod
     def column(self, position: int) -> "Cells": ...
+
+    def take(self, rows: Array) -> "Table":
+        raise NotImplementedError
+
+    def number_lists(self, position: int) -> tuple[Array, Array] | None:
+        """The offsets and values of a column that is stored as lists of fractions, and needs no parsing."""
+        return None
+
+    def as_in_version_1(self) -> "Table":
+        """The same rows, spelt as a model of that format version knows them."""
+        return self
 
 
 @dataclass(slots=True)
-class Cells:
+class Cells(Table):
     """A table whose cell (i, j) is `text[start[i, j]:end[i, j]]`."""
 
     text: Array  # UTF-8, with PADDING bytes after the last cell

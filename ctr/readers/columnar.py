@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ctr.dataset.rows import KEY, NUMBER, Array
+from ctr.dataset.rows import KEY, NUMBER, Array, offsets_of
 from ctr.errors import DataError
 from ctr.readers.block import Block, Header, Part, Piece, block_rows, column_names, runs
-from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, padded
+from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, Table, padded
 from ctr.readers.files import File
 from ctr.readers.lists import ITEM, LIST
 from ctr.readers.values import spell
@@ -23,14 +23,27 @@ from ctr.schema import Schema
 _TEXT = pa.large_string()
 
 
-class Columns:
+class Columns(Table):
     """A table whose Arrow columns are fetched only if they are read."""
 
-    def __init__(self, rows: int, fetch: Callable[[int], Any]) -> None:
-        self.rows, self.array = rows, cache(lambda position: plain(fetch(int(position))))
+    def __init__(self, rows: int, fetch: Callable[[int], Any], as_stored: bool = False) -> None:
+        stored = self._stored = cache(lambda position: plain(fetch(int(position))))
+        self.rows, self.array = rows, stored if as_stored else cache(lambda at: _printed(stored(at)))
 
     def __len__(self) -> int:
         return self.rows
+
+    def take(self, rows: Array) -> "Columns":
+        return Columns(len(rows), lambda position: self.array(position).take(rows))
+
+    def as_in_version_1(self) -> "Columns":
+        return Columns(self.rows, self._stored, as_stored=True)
+
+    def number_lists(self, position: int) -> tuple[Array, Array] | None:
+        array = self.array(position)
+        if not (_is_list(array.type) and types.is_floating(array.type.value_type)):
+            return None
+        return _list_offsets(array), array.flatten().to_numpy(zero_copy_only=False)
 
     def column(self, position: int) -> Cells:
         array = as_text(self.array(position)).fill_null("")
@@ -72,6 +85,26 @@ def plain(array: Any) -> Any:
     return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
+def _printed(array: Any) -> Any:
+    """Durations, periods and intervals as text. What Arrow stores of them means nothing without the type."""
+    kind = array.type
+    if types.is_duration(kind):
+        ticks = array.cast(pa.int64()).cast(_TEXT)
+        return pc.binary_join_element_wise(ticks, pa.scalar(kind.unit, _TEXT), pa.scalar("", _TEXT))
+    if getattr(kind, "extension_name", "").startswith("pandas."):
+        missing = array.is_null().to_numpy(zero_copy_only=False)
+        return pa.array(list(map(str, array.to_pandas())), _TEXT, mask=missing)
+    return array
+
+
+def _is_list(kind: Any) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def _list_offsets(array: Any) -> Array:
+    return offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+
+
 def as_text(array: Any) -> Any:
     """Each value as Python would write it, so that a frame and its CSV file give the same keys."""
     kind = array.type
@@ -83,10 +116,10 @@ def as_text(array: Any) -> Any:
         rest = ~whole & ~np.isnan(wide)
         distinct, index = np.unique(values[rest], return_inverse=True)
         return pc.replace_with_mask(text, rest, pa.array(map(str, distinct), _TEXT).take(index))
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if _is_list(kind):
         if not types.is_nested(kind.value_type):
-            offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy()))
-            items = pa.LargeListArray.from_arrays(offsets, as_text(plain(array.flatten())).fill_null(""))
+            texts = as_text(plain(array.flatten())).fill_null("")
+            items = pa.LargeListArray.from_arrays(_list_offsets(array), texts)
             joined = pc.binary_join(items, pa.scalar(ITEM, _TEXT))
             return pc.binary_join_element_wise(pa.scalar(LIST, _TEXT), joined, pa.scalar("", _TEXT))
     elif types.is_map(kind):
@@ -109,6 +142,25 @@ def _block(rows: int, fetch: Callable[[int], Any]) -> Block:
     return Block(Columns(rows, fetch), np.arange(rows))
 
 
+def batch_block(batch: pa.RecordBatch) -> Block:
+    return replace(_block(len(batch), batch.column), nbytes=batch.nbytes)
+
+
+def cells_a_row(data: Any) -> float:
+    """About how many cells and list items a row of a frame, an Arrow table or batch, or an array has."""
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        lists = (column for column in data.columns if _is_list(column.type))
+        items = sum(pc.sum(pc.list_value_length(column)).as_py() or 0 for column in lists)
+        return data.num_columns + items / max(len(data), 1)
+    some = slice(None, None, len(data) // 16 + 1)
+    if _is_pandas(data):
+        top = data.iloc[some, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy()
+    else:
+        top = data[some] if data.dtype == object else data[:0]
+    items = sum(len(cell) for cell in top.ravel() if isinstance(cell, list | tuple | np.ndarray))
+    return data.shape[1] + items / max(len(top), 1)
+
+
 @dataclass
 class Frame(Part):
     """A pandas frame, an Arrow table or a 2-D array."""
@@ -125,7 +177,7 @@ class Frame(Part):
         )
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        step = block_rows(len(header.names))
+        step = block_rows(cells_a_row(self.data)) if len(self.data) > 4 else 4
         for start in range(0, len(self.data), step):
             rows = self._slice(start, start + step)
             yield Piece(partial(_block, len(rows), partial(_column_of, rows)), self.first + start)
@@ -173,7 +225,7 @@ class ParquetFile(Part):
             done, size = 0, self.size or 0
             for batch in _batches(parquet, groups):
                 share = size * (done + len(batch)) // total - size * done // total
-                yield Piece(partial(_block, len(batch), batch.column), self.first + done, share)
+                yield Piece(partial(batch_block, batch), self.first + done, share)
                 done += len(batch)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -200,13 +252,28 @@ class ParquetFile(Part):
 
         try:
             with self.file.open() as stream:
-                yield parquet.ParquetFile(stream)
+                opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+                if _has_unknown_pandas_types(opened.schema_arrow):
+                    import pandas as pd
+
+                    pa.array(pd.period_range("2000", periods=1))  # registers them with Arrow
+                    opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+                yield opened
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"it cannot be read as Parquet: {error}") from error
 
 
+def _has_unknown_pandas_types(schema: pa.Schema) -> bool:
+    return any(
+        (each.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.") for each in schema
+    )
+
+
 def _batches(parquet: Any, groups: range) -> Iterator[pa.RecordBatch]:
-    rows = block_rows(len(parquet.schema_arrow))
     # One group at a time, since Arrow reads ahead through all that it is given.
     for group in groups:
-        yield from parquet.iter_batches(rows, [group], use_threads=False)
+        about = parquet.metadata.row_group(group)
+        cells = sum(about.column(at).num_values for at in range(about.num_columns))
+        yield from parquet.iter_batches(
+            block_rows(cells / max(about.num_rows, 1)), [group], use_threads=False
+        )

@@ -17,7 +17,8 @@ from ctr.readers.cells import AMBIGUOUS, COMMA, EMPTY, FRACTION, POINT, TEXT, UN
 from ctr.readers.split import split
 from ctr.schema import ReadOptions, Schema
 
-_SEPARATORS = "\t,;|\x01 "
+_DOUBLE_COLON, _STAND_IN = "::", "\x02"
+_SEPARATORS = (*"\t,;|\x01", _DOUBLE_COLON, " ")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _TOP_RECORDS = 100
 _DECIMAL_BYTES = 1 << 18
@@ -38,6 +39,8 @@ class Delimited:
     decimal: int
     skip: int
     """The bytes that come before the first row."""
+    is_doubled: bool = False
+    """Whether two colons separate."""
 
     @staticmethod
     def sniff(head: bytes, options: ReadOptions, schema: Schema | None) -> "Delimited":
@@ -65,14 +68,16 @@ class Delimited:
                 width += 1  # Every row ends with a separator.
         if options.names:
             names = _given_names(options.names, len(names), schema)
-        mark = ord(options.decimal) if options.decimal else _decimal_mark(head[skip:], separator, width)
-        return Delimited(ord(separator), names, top is None and not options.names, width, mark, skip)
+        body, single = _with_one_byte(head[skip:], separator)
+        mark = ord(options.decimal) if options.decimal else _decimal_mark(body, single, width)
+        positional = top is None and not options.names
+        return Delimited(ord(separator[0]), names, positional, width, mark, skip, separator == _DOUBLE_COLON)
 
     def header(self, schema: Schema | None) -> Header:
         if not schema:
             return Header(self.names, self.positional)
         names = self._by_position(schema) if self.positional else self.names
-        features = {column.name.casefold() for column in schema.columns if column.kind != "ignore"}
+        features = set(map(str.casefold, schema.feature_names))
         return Header(names, self.positional, features_only=features.issuperset(map(str.casefold, names)))
 
     def _by_position(self, schema: Schema) -> tuple[str, ...]:
@@ -87,26 +92,48 @@ class Delimited:
         return tuple(trained)
 
     def parse(self, text: Array, header: Header) -> Block:
-        start, end, origin, bad = split(text, self.separator, self.width, header.features_only)
+        start, end, origin, bad = self._split(text, header.features_only)
         faults = [
             Fault(at, f"expected {self.width} cells, found {cells}" if cells else "a quote is not closed")
             for at, cells in bad.tolist()
         ]
         return Block(Cells(text, start, end, self.decimal), origin, faults, text)
 
+    def _split(self, text: Array, keep_empty: bool) -> tuple[Array, Array, Array, Array]:
+        if not self.is_doubled:
+            return split(text, self.separator, self.width, keep_empty)
+        # Each colon of a pair separates, so that no byte moves, and every other cell is empty.
+        stand_in = _STAND_IN.encode()
+        text[:] = np.frombuffer(text.tobytes().replace(b"::", 2 * stand_in), np.uint8)
+        start, end, origin, bad = split(text, ord(stand_in), 2 * self.width - 1, keep_empty)
+        text[text == ord(stand_in)] = self.separator
+        bad[:, 1] = (bad[:, 1] + 1) // 2
+        return start[:, ::2].copy(), end[:, ::2].copy(), origin, bad
+
+
+def _with_one_byte(text: bytes, separator: str) -> tuple[bytes, str]:
+    """Text and its separator, which is made one byte long."""
+    return (
+        (text.replace(b"::", _STAND_IN.encode()), _STAND_IN)
+        if separator == _DOUBLE_COLON
+        else (text, separator)
+    )
+
 
 def _chosen_separator(given: str | None) -> str | None:
     separator = given and _SEPARATOR_NAMES.get(given.lower(), given)
-    if separator and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
-        raise SettingError(f"`reading.separator` must be one ASCII character or 'tab', not {given!r}")
+    if separator and separator != _DOUBLE_COLON and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
+        raise SettingError(f"`reading.separator` must be one ASCII character, '::' or 'tab', not {given!r}")
     return separator
 
 
 def _top_records(head: bytes, separator: str) -> list[Record]:
     """The first records that are not blank, each as wide as it happens to be."""
     lines = list(islice(re.finditer(rb".*\n|.+", head), 10 * _TOP_RECORDS))
-    texts = (line[0].decode(errors="replace").replace("\r", "") for line in lines)
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ")
+    texts = (
+        _with_one_byte(line[0], separator)[0].decode(errors="replace").replace("\r", "") for line in lines
+    )
+    reader = csv.reader(texts, delimiter=_with_one_byte(b"", separator)[1], skipinitialspace=separator != " ")
     records: list[Record] = []
     while len(records) < _TOP_RECORDS and reader.line_num < len(lines):
         with suppress(csv.Error):  # A cell too long for this module says nothing about the dialect.
@@ -133,7 +160,9 @@ def _fitness(head: bytes, separator: str) -> tuple[bool, bool, bool, float, int]
     if separator == " ":
         return share == 1, False, False, share / 2, 0
     # Commas are also found inside cells, so another separator that fits as well is the true one.
-    return True, headed, top == 0 and share == 1, round(share, 1), 0 if separator == "," else width
+    # So is one pair of colons, in an IPv6 address.
+    is_doubtful = separator == "," or (separator == _DOUBLE_COLON and width == 2)
+    return True, headed, top == 0 and share == 1, round(share, 1), 0 if is_doubtful else width
 
 
 def _header_row(records: list[Record], known: set[str]) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 from ctr.dataset.rows import Array
 from ctr.readers.block import Fault, Header
 from ctr.readers.cells import FRACTION, WHOLE, Cells, Table
-from ctr.readers.layout import Reading
+from ctr.readers.reading import Reading
 from ctr.readers.times import find_clock, read_times
 from ctr.schema import Column
 
@@ -42,10 +42,19 @@ class Selection:
     keep: Sequence[str]
     label: str
     weight: str | None
+    impressions: str | None = None
+    positive: str | None = None
+    negatives: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
-        return [*self.numbers, *self.times, *self.keep, self.label, *filter(None, [self.weight])]
+        return [
+            *self.numbers,
+            *self.times,
+            *self.keep,
+            self.label,
+            *filter(None, [self.weight, self.impressions]),
+        ]
 
     def reader(
         self, header: Header, date_order: str | None, top: Callable[[], Table | None]
@@ -61,12 +70,19 @@ class Selection:
 
         def convert(table: Table) -> tuple[Values, list[Fault]]:
             reading = Reading(table, header)
+            weight: Array | None
+            if self.impressions:
+                reading.note_totals([place[self.label], place[self.impressions]])
+                label, weight = reading.counts(place[self.label], place[self.impressions])
+            else:
+                label = reading.label(place[self.label], self.positive, self.negatives)
+                weight = reading.weight(place[self.weight]) if self.weight else None
             values = Values(
                 {name: _exact(reading, place[name]) for name in self.numbers},
                 {name: reading.seconds(place[name], *spellings[name]) for name in self.times},
                 {name: reading.texts(place[name]) for name in self.keep},
-                reading.label(place[self.label]),
-                reading.weight(place[self.weight]) if self.weight else None,
+                label,
+                weight,
             )
             return values, reading.faults
 

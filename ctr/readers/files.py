@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from ctr.errors import DataError, suggest
@@ -19,7 +19,8 @@ from ctr.errors import DataError, suggest
 STDIN = "-"
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _COMPRESSED = {*_CODECS, ".xz", ".zip"}
-_SIDE_FILES = (".query", ".weight", ".init", ".crc", ".md")
+# A query is run only if it is named itself.
+_SIDE_FILES = (".query", ".weight", ".init", ".crc", ".md", ".sql")
 
 
 @dataclass(frozen=True)
@@ -99,23 +100,49 @@ def find_files(where: str | os.PathLike[str]) -> list[File]:
     if "://" in name:
         return _remote_files(name)
     path = Path(name).expanduser()
-    if path.is_dir():
-        paths = [inner for inner in path.rglob("*") if inner.is_file() and _is_data(inner.relative_to(path))]
-    elif path.exists():
-        paths = [path]
-    elif glob.has_magic(name):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-        paths = [match for match in matches if match.is_file() and _is_data(match.name)]
-    else:
+    if path.exists() and not path.is_dir():
+        return [File(str(path), os.path.abspath(path), path.stat().st_size if path.is_file() else None)]
+    if not (path.exists() or glob.has_magic(name)):
         beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
         hint = suggest(path.name, beside)
         raise DataError(f"{name}: there is no such file" + (f"; {hint}" if hint.endswith("?") else ""))
-    if not paths:
+    from pyarrow import fs
+
+    # A file that links lead to in several ways is read once.
+    files: dict[str, File] = {}
+    for found, size in _listing(fs.LocalFileSystem(), os.path.abspath(path), name):
+        shown = found if path.is_absolute() else os.path.relpath(found)
+        files.setdefault(os.path.realpath(found), File(shown, found, size))
+    if not files:
         raise DataError(f"{name}: there are no data files there")
-    return [
-        File(str(path), os.path.abspath(path), path.stat().st_size if path.is_file() else None)
-        for path in sorted(paths, key=_natural_order)
-    ]
+    return list(files.values())
+
+
+def _listing(system: Any, path: str, name: str) -> list[tuple[str, int]]:
+    """The path and size of each data file in a folder or glob, on any of pyarrow's file systems."""
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    tree, parts = ArrowFSWrapper(system, skip_instance_cache=True), PurePosixPath(path).parts
+    try:
+        if tree.isdir(path):
+            fixed, found = len(parts), tree.find(path, detail=True)
+        else:
+            fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+            found = tree.glob(path, detail=True)
+        # The pattern may itself name a hidden folder.
+        below = {each: [p for p in PurePosixPath(each).parts[fixed:] if p not in parts] for each in found}
+        files = [each for each in found if found[each]["type"] == "file" and _is_data("/".join(below[each]))]
+        for folder in {folder for each in files for folder in PurePosixPath(each).parents}:
+            if len(folder.parts) >= fixed and tree.isdir(str(folder / "_delta_log")):
+                raise DataError(
+                    f"{name}: it is a Delta table, whose folder keeps removed rows too. Read it by a .sql "
+                    "file "
+                    "with delta_scan, or in Python pass "
+                    "DeltaTable(path).to_pyarrow_dataset().scanner().to_reader()"
+                )
+    except OSError as error:
+        raise DataError(f"{name}: it cannot be listed: {error}") from None
+    return [(each, found[each]["size"]) for each in sorted(files, key=_natural_order)]
 
 
 def _is_data(path: str | PurePath) -> bool:
@@ -139,18 +166,9 @@ def _remote_files(url: str) -> list[File]:
         raise DataError(f"{name}: download the file first, or pipe it in and give - as its name")
     try:
         system, path = fs.FileSystem.from_uri(url)
-        folder = path[: path.index("*")].rpartition("/")[0] if "*" in path else path
-        found = [system.get_file_info(folder)]
-        if found[0].type == fs.FileType.Directory:
-            found = system.get_file_info(fs.FileSelector(folder, recursive=True))
-            found = [info for info in found if _is_data(info.path[len(folder) :])]
+        found = _listing(system, path.rstrip("/"), name)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{name}: {str(error).replace(url, name)}") from None
-    files = [
-        File(f"{scheme}://{info.path}", info.path, info.size, system)
-        for info in found
-        if info.is_file and (folder == path or PurePath(info.path).match(path))
-    ]
-    if not files:
+    if not found:
         raise DataError(f"{name}: there is no such file")
-    return sorted(files, key=lambda file: _natural_order(file.path))
+    return [File(f"{scheme}://{each}", each, size, system) for each, size in found]

@@ -13,7 +13,7 @@ from ctr.readers.block import Block, Fault, Header
 from ctr.readers.cells import PADDING
 from ctr.readers.delimited import Delimited
 from ctr.readers.jsonlines import JsonLines
-from ctr.readers.sparse import SparseText, sparse_format
+from ctr.readers.sparse import SparseText, sparse_format, with_spaces
 from ctr.schema import ReadOptions, Schema
 
 Format = Delimited | JsonLines | SparseText
@@ -39,7 +39,8 @@ def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None)
         raise DataError(NOT_UTF8)
     body = head.removeprefix(codecs.BOM_UTF8)
     lines = [line for line in body.split(b"\n", _TOP_LINES)[:_TOP_LINES] if line.strip()]
-    name = options.format or _format_name(lines, suffix, options)
+    spaced = with_spaces(lines)
+    name = options.format or _format_name(lines, spaced, suffix, options)
     found: Format
     if name == "jsonl":
         if body.lstrip().startswith(b"["):
@@ -52,17 +53,17 @@ def sniff(head: bytes, suffix: str, options: ReadOptions, schema: Schema | None)
     elif name == "parquet":
         raise DataError("it is not a Parquet file, and Parquet cannot come through a pipe or in messages")
     else:
-        found = SparseText(name, queries=any(b"qid:" in line for line in lines))
+        found = SparseText(name, any(b"qid:" in line for line in lines), spaced is not None)
     return replace(found, skip=found.skip + len(head) - len(body))
 
 
-def _format_name(lines: list[bytes], suffix: str, options: ReadOptions) -> str:
+def _format_name(lines: list[bytes], spaced: list[bytes] | None, suffix: str, options: ReadOptions) -> str:
     objects = sum(bool(re.match(rb'\s*(\[\s*)?\{\s*("|$)', line)) for line in lines)
     if suffix in (".json", ".jsonl", ".ndjson") or 2 * objects > len(lines) or lines[:1] == [b"{"]:
         return "jsonl"
     if suffix in (".csv", ".tsv") or options.separator or options.names:
         return "csv"
-    return sparse_format(lines, suffix) or "csv"
+    return sparse_format(spaced or lines, suffix) or "csv"
 
 
 def encoding_of(options: ReadOptions) -> str:

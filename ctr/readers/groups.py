@@ -15,10 +15,10 @@ from ctr.readers.names import mentions, words
 _LEAST_GROUPS, _LEAST_MEAN_ROWS, _MOST_MEAN_ROWS = 50, 1.2, 300
 _SURE = 4  # standard errors
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "no", "nr", "number", "token", "hash", "idx", "index"}
-_PASSING = r"(request|req|session|sess|impression|imp|auction|visit|pageview|pv)(id)?|sid"
+PASSING = r"(request|req|session|sess|impression|imp|auction|visit|pageview|pv)(id)?|sid"
 # These also name things that recur, such as the text of a query, so their rows must stand together too.
 _OFTEN_PASSING = r"(query|search|srch|display|slate|list|view|load|bid|group)(id)?|qid"
-_LASTING = (
+LASTING = (
     r"(u|user|cust|customer|member|visitor|person|client|account|device|cookie|ip|item|product|article|movie"
     r"|video|ad|creative|campaign|advertiser|publisher|site|app|domain|url|zip|city)(id)?"
 )
@@ -49,8 +49,8 @@ def find_group(
             continue
         subject = next((word for word in reversed(words(name)) if word not in _ID_WORDS), "")
         stand_together = np.count_nonzero(np.diff(keys[filled])) < 1.02 * len(starts)
-        in_runs = stand_together and not mentions(name, _LASTING)
-        if mentions(subject, _PASSING) or (
+        in_runs = stand_together and not mentions(name, LASTING)
+        if mentions(subject, PASSING) or (
             in_runs and (mentions(subject, _OFTEN_PASSING) or not is_sorted(name))
         ):
             passing[name] = len(starts)

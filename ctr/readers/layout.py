@@ -5,110 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ctr.dataset.rows import FIELD, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
-from ctr.errors import DataError
-from ctr.readers import limits
-from ctr.readers.block import Fault, Header, shown
-from ctr.readers.cells import AMBIGUOUS, EMPTY, GROUPED, TEXT, TRUTH, Cells, Numbers, Table
-from ctr.readers.lists import ITEM, LIST, MAPPING, split_items
+from ctr.dataset.rows import FIELD, NUMBER, Array, Items, Rows, offsets_of
+from ctr.readers.block import Fault, Header
+from ctr.readers.cells import GROUPED, TRUTH, Numbers, Table
+from ctr.readers.reading import NUMBER_ADVICE, Reading, keys_of_numbers
+from ctr.readers.row_features import match_numbers
 from ctr.readers.times import read_times, with_time_parts
-from ctr.readers.values import spell
 from ctr.schema import Column, Schema
-
-_LABELS = "0/1, -1/1, true/false or yes/no"
-
-
-class Reading:
-    """One table being read, and the faults found in its rows so far."""
-
-    def __init__(self, table: Table, header: Header) -> None:
-        self.table, self.header = table, header
-        self.faults: list[Fault] = []
-
-    def refuse(self, wrong: Array, position: int, reason: str) -> None:
-        """Note a fault, `reason` with the cell in place of {}, in each row where `wrong` holds."""
-        if wrong.any():
-            rows = np.flatnonzero(wrong)
-            prefix = f"column {self.header.names[position]!r}: "
-            texts = self.table.column(position).take(rows).texts()
-            for row, text in zip(rows.tolist(), texts, strict=True):
-                self.faults.append(Fault(row, prefix + reason.format(shown(_as_written(text)))))
-
-    def label(self, position: int) -> Array:
-        values = self.table.numbers(np.array([position])).double[:, 0]
-        self.refuse(_not_labels(values), position, f"the label {{}} is not one of {_LABELS}")
-        return (values > 0).astype(NUMBER)
-
-    def weight(self, position: int) -> Array:
-        read = self.table.numbers(np.array([position]))
-        values = read.single[:, 0]
-        self.check_numbers(read, 0, position, None)
-        if self.header.sparse:
-            values[read.form[:, 0] == EMPTY] = 1
-        self.refuse(
-            ~(np.isfinite(values) & (values >= 0)), position, "the weight {} is not a number from 0 up"
-        )
-        return values
-
-    def check_numbers(self, numbers: Numbers, out: int, position: int, advice: str | None) -> None:
-        """Refuse the cells that are ambiguous and, given `advice`, those that are no numbers."""
-        form = numbers.form[:, out]
-        self.refuse(
-            form == AMBIGUOUS, position, "{} could have a decimal or a thousands mark: set `reading.decimal`"
-        )
-        if advice is not None:
-            self.refuse(form == TEXT, position, "{} is not a number" + advice)
-
-    def seconds(self, position: int, column: Column, order: str | None) -> Array:
-        readings = read_times(self.table.column(position), column.clock)
-        seconds = readings.seconds(order, usual=column.date_order)
-        unread = readings.filled & np.isnan(seconds)
-        if unread.any():
-            either = np.isfinite(readings.dmy) & np.isfinite(readings.mdy)
-            self.refuse(
-                unread & either,
-                position,
-                "{} could be day or month first: set `reading.date_order` to dmy or mdy",
-            )
-            spelling = f" in the order {order}" if order else ""
-            self.refuse(
-                unread & ~either,
-                position,
-                f"{{}} is not a time{spelling}; see `columns.categorical` and `columns.ignore`",
-            )
-        return seconds
-
-    def texts(self, position: int) -> Array:
-        return np.array(self.table.column(position).texts(), object)
-
-    def items(self, position: int, column: Column) -> tuple[Array, Array, Array]:
-        """The row, key and value of each item in a column."""
-        cells = self.table.column(position)
-        offsets, items = split_items(cells, column.separator)
-        counts = np.diff(offsets)
-        mapping = (cells.text[cells.start[:, 0]] == ord(MAPPING)) & (counts > 0)
-        too_many = counts > limits.ITEMS * (1 + mapping)
-        self.refuse(too_many, position, f"{{}} has more items than the limit of {limits.ITEMS:,}")
-        if column.kind == "sparse":
-            plain = (
-                ~mapping & (cells.keys()[:, 0] != MISSING_KEY) & (cells.text[cells.start[:, 0]] != ord(LIST))
-            )
-            self.refuse(plain, position, "{} is not a mapping of features to values")
-        row, key, value = (
-            np.repeat(np.arange(len(cells)), counts),
-            items.keys()[:, 0],
-            np.ones(len(items), NUMBER),
-        )
-        if mapping.any():
-            second = np.flatnonzero(mapping[row] & ((np.arange(len(row)) - offsets[row]) % 2 == 1))
-            value[second - 1], key[second] = items.take(second).numbers().single[:, 0], MISSING_KEY
-            key[second - 1] = np.maximum(key[second - 1], 1)  # A feature may be named "null".
-        kept = (key != MISSING_KEY) & (value != 0) & ~np.isnan(value)
-        return row[kept], key[kept], value[kept]
 
 
 class Layout:
-    """Where a schema's columns are in one input."""
+    """Where a schema's columns are in one input. Single records are never `has_totals`, as a file may be."""
 
     def __init__(
         self,
@@ -117,6 +24,7 @@ class Layout:
         labelled: bool,
         keep: Sequence[str] = (),
         group: str | None = None,
+        has_totals: bool = True,
     ) -> None:
         self.schema, self.header = schema, header
         self.orders: dict[str, str | None] = {}
@@ -125,98 +33,122 @@ class Layout:
         def place(name: str, role: str = "column") -> int:
             return header.position(name, taken, role)
 
+        def placed(chosen: Callable[[Column], Any]) -> list[tuple[int, Column]]:
+            return [(place(column.name), column) for column in schema.columns if chosen(column)]
+
         self.keys = np.array([place(name) for name in schema.names("category", "integer")], np.int64)
         self.numbers = np.array([place(name) for name in schema.names("number", "integer")], np.int64)
         self.strict = frozenset(place(name) for name in schema.names("number"))
-        self.times = [(place(column.name), column) for column in schema.columns if column.kind == "time"]
+        self.quantities = dict(placed(_is_quantity))
+        self.dates = placed(lambda column: column.spelling == "date")
+        self.vectors = placed(lambda column: column.kind == "vector")
+        self.times = placed(lambda column: column.kind == "time")
         for column in schema.columns:
             if column.name == schema.time and column.kind == "ignore":
                 position = header.find(column.name, taken)
                 self.times += [] if position is None else [(position, column)]
-        ragged = [column for column in schema.columns if column.kind in ("list", "sparse")]
-        self.lists = [] if header.sparse else [(place(column.name), column) for column in ragged]
-        self.label = self.weight = None
+        self.lists = [] if header.sparse else placed(lambda column: column.has_items)
+        self.label = self.weight = self.impressions = self.position = None
         if labelled and header.sparse:
             self.label, self.weight = header.position("label"), header.position("weight")
         elif labelled:
             self.label = place(schema.label, "label column")
             self.weight = place(schema.weight, "weight column") if schema.weight else None
+            # Without the column, each row is one impression.
+            self.impressions = header.find(schema.impressions, taken) if schema.impressions else None
+        if schema.position and (labelled or header.find(schema.position, taken) is not None):
+            self.position = place(schema.position, "position column")
+        self.counts = None
+        if schema.impressions and has_totals:
+            found = [header.find(name, taken) for name in (schema.label, schema.impressions)]
+            self.counts = [at for at in found if at is not None and None not in found]
         self.keep = {name: header.position(name) for name in keep}
-        self.group = None if group is None else np.array([header.position(group, role="group column")])
+        self.group = None if group is None else header.position(group, role="group column")
 
     def settle_date_order(self, given: str | None, top: Callable[[], Table | None]) -> None:
         """Take the order of day and month from the user, or else the `top` of the input, or training.
 
         Until this is called, each cell is read in the order that it proves, or else in training's.
         """
-        table = top() if self.times and not given else None
-        for position, column in self.times:
+        table = top() if (self.times or self.dates) and not given else None
+        for position, column in (*self.times, *self.dates):
             proved = read_times(table.column(position), column.clock).order() if table else None
             self.orders[column.name] = given or proved or column.date_order
 
     def convert(self, table: Any) -> tuple[Rows, list[Fault]]:
         """All the rows of a table, and the faults of those that must not be used."""
+        schema = self.schema
+        table = table.as_in_version_1() if schema.reads_as_version_1 else table
         reading = Reading(table, self.header)
-        label = None if self.label is None else reading.label(self.label)
+        if self.counts is not None:
+            reading.note_totals(self.counts)
+        label, weight = self._outcome(reading)
+        keys, numbers = self._keys_and_numbers(reading)
+        seconds = {}
+        for position, column in self.times:
+            seconds[column.name] = reading.seconds(position, column, self.orders.get(column.name))
+            if column.kind == "time":
+                keys, numbers = with_time_parts(keys, numbers, seconds[column.name])
+        lists = {column.name: reading.items(position, column) for position, column in self.lists}
+        derived = [reading.vectors(position, column) for position, column in self.vectors]
+        derived += [seconds[later] - seconds[earlier] for later, earlier in schema.gaps]
+        for item, within in schema.matches:
+            derived.append(match_numbers(keys[:, schema.key_names.index(item)], *lists[within][:2]))
+        if derived:
+            numbers = np.column_stack((numbers, *derived)).astype(NUMBER, order="C")
+        items = table.items(schema) if self.header.sparse else _joined(lists, len(table)) if lists else None
+        text = {name: reading.texts(position) for name, position in self.keep.items()}
+        group, slot = (
+            None if at is None else table.keys(np.array([at])).ravel() for at in (self.group, self.position)
+        )
+        time = seconds.get(schema.time or "")
+        return Rows(keys, numbers, items, label, weight, time, text, group, position=slot), reading.faults
+
+    def _outcome(self, reading: Reading) -> tuple[Array | None, Array | None]:
+        """The labels and the weights."""
+        if self.label is None:
+            return None, None
+        if self.impressions is not None:
+            return reading.counts(self.label, self.impressions)
+        label = reading.label(self.label, self.schema.positive, self.schema.negatives)
         weight = None if self.weight is None else reading.weight(self.weight)
-        if weight is not None and not self.schema.weight and (weight == 1).all():
-            weight = None
-        keys, read = table.keys(self.keys), table.numbers(self.numbers)
+        return label, None if weight is None or (not self.schema.weight and (weight == 1).all()) else weight
+
+    def _keys_and_numbers(self, reading: Reading) -> tuple[Array, Array]:
+        keys, read = reading.table.keys(self.keys), reading.table.numbers(self.numbers)
         if read.irregular:
             self._mend(reading, read, keys)
-        numbers, time = read.single, None
-        for position, column in self.times:
-            seconds = reading.seconds(position, column, self.orders.get(column.name))
-            time = seconds if column.name == self.schema.time else time
-            if column.kind == "time":
-                keys, numbers = with_time_parts(keys, numbers, seconds)
-        items = (
-            table.items(self.schema) if self.header.sparse else self._items(reading) if self.lists else None
-        )
-        text = {name: reading.texts(position) for name, position in self.keep.items()}
-        group = None if self.group is None else table.keys(self.group).ravel()
-        return Rows(keys, numbers, items, label, weight, time, text, group), reading.faults
+        for position, column in self.quantities.items():
+            own_numbers, own_keys = reading.quantities(position, column)
+            read.single[:, self.numbers == position] = own_numbers[:, None]
+            keys[:, self.keys == position] = own_keys[:, None]
+        for position, column in self.dates:
+            keys[:, self.keys == position] = reading.date_keys(
+                position, column, self.orders.get(column.name)
+            )[:, None]
+        return keys, read.single
 
     def _mend(self, reading: Reading, read: Numbers, keys: Array) -> None:
         for out, position in enumerate(self.numbers.tolist()):
+            if position in self.quantities:
+                continue
             strict, form = position in self.strict, read.form[:, out]
-            reading.check_numbers(
-                read, out, position, "; see `columns.categorical` and `reading.decimal`" if strict else None
-            )
+            reading.check_numbers(read, out, position, NUMBER_ADVICE if strict else None)
             if not strict:
                 read.single[form == TRUTH, out] = np.nan
                 if len(grouped := np.flatnonzero(form == GROUPED)):
-                    plain = Cells.of([str(value) for value in read.double[grouped, out].tolist()])
-                    keys[grouped, self.keys.tolist().index(position)] = plain.keys()[:, 0]
-
-    def _items(self, reading: Reading) -> Items:
-        parts = [reading.items(position, column) for position, column in self.lists]
-        row, key, value = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        column = np.repeat(np.arange(len(parts), dtype=FIELD), [len(part[0]) for part in parts])
-        order = np.argsort(row, kind="stable")
-        offsets = offsets_of(np.bincount(row, minlength=len(reading.table)))
-        return Items(offsets, column[order], key[order], value[order])
+                    keys[grouped, self.keys.tolist().index(position)] = keys_of_numbers(
+                        read.double[grouped, out]
+                    )
 
 
-def _as_written(text: str) -> str:
-    return f"[{text[1:].replace(ITEM, ', ')}]" if text.startswith((LIST, MAPPING)) else text
+def _is_quantity(column: Column) -> bool:
+    is_spelt = column.spelling not in ("plain", "date") or bool(column.markers)
+    return is_spelt and column.kind in ("number", "integer", "category")
 
 
-def _not_labels(values: Array) -> Array:
-    return (values != 0) & (np.abs(values) != 1)
-
-
-def labels_of(values: Any) -> Array:
-    """Labels in any of their spellings as float32 0 and 1.
-
-    >>> labels_of(["yes", "FALSE", -1, 1.0])
-    array([1., 0., 0., 1.], dtype=float32)
-    """
-    given = np.asarray(values).ravel()
-    numeric = given.dtype.kind in "biuf"
-    numbers = given.astype(float) if numeric else Cells.of([*map(spell, given)]).numbers().double[:, 0]
-    if len(wrong := np.flatnonzero(_not_labels(numbers))):
-        raise DataError(
-            f"row {wrong[0] + 1}: the label {shown(spell(given[wrong[0]]))} is not one of {_LABELS}"
-        )
-    return (numbers > 0).astype(NUMBER)
+def _joined(lists: dict[str, tuple[Array, Array, Array]], rows: int) -> Items:
+    row, key, value = (np.concatenate(arrays) for arrays in zip(*lists.values(), strict=True))
+    column = np.repeat(np.arange(len(lists), dtype=FIELD), [len(own[0]) for own in lists.values()])
+    order = np.argsort(row, kind="stable")
+    return Items(offsets_of(np.bincount(row, minlength=rows)), column[order], key[order], value[order])

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,7 @@ from ctr.readers.files import File
 from ctr.readers.formats import encoding_of, parse_text, sniff
 from ctr.readers.jsonlines import JsonLines
 from ctr.readers.layout import Layout
+from ctr.readers.partitions import own_columns, with_constants, with_folder_columns
 from ctr.readers.split import record_ends
 from ctr.schema import ReadOptions, Schema
 
@@ -38,7 +40,7 @@ class LineParser:
             whole = head if head.lstrip().startswith(b"{") else head[: head.rfind(b"\n") + 1] or head
             top = whole if self._encoding == "utf-8" else whole.decode(self._encoding, "replace").encode()
             self._format = sniff(top, File(name, name, None).suffix, options, schema)
-            self._header = self._format.header(schema)
+            self._header = with_folder_columns(self._format.header(schema), name, schema)
         skipped = top[: self._format.skip]
         self.header_bytes = len(skipped.decode(errors="replace").encode(self._encoding, "replace"))
         """How many bytes of `head` come before the first record."""
@@ -85,7 +87,7 @@ class LineParser:
             owner([fault.at for fault in block.faults]).tolist(), block.faults, strict=True
         ):
             bad.setdefault(index, fault.reason)
-        for row, reason in faults:
+        for row, reason, _ in faults:
             bad.setdefault(int(owners[row]), reason)
         counts = np.bincount(owners, minlength=len(lines))
         for index in np.flatnonzero(counts != 1).tolist():
@@ -107,7 +109,8 @@ class LineParser:
         return lines
 
     def _block(self, data: bytes, header: Header) -> Block:
-        return parse_text(self._format, padded(data + b"\n"), header)
+        block = parse_text(self._format, padded(data + b"\n"), own_columns(header))
+        return replace(block, table=with_constants(block.table, header))
 
     def layout(self, labelled: bool, keep: tuple[str, ...] = ()) -> Layout:
         if (labelled, keep) not in self._layouts:

@@ -2,6 +2,14 @@
 
 import re
 
+_ID_WORDS = {
+    "id", "ids", "uid", "uuid", "guid", "idx", "index", "key", "code", "hash", "zip", "userid", "itemid",
+    "token", "ip", "cat", "category", "categorical",
+}  # fmt: skip
+_TIME_WORD = re.compile(
+    r"(time|timestamp|date|stamp)$|^(ts|dt|at|hour|day|epoch|created|updated|when|utc|t)$"
+)
+
 
 def words(name: str) -> list[str]:
     """In lower case, without digits.
@@ -15,3 +23,12 @@ def words(name: str) -> list[str]:
 def mentions(name: str, pattern: str) -> bool:
     """Whether the pattern matches one of a name's words in full."""
     return any(re.fullmatch(pattern, word) for word in words(name))
+
+
+def named_as_id(name: str) -> bool:
+    parts = words(name)
+    return bool(parts) and (parts[-1] in _ID_WORDS or parts[0] in ("id", "categorical"))
+
+
+def named_as_time(name: str) -> bool:
+    return not named_as_id(name) and any(_TIME_WORD.search(word) for word in words(name))

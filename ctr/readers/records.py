@@ -28,9 +28,9 @@ class _Plan:
 
     def __init__(self, schema: Schema, labelled: bool) -> None:
         self.schema = schema
-        self.names = [column.name for column in schema.columns if column.kind != "ignore"]
-        self.names += schema.all_names[len(schema.columns) :] if labelled else ()
-        self.layout = Layout(schema, Header(tuple(self.names)), labelled)
+        self.names = [*schema.feature_names, *(schema.outcome_names if labelled else ())]
+        self.compound = {*schema.item_names, *schema.names("vector")}
+        self.layout = Layout(schema, Header(tuple(self.names)), labelled, has_totals=False)
 
     def texts(self, record: Record) -> list[str]:
         try:
@@ -43,7 +43,7 @@ class _Plan:
             return [f"{value!s}" for value in values]
         texts = list(map(spell, values))
         for name, text in zip(self.names, texts, strict=True):
-            if text.startswith((LIST, MAPPING)) and name not in self.schema.item_names:
+            if text.startswith((LIST, MAPPING)) and name not in self.compound:
                 raise DataError(f"field {name!r} takes a single value, not a list or a mapping")
         return texts
 

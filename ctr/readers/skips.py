@@ -11,6 +11,8 @@ class Skips:
     rows: int = 0
     messages: list[str] = field(default_factory=list)
     """The place and cause of the first few."""
+    labels: int = 0
+    """How many were left out for their label."""
 
     @property
     def room(self) -> int:
@@ -19,6 +21,7 @@ class Skips:
 
     def add(self, later: "Skips") -> None:
         self.rows += later.rows
+        self.labels += later.labels
         self.messages += later.messages[: self.room]
 
     def report(self) -> None:
@@ -27,3 +30,8 @@ class Skips:
             log.warning(f"Skipping {message}")
         if self.rows:
             log.warning(f"Skipped {self.rows:,} bad {'row' if self.rows == 1 else 'rows'}.")
+        if self.labels > _MOST_MESSAGES:
+            log.warning(
+                f"{self.labels:,} of them were skipped for their label. If those are mostly of one class, "
+                "every probability is biased."
+            )

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,18 +17,23 @@ from ctr.errors import DataError
 from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
 from ctr.readers.cells import Table
 from ctr.readers.files import STDIN, File, find_files
-from ctr.readers.infer import Sample, infer_schema
-from ctr.readers.layout import Layout, labels_of
+from ctr.readers.infer import infer_schema
+from ctr.readers.labels import labels_of
+from ctr.readers.layout import Layout
+from ctr.readers.partitions import Partition, folder_values, own_columns, varying_keys
 from ctr.readers.records import Records
+from ctr.readers.sample import Sample
 from ctr.readers.sidefiles import TextWithSideFiles, has_side_files
 from ctr.readers.skips import Skips
 from ctr.readers.sparse import Matrix
 from ctr.readers.split import count_lines
 from ctr.readers.text import TextFile
+from ctr.readers.totals import TOTALS
 from ctr.schema import ReadOptions, Roles, Schema
 
 Data: TypeAlias = Any
-"""A path, folder, glob, URL or "-", a list of them, a frame, an array, a list of dicts, or a `Source`."""
+"""A path, folder, glob, URL or "-", a list of them, a frame, an Arrow stream, a list of dicts, or a
+`Source`."""
 
 Chunk = TypeVar("Chunk")
 _SAMPLE_ROWS = 100_000
@@ -44,6 +50,8 @@ class Source:
         self.parts, self.options, self.quiet = parts, options, quiet
         self.skips = Skips()
         """The bad rows that the latest pass left out."""
+        self._known: set[str] | None = None
+        """After inference, the columns that it saw or that have been reported, in lower case."""
 
     @property
     def skipped(self) -> int:
@@ -76,13 +84,14 @@ class Source:
     def infer(self, roles: Roles, labels: Any = None) -> Schema:
         """The schema that the first rows suggest. `labels` are for data that has no label column."""
         labels = None if labels is None else labels_of(labels)
-        sample = self._sample()
+        sample = self._sample(bool(roles.impressions))
         with blaming(self.parts[0].name):
             if labels is not None and len(labels) < sample.rows:
                 raise DataError(f"there are more rows than the {len(labels):,} labels")
-            schema = infer_schema(sample, roles, labels, self.options.date_order)
+            schema = infer_schema(sample, roles, labels, self.options)
+        self._known = set(map(str.casefold, sample.header.names))
         unnamed = sample.header.positional or self.options.names
-        return replace(schema, positions=sample.header.names) if unnamed else schema
+        return replace(schema, positions=own_columns(sample.header).names) if unnamed else schema
 
     def rows(
         self,
@@ -96,11 +105,11 @@ class Source:
     ) -> Iterator[Rows]:
         """The rows in order, in chunks that are never empty. `grouped` also reads the schema's group."""
         group = schema.group if grouped else None
-        needed = [column.name for column in schema.columns if column.kind != "ignore"]
-        needed += [
+        needed = [
+            *schema.feature_names,
             *keep,
             *filter(None, [group]),
-            *(schema.all_names[len(schema.columns) :] if labelled else ()),
+            *(schema.outcome_names if labelled else ()),
         ]
 
         def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
@@ -109,7 +118,7 @@ class Source:
             layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, layout.convert
 
-        return self.converted(prepare, Rows.take, threads, progress)
+        return self.converted(prepare, Rows.take, threads, progress, bool(schema.impressions))
 
     def shards(self, count: int) -> list["Source"]:
         """At most `count` picklable sources of similar size, which hold these rows in order."""
@@ -132,23 +141,26 @@ class Source:
         take: Callable[[Chunk, Array], Chunk],
         threads: int,
         progress: Advance | None,
+        has_totals: bool = False,
     ) -> Iterator[Chunk]:
         """Chunks of any kind: `prepare` gives each input's converter, and `take` leaves bad rows out."""
         self.skips = Skips()
         for part in self.parts:
             with blaming(part.name):
                 header, convert = prepare(part)
+            self._report_new_columns(part, header.names)
 
             def work(piece: Piece, convert: Any = convert) -> tuple[Piece, Block, Chunk]:
                 block = piece.parse()
                 chunk, faults = convert(block.table)
-                block.faults += [Fault(int(block.origin[row]), reason) for row, reason in faults]
+                block.faults += [fault._replace(at=int(block.origin[fault.at])) for fault in faults]
                 return piece, block, chunk
 
             for piece, block, chunk in _blamed(part, ordered_map(work, part.pieces(header), threads)):
                 rows = len(block.origin)
+                self._report_new_columns(part, block.unknown)
                 if block.faults:
-                    self._skip(part, piece.first, block)
+                    self._skip(part, piece.first, block, has_totals)
                     good = np.flatnonzero(~np.isin(block.origin, [fault.at for fault in block.faults]))
                     chunk, rows = take(chunk, good), len(good)
                 if progress:
@@ -158,19 +170,36 @@ class Source:
         if not self.quiet:
             self.skips.report()
 
-    def _skip(self, part: Part, first: int, block: Block) -> None:
-        """Count a block's bad rows, or refuse the first."""
-        reasons = dict(reversed(block.faults))
+    def _skip(self, part: Part, first: int, block: Block, has_totals: bool) -> None:
+        """Count a block's bad rows, or refuse the first. Rows of totals are neither."""
+        faults = {fault.at: fault for fault in reversed(block.faults)}
+        for fault in block.faults if has_totals else ():
+            line = b"" if block.text is None else block.text[fault.at : fault.at + 100].tobytes()
+            if fault.kind == "totals" or TOTALS.match(line.decode(errors="replace")):
+                faults.pop(fault.at, None)
 
         def message(at: int) -> str:
             number = first + (at if block.text is None else count_lines(block.text, at))
-            return f"{part.name}, {part.unit} {number}: {reasons[at]}"
+            return f"{part.name}, {part.unit} {number}: {faults[at].reason}"
 
-        if not self.options.skip_bad_rows:
-            raise DataError(f"{message(min(reasons))} (`reading.skip_bad_rows` leaves such rows out)")
-        self.skips.add(Skips(len(reasons), [message(at) for at in sorted(reasons)[: self.skips.room]]))
+        labels = sum(fault.kind == "label" for fault in faults.values())
+        if faults and not self.options.skip_bad_rows:
+            advice = "" if labels else " (`reading.skip_bad_rows` leaves such rows out)"
+            raise DataError(message(min(faults)) + advice)
+        self.skips.add(Skips(len(faults), [message(at) for at in sorted(faults)[: self.skips.room]], labels))
 
-    def _sample(self) -> Sample:
+    def _report_new_columns(self, part: Part, names: Iterable[str]) -> None:
+        if self._known is not None and (
+            new := [name for name in names if name.casefold() not in self._known]
+        ):
+            self._known.update(map(str.casefold, new))
+            _log.warning(
+                f"{part.name}: the rows that the columns were inferred from lack "
+                f"{', '.join(map(repr, new[:12]))}, "
+                "so training ignores that. To use it, put some rows that have it first."
+            )
+
+    def _sample(self, has_totals: bool) -> Sample:
         tables: list[tuple[Table, Array]] = []
         rows = size = 0
         top = None
@@ -185,7 +214,7 @@ class Source:
             for piece in _blamed(part, part.pieces(header, peek=True)):
                 block = piece.parse()
                 if block.faults and not self.options.skip_bad_rows:
-                    self._skip(part, piece.first, block)
+                    self._skip(part, piece.first, block, has_totals)
                 tables += [(block.table, places)] if len(block.origin) else []
                 rows += len(block.origin)
                 size += _bytes(block)
@@ -224,7 +253,7 @@ def _has_all(header: Header, names: Sequence[str]) -> bool:
 
 
 def _bytes(block: Block) -> int:
-    return 0 if block.text is None else len(block.text)
+    return block.nbytes if block.text is None else len(block.text)
 
 
 def _blamed(part: Part, items: Iterator[Chunk]) -> Iterator[Chunk]:
@@ -237,12 +266,22 @@ def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # 
     if isinstance(data, Source):
         return data
     parts = _parts(data, options)
+    files = {at: part.file for at, part in enumerate(parts) if hasattr(part, "file")}
+    keys = varying_keys(list(files.values()))
+    for at, file in files.items():
+        if folder_values(file.path) and file.suffix != ".sql":
+            parts[at] = Partition(parts[at], file, keys)
     # Spark and Hadoop leave parts of no bytes among the others.
     filled = [part for part in parts if part.size != 0] or parts
     if empty := len(parts) - len(filled):
         first = next(part.name for part in parts if part.size == 0)
         _log.warning(f"Passing over the empty file {first}" + f" and {empty - 1:,} more" * (empty > 1) + ".")
     return Source(filled, options)
+
+
+def collected(data: Data) -> Data:
+    """The rows of a polars LazyFrame; anything else as it is."""
+    return data.collect() if hasattr(data, "collect_schema") and hasattr(data, "collect") else data
 
 
 def _parts(data: Data, options: ReadOptions) -> list[Part]:
@@ -256,21 +295,33 @@ def _parts(data: Data, options: ReadOptions) -> list[Part]:
         if not data:
             raise DataError("there are no rows: the list is empty")
         return [part for item in data for part in _parts(item, options)]
+    data = collected(data)
     if hasattr(data, "iloc") or isinstance(data, np.ndarray):
         if data.ndim != 2:
             raise DataError(f"expected a table with rows and columns, not an array of shape {data.shape}")
     elif hasattr(data, "__arrow_c_stream__"):
         import pyarrow as pa
 
-        data = data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+        from ctr.readers.arrow_stream import ArrowStream
+
+        data = data.to_arrow() if hasattr(data, "to_arrow") else data
+        if not isinstance(data, pa.Table):
+            return [ArrowStream(partial(pa.RecordBatchReader.from_stream, data), "the stream")]
     else:
-        raise DataError(f"expected files, a frame, an array or a list of dicts, not {type(data).__name__}")
+        raise DataError(
+            "expected files, a frame, an array, an Arrow stream or a list of dicts, not "
+            f"{type(data).__name__}"
+        )
     from ctr.readers.columnar import Frame
 
     return [Frame(np.asarray(data) if isinstance(data, np.ndarray) else data)]
 
 
 def _file_part(file: File, options: ReadOptions) -> Part:
+    if file.suffix == ".sql":
+        from ctr.readers.arrow_stream import Query
+
+        return Query(file)
     if options.format == "parquet" or (not options.format and is_parquet(file)):
         from ctr.readers.columnar import ParquetFile
 

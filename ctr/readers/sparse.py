@@ -13,7 +13,7 @@ from ctr.dataset.rows import FIELD, NUMBER, OFFSET, Array, Items, offsets_of
 from ctr.errors import DataError
 from ctr.readers import limits, tokens
 from ctr.readers.block import Block, Fault, Header, Part, Piece, runs, shown
-from ctr.readers.cells import CODE, EMPTY, FIRST, TRUTH, Cells, Numbers
+from ctr.readers.cells import CODE, EMPTY, FIRST, TRUTH, Cells, Numbers, Table
 from ctr.readers.tokens import BASE, LABEL, NAME, VALUE, WEIGHT, Tokens
 from ctr.schema import Schema
 
@@ -22,10 +22,11 @@ _DIALECTS = {"libsvm": tokens.LIBSVM, "libffm": tokens.LIBFFM, "vw": tokens.VW}
 _FEATURE = {"libsvm": "index:value", "libffm": "field:index:value", "vw": "name or name:value"}
 _SUFFIXES = {".vw": "vw", ".libsvm": "libsvm", ".svm": "libsvm", ".ffm": "libffm", ".libffm": "libffm"}
 _START = rb"\s*((?i:[-+]?[\d.]+(,\d+)*|true|false|yes|no)\s+)?(qid:\S+\s+)?"
+_COMMAS = re.compile(rb"\s*([-+]?[\d.]+, *)?(\d+:(\d+:)?[-+\deE.]+(, *|\s*$))+$")  # as xLearn allows
 _LOOKS = {
     "libffm": re.compile(_START + rb"\d+:\d+:[-+\w.]+(\s|$)"),
     "libsvm": re.compile(_START + rb"\d+:[-+\w.]+(\s|$)"),
-    "vw": re.compile(rb" *(([-+]?[\d.][^\s|;]*|shared)( +[^\s|]+){0,3} +[^\s|]*|'[^\s|]* *)?\|"),
+    "vw": re.compile(rb" *(([-+]?[\d.][-+\d.,:eE]*|shared)( +[^\s|]+){0,3} +[^\s|]*|'[^\s|]* *)?\|"),
 }
 _MATRIX_ITEMS = 1 << 19
 
@@ -34,13 +35,29 @@ def sparse_format(lines: list[bytes], suffix: str) -> str | None:
     """The sparse format that most of these lines, or else the extension, suggest."""
     lines = [line for line in lines if not line.startswith(b"#") and len(line.split(maxsplit=1)) > 1] or lines
     for name, look in _LOOKS.items():
-        if 2 * sum(bool(look.match(line[:1000])) for line in lines) > len(lines):
+        matches = [bool(look.match(line[:1000])) for line in lines]
+        if 2 * sum(matches) > len(lines) and (matches[0] or not _is_header(lines[0], lines[1:])):
             return name
     return _SUFFIXES.get(suffix)
 
 
+def with_spaces(lines: list[bytes]) -> list[bytes] | None:
+    """If commas part the features of these lines, the lines with spaces in their place."""
+    if lines and all(_COMMAS.match(line) for line in lines) and any(b"," in line for line in lines):
+        return [line.replace(b",", b" ") for line in lines]
+    return None
+
+
+def _is_header(first: bytes, others: list[bytes]) -> bool:
+    """Whether a line has a name for each cell of the others, with some separator."""
+    return any(
+        mark in first and all(line.count(mark) >= first.count(mark) for line in others[:-1])
+        for mark in (b",", b"\t", b";", b"|")
+    )
+
+
 @dataclass
-class SparseTable:
+class SparseTable(Table):
     """Sparse features, beside the cells of each row's label, weight, and tag or query."""
 
     beside: list[Cells]
@@ -50,6 +67,13 @@ class SparseTable:
     group: Array | None = None
     """Each feature's row of `groups`. None puts all in the default namespace."""
     groups: Cells | None = None
+    dropped_by_version_1: Array | None = None
+    """Marks the features such as c:NA."""
+
+    def as_in_version_1(self) -> "SparseTable":
+        if self.dropped_by_version_1 is None:
+            return self
+        return replace(self, value=np.where(self.dropped_by_version_1, NUMBER(0), self.value))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -122,6 +146,7 @@ class SparseText:
 
     name: str
     queries: bool
+    has_commas: bool = False
     skip: int = 0
     separator = -1
 
@@ -135,6 +160,8 @@ class SparseText:
         return Header(("label", "weight", *last), sparse=True)
 
     def parse(self, text: Array, header: Header) -> Block:
+        if self.has_commas:
+            text[text == ord(",")] = ord(" ")
         found = Tokens(text, _DIALECTS[self.name])
         rows, features, groups = (Cells(text, *spans) for spans in (found.rows, found.features, found.groups))
         faults = list(self._flaws(text, found))
@@ -153,15 +180,17 @@ class SparseText:
         )
         based = (before.form[:, 2] != EMPTY) & (before.double[:, 2] != 0)
         refuse(based, rows, BASE, "a base (initial prediction) is not supported, and this row has {}")
-        value, wrong = _values(features, words=self.name == "vw")
+        value, wrong = _values(features)
+        missing_words = _take_words(features, value, wrong) if self.name == "vw" else None
         refuse(wrong, features, VALUE, "the value {} is not a number")
         if self.name == "vw":
-            scale, wrong = _values(groups, words=False)
+            scale, wrong = _values(groups)
             refuse(wrong, groups, VALUE, "the namespace's scale {} is not a number")
             with np.errstate(over="ignore", invalid="ignore"):
                 value *= scale[found.group]
         beside = [rows.column(cell) for cell in range(BASE)]
         table = SparseTable(beside, found.offsets, np.maximum(features.keys()[:, 0], 1), value)
+        table.dropped_by_version_1 = missing_words
         if self.name != "libsvm":
             table.group, table.groups = found.group, groups
         return Block(table, found.origin, faults, text)
@@ -183,16 +212,26 @@ class SparseText:
 _OTHER_LABELS = "multi-label, cost-sensitive, contextual-bandit and shared examples are not supported"
 
 
-def _values(pairs: Cells, words: bool) -> tuple[Array, Array]:
-    """The value of each name:value, 1 by default, and which are wrong. `words` makes x:red one name."""
+def _values(pairs: Cells) -> tuple[Array, Array]:
+    """The value of each name:value, 1 by default, and which are wrong."""
     read = pairs.numbers(np.array([VALUE]))
     value, wrong = read.single[:, 0], read.form[:, 0] > CODE
     value[pairs.start[:, VALUE] == pairs.end[:, VALUE]] = 1
-    if words and read.irregular:
-        worded = wrong & ~np.isin(pairs.text[pairs.start[:, VALUE]], list(b"+-.0123456789"))
-        pairs.end[worded, NAME], value[worded] = pairs.end[worded, VALUE], 1
-        wrong &= ~worded
     return value, wrong
+
+
+def _take_words(pairs: Cells, value: Array, wrong: Array) -> Array | None:
+    """Make x:red one name of value 1, in place. Returns which of those words spell a missing value."""
+    odd = np.flatnonzero(np.isnan(value) | wrong)
+    if not len(odd):
+        return None
+    texts = pairs.take(odd).column(VALUE).texts()
+    # A number that goes wrong, such as 3abc, is no word; but the rest of url:http://x.org:80/p is.
+    is_word = [(text[0] not in "+-.0123456789" or ":" in text) and text.lower() != "nan" for text in texts]
+    worded, missing_words = odd[is_word], np.zeros(len(value), bool)
+    missing_words[worded] = ~wrong[worded]
+    pairs.end[worded, NAME], value[worded], wrong[worded] = pairs.end[worded, VALUE], 1, False
+    return missing_words
 
 
 @dataclass

@@ -92,7 +92,7 @@ def _tokenise(
             first, colon, colons = at, at, 0
             while text[U(at)] > 32 and text[U(at)] != stop:
                 if text[U(at)] == _COLON:
-                    colon, colons = at, colons + 1
+                    colon, colons = (colon if colons and dialect == VW else at), colons + 1
                 at += 1
             name_end, value, flaw = (colon, colon + 1, 0) if colons else (at, at, 0)
             tokens += 1
@@ -116,7 +116,7 @@ def _tokenise(
                 flaw = 0 if colons and text[first + 2] == 100 else BAD_FEATURE
             else:
                 name = first
-                valid = colons <= 1
+                valid = colons <= 1 or dialect == VW
                 if dialect == LIBFFM:
                     name = digits_end(first) + 1
                     valid = colons == 2 and name > first + 1 and text[U(name - 1)] == _COLON

@@ -8,7 +8,6 @@ import numpy as np
 
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, suggest
-from ctr.model.ensemble import MOST_WEIGHT
 from ctr.model.model import Model
 from ctr.readers import LineParser
 from ctr.readers.block import shown
@@ -25,7 +24,7 @@ class Decoder:
     def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
         self.reading, self.settings = reading, settings
         schema = replace(model.schema, label=settings.label or model.schema.label)
-        self._most_weight = max(MOST_WEIGHT * model.ensembles[0].weight_unit, 1.0)
+        self._most_weight = max(model.ensembles[0].most_weight, 1.0)
         self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
         if settings.window and self.time not in schema.names("time", "ignore"):
             schema = replace(schema, columns=(*schema.columns, Column(self.time, "ignore")))
@@ -54,7 +53,7 @@ class Decoder:
                 "If these are impressions and clicks, join them with `window`"
             )
         parser.layout(labelled=False)  # Refuses delimited text that lacks a feature.
-        features = self.schema.names("category", "number", "integer", "time", "list")
+        features = self.schema.names("category", "number", "integer", "time", "list", "text", "vector")
         absent = [feature for feature in features if feature.casefold() not in columns]
         if features and columns and not self.settings.window:
             if self.schema.label.casefold() not in columns:

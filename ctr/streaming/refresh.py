@@ -126,7 +126,8 @@ def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ense
 def _reblend(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
     """Fit the blend afresh if the old one clearly does not suit the new trees. It rests on far more rows,
     so a small gain here would be noise."""
-    stacker, weight = ensemble.stacker, ensemble.relative_weights(rows).astype(np.float64)
+    stacker, rows = ensemble.stacker, ensemble.in_training_units(rows)
+    weight = rows.weights.astype(np.float64)
     fitted = Stacker.fit(logits, rows.labels, weight, stacker.base)
     old, new = (row_losses(rows.labels, sigmoid(each.predict(logits))) for each in (stacker, fitted))
     if (weight * (old - new)).sum() > _CLEAR_GAIN:

@@ -42,10 +42,10 @@ def without_copies(log: Log, spec: Spec, backend: Backend) -> Loaded:
             partial(_ranked_by_content, places=loaded.data.sample.ranks, seed=spec.seed)
         )
         data = data.reordered(partial(_distinct, classes=classes))
-        loaded = replace(_with_rows(loaded, data), copies=loaded.data.size - data.size)
+        loaded = replace(loaded.with_rows(data), copies=loaded.data.size - data.size)
         logging.getLogger("ctr").info(f"{loaded.copies:,} rows are copies of others, and are left out.")
     if read_with.negative_rate != spec.negative_rate:
-        loaded = _with_rows(loaded, loaded.data.reordered(partial(_down_sampled, rate=spec.negative_rate)))
+        loaded = loaded.with_rows(loaded.data.reordered(partial(_down_sampled, rate=spec.negative_rate)))
     return loaded
 
 
@@ -125,13 +125,3 @@ def _distinct(rows: Rows, classes: tuple[int, ...]) -> Rows:
 def _down_sampled(rows: Rows, rate: float) -> Rows:
     luck = np.random.default_rng(rows.ranks[:1].view(np.uint64)).random(len(rows))
     return rows.where((rows.labels > 0) | (luck < rate))
-
-
-def _with_rows(loaded: Loaded, data: Dataset) -> Loaded:
-    weight, click_weight = np.sum(list(data.map(_weights)), axis=0).tolist()
-    return replace(loaded, data=data, base_rate=(click_weight + 0.5) / (weight + 1))
-
-
-def _weights(rows: Rows) -> tuple[float, float]:
-    weights = rows.weights.astype(np.float64)
-    return float(weights.sum()), float((weights * rows.labels).sum())

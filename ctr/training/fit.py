@@ -165,10 +165,14 @@ def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded)
     """Fit the stacker, and write the summary."""
     statistics, spec = loaded.statistics, ensemble.spec
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
-    ensemble.weight_unit = statistics.weight_unit
+    ensemble.weight_unit, ensemble.positions = statistics.weight_unit, loaded.positions
     half_life = spec.half_life or max(statistics.rows, _LEAST_HALF_LIFE)
     ensemble.spec = spec.resolved({"half_life": half_life}).final()
     summary = Summary(statistics.rows, statistics.positives, validation="too few rows", copies=loaded.copies)
+    if statistics.are_counts:
+        summary = replace(
+            summary, positives=round(statistics.click_weight), impressions=round(statistics.weight)
+        )
     if predictions:
         ensemble.stacker, summary = stack(predictions, spec, ensemble.encoder.base_logit, summary)
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())  # as it will be loaded

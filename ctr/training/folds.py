@@ -107,7 +107,8 @@ def train_folds(
     summary = replace(
         models[0].summary,
         rows=len(fold),
-        positives=int(outline.labels.sum(dtype=int)),
+        positives=round((outline.labels * (outline.weights if schema.impressions else 1)).sum(dtype=float)),
+        impressions=round(outline.weights.sum(dtype=float)) if schema.impressions else 0,
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
@@ -134,7 +135,10 @@ def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array, tuple[int
     if not parts:
         raise DataError("there are no rows to train on")
     outline, all_hashes = Rows.concat(parts), np.concatenate(hashes)
-    return outline, all_hashes, copied_classes(all_hashes, outline.labels, Rows.concat(sample)), fingerprint
+    copied = (
+        () if spec.columns.impressions else copied_classes(all_hashes, outline.labels, Rows.concat(sample))
+    )
+    return outline, all_hashes, copied, fingerprint
 
 
 def _assign(rows: Rows, folds: int, by_time: bool, together: Array | None, seed: int) -> Array:

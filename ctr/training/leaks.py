@@ -57,17 +57,20 @@ def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
     if min(map(len, classes)) < _LEAST_OF_A_CLASS:
         return
     few = rows.take(np.concatenate([each[:: len(each) // _MOST_OF_A_CLASS + 1] for each in classes]))
-    declared = {
-        name.strip().casefold()
-        for name in (*roles.categorical, *roles.numeric, *roles.lists, roles.time or "", roles.group or "")
-    }
     for column, evidence in _leaks(_Columns(schema, rows), _Columns(schema, few)):
-        if column.casefold() not in declared:
+        if not is_declared(column, roles):
             raise LeakError(
                 f"the column {column!r} {evidence}, so it was probably recorded after the click. "
                 f"Leave it out with `columns.ignore={[column]!r}`; if it is known in time, declare it with "
                 "`columns.categorical`, `columns.numeric`, `columns.lists` or `columns.time`"
             )
+
+
+def is_declared(column: str, roles: Roles) -> bool:
+    kinds = (*roles.categorical, *roles.numeric, *roles.lists, *roles.text, *roles.vectors)
+    return column.casefold() in {
+        name.strip().casefold() for name in (*kinds, roles.time or "", roles.group or "")
+    }
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ class _Columns:
     def names(self) -> tuple[str, ...]:
         # The only namespace of a sparse format is the whole row, which may well predict the label.
         sparse = self.schema.names("sparse") if len(self.schema.columns) > 1 else ()
-        return (*self.schema.names("category", "integer", "number", "time", "list"), *sparse)
+        return (
+            *self.schema.names("category", "integer", "number", "time", "list", "text", "vector"),
+            *sparse,
+        )
 
     @cached_property
     def clicked(self) -> Array:
@@ -105,7 +111,7 @@ class _Columns:
             return self.item_codes(name, with_values=True)
         if name in schema.names("category"):
             return self.keys(name)
-        position = schema.number_names.index(f"{name}:hour" if name in schema.names("time") else name)
+        position = [schema.sources(own) for own in schema.number_names].index((name,))
         numbers = rows.numbers[:, position] + NUMBER(0)  # which turns -0.0 into 0.0
         if name in schema.names("integer"):  # its key is exact where a float32 is not
             return np.where(numbers == 0, _ZERO, self.keys(name))
@@ -166,10 +172,9 @@ def _leaks(log: _Columns, few: _Columns) -> Iterator[tuple[str, str]]:
 def _coarse_codes(few: _Columns) -> Iterator[tuple[str, Array]]:
     """Each way to read each column as a category."""
     schema, rows = few.schema, few.rows
-    times = {f"{name}:{part}": name for name in schema.names("time") for part in ("hour", "weekday")}
     bins = find_bins(rows.numbers, fit_edges(rows.numbers, 32))
     for name, codes in zip((*schema.key_names, *schema.number_names), (*rows.keys.T, *bins.T), strict=True):
-        yield times.get(name, name), codes
+        yield schema.sources(name)[-1], codes
     for name in few.names:
         if name in schema.item_names:
             codes = few.item_codes(name, with_values=False)

@@ -32,7 +32,7 @@ def suits(log: Log, spec: Spec) -> bool:
     """Whether one pass in the file's order would do, and the file could be read again if not."""
     schema, kinds = log.schema, map(spec.kind_of, spec.members)
     is_one_pass = all(kind.suits_one_pass for kind in kinds) and not spec.is_set("features.auto_crosses")
-    is_plain = not (spec.search or schema.time or schema.weight or schema.group)
+    is_plain = not (spec.search or schema.time or schema.group or schema.outcome_names[1:])
     is_large = (log.source.size or 0) > _LEAST_BYTES
     return (
         is_one_pass and is_plain and is_large and all(spec.settings_of(n).epochs == 1 for n in spec.members)

@@ -66,7 +66,9 @@ class Scorer:
 
     def _losses(self, logits: Array) -> Array:
         if self.metric == "auc":
-            auc = Ranking(Sample(self.label > 0, self.weight), logits).auc()
+            sample, rows = Sample.of_rates(self.label, self.weight)
+            auc = Ranking(sample, logits[rows]).auc()
             if auc.influence:  # with it, a difference has DeLong's standard error
-                return 1 - auc.value - len(logits) * self.weight * auc.influence(slice(None))
+                influence = np.bincount(rows, sample.weighted(auc.influence, slice(None)), len(logits))
+                return 1 - auc.value - len(logits) * influence
         return self.weight * (np.logaddexp(0, logits) - self.label * logits)

@@ -80,7 +80,7 @@ def folds(rows: Rows, profile: Profile, most: int) -> Folds:
 
 def has_both_classes(label: Array) -> bool:
     """Whether there are at least a few rows of each."""
-    return _LEAST_OF_A_CLASS <= int(np.count_nonzero(label)) <= len(label) - _LEAST_OF_A_CLASS
+    return bool(min(np.count_nonzero(label > 0), np.count_nonzero(label < 1)) >= _LEAST_OF_A_CLASS)
 
 
 def stratified(label: Array, count: int) -> Array:

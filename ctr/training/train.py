@@ -17,9 +17,11 @@ from ctr.readers import Data, open_source
 from ctr.training import one_pass
 from ctr.training.backend import Backend, LocalBackend
 from ctr.training.copies import without_copies
+from ctr.training.counts import check_count_leaks, in_parts
 from ctr.training.fit import fit
 from ctr.training.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.loading import Loaded, Log, load_validation
+from ctr.training.position import without_position_effects
 
 _MOST_OF_A_GROUP = 0.4
 
@@ -62,8 +64,8 @@ def train_on(
 
 
 def load_checked(log: Log, spec: Spec, backend: Backend, warn_of_leaks: bool = False) -> Loaded:
-    """A log's rows with copies counted once, unless a column gives the label away."""
-    loaded = without_copies(log, spec, backend)
+    """A log's rows with copies counted once and slots set apart, unless a column gives the label away."""
+    loaded = backend.load(log, spec) if log.schema.impressions else without_copies(log, spec, backend)
     _check_groups(loaded)
     try:
         _check_leaks(loaded, spec)
@@ -71,7 +73,8 @@ def load_checked(log: Log, spec: Spec, backend: Backend, warn_of_leaks: bool = F
         if not warn_of_leaks:
             raise
         warnings.warn(str(error), LeakWarning, stacklevel=4)
-    return loaded
+    loaded = in_parts(loaded, spec.seed) if log.schema.impressions else loaded
+    return without_position_effects(loaded) if log.schema.position else loaded
 
 
 def _check_groups(loaded: Loaded) -> None:
@@ -87,6 +90,9 @@ def _check_groups(loaded: Loaded) -> None:
 
 def _check_leaks(loaded: Loaded, spec: Spec) -> None:
     rows = loaded.data.sample
+    if loaded.schema.impressions:
+        check_count_leaks(loaded.schema, spec.columns, rows)
+        return
     weight = rows.weights / np.where(rows.labels > 0, 1, spec.negative_rate)  # as before down-sampling
     check_leaks(loaded.schema, spec.columns, replace(rows, weight=weight.astype(NUMBER)))
 
@@ -105,4 +111,4 @@ def validation_rows(valid: Log | None, loaded: Loaded, spec: Spec, threads: int)
             f"about {overlap.share:.0%} of the rows of `valid` are training rows, which would make the model "
             "overconfident. Leave them out of one or the other"
         )
-    return rows
+    return loaded.positions.removed(rows) if loaded.positions else rows

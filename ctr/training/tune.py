@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import sqlite3
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -212,7 +213,9 @@ def _open_study(optuna: Any, path: StrPath | None, spec: Spec, sample: Rows) -> 
     for array in sample.state().values():
         digest.update(array.tobytes())
     try:
-        storage = path and optuna.storages.RDBStorage(f"sqlite:///{path}")
+        # The path goes round the URL, which would read a % or a ? in it.
+        connect = {"creator": lambda: sqlite3.connect(str(path), check_same_thread=False)}
+        storage = path and optuna.storages.RDBStorage("sqlite:///study", engine_kwargs=connect)
         study = optuna.create_study(storage=storage, study_name="ctr", load_if_exists=True)
     except Exception as error:  # SQLAlchemy's errors have no common base that Optuna exposes
         raise SettingError(

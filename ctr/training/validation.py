@@ -96,15 +96,15 @@ def _on_true_scale(predictions: Predictions, spec: Spec) -> tuple[Array, Array, 
 
 def with_scores(summary: Summary, shares: dict[str, float], probabilities: Array, rows: Rows) -> Summary:
     """`probabilities` has a column for each member in `shares`, their weights, and one for the stack."""
-    counted = rows.weights > 0
-    rows, probabilities = rows.where(counted), probabilities[counted]
-    sample = Sample(rows.labels > 0, rows.weights, None if rows.group is None else group_codes(rows.group))
+    groups = None if rows.group is None else group_codes(rows.group)
+    sample, counted = Sample.of_rates(rows.labels, rows.weights, groups, are_counts=bool(summary.impressions))
+    probabilities = probabilities[counted]
     named = zip([*shares.items(), ("stack", None)], np.ascontiguousarray(probabilities.T), strict=True)
     scores = tuple(_score(name, share, own, sample) for (name, share), own in named)
-    base_loss = losses.log_loss(sample, np.full(len(rows), np.average(rows.labels, weights=rows.weights)))
+    base_loss = losses.log_loss(sample, np.full(len(sample), sample.click_rate))
     gain = base_loss.minus(losses.log_loss(sample, probabilities[:, -1]))
     beats = gain.low > 0 if gain.has_interval else None
-    return replace(summary, held_out_rows=len(rows), scores=scores, beats_base_rate=beats)
+    return replace(summary, held_out_rows=sample.impressions, scores=scores, beats_base_rate=beats)
 
 
 def _score(name: str, share: float | None, probability: Array, sample: Sample) -> Score:

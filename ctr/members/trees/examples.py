@@ -72,7 +72,7 @@ def _refuse(values: np.ndarray, wrong: np.ndarray, rule: str) -> None:
 
 def _check_labels(y: np.ndarray, objective: Objective) -> None:
     if objective == "logistic":
-        _refuse(y, (y != 0) & (y != 1), "the logistic objective needs labels 0 and 1")
+        _refuse(y, (y < 0) | (y > 1), "the logistic objective needs labels 0 and 1, or click rates between")
     elif objective == "multiclass":
         _refuse(y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ...")
     elif objective == "lambdarank":

@@ -32,6 +32,13 @@ class Link(IntEnum):
     SIGMOID = 1  # a logit for each output
     SOFTMAX = 2  # logits of exclusive classes
     SHARES = 3  # probabilities, as in a random forest
+    LOG = 4  # the logarithm of an amount, as in Poisson regression
+    ROOT = 5  # the signed square root of an amount
+    SOFTPLUS = 6  # an amount is log(1 + exp(sum))
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return self in (Link.SIGMOID, Link.SOFTMAX, Link.SHARES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,9 +109,20 @@ class Forest:
             sums = np.log(shares / (1 - shares) if single else shares)
         return sums[:, 0] if single else sums
 
+    def predictions(self, X: Any) -> np.ndarray:
+        """What the trees' own library predicts: an amount, a ranking score or `probabilities`."""
+        if Link(self.link).gives_probabilities:
+            return self.probabilities(X)
+        score = self.score(X)
+        if self.link == Link.ROOT:
+            return score * np.abs(score)
+        if self.link == Link.SOFTPLUS:
+            return np.logaddexp(0, score)
+        return np.exp(score) if self.link == Link.LOG else score
+
     def probabilities(self, X: Any) -> np.ndarray:
         """The positive class's probability (rows,), or each class's (rows, classes) if there are several."""
-        if self.link == Link.NONE:
+        if not Link(self.link).gives_probabilities:
             raise SettingError("these trees predict amounts or ranks, not probabilities; use their score")
         sums = self._sums(X)
         if self.link == Link.SIGMOID:

@@ -14,6 +14,10 @@ _LINKS = {
     "cross_entropy": Link.SIGMOID,
     "multiclassova": Link.SIGMOID,
     "multiclass": Link.SOFTMAX,
+    "cross_entropy_lambda": Link.SOFTPLUS,
+    "poisson": Link.LOG,
+    "gamma": Link.LOG,
+    "tweedie": Link.LOG,
 }
 # LightGBM's decision_type: two flags, then two bits that say which values are missing.
 _IS_CATEGORICAL, _DEFAULT_LEFT = 1, 2
@@ -40,7 +44,7 @@ def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
     threshold[(rule & CATEGORICAL) > 0] = np.arange(len(sets))
     return Forest(
         n_features=booster.num_feature(),
-        link=_LINKS.get(objective.partition(" ")[0], Link.NONE),
+        link=_LINKS.get(objective.partition(" ")[0], Link.ROOT if " sqrt" in objective else Link.NONE),
         start=np.zeros(outputs),
         leaf_offsets=leaf_offsets,
         values=scale * _numbers(trees, "leaf_value")[:, None],

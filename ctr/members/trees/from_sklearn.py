@@ -81,6 +81,8 @@ def _count_classes(fitted: Any) -> int:
 
 
 def _link(fitted: Any) -> Link:
+    if getattr(fitted, "loss", None) in ("poisson", "gamma"):
+        return Link.LOG
     return {0: Link.NONE, 2: Link.SIGMOID}.get(_count_classes(fitted), Link.SOFTMAX)
 
 

@@ -74,6 +74,8 @@ def grow(
     classes = _count_classes(train, held_out) if objective == "multiclass" else 1
     loss = _own_loss(settings, objective, train, classes)
     native, metric = _NATIVE[objective]
+    if objective == "logistic" and any((rows.y % 1).any() for rows in (train, held_out) if rows):
+        native = metric = "cross_entropy"  # the same loss, for click rates
     parameters = _parameters(settings, train, seed, threads) | {
         "objective": "none" if loss else native,
         "metric": metric if held_out and not valid_loss else "none",

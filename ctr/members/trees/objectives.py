@@ -44,6 +44,14 @@ def exponential(targets: np.ndarray, weight: np.ndarray) -> Loss:
     # The classes' trees step at once, so each takes its whole row of the Hessian as its curvature.
     curvature = np.abs(code) * np.abs(code).sum(1, keepdims=True)
 
+    def of_rates(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        half = np.exp(np.clip((start + scores) / 2, -_MOST_EXPONENT, _MOST_EXPONENT))
+        clicks, others = weight[:, None] * targets / half, weight[:, None] * (1 - targets) * half
+        return (others - clicks) / 2, (others + clicks) / 4
+
+    if single and (targets % 1).any():
+        return Loss(of_rates, start, Link.SIGMOID)
+
     def derivatives(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         margin = (code * (start + scores)).sum(1)
         emphasis = (weight * np.exp(np.minimum(-margin, _MOST_EXPONENT)))[:, None]

@@ -35,6 +35,10 @@ def open_stream(
         source = Redis(where, settings, make_parser)
     elif scheme:
         raise SettingError(f"a stream reads local files, -, kafka:// or redis://, not {scheme}://")
+    elif where.lower().endswith(".sql"):
+        raise SettingError(
+            "a query has no position to go on from: write its rows to a folder, and stream that"
+        )
     elif where == STDIN or (os.path.exists(where) and not (os.path.isfile(where) or os.path.isdir(where))):
         source = Pipe(where, settings, make_parser)
     else:
