@@ -273,3 +273,10 @@ def test_a_timed_logs_training_rows_get_leaves_from_earlier_rows_only(case):
     is_same = features(log) == features(changed)
     assert is_same[:3001].all()
     assert is_same[3001:].mean() < 0.9
+
+
+def test_a_line_that_libffm_would_split_is_refused():
+    records = [{"click": n % 2, "tags": list(range(n % 2, 9000))} for n in range(4)]
+    model = ctr.train(records, {"members": ["fm"], "search": False, "columns.lists": ["tags"]}, label="click")
+    with pytest.raises(DataError, match="libffm would split"):
+        export(model, records, io.BytesIO(), "libffm", leaves=False)

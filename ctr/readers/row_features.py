@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, offsets_of
+from ctr.readers.names import named_as_id
 from ctr.schema import MATCH_PARTS
 
 _MOST_GAPS, _MOST_MATCHES = 10, 8
@@ -30,7 +31,7 @@ def find_matches(
 ) -> tuple[tuple[str, str], ...]:
     """The pairs of an id column and a list that hold the same ids. Each list is its items' rows and keys.
 
-    They do if each has a good share of the other's values, or if rows match far more often than by chance.
+    They do if they share many values, or if rows match far more often than by chance.
     """
     found = {}
     for name, keys in ids() if lists else ():
@@ -39,7 +40,9 @@ def find_matches(
             if matches < _LEAST_MATCHES:
                 continue
             by_chance = len(np.unique(row[np.roll(keys, len(keys) // 2)[row] == key]))
-            shared = min(np.isin(keys[keys != MISSING_KEY], key).mean(), np.isin(key, keys).mean())
+            shared = np.isin(keys[keys != MISSING_KEY], key).mean()
+            if not named_as_id(name):  # any small count is among a list's ids
+                shared = min(shared, np.isin(key, keys).mean())
             if shared >= _LEAST_SHARED or matches >= _BEYOND_CHANCE * (by_chance + 1):
                 found[name, within] = shared
     return tuple(sorted(found, key=lambda pair: -found[pair])[:_MOST_MATCHES])

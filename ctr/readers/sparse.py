@@ -33,10 +33,12 @@ _MATRIX_ITEMS = 1 << 19
 
 def sparse_format(lines: list[bytes], suffix: str) -> str | None:
     """The sparse format that most of these lines, or else the extension, suggest."""
-    lines = [line for line in lines if not line.startswith(b"#") and len(line.split(maxsplit=1)) > 1] or lines
+    lines = [line for line in lines if not line.startswith(b"#")] or lines
+    if lines and not any(look.match(lines[0][:1000]) for look in _LOOKS.values()) and _is_header(*lines):
+        return _SUFFIXES.get(suffix)
+    lines = [line for line in lines if len(line.split(maxsplit=1)) > 1] or lines
     for name, look in _LOOKS.items():
-        matches = [bool(look.match(line[:1000])) for line in lines]
-        if 2 * sum(matches) > len(lines) and (matches[0] or not _is_header(lines[0], lines[1:])):
+        if 2 * sum(bool(look.match(line[:1000])) for line in lines) > len(lines):
             return name
     return _SUFFIXES.get(suffix)
 
@@ -48,7 +50,7 @@ def with_spaces(lines: list[bytes]) -> list[bytes] | None:
     return None
 
 
-def _is_header(first: bytes, others: list[bytes]) -> bool:
+def _is_header(first: bytes, *others: bytes) -> bool:
     """Whether a line has a name for each cell of the others, with some separator."""
     return any(
         mark in first and all(line.count(mark) >= first.count(mark) for line in others[:-1])

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Train on a news log with each article's recent activity, and evaluate on the rows that follow it.
-# Usage: run.sh TRAIN.csv TEST.csv MODEL [options of ctr train]. The files have click, time, user_id and article_id.
+# The files have the columns click, time, user_id and article_id, and any others.
+# Usage: run.sh train.csv test.csv model.ctr [more options for ctr train]
 set -euo pipefail
+[ $# -ge 3 ] || { grep "^# Usage" "$0" | cut -c3- >&2; exit 2; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 ln -s "$(realpath "$1")" "$work/train.csv"

@@ -2,6 +2,7 @@
 # Kaggle's TalkingData files to a submission.
 # Usage: run.sh train.csv test.csv SUBMISSION.csv [options of ctr train]
 set -euo pipefail
+[ $# -ge 3 ] || { grep "^# Usage" "$0" | cut -c3- >&2; exit 2; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 ln -s "$(realpath "$1")" "$work/train.csv"

@@ -1,3 +1,5 @@
+from functools import partial
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -142,3 +144,19 @@ def test_lightgbms_pandas_categories_reach_its_own_leaves(cities):
 def test_bad_settings_are_refused(encoder, message, numbers):
     with pytest.raises(ValueError, match=message):
         encoder.fit(*numbers)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"objective": name} for name in ("poisson", "gamma", "tweedie", "cross_entropy", "cross_entropy_lambda")]
+    + [{"reg_sqrt": True}, {"loss": "poisson"}, {"loss": "gamma"}],
+    ids=str,
+)
+def test_an_amount_is_the_librarys_own_prediction(settings):
+    from lightgbm import LGBMRegressor
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    X = np.random.default_rng(0).random((200, 2))
+    regressor = HistGradientBoostingRegressor if "loss" in settings else partial(LGBMRegressor, verbose=-1)
+    fitted = regressor(**settings).fit(X, 0.1 + 0.8 * X[:, 0])
+    np.testing.assert_allclose(LeafEncoder(fitted).fit(X).predict(X), fitted.predict(X), rtol=1e-9)

@@ -201,3 +201,12 @@ def test_an_eval_set_validates_at_any_scale_of_weights(ads):
     assert plain.stack_weights == pytest.approx(weighted.stack_weights)
     with pytest.raises(ctr.SettingError, match="eval_set must be one"):
         CTRClassifier().fit(X, y, eval_set=[(new, new_y)] * 2)
+
+
+def test_a_grid_may_set_any_setting_and_take_a_lazy_frame(ads):
+    polars = pytest.importorskip("polars")
+    X, y = ads[0].drop(columns="click"), ads[0].click
+    classifier = CTRClassifier(members=["gbdt"]).set_params(
+        **{"spec__gbdt.leaves": 3, "spec__gbdt__trees": 5}
+    )
+    assert classifier.fit(polars.from_pandas(X).lazy(), y).model_.spec.gbdt.leaves == 3

@@ -154,7 +154,7 @@ def test_other_encodings_are_named_by_the_user(encoding, log, write):
     assert_same(read(path, encoding=encoding), read(log))
 
 
-@pytest.mark.parametrize("option", [{"encoding": "klingon"}, {"encoding": "hex"}, {"separator": "::"}])
+@pytest.mark.parametrize("option", [{"encoding": "klingon"}, {"encoding": "hex"}, {"separator": "||"}])
 def test_impossible_options(option, write):
     with pytest.raises(SettingError, match=f"`reading.{next(iter(option))}`"):
         read(write("click,a\n1,2\n"), **option)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ctr.dataset.rows import Rows
 from ctr.errors import CTRError
 from ctr.readers import LineParser, from_records, open_source
-from ctr.schema import ReadOptions, Roles
+from ctr.schema import Column, ReadOptions, Roles, Schema
 from tests.readers.reading import assert_same, infer, read, schema_of
 
 fuzz = settings(max_examples=int(os.environ.get("CTR_FUZZ_EXAMPLES", 100)))
@@ -24,6 +24,7 @@ SEEDS = {
     b'0,"y ""z""",-2e3,25/12/2024 1:00 PM,[p]\n',
     "jsonl": b'{"click":1,"a":"x","n":-1.5e2,"t":1700000000}\n'
     b'{"click":false,"a":null,"l":["p\\n"],"m":{"k":1}}\n',
+    "csv with colons": b'click::a::n\n1::"x::y"::$1,200.50\n0::10:30::$3\n',
     "libsvm": b"1 qid:1 1:0.5 02:1 # note\n-1 qid:1 3:1e-3\n",
     "libffm": b"1 0:1:0.5 1:2:1\n0 2:3:1\n",
     "vw": b"1 2 'tag |a:2 x y:0.5 |b z:red\n-1 | 05\n",
@@ -76,7 +77,7 @@ def assert_well_formed(rows, schema):
 @given(data=st.data(), skip=st.booleans(), told=st.booleans())
 def test_damaged_files(name, write, data, skip, told):
     schema = infer(write(SEEDS[name], "seed"))
-    options = ReadOptions(format=name if told else None, skip_bad_rows=skip)
+    options = ReadOptions(format=name.split()[0] if told else None, skip_bad_rows=skip)
     source = open_source(write(data.draw(damaged(SEEDS[name] * 2)), "damaged"), options)
     for choose in (lambda: schema, lambda: source.infer(Roles(label="click"))):
         with suppress(CTRError):
@@ -121,3 +122,48 @@ def test_any_values(records):
             assert_well_formed(from_records(records, schema_of(a=kind), labelled=True), schema_of(a=kind))
     with suppress(CTRError):
         assert_well_formed(read(records), infer(records))
+
+
+SPELT = {
+    "($1,200.50)": Column("a", "number", spelling="amount", units=("$",), markers=("?",)),
+    "-1 days +23:59:59.5": Column("a", "number", spelling="duration"),
+    "P1DT2H3.5M": Column("a", "category", spelling="duration"),
+    "11:45:10 PM +02:00": Column("a", "integer", spelling="time of day"),
+    "v4.10.2-beta": Column("a", "integer", spelling="version"),
+    "(-inf, 1.5e3]": Column("a", "integer", spelling="interval"),
+    "2024-01-02": Column("a", "category", spelling="date"),
+    "Cheap flights, 東京都": Column("a", "category", has_words=True),
+    "[0.5, -1e-3, 2]": Column("a", "vector", size=3),
+    "(3,[0,2],[0.5,1.5])": Column("a", "vector"),
+    "(9000,[0,2],[0.5,1.5])": Column("a", "sparse", spelling="indices"),
+    '{"type":0,"size":3,"indices":[1],"values":[0.5]}': Column("a", "vector", size=3),
+    "t1:0.5,t2:2": Column("a", "list", spelling="pairs"),
+    '[{"k": [1]}]': Column("a", "list", spelling="json"),
+    "{'ad_id': 7, 'k': {'x': None}}": Column("a", "sparse", id_fields=("ad_id",)),
+}
+
+
+@pytest.mark.parametrize("seed", SPELT)
+@fuzz
+@given(data=st.data())
+def test_damaged_cells_of_each_spelling(seed, data):
+    cells = [seed, *(data.draw(damaged(seed.encode())).decode(errors="replace") for _ in range(2))]
+    schema, records = Schema((SPELT[seed],), "click"), [{"click": 1, "a": cell} for cell in cells]
+    alone = [read(records[:1], schema)]
+    for record in records[1:]:
+        with suppress(CTRError):
+            alone.append(from_records([record], schema, labelled=True))
+    together = read(records, schema, skip_bad_rows=True)
+    assert_well_formed(together, schema)
+    if not any(cell.startswith(("\x1d", "\x1e")) for cell in cells):  # a record takes these for native lists
+        assert_same(together, Rows.concat(alone))
+    with suppress(CTRError):
+        assert_well_formed(read(records), infer(records))
+
+
+@fuzz
+@given(damaged(b'Report\nad,click,shown\na,1,"1,200"\nb,--,3\nTotal: all,1,1203\n'))
+def test_damaged_exports(write, text):
+    with suppress(CTRError):
+        rows = read(path := write(text), infer(path, impressions="shown"))
+        assert ((rows.labels >= 0) & (rows.labels <= 1) & (rows.weights >= 0)).all()

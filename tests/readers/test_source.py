@@ -241,4 +241,5 @@ def test_skipped_rows_are_kept_as_data(quiet, write, small_blocks, caplog):
         places = [message.partition(": ")[0] for message in source.skips.messages]
         assert places == [f"{path}, line {line}" for line in (301, 601, 901, 1201, 1501)]
         told = [*(f"Skipping {message}" for message in source.skips.messages), "Skipped 8 bad rows."]
-        assert caplog.messages == ([] if quiet else told)
+        assert caplog.messages[:-1] == ([] if quiet else told)
+        assert quiet != ("8 of them were skipped for their label" in caplog.text)

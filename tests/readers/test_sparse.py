@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_unlabelled_lines_can_be_scored_but_not_learned(write):
         ("vw", "1 1 0 4 |a x", "only a label, a weight and a tag"),
         ("vw", "1 |a x:3abc", "the value '3abc' is not a number"),
         ("vw", "1 |a:foo x", "scale 'foo'"),
-        ("vw", "1 |a x:red:2", "'x:red:2' is not a supported vw feature"),
+        ("vw", "1 |a :2", "':2' is not a supported vw feature"),
         ("vw", "1", "there is no |"),
         ("libsvm", "1,2 3:1", "multi-label"),
         ("libsvm", "1 3:1 4", "'4' is not a supported libsvm feature"),
@@ -130,7 +131,7 @@ def test_a_model_refuses_another_kind_of_file(write):
         read(libffm, infer(libsvm))
     with pytest.raises(DataError, match="the model reads a table"):
         read(libsvm, schema_of(site="category"))
-    with pytest.raises(SettingError, match="do not apply to sparse formats"):
+    with pytest.raises(SettingError, match="does not apply to sparse formats"):
         infer(libsvm, time="t")
 
 
@@ -144,3 +145,15 @@ def test_limits(write):
 def test_the_peers_own_samples(datasets):
     for path in [*(datasets / "formats").iterdir(), datasets / "ranking/rank.test"]:
         assert len(read(path, labelled=False)) == sum(bool(line.strip()) for line in path.open()), path
+
+
+@pytest.mark.parametrize("lines", ["1 3:0.5 7:1\n0 2:1\n", "1 0:3:0.5 1:7:1\n0 0:2:1\n"])
+def test_commas_may_part_the_features_as_for_xlearn(lines, write):
+    assert_same(read(write(lines.replace(" ", ","), "commas")), read(write(lines, "spaces")))
+
+
+def test_words_after_a_colon_are_part_of_a_vowpal_wabbit_feature(write):
+    path = write("1 |a url:http://x.org:80/p c:NA d:nan\n", "data.vw")
+    kept = [(0, key, 1) for key in keys_of("url:http://x.org:80/p", "c:NA")]
+    assert items_of(read(path)) == [kept]
+    assert items_of(read(path, replace(infer(path), reads_as_version_1=True))) == [kept[:1]]

@@ -62,8 +62,8 @@ def test_impossible_folds(ads):
 def test_tuning_resumes_and_its_spec_reproduces_its_loss(ads, tmp_path):
     log = ads[0][:1500]
     unbroken = tune(log, TUNED, trials=6, threads=1)
-    assert tune(log, TUNED, trials=3, study=tmp_path / "study", threads=1).trials == 3
-    resumed = tune(log, TUNED, trials=6, study=tmp_path / "study", threads=1)
+    assert tune(log, TUNED, trials=3, study=tmp_path / "my%20study?", threads=1).trials == 3
+    resumed = tune(log, TUNED, trials=6, study=tmp_path / "my%20study?", threads=1)
     assert resumed == unbroken
     assert resumed.log_loss <= resumed.default_log_loss
     assert resumed.spec.fm.factors == 4
@@ -71,7 +71,7 @@ def test_tuning_resumes_and_its_spec_reproduces_its_loss(ads, tmp_path):
     model = ctr.train(log, Spec.read(tmp_path / "best.toml"), threads=1)
     assert model.summary.scores[-1].log_loss == resumed.log_loss
     with pytest.raises(SettingError, match="other data"):
-        tune(log[:1000], TUNED, trials=6, study=tmp_path / "study")
+        tune(log[:1000], TUNED, trials=6, study=tmp_path / "my%20study?")
 
 
 def test_a_spent_time_budget_leaves_the_defaults(ads):

@@ -1,0 +1,70 @@
+"""The recipes in SQL, each on a small synthetic input."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ctr
+from ctr.evaluation.metrics import auc
+from tests.pipelines.test_kaggle_recipes import QUICK, RECIPES, run
+
+duckdb = pytest.importorskip("duckdb")
+RANDOM = np.random.default_rng(0)
+
+
+def times(rows, days):
+    return pd.Timestamp("2024-03-01") + pd.to_timedelta(
+        np.sort(RANDOM.integers(days * 86_400, size=rows)), "s"
+    )
+
+
+def test_joins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = pd.DataFrame({"impression_id": range(4000), "time": times(4000, 4), "site": "a"})
+    shown = shown.assign(user_id=RANDOM.integers(50, size=4000), ad_id=RANDOM.integers(2000, size=4000))
+    clicks = shown[RANDOM.random(4000) < np.where(shown.ad_id % 2, 0.4, 0.05)]
+    shown.to_csv("impressions.csv", index=False)
+    late = clicks.assign(time=clicks.time + pd.Timedelta("5min"))
+    pd.concat([late, late, shown[::7].assign(time=shown.time + pd.Timedelta("2h"))]).to_csv(
+        "clicks.csv", index=False
+    )
+    ads = pd.DataFrame({"ad_id": range(2000), "category": "c", "price": 1.5})
+    ads.assign(advertiser=ads.ad_id % 2).to_csv("ads.csv", index=False)
+    since = np.repeat(["2024-01-01 00:00:00", "2025-01-01 00:00:00"], 50)
+    users = {"user_id": np.tile(range(50), 2), "since": since, "segment": np.repeat(["then", "later"], 50)}
+    pd.DataFrame(users).to_csv("users.csv", index=False)
+
+    query = RECIPES / "joins/clicks.sql"
+    run("ctr", "train", query, "--label", "click", "-o", "model.ctr", *QUICK)
+    joined = duckdb.sql(query.read_text()).df()
+    assert joined.click.tolist() == shown.index.isin(clicks.index)[: len(joined)].tolist()
+    assert set(joined.segment) == {"then"}
+    assert auc(joined.click, ctr.load("model.ctr").predict(joined)) > 0.7
+
+
+def test_talkingdata(tmp_path):
+    log = pd.DataFrame({"ip": RANDOM.integers(100, size=6000), "app": 3, "device": 1, "os": 2, "channel": 5})
+    log["click_time"] = times(6000, 4)
+    gap = -log.groupby("ip").click_time.diff(-1).dt.total_seconds()
+    label = (RANDOM.random(6000) < np.where(gap > 6000, 0.4, 0.02)).astype(int)
+    log[:4500].assign(attributed_time=None, is_attributed=label[:4500]).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    log[4500:].assign(click_id=range(1500)).to_csv(tmp_path / "b.csv", index=False)
+    run(RECIPES / "talkingdata/run.sh", tmp_path / "a.csv", tmp_path / "b.csv", tmp_path / "out.csv", *QUICK)
+    submission = pd.read_csv(tmp_path / "out.csv")
+    assert submission.click_id.tolist() == list(range(1500))
+    assert auc(label[4500:], submission.is_attributed) > 0.7
+
+
+def test_news(tmp_path):
+    log = pd.DataFrame({"time": times(8000, 8), "user_id": RANDOM.integers(300, size=8000)})
+    age = RANDOM.integers(8, size=8000)
+    log["article_id"] = np.arange(8000) // 80 - age
+    log["click"] = (RANDOM.random(8000) < np.where(age < 2, 0.4, 0.05)).astype(int)
+    log[:6000].to_csv(tmp_path / "a.csv", index=False)
+    log[6000:].to_csv(tmp_path / "b.csv", index=False)
+    printed = run(RECIPES / "news/run.sh", tmp_path / "a.csv", tmp_path / "b.csv", tmp_path / "m.ctr", *QUICK)
+    assert json.loads(printed[printed.index("{") :])["auc"] > 0.7
