@@ -18,6 +18,10 @@ class DataError(CTRError):
     """Input that cannot be read or learned from."""
 
 
+class DamagedFileError(DataError):
+    """A file that cannot be unpacked or decoded to its end."""
+
+
 class SettingError(CTRError):
     """A setting that is unknown, out of range or inapplicable."""
 

@@ -17,6 +17,7 @@ from ctr.cli.inspect import inspect
 from ctr.cli.predict import predict
 from ctr.cli.recalibrate import recalibrate
 from ctr.cli.replay import replay
+from ctr.cli.rollback import rollback
 from ctr.cli.serve import serve
 from ctr.cli.simulate import simulate
 from ctr.cli.stream import stream
@@ -34,6 +35,7 @@ for _command in (
     replay,
     recalibrate,
     stream,
+    rollback,
     serve,
     tune,
     inspect,

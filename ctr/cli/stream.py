@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ctr.cli.flags import with_flags
 from ctr.cli.options import Label, ModelPath, Threads, with_reading
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ctr.schema import ReadOptions
     from ctr.streaming import Report
 
+_HOLDING_STATUS = 3
 _SOURCES = "A file, folder or glob; - is stdin; kafka://HOST:PORT/TOPIC; redis://HOST:PORT/KEY."
 
 
@@ -32,7 +33,21 @@ def stream(
         str | None,
         Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),
     ] = None,
-    id: Annotated[str | None, Option(metavar="COL", help="The request id to join on. Default: id.")] = None,
+    id: Annotated[
+        str | None, Option(metavar="COLS", help="The key to join on, as A or A,B. Default: id.")
+    ] = None,
+    lateness: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="How long windows wait for a feed that is behind. Default: 3h."),
+    ] = None,
+    complete: Annotated[
+        bool, Option("--complete", help="No more clicks will come, so close every window at the end.")
+    ] = False,
+    start: Annotated[
+        str | None,
+        Option("--from", metavar="WHERE", help="Where a new stream begins: earliest, latest or a time."),
+    ] = None,
+    adopt: Annotated[bool, Option("--adopt", help="Go on with another MODEL, from the same place.")] = False,
     time: Annotated[str | None, Option(metavar="COL", help="The event time. Default: the model's.")] = None,
     event: Annotated[
         str | None, Option(metavar="COL", help="Says impression or click. Default: event.")
@@ -41,21 +56,29 @@ def stream(
         int | None, Option(metavar="N", help="The most open windows. Default: 5,000,000.")
     ] = None,
     checkpoint_rows: Annotated[
-        int | None, Option(metavar="N", help="Save and publish every N events. Default: 100,000.")
+        int | None, Option(metavar="N", help="Save and publish every N events. Default: as cost allows.")
     ] = None,
     report_rows: Annotated[
         int | None, Option(metavar="N", help="Print metrics for every N rows. Default: 10,000.")
     ] = None,
     refresh_rows: Annotated[
-        int | None, Option(metavar="N", help="Try new trees every N rows; 0 is never. Default: 500,000.")
+        int | None,
+        Option(metavar="N", help="Try new trees every N rows; 0 is never. Default: as drift needs."),
     ] = None,
     half_life: Annotated[
-        int | None, Option(metavar="N", help="Evidence fades by half in N rows. Default: the model's.")
+        int | None, Option(metavar="N", help="Evidence fades by half in N rows. Default: as drift needs.")
     ] = None,
-    guard: Annotated[bool, Option(help="Withhold rows when clicks stall or their rate jumps.")] = True,
+    guard: Annotated[bool, Option(help="Withhold rows while the feed looks broken.")] = True,
     accept_rate: Annotated[
         float | None, Option(metavar="RATE", help="Tell the guard that this click rate is the new normal.")
     ] = None,
+    accept: Annotated[
+        int | None, Option(metavar="N", help="Tell the guard that the rows of hold N are sound.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, Option(metavar="N", help="Serve Prometheus metrics on this port.")
+    ] = None,
+    metrics_host: Annotated[str | None, Option(metavar="ADDRESS", help="Where. Default: 127.0.0.1.")] = None,
     new_source: Annotated[
         bool, Option("--new-source", help="Go on although the source is another, or was replaced.")
     ] = False,
@@ -81,11 +104,12 @@ def stream(
             report = replace(report, message=with_flags(report.message))
             print(json.dumps(report.to_dict()) if as_json else report.message, flush=True)
 
-    show(
-        streaming.stream(
-            model_path, source, state, settings, reading, threads=threads, report=show, stop=stop
-        )
+    summary = streaming.stream(
+        model_path, source, state, settings, reading, threads=threads, report=show, stop=stop
     )
+    show(summary)
+    if summary.figures["holding"]:
+        raise Exit(_HOLDING_STATUS)
 
 
 def _stop_on_signals() -> Event:

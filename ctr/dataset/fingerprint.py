@@ -28,6 +28,8 @@ _LEAST_SHARE_OF_ROWS, _LEAST_SHARE_OF_RUNS = 0.05, 0.01
 _SIGNIFICANCE = 1e-6
 _MOST_COPIES = 4  # of a whole log, which are not taken for chance
 
+_NO_TIME = -1e300
+
 Verdict = Literal["none", "some", "most"]
 
 
@@ -60,17 +62,31 @@ class Fingerprint:
 
     def __init__(self) -> None:
         self._rows, self._runs, self._run_hasher = _Sampler(), _Sampler(), _RunHasher()
+        self.last_time = _NO_TIME
+        """The latest time of any row."""
 
     def add(self, rows: Rows) -> None:
         hashes = row_hashes(rows)
         self._rows.add(hashes, rows.label)
         self._runs.add(self._run_hasher.hashes(hashes))
+        if rows.time is not None:
+            self.last_time = float(np.fmax.reduce(rows.time, initial=self.last_time))
 
     def merge(self, other: "Fingerprint") -> None:
         """Take in another shard's rows. Only the runs that span the two are lost."""
         self._rows = _Sampler(self._rows.sample().merged(other._rows.sample()))
         self._runs = _Sampler(self._runs.sample().merged(other._runs.sample()))
         self._run_hasher = _RunHasher(other._run_hasher.tail)
+        self.last_time = max(self.last_time, other.last_time)
+
+    def recogniser(self) -> "Recogniser":
+        rows = self._rows.sample()
+        is_distinctive = (
+            np.count_nonzero(rows.counts == rows.copies()) * rows.copies() >= 0.8 * rows.counts.sum()
+        )
+        last_time = np.inf if self.last_time == _NO_TIME else self.last_time
+        sample, run = (rows, 1) if is_distinctive else (self._runs.sample(), _RUN)
+        return Recogniser(sample, run, self._run_hasher.tail, last_time)
 
     def matcher(self) -> "Matcher":
         """Compares other rows with those added so far."""
@@ -78,7 +94,7 @@ class Fingerprint:
 
     def state(self) -> State:
         samples = {"rows": vars(self._rows.sample()), "runs": vars(self._runs.sample())}
-        return nest(samples) | {"tail": self._run_hasher.tail}
+        return nest(samples) | {"tail": self._run_hasher.tail, "last_time": np.array([self.last_time])}
 
     @staticmethod
     def from_state(state: State) -> "Fingerprint":
@@ -86,6 +102,7 @@ class Fingerprint:
         found._rows, found._runs = (_Sampler(_Sample.from_state(part(state, n))) for n in ("rows", "runs"))
         found._run_hasher = _RunHasher(checked(state, "tail", np.uint64, None))
         ensure(len(found._run_hasher.tail) < _RUN, "the fingerprint's tail is too long")
+        found.last_time = checked(state, "last_time", np.float64, 1).item()
         return found
 
 
@@ -111,6 +128,37 @@ class Matcher:
         runs = self._runs.overlap(_LEAST_SHARE_OF_RUNS)
         rows = Overlap() if self._rows.labels_differ() else self._rows.overlap(_LEAST_SHARE_OF_ROWS)
         return Overlap(max(rows.share, runs.share), max(rows.coverage, runs.coverage))
+
+
+@dataclass(frozen=True)
+class Recogniser:
+    """Tells of single rows, where the sample can, whether they are training rows."""
+
+    NEW, UNKNOWN, KNOWN, LAST = -1, 0, 1, 2
+    LOOKBACK = _RUN - 1
+
+    sample: "_Sample"
+    run: int
+    """How many rows each of its hashes is of: one, unless rows repeat by chance."""
+    tail: Array
+    last_time: float
+
+    def probe(self, before: Array, hashes: Array) -> Array:
+        """A finding for each row's hash. `before` has up to `LOOKBACK` earlier ones. LAST ends the log."""
+        found, both = np.zeros(len(hashes), np.int8), np.concatenate([before, hashes])
+
+        def runs(length: int) -> Array:
+            return (both if length == 1 else run_hashes(both, length, 0))[::-1][: len(hashes)][::-1]
+
+        if len(known := self.sample.hashes):
+            own = runs(self.run)
+            chosen = self.sample.in_range(own)
+            is_known = known[np.searchsorted(known[:-1], own[chosen])] == own[chosen]
+            found[chosen + len(hashes) - len(own)] = np.where(is_known, self.KNOWN, self.NEW)
+        if len(self.tail) > 1:
+            own = runs(len(self.tail))
+            found[len(hashes) - len(own) :][own == run_hashes(self.tail, len(self.tail), 0)] = self.LAST
+        return found
 
 
 @dataclass

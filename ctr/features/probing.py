@@ -65,6 +65,13 @@ def count(marks: Array, homes: Array, entries: Array, numbers: Array, counts: Ar
 
 
 @kernel
+def decay(numbers: Array, keep: float) -> None:
+    for at in range(len(numbers)):
+        for word in range(np.uint64(COUNT), np.uint64(numbers.shape[1])):
+            numbers[at, word] *= keep
+
+
+@kernel
 def _evict(entries: Array, numbers: Array, home: int, below: float) -> int:
     """Empty the rarest entry of a full window and return it; -1 if all have slots or a count of `below`."""
     rarest, lowest = -1, below

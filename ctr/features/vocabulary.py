@@ -176,15 +176,20 @@ class Vocabulary:
         self._free_from(self.pinned, self.slots)
 
     def decay(self, keep: float) -> None:
-        self.entries.view(NUMBER)[:, COUNT:] *= NUMBER(keep)
+        probing.decay(self.entries.view(NUMBER), NUMBER(keep))
 
     def reclaim(self) -> Array:
         """When few slots are unused, take back those of the rarest ids, and return them."""
         wanted = self.slots // 16 - int(self.free[0])
         if wanted <= 0:
             return _NO_SLOTS
-        owners = np.flatnonzero(self.entries[:, OWNED] > self.pinned)
-        rarest = owners[np.argsort(self.counts[owners], kind="stable")[:wanted]]
+        owners = self._owners(self.slots)
+        owners = owners[self.entries[owners, OWNED] > self.pinned]
+        counts = self.counts[owners]
+        if wanted < len(owners):
+            is_rare = counts <= np.partition(counts, wanted - 1)[wanted - 1]
+            owners, counts = owners[is_rare], counts[is_rare]
+        rarest = owners[np.argsort(counts, kind="stable")[:wanted]]
         slots = self.entries[rarest, OWNED].astype(SLOT) - 1
         self.entries[rarest, OWNED] = 0
         self._release(slots)

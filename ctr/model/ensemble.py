@@ -2,6 +2,7 @@
 
 import copy
 import math
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,8 @@ from ctr.schema import Schema
 
 # A row counts for at most this many of training's, or one absurd weight would overflow the tables.
 _MOST_WEIGHT, _MOST_IMPRESSIONS = 1e6, 1e13
-_LEAST_MAINTENANCE_ROWS = 4096
+_LEAST_HALF_LIFE, _LEAST_MAINTENANCE_ROWS = 1_000_000, 4096
+_LEAST_SHARED_ROWS = 256
 # Maintenance visits every table, so it runs once per this many bytes of tables for each row learned.
 _MAINTENANCE_BYTES_PER_ROW = 2048
 
@@ -67,30 +69,45 @@ class Ensemble:
     def with_leaves(self, encoded: Encoded) -> Encoded:
         return with_leaves(encoded, self.leaves, self.spec.leaves)
 
-    def member_logits(self, encoded: Encoded, learn: bool = False) -> Array:
-        """Shape (rows, members), on the true scale. With `learn`, from before each row's update."""
-        logits = np.empty((len(encoded), len(self.inputs)))
-        for column, (name, batch) in enumerate(batches_of(self.inputs, encoded).items()):
-            member = self.members[name]
-            logits[:, column] = member.learn(batch) if learn else member.predict(batch)
+    def member_logits(self, encoded: Encoded, learn: bool = False, pool: Executor | None = None) -> Array:
+        """Shape (rows, members), on the true scale. With `learn`, from before each row's update.
+
+        Given a `pool` of threads, the members work side by side.
+        """
+        logits, batches = np.empty((len(encoded), len(self.inputs))), batches_of(self.inputs, encoded)
+
+        def run(column: int) -> None:
+            name = self.spec.members[column]
+            logits[:, column] = (self.members[name].learn if learn else self.members[name].predict)(
+                batches[name]
+            )
+
+        # The last members are the slowest, and start first.
+        list(
+            (pool.map if pool and len(encoded) >= _LEAST_SHARED_ROWS else map)(
+                run, reversed(range(len(batches)))
+            )
+        )
         return logits + self.shift if self.shift else logits
 
     def predict(self, rows: Rows) -> Array:
         """The stack's logits. Changes nothing."""
         return self.stacker.predict(self.member_logits(self.transform(rows)))
 
-    def learn(self, rows: Rows, calibration: Array | None = None) -> Array:
+    def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
         """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
         weighted = self.in_training_units(rows)
-        return self.stacker.learn(self.learn_members(rows), weighted.labels, weighted.weights, calibration)
+        return self.stacker.learn(
+            self.learn_members(rows, pool), weighted.labels, weighted.weights, calibration
+        )
 
-    def learn_members(self, rows: Rows) -> Array:
+    def learn_members(self, rows: Rows, pool: Executor | None = None) -> Array:
         """`learn` without the stacker. Returns `member_logits`."""
         logits, start, period = np.empty((len(rows), len(self.inputs))), 0, self._maintenance_period()
         while start < len(rows):
             piece = self.as_sampled(rows.span(start, start + period - self.rows_learned % period))
             encoded = self.with_leaves(self.encoder.transform_then_update(piece))
-            logits[start : start + len(piece)] = self.member_logits(encoded, learn=True)
+            logits[start : start + len(piece)] = self.member_logits(encoded, learn=True, pool=pool)
             start += len(piece)
             self.rows_learned += len(piece)
             if self.rows_learned % period == 0:
@@ -169,6 +186,11 @@ class Ensemble:
             for block, place in self.inputs[name].placements.items():
                 if block in reclaimed:
                     member.reset(place.first_slot + reclaimed[block])
+
+
+def default_half_life(rows: int) -> int:
+    """For a model that was trained on this many."""
+    return max(rows, _LEAST_HALF_LIFE)
 
 
 def untrained(like: Ensemble, spec: Spec, members: tuple[str, ...] | None = None) -> Ensemble:

@@ -1,6 +1,7 @@
 """A trained model: what `ctr.train` and `ctr.load` return."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -105,10 +106,10 @@ class Model:
         ordered, places = in_learning_order(chunks, self.spec.memory_bytes, self.spec.seed)
         return _joined(map(self.learn_rows, ordered))[places]
 
-    def learn_rows(self, rows: Rows) -> Array:
+    def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order, and return the probability that each had before."""
         logits = (
-            self._blend([ensemble.learn(piece, self.calibration) for ensemble in self.ensembles])
+            self._blend([ensemble.learn(piece, self.calibration, pool) for ensemble in self.ensembles])
             for piece in rows.chunks(CHUNK_ROWS)
         )
         return sigmoid(_joined(logits))

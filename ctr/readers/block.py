@@ -140,7 +140,7 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"{name}: {error}") from error.__cause__
+        raise type(error)(f"{name}: {error}") from error.__cause__
 
 
 def column_names(names: Sequence[object]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ctr.dataset.rows import KEY, NUMBER, Array, offsets_of
-from ctr.errors import DataError
+from ctr.errors import DamagedFileError, DataError
 from ctr.readers.block import Block, Header, Part, Piece, block_rows, column_names, runs
 from ctr.readers.cells import CODE, EMPTY, FIRST, FRACTION, POSITION, WHOLE, Cells, Numbers, Table, padded
 from ctr.readers.files import File
@@ -260,7 +260,7 @@ class ParquetFile(Part):
                     opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
                 yield opened
         except (OSError, pa.ArrowException) as error:
-            raise DataError(f"it cannot be read as Parquet: {error}") from error
+            raise DamagedFileError(f"it cannot be read as Parquet: {error}") from error
 
 
 def _has_unknown_pandas_types(schema: pa.Schema) -> bool:

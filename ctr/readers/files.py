@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from ctr.errors import DataError, suggest
+from ctr.errors import DamagedFileError, DataError, suggest
 
 STDIN = "-"
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -56,7 +56,9 @@ class File:
                 stored = stack.enter_context(self.open())
                 yield stack.enter_context(self._decompress(stored)), stored
         except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-            raise DataError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from error
+            raise DamagedFileError(
+                f"it cannot be read: {getattr(error, 'strerror', None) or error}"
+            ) from error
 
     def _decompress(self, stored: Any) -> Any:
         if self.compression == ".xz":

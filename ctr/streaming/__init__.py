@@ -3,5 +3,6 @@
 from ctr.streaming.loop import stream
 from ctr.streaming.reports import Report
 from ctr.streaming.settings import StreamSettings
+from ctr.streaming.versions import rollback
 
-__all__ = ["Report", "StreamSettings", "stream"]
+__all__ = ["Report", "StreamSettings", "rollback", "stream"]

@@ -42,8 +42,8 @@ class Decoder:
             parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}
         if self.settings.window:
-            needed = {"`event`": self.settings.event, "`id`": self.settings.id, "`time`": self.time}
-            for option, column in needed.items():
+            ids = (("`id`", column) for column in self.settings.id_columns)
+            for option, column in (("`event`", self.settings.event), *ids, ("`time`", self.time)):
                 if columns and column.casefold() not in columns:
                     hint = suggest(column, parser.columns)
                     raise DataError(f"{name}: joining needs the column {column!r} (see {option}); {hint}")
@@ -83,13 +83,13 @@ class Decoder:
     def events(self, records: Records) -> tuple[Events, Faults]:
         from pandas.util import hash_array
 
-        event, id, weight = self.settings.event, self.settings.id, self.schema.weight
-        rows, faults = records.parse(labelled=False, keep=[event, id, *filter(None, [weight])])
+        event, key, weight = self.settings.event, self.settings.id_columns, self.schema.weight
+        rows, faults = records.parse(labelled=False, keep=[event, *key, *filter(None, [weight])])
         assert rows.time is not None
         is_click, is_impression = _kinds(rows.text[event])
         checks = [
             (~(is_click | is_impression), event, "{} is neither 'impression' nor 'click'"),
-            (rows.text[id] == "", id, "the request id is empty"),
+            *((rows.text[id] == "", id, "the request id is empty") for id in key),
             (np.isnan(rows.time), self.time, "the time is empty"),
         ]
         weights = Cells.of(rows.text[weight].tolist()).numbers().single[:, 0] if weight else None
@@ -103,8 +103,11 @@ class Decoder:
                 faults.append((int(record[row]), f"column {column!r}: {reason.format(cell)}"))
             good &= ~wrong
         features = replace(rows, weight=weights, text={}).take(np.flatnonzero(good))
-        ids = hash_array(rows.text[id][good], categorize=False)
-        return Events(ids, rows.time[good], is_click[good], features), sorted(faults)
+        ids = np.zeros(len(features), np.uint64)
+        for id in key:
+            ids = ids * np.uint64(0x9E3779B97F4A7C15) + hash_array(rows.text[id][good], categorize=False)
+        partition = None if records.partitions is None else records.partitions[record[good]]
+        return Events(ids, rows.time[good], is_click[good], features, partition), sorted(faults)
 
 
 def _parsed(records: Records, faults: Faults) -> Array:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,16 +14,33 @@ from ctr.errors import CTRError, ModelFileError
 from ctr.model import store
 from ctr.model.model import Model
 from ctr.model.store import Attachment
+from ctr.streaming import versions
+from ctr.streaming.guard import Withheld
+from ctr.streaming.migration import from_version_1
 
-_VERSION = 1
-OWN_FILES = ("model.ctr", "checkpoint.ctr", "status.json", "lock", "metrics.jsonl", "dead-letters.jsonl")
-_MODEL, _CHECKPOINT, _STATUS, _LOCK, REPORTS, DEAD_LETTERS = OWN_FILES
+_VERSION = 2
+_CHECKPOINT, _PREVIOUS, _STATUS, _LOCK = "checkpoint.ctr", "checkpoint-before.ctr", "status.json", "lock"
+REPORTS, DEAD_LETTERS, _WITHHELD = "metrics.jsonl", "dead-letters.jsonl", "withheld"
+OWN_NAMES = (
+    _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD,
+    versions.MODEL, versions.REQUEST, versions.FOLDER, versions.LOCK,
+)  # fmt: skip
 
 
 class StateFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
-        self.model, self.checkpoint = self.path / _MODEL, self.path / _CHECKPOINT
+        self.versions, self.withheld = versions.Versions(path), Withheld(self.path / _WITHHELD)
+        self.model, self.checkpoint, self._previous = (
+            self.versions.model,
+            self.path / _CHECKPOINT,
+            self.path / _PREVIOUS,
+        )
+
+    def overwrites(self, path: StrPath) -> bool:
+        """Whether a stream on this folder may replace or remove that file."""
+        own = Path(path).resolve()
+        return any((self.path / name).resolve() in (own, own.parent) for name in OWN_NAMES)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -37,15 +55,15 @@ class StateFolder:
                 raise CTRError(
                     f"{self.path}: another stream is running on this state folder; stop it, or use another"
                 ) from None
-            for name in (_MODEL, _CHECKPOINT, _STATUS):
-                for unfinished in self.path.glob(f".{name}.*.partial"):
-                    unfinished.unlink()
+            for pattern in (*(f".{name}.*" for name in OWN_NAMES), f"{versions.FOLDER}/.*"):
+                for unfinished in self.path.glob(f"{pattern}.partial"):
+                    unfinished.unlink(missing_ok=True)
             yield
 
     def load(self) -> tuple[Model, Attachment] | None:
-        """The latest checkpoint, if there is one."""
-        if not self.checkpoint.exists():
-            for name in (_MODEL, _STATUS, REPORTS, DEAD_LETTERS):
+        """The latest checkpoint that is whole, if there is any. From an older one, the same events follow."""
+        if not (self.checkpoint.exists() or self._previous.exists()):
+            for name in (versions.MODEL, versions.FOLDER, _STATUS, REPORTS, DEAD_LETTERS, _WITHHELD):
                 if (self.path / name).exists():
                     raise CTRError(
                         f"{self.path}: it holds {name} but no checkpoint, and a stream would overwrite "
@@ -53,13 +71,18 @@ class StateFolder:
                     )
             return None
         try:
-            model, saved = store.load_with_attachment(self.checkpoint)
-            if saved is None or saved.notes.get("version") != _VERSION:
-                raise ModelFileError(f"{self.checkpoint}: this is not a checkpoint that this release reads")
+            return _read(self.checkpoint)
         except ModelFileError as error:
-            advice = f"Restore it, or stream from {self.model} with a new `state` folder"
-            raise ModelFileError(f"{error}. {advice}") from error
-        return model, saved
+            try:
+                found = _read(self._previous)
+            except ModelFileError:
+                raise ModelFileError(
+                    f"{error}. Restore it, or stream from {self.model} with a new `state` folder and "
+                    "`start='latest'`, so that no row is learned again"
+                ) from error
+            logging.getLogger("ctr").warning(f"{error}. Going on from the checkpoint before.")
+            self.checkpoint.unlink(missing_ok=True)
+            return found
 
     def rewind(self, saved: Attachment) -> None:
         """Cut from the journals what came after this checkpoint, since it will be written again."""
@@ -67,10 +90,15 @@ class StateFolder:
             if (journal := self.path / name).exists() and journal.stat().st_size > size:
                 os.truncate(journal, size)
 
-    def save(self, model: Model, attachment: Attachment) -> None:
+    def save(self, model: Model, attachment: Attachment, is_final: bool = False) -> None:
+        """`is_final` leaves no way back to the checkpoint before, as a hand-over must."""
+        if self.checkpoint.exists():
+            versions.linked(self.checkpoint, self._previous)
         journals = {name: self._synced_size(name) for name in (REPORTS, DEAD_LETTERS)}
         notes = attachment.notes | {"version": _VERSION, "journals": journals}
         store.save(model, self.checkpoint, Attachment(notes, attachment.arrays))
+        if is_final:
+            store.save(model, self._previous, Attachment(notes, attachment.arrays))
 
     def append(self, journal: str, entries: Iterable[dict[str, Any]]) -> None:
         # Opened each time, so that the file may be rotated.
@@ -88,3 +116,10 @@ class StateFolder:
                 return os.fstat(file.fileno()).st_size
         except FileNotFoundError:
             return 0
+
+
+def _read(path: Path) -> tuple[Model, Attachment]:
+    model, saved = store.load_with_attachment(path)
+    if saved is None or saved.notes.get("version") not in (1, _VERSION):
+        raise ModelFileError(f"{path}: this is not a checkpoint that this release reads")
+    return model, from_version_1(model, saved) if saved.notes["version"] == 1 else saved

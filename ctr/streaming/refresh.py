@@ -4,8 +4,12 @@ Each cycle ends with two stretches of rows. At the start of the first, the model
 trees are grown on it, and the copy learns it with those trees. The copy's encoder is as it was when the
 rows arrived, so no row meets its own label, and none is learned twice. On the second stretch, the trial,
 both models predict each row and then learn it.
+
+What new trees gain in the trial measures how fast the world drifts. Unless the user has set them, the length
+of the cycle and the model's half-life follow that.
 """
 
+from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,27 +19,34 @@ import numpy as np
 from ctr._core.state import State, nest, part
 from ctr.dataset.rows import Array, Rows
 from ctr.metrics.entropy import row_losses
-from ctr.model.ensemble import Ensemble
+from ctr.model.ensemble import Ensemble, default_half_life
 from ctr.model.model import Model
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Meter, Report
+from ctr.streaming.settings import StreamSettings
 from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 
 _TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
+_LEAST_PERIOD, _MOST_PERIOD = 40_000, 500_000
 _UNSEEN_EVERY = 5
 _CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted blend about half a unit a member
 # Trees are grown on as many rows as the model's memory budget affords, within these bounds.
-_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 200_000
+_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 150_000
 
 
 class Refresher:
-    """Watches the rows that `model` learns, in cycles of `period` rows, and may swap its ensembles."""
+    """Watches the rows that `model` learns, in cycles, and may swap its ensembles."""
 
-    def __init__(self, model: Model, period: int, threads: int, notes: dict[str, Any], state: State) -> None:
-        if notes.get("period") != period:  # a cycle of another length starts afresh
+    def __init__(
+        self, model: Model, settings: StreamSettings, threads: int, notes: dict[str, Any], state: State
+    ) -> None:
+        self.model, self.settings, self.threads = model, settings, threads
+        self._longest_half_life: int | None = notes.get("longest_half_life", _tunable_half_life(model))
+        first = min(max(model.summary.rows, _LEAST_PERIOD), _MOST_PERIOD)
+        self.period: int = settings.refresh_rows or notes.get("period", first)
+        if notes.get("period") != self.period:  # a cycle of another length starts afresh
             notes, state = {}, {}
-        self.model, self.period, self.threads = model, period, threads
         self._rows: int = notes.get("rows", 0)
         self._trial = [Meter(**meter) for meter in notes.get("trial", [{}, {}])]
         self._recent = Backlog(part(state, "recent"))
@@ -45,30 +56,37 @@ class Refresher:
             if (arrays := part(state, f"challenger/{at}"))
         ]
         self._challenger = replace(model, ensembles=copies) if copies else None
-        self._regrow_at = period - min(int(_TRIAL_SHARE * period), _MOST_TRIAL_ROWS)
-        self._copy_at = max(self._regrow_at - _affordable_rows(model), 0)
         self._copy_if_due()
+
+    @property
+    def _regrow_at(self) -> int:
+        return self.period - min(int(_TRIAL_SHARE * self.period), _MOST_TRIAL_ROWS)
+
+    @property
+    def _copy_at(self) -> int:
+        return max(self._regrow_at - _affordable_rows(self.model), 0)
 
     @property
     def rows_to_next_step(self) -> int:
         return min(at for at in (self._copy_at, self._regrow_at, self.period) if at > self._rows) - self._rows
 
-    def observe(self, rows: Rows, probability: Array) -> Report | None:
+    def observe(self, rows: Rows, probability: Array, pool: Executor | None) -> Report | None:
         """Take at most `rows_to_next_step` rows that the model has just learned, and its predictions."""
         if self._challenger and self._rows < self._regrow_at:
             self._recent.append(rows)
         elif self._challenger:
             self._trial[0].add(rows, probability)
-            self._trial[1].add(rows, self._challenger.learn_rows(rows))
+            self._trial[1].add(rows, self._challenger.learn_rows(rows, pool))
         self._rows += len(rows)
         if self._rows == self._regrow_at:
-            self._regrow()
+            self._regrow(pool)
         report = self._decide() if self._rows == self.period else None
         self._copy_if_due()
         return report
 
     def notes(self) -> dict[str, Any]:
-        return {"period": self.period, "rows": self._rows, "trial": [asdict(meter) for meter in self._trial]}
+        cycle = {"period": self.period, "rows": self._rows, "trial": [asdict(meter) for meter in self._trial]}
+        return cycle | {"longest_half_life": self._longest_half_life}
 
     def state(self) -> State:
         ensembles = self._challenger.ensembles if self._challenger else []
@@ -79,7 +97,7 @@ class Refresher:
         if self._rows == self._copy_at:
             self._challenger = self.model.copy()
 
-    def _regrow(self) -> None:
+    def _regrow(self, pool: Executor | None) -> None:
         assert self._challenger
         rows, ensembles = self._recent.pop(), self._challenger.ensembles
         # The trees do without some of the later rows, which then show how to blend the members.
@@ -92,7 +110,7 @@ class Refresher:
             encoded = old.encoder.copy().transform_then_update(old.as_sampled(rows))
             examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
             new = ensembles[at] = _regrown(old, examples, at, self.threads)
-            logits = new.learn_members(rows)
+            logits = new.learn_members(rows, pool)
             new.stacker = deepcopy(live.stacker)
             if self.model.calibration is None:
                 _reblend(new, logits[unseen], rows.take(unseen))
@@ -105,12 +123,29 @@ class Refresher:
         swapped = new.log_loss < old.log_loss
         if swapped:
             self.model.ensembles = challenger.ensembles
+        self._adapt(is_drifting=(old.log_loss - new.log_loss) * old.rows > _CLEAR_GAIN)
         return Report(
             "refresh",
             f"{'Swapped in new' if swapped else 'Kept the'} trees: on {old.rows:,} unseen rows, log loss was "
             f"{new.log_loss:.5f} with new trees and {old.log_loss:.5f} with the old.",
             {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss},
         )
+
+    def _adapt(self, is_drifting: bool) -> None:
+        if not self.settings.refresh_rows:
+            self.period = min(
+                max(self.period // 2 if is_drifting else 8 * self.period, _LEAST_PERIOD), _MOST_PERIOD
+            )
+        if self._longest_half_life and not self.settings.half_life:
+            half_life = min(self.period * (1 if is_drifting else 4), self._longest_half_life)
+            for ensemble in self.model.ensembles:
+                ensemble.spec = replace(ensemble.spec, half_life=half_life)
+
+
+def _tunable_half_life(model: Model) -> int | None:
+    """The model's half-life, unless the user chose it in training."""
+    half_life = model.spec.half_life
+    return half_life if half_life == default_half_life(model.summary.rows) else None
 
 
 def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:

@@ -14,7 +14,7 @@ from ctr.metrics.entropy import entropy, row_losses
 class Report:
     """One line of output: `message` for people, and `figures` for programs."""
 
-    event: Literal["metrics", "hold", "resume", "refresh", "summary"]
+    event: Literal["metrics", "hold", "resume", "change", "skip", "refresh", "adopt", "rollback", "summary"]
     message: str
     figures: dict[str, Any] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
 from ctr.members import Member
 from ctr.members.search_space import Density
-from ctr.model.ensemble import Ensemble, untrained
+from ctr.model.ensemble import Ensemble, default_half_life, untrained
 from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.model.summary import Summary
@@ -24,8 +24,6 @@ from ctr.training.scoring import Scorer
 from ctr.training.search import search, stopping_early
 from ctr.training.split import Split, split
 from ctr.training.validation import Predictions, blended, coverage, stack, validation_logits
-
-_LEAST_HALF_LIFE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -166,7 +164,7 @@ def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded)
     statistics, spec = loaded.statistics, ensemble.spec
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
     ensemble.weight_unit, ensemble.positions = statistics.weight_unit, loaded.positions
-    half_life = spec.half_life or max(statistics.rows, _LEAST_HALF_LIFE)
+    half_life = spec.half_life or default_half_life(statistics.rows)
     ensemble.spec = spec.resolved({"half_life": half_life}).final()
     summary = Summary(statistics.rows, statistics.positives, validation="too few rows", copies=loaded.copies)
     if statistics.are_counts:

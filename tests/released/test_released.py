@@ -34,7 +34,7 @@ def test_a_stream_goes_on_where_it_stopped(name, tmp_path):
     expected, state = EXPECTED["streams"][name], shutil.copytree(FILES / name, tmp_path / "state")
     first = FILES / ("down-sampled.ctr" if name == "parquet" else "every-member.ctr")
     # The source has moved, and is recognised by its contents.
-    settings = StreamSettings(**expected["settings"], new_source=True)
+    settings = StreamSettings(**expected["settings"], new_source=True, complete=name == "joining")
     summary = stream(first, FILES / expected["source"], state, settings, threads=1)
     assert summary.figures["rows"] == expected["rows"]
     scores = ctr.load(state / "model.ctr").predict(FILES / "ads.csv")[:50]

@@ -47,5 +47,6 @@ def stream(trained, tmp_path):
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
     """Streams in this process publish as soon as their source is idle."""
-    monkeypatch.setattr("ctr.streaming.loop._IDLE_SECONDS", 0)
-    monkeypatch.setattr("ctr.streaming.loop._SECONDS_PER_SAVING_SECOND", 0)
+    monkeypatch.setattr("ctr.streaming.schedule._IDLE_SECONDS", 0)
+    monkeypatch.setattr("ctr.streaming.schedule._SECONDS_PER_SAVING_SECOND", 0)
+    monkeypatch.setattr("ctr.streaming.schedule._BYTES_A_SECOND", 1e12)

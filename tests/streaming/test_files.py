@@ -43,6 +43,7 @@ def test_sparse_formats_and_tables_without_a_header(name, stream, log, tmp_path)
     path.write_text("".join(map(SPARSE[name], log[:900].itertuples())))
     label = "column_1" if name == "log.tsv" else None
     ctr.save(ctr.train(path, {"search": False, "members": ["ftrl"]}, label=label, threads=1), model)
+    path.write_text("".join(map(SPARSE[name], log[900:1800].itertuples())))
     assert_same(stream(path, model=model).model, taught(model, path))
 
 
@@ -167,3 +168,27 @@ def test_a_followed_log_of_other_events_is_refused(stream, tmp_path):
     append(tmp_path / "log.jsonl", b'{"ping": 1}\n' * 30)
     with pytest.raises(CTRError, match="no label column 'click'"):
         stream(tmp_path / "log.jsonl", follow=True)
+
+
+def test_a_late_writer_to_a_rotated_log_is_read(stream, lines, tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_bytes(b"".join(lines[:100]))
+    with following(stream, path, tmp_path / "state") as published, path.open("ab", buffering=0) as writer:
+        published(100)
+        path.rename(tmp_path / "log.jsonl.1")
+        path.write_bytes(b"".join(lines[100:200]))
+        published(200)
+        writer.write(b"".join(lines[200:250]))
+        published(250)
+    assert stream(path).summary["rows"] == 250
+
+
+def test_a_truncated_file_is_set_aside_until_it_is_whole(stream, lines, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    packed = gzip.compress(b"".join(lines[:300]))
+    (folder / "1.jsonl.gz").write_bytes(packed[:-200])
+    (folder / "2.jsonl").write_bytes(b"".join(lines[300:500]))
+    for _ in range(2):
+        assert [stream(folder).summary[name] for name in ("rows", "bad_files")] == [200, 1]
+    (folder / "1.jsonl.gz").write_bytes(packed)
+    assert stream(folder).summary["rows"] == 500

@@ -1,91 +1,188 @@
+"""The guard on a synthetic log with a known truth, whose labels and columns are broken in known places."""
+
+import subprocess
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.special import expit, logit
 
 import ctr
 from ctr.dataset.rows import Rows
-from ctr.simulate import frame
-from ctr.streaming.guard import Guard, Watch
-from tests.streaming.running import LIVE, SMALL, assert_same, taught
+from ctr.simulate import Simulation, frame
+from ctr.streaming.guard import Guard, Withheld
+from tests.streaming.running import COMMAND, LIVE, SMALL, assert_same, taught
+
+ROWS, BROKEN = 60_000, slice(15_300, 36_700)
+PAST = Simulation(rows=20_000, truth=True)
 
 
-def watch(rates, usual, foreseen=None):
-    """Pass rows with these click rates by a guard. Gives whether each was let through, and the reports."""
-    foreseen = np.full(len(rates), usual) if foreseen is None else foreseen
-    judge = SimpleNamespace(ensembles=[None], predict_rows=lambda rows: foreseen[rows.keys[:, 0]])
-    label = (np.random.default_rng(0).random(len(rates)) < rates).astype(np.float32)
-    rows = Rows(np.arange(len(rates))[:, None], np.empty((len(rates), 0)), label=label)
-    guard, passed, reports = Guard(judge, Watch(usual), {}), np.zeros(len(rates), bool), []
-    for item in [*guard.admit(rows), *guard.flush()]:
-        if isinstance(item, Rows):
-            passed[item.keys[:, 0]] = True
-        else:
-            reports.append(item.event)
-    return passed, reports
+@pytest.fixture(scope="module")
+def judge():
+    rows = frame(PAST).drop(columns="true_probability")
+    return ctr.train(rows, {"members": ["ftrl"], "search": False}, label="click", threads=1)
 
 
-def shifted(rate, odds):
-    return rate * odds / (1 - rate + rate * odds)
+@pytest.fixture(scope="module")
+def sound():
+    return frame(replace(PAST, rows=ROWS, start=20_000))
 
 
-@pytest.mark.parametrize("rate", [0.002, 0.02, 0.2, 0.94])
-@pytest.mark.parametrize("rows_a_day", [5_000, 200_000])
-def test_daily_swings_pass(rate, rows_a_day):
-    passed, reports = watch(shifted(rate, 1.6 ** np.sin(np.arange(600_000) * 2 * np.pi / rows_a_day)), rate)
-    assert (passed.all(), reports) == (True, [])
+def watch(judge, rows, folder, piece=ROWS):
+    """How often each row was learned, and the reports. The guard is restored after each piece."""
+    model, learned, reports = judge.copy(), np.zeros(len(rows), int), []
+    parsed = replace(
+        Rows.concat(list(model.read(rows, labelled=True))), group=np.arange(len(rows), dtype=np.uint32)
+    )
+    guard = Guard(model, Withheld(folder), None, {})
+    for chunk in (*parsed.chunks(piece), None):
+        for item in guard.admit(chunk) if chunk else guard.flush(None):
+            if isinstance(item, Rows):
+                model.learn_rows(item)
+                learned[item.group] += 1
+            else:
+                reports.append(item)
+        guard = Guard(model, Withheld(folder), guard.notes(), guard.state())
+    return learned, reports
 
 
-def test_slow_drift_and_short_bursts_pass():
-    rates = shifted(0.2, np.geomspace(1, 0.2, 500_000))
-    rates[9000:9200], rates[50_000:50_060] = 0, 1
-    assert watch(rates, 0.2)[1] == []
+def with_odds(rows, odds):
+    chance = expit(logit(rows.true_probability) + np.log(odds))
+    return (np.random.default_rng(1).random(len(rows)) < chance).astype(int)
 
 
-@pytest.mark.parametrize(
-    ("rate", "broken"), [(0.002, 0), (0.002, 0.02), (0.2, 0), (0.2, 0.05), (0.2, 0.8), (0.94, 0), (0.94, 1)]
-)
-def test_a_break_is_withheld_from_its_start_and_the_guard_recovers(rate, broken):
-    unit = round(1 / min(rate, 1 - rate))  # rows for each of the rarer outcome
-    rates, fault = np.full(3000 * unit, rate), slice(1003 * unit, 2003 * unit)
-    rates[fault] = broken
-    passed, reports = watch(rates, rate)
-    assert reports == ["hold", "resume"]
-    assert passed[fault].mean() < 0.03
-    assert np.delete(passed, fault).mean() > 0.97
+def changed(rows, change, where=BROKEN):
+    inside = rows[where]
+    return pd.concat([rows[: where.start], inside.assign(**change(inside)), rows[where.stop :]])
 
 
-def test_a_stall_that_ends_in_a_flood_is_one_hold():
-    passed, reports = watch(np.repeat([0.1, 0, 0.9, 0.1], 5000), 0.1)
-    assert (reports, passed[5100:14_900].any()) == (["hold", "resume"], False)
+FAULTS = {
+    "no clicks": (lambda r: {"click": 0}, "Clicks have stalled"),
+    "most clicks lost": (lambda r: {"click": r.click * (r.id % 6 == 0)}, "has fallen"),
+    "clicks that die away": (
+        lambda r: {"click": with_odds(r, np.exp(-np.arange(len(r)) / 100))},
+        "last good",
+    ),
+    "a flood": (lambda r: {"click": r.click | (r.id % 4 > 0)}, "has risen"),
+    "shifted labels": (lambda r: {"click": np.roll(r.click, 1)}, "no longer follow"),
+    "a leak": (
+        lambda r: {"scroll_depth": np.where(r.click, 1.0, r.scroll_depth / 2)},
+        "'scroll_depth' now gives",
+    ),
+    "a leak by absence": (lambda r: {"site": r.site.where(r.click == 0)}, "'site' now gives"),
+    "a partial leak": (
+        lambda r: {"site": r.site.where((r.click == 0) | (r.id % 4 > 0), "sold")},
+        "'site' now gives",
+    ),
+}
 
 
-def test_a_change_of_traffic_that_the_model_foresees_passes():
-    rates = np.repeat([0.2, 0.02, 0.6], 10_000)
-    assert watch(rates, 0.2, foreseen=rates)[1] == []
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_break_is_withheld_from_its_start_to_its_end(name, judge, sound, tmp_path):
+    change, words = FAULTS[name]
+    learned, reports = watch(judge, changed(sound, change), tmp_path)
+    assert [report.event for report in reports] == ["hold", "resume"]
+    assert words in reports[0].message
+    assert learned[BROKEN].sum() < 300
+    assert np.count_nonzero(np.delete(learned, BROKEN) != 1) < 600
+    assert (watch(judge, changed(sound, change), tmp_path, piece=3333)[0] == learned).all()
 
 
-def test_a_broken_feed_leaves_the_last_good_model(stream, trained, log, tmp_path):
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_feed_that_is_broken_from_its_first_row_teaches_next_to_nothing(name, judge, sound, tmp_path):
+    learned, reports = watch(judge, changed(sound[:12_000], FAULTS[name][0], slice(0, ROWS)), tmp_path)
+    assert ([report.event for report in reports], learned.sum() < 300) == (["hold"], True)
+
+
+def test_a_column_that_the_model_needs_may_not_go_empty(judge, sound, tmp_path):
+    rows = sound[:5000]
+    needed = min(
+        ("site", "position", "device"), key=lambda name: judge.predict(rows.assign(**{name: None})).std()
+    )
+    reports = watch(judge, changed(sound, lambda r: {needed: None}), tmp_path)[1]
+    assert [(report.event, report.figures.get("column")) for report in reports] == [
+        ("hold", needed),
+        ("resume", None),
+    ]
+
+
+def newcomer(rows, share):
+    is_new = np.random.default_rng(2).random(len(rows)) < share
+    return {"site": rows.site.where(~is_new, "newcomer"), "click": with_odds(rows, np.where(is_new, 0.05, 1))}
+
+
+def hours(rows):
+    return pd.to_datetime(rows.timestamp).dt.hour.to_numpy()
+
+
+CHANGES = {
+    "daily swings": lambda r: {"click": with_odds(r, 2.5 ** np.sin(np.arange(len(r)) * 2 * np.pi / 20_000))},
+    "slow drift": lambda r: {"click": with_odds(r, np.geomspace(1, 0.15, len(r)))},
+    "a short burst": lambda r: {"click": r.click | (np.arange(len(r)) < 200)},
+    "a new publisher": lambda r: newcomer(r, 0.8),
+    "a growing publisher": lambda r: newcomer(r, np.linspace(0, 2, len(r)).clip(max=0.9)),
+    "a new world": lambda r: dict(
+        frame(replace(PAST, rows=len(r), start=35_300, world=1)).set_index(r.index)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_real_change_is_learned_with_no_hold(name, judge, sound, tmp_path):
+    learned, reports = watch(judge, changed(sound, CHANGES[name], slice(BROKEN.start, ROWS)), tmp_path)
+    assert "hold" not in [report.event for report in reports]
+    assert (learned == 1).all()
+
+
+def test_quiet_nights_are_learned_once_they_recur(judge, sound, tmp_path):
+    is_night = (hours(sound) >= 8) & (hours(sound) < 14)
+    learned, reports = watch(
+        judge, sound.assign(click=with_odds(sound, np.where(is_night, 0.2, 1))), tmp_path
+    )
+    assert [report.event for report in reports].count("hold") <= 1
+    assert (learned == 1).all()
+
+
+def test_a_new_publisher_does_not_excuse_lost_clicks(judge, sound, tmp_path):
+    rows = changed(changed(sound, lambda r: newcomer(r, 0.6)), FAULTS["most clicks lost"][0])
+    assert watch(judge, rows, tmp_path)[0][BROKEN].sum() < 300
+
+
+def test_a_stall_that_ends_in_a_flood_is_one_hold(judge, sound, tmp_path):
+    learned, reports = watch(
+        judge, changed(sound, lambda r: {"click": (r.index > 26_000).astype(int)}), tmp_path
+    )
+    assert ([report.event for report in reports], learned[BROKEN].sum() < 100) == (["hold", "resume"], True)
+
+
+def test_a_broken_feed_leaves_the_last_good_model_and_its_rows_on_disk(stream, trained, log, tmp_path):
     broken, path = (
         log.assign(click=log.click.where((log.index < 2000) | (log.index >= 6000), 0)),
         tmp_path / "l.csv",
     )
     broken[:6000].to_csv(path, index=False)
-    run = stream(path)
-    assert "Clicks have stalled" in run.summary["holding"]
-    assert_same(run.model, taught(trained, log[:2000]))
+    done = subprocess.run(
+        [*COMMAND, trained, path, "--state", tmp_path / "state"], capture_output=True, text=True
+    )
+    assert (done.returncode, "Clicks have stalled" in done.stderr) == (3, True)
+    first = stream(path).summary["rows"]
+    assert 1950 < first < 2020
+    assert_same(stream(path).model, taught(trained, broken[:first]))
+
     broken.to_csv(path, index=False)
     run = stream(path)
-    assert run.summary["holding"] is None
-    assert_same(run.model, taught(trained, log[:2000], log[6000:]))
+    last = first + run.summary["withheld"]
+    assert (run.summary["holding"], abs(last - 6000) < 50) == (None, True)
+    assert_same(run.model, taught(trained, broken[:first], broken[last:]))
+    assert [stream(path, accept=1).summary[name] for name in ("rows", "withheld")] == [8000, 0]
     assert_same(stream(path, "unguarded", guard=False).model, taught(trained, broken))
 
 
 def test_an_accepted_rate_ends_the_hold_and_learns_the_withheld_rows(stream, trained, tmp_path):
     frame(replace(LIVE, rows=3000, click_rate=0.7)).to_csv(tmp_path / "log.csv", index=False)
     run = stream(tmp_path / "log.csv")
-    assert run.summary["rows"] == 0
+    assert run.summary["rows"] < 20
     rate = float(run.summary["holding"].split("`accept_rate=")[1].rstrip("`"))
     for _ in range(2):
         run = stream(tmp_path / "log.csv", accept_rate=rate)

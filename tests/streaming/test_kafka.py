@@ -1,14 +1,18 @@
 """Over the wire against librdkafka's built-in mock cluster, or the broker that CTR_KAFKA names."""
 
+import ctypes
 import os
+import re
+import sys
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 
 import ctr
 from ctr.errors import CTRError
-from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, taught
+from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, status, taught, wait_for
 
 kafka = pytest.importorskip("confluent_kafka")
 REAL = os.environ.get("CTR_KAFKA")
@@ -105,3 +109,90 @@ def test_mistakes_get_messages(stream, topic, tmp_path):
 
 def test_a_stray_first_event_does_not_stop_the_stream(stream, lines, topic, tmp_path, caplog):
     assert_outlasts_a_stray(stream, topic.url, topic.send, lines, tmp_path / "state", caplog)
+
+
+class Mock(Topic):
+    """A topic on two mock brokers, whose faults are set through librdkafka's own interface."""
+
+    def __init__(self):
+        self.producer, self.name = kafka.Producer({"test.mock.num.brokers": 2, "log_level": 0}), "faulty"
+        maps = Path("/proc/self/maps").read_text()
+        self.library = ctypes.CDLL(re.search(r"/\S*librdkafka\S*", maps)[0])
+        handle = ctypes.c_void_p.from_address(id(self.producer) + object.__basicsize__)
+        self.library.rd_kafka_handle_mock_cluster.restype = ctypes.c_void_p
+        self.cluster = ctypes.c_void_p(self.library.rd_kafka_handle_mock_cluster(handle))
+        self.sent, self.partitions = 0, 2
+        self.do("topic_create", b"faulty", 2, 1)
+        for partition in range(2):
+            self.do("partition_set_leader", b"faulty", partition, partition + 1)
+        brokers = self.producer.list_topics(timeout=10).brokers.values()
+        self.url = f"kafka://{','.join(f'{broker.host}:{broker.port}' for broker in brokers)}/faulty"
+
+    def do(self, action, *arguments):
+        getattr(self.library, f"rd_kafka_mock_{action}")(self.cluster, *arguments)
+
+    def fail_fetches(self, *codes):
+        self.do(
+            "push_request_errors_array", 1, ctypes.c_size_t(len(codes)), (ctypes.c_int * len(codes))(*codes)
+        )
+
+
+@pytest.fixture
+def mock():
+    if REAL or sys.platform != "linux":
+        pytest.skip("finds the mock's library through /proc")
+    return Mock()
+
+
+def test_a_follower_outlasts_outages_and_says_which_partition_is_away(stream, mock, lines, tmp_path, caplog):
+    mock.send(lines[:100])
+    for broker in (1, 2):
+        mock.do("broker_set_down", broker)
+    with following(stream, mock.url, tmp_path / "state") as published:
+        wait_for(lambda: caplog.messages)
+        mock.do("broker_set_up", 1)
+        published(50)
+        assert "partition 1 cannot be reached" in caplog.text
+        mock.fail_fetches(kafka.KafkaError.REQUEST_TIMED_OUT, kafka.KafkaError.OFFSET_OUT_OF_RANGE)
+        mock.do("broker_set_up", 2)
+        mock.send(lines[100:200])
+        published(200)
+    assert stream(mock.url).summary["rows"] == 200
+
+
+def test_joining_waits_for_a_broker_that_is_away(stream, mock, events, tmp_path, caplog):
+    lines = events.read_bytes().splitlines()[:3000]
+    mock.send(lines)
+    mock.do("broker_set_down", 2)
+    with following(stream, mock.url, tmp_path / "state", window=600, lateness=0) as published:
+        wait_for(lambda: "cannot be reached" in caplog.text)
+        mock.do("broker_set_up", 2)
+        published(3000)
+    assert status(tmp_path / "state")["late_impressions"] == 0
+
+
+@pytest.mark.skipif(REAL, reason="needs a second cluster")
+@pytest.mark.parametrize(("kept", "rows"), [(0, 130), (20, 50)])
+def test_a_topic_that_has_grown_past_its_offset_is_told_by_its_messages(kept, rows, stream, topic, lines):
+    topic.send(lines[:50], partitions=1)
+    stream(topic.url)
+    other = Topic()
+    other.name = topic.name
+    other.producer.produce(other.name, None, partition=0, timestamp=NOW + (1 if kept else 2))
+    other.send([*lines[:kept], *lines[100 : 180 - kept]], partitions=1)
+    assert stream(f"kafka://{other.servers}/{topic.name}", new_source=True).summary["rows"] == rows
+
+
+def test_a_schema_registrys_json_is_read_and_its_avro_is_refused(stream, topic, lines):
+    topic.send([b"\0\0\0\0\x07" + line for line in lines[:50]])
+    assert stream(topic.url).summary["rows"] == 50
+    topic.send([b"\0\0\0\0\x07\x02\x06abc"] * 5, suffix="-avro")
+    with pytest.raises(CTRError, match="Avro or Protobuf"):
+        stream(f"{topic.url}-avro", "avro")
+
+
+def test_a_stream_may_begin_at_the_end(stream, topic, lines):
+    for _ in range(2):
+        topic.send(lines[:100])
+        summary = stream(topic.url, start="latest").summary
+    assert summary["rows"] == 100

@@ -1,7 +1,10 @@
 import json
+import re
 import signal
 import subprocess
 from dataclasses import replace
+from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from sklearn.metrics import log_loss
 import ctr
 from ctr.errors import CTRError
 from ctr.streaming import StreamSettings
+from ctr.streaming.schedule import Schedule
 from tests.streaming.running import COMMAND, SMALL, assert_same, following, status, taught, wait_for
 
 
@@ -91,12 +95,12 @@ def test_kill_9_and_sigterm_change_nothing(stream, trained, rough, tmp_path):
     command = [*COMMAND, trained, rough, "--state", state, "--checkpoint-rows=300", "--threads=1", *options]
 
     def is_saving(name):
-        return lambda: any(state.glob(f".{name}.*.partial")) or status(state)["events"] > 7000
+        return lambda: any(state.glob(f"**/.{name}.*.partial")) or status(state)["events"] > 7000
 
     for after, moment, number in [
         (1500, lambda: True, signal.SIGTERM),
         (3500, is_saving("checkpoint.ctr"), signal.SIGKILL),
-        (6000, is_saving("model.ctr"), signal.SIGKILL),
+        (6000, is_saving("draft"), signal.SIGKILL),
     ]:
         with subprocess.Popen([*command, "--follow"], stdout=subprocess.DEVNULL) as process:
             try:
@@ -107,7 +111,7 @@ def test_kill_9_and_sigterm_change_nothing(stream, trained, rough, tmp_path):
             assert process.wait() == (0 if number == signal.SIGTERM else -number)
         ctr.load(state / "model.ctr")
     assert files(stream(rough, "broken", **ROUGH).state) == files(whole.state)
-    assert not list(state.glob(".*"))
+    assert not list(state.glob("**/.*"))
 
 
 def test_stdin_and_sigterm_keep_all_that_was_read(trained, lines, log, tmp_path):
@@ -164,7 +168,7 @@ def test_a_false_start_does_not_bind_the_folder(stream, events):
         stream(events)
     with pytest.raises(CTRError, match=r"needs the column 'request' \(see `id`\)"):
         stream(events, window=60, id="request")
-    assert stream(events, window=1800).summary["rows"] == 8000
+    assert stream(events, window=1800, complete=True).summary["rows"] == 8000
 
 
 def test_files_that_a_stream_did_not_write_are_safe(stream, csv, tmp_path):
@@ -174,11 +178,42 @@ def test_files_that_a_stream_did_not_write_are_safe(stream, csv, tmp_path):
     assert (tmp_path / "model.ctr").read_text() == "precious"
 
 
-def test_a_damaged_checkpoint_says_how_to_go_on(stream, csv):
-    checkpoint = stream(csv).state / "checkpoint.ctr"
-    checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
-    with pytest.raises(CTRError, match=r"truncated.*new `state` folder"):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(stream, trained, csv, caplog):
+    state = stream(csv, checkpoint_rows=3000).state
+    (state / "checkpoint.ctr").write_bytes((state / "checkpoint.ctr").read_bytes()[:-9])
+    assert_same(stream(csv).model, taught(trained, csv))
+    assert "from the checkpoint before" in caplog.text
+    for name in ("checkpoint.ctr", "checkpoint-before.ctr"):
+        (state / name).write_bytes(b"\x89CTR")
+    with pytest.raises(CTRError, match=r"truncated.*new `state` folder and `start='latest'`"):
         stream(csv)
+
+
+def test_checkpoints_keep_to_an_allowance(monkeypatch):
+    monkeypatch.setattr("ctr.streaming.schedule._BYTES_A_SECOND", 0)
+    schedule, written = Schedule(None), 0
+    for _ in range(500):
+        schedule.unsaved += 10_000
+        if schedule.is_due(is_idle=False):
+            schedule.saved(0, 150_000_000)
+            written += 150_000_000
+    assert 5 * 150_000_000 < written <= 250_000_000 + 200 * 5_000_000
+
+
+def test_metrics_and_status_show_a_running_stream(stream, csv, tmp_path, caplog):
+    caplog.set_level("INFO", "ctr")
+    with following(stream, csv, tmp_path / "state", metrics_port=0, report_rows=1000) as published:
+        published(8000)
+        with urlopen(re.search(r"http://127.0.0.1:\d+/metrics", caplog.text)[0]) as page:
+            lines = [line.split() for line in page.read().decode().splitlines() if line[0] != "#"]
+    metrics, now = {name: float(value) for name, value in lines}, status(tmp_path / "state")
+    assert (metrics["ctr_stream_events_total"], metrics["ctr_stream_holding"]) == (8000, 0)
+    assert metrics["ctr_stream_log_loss"] == now["latest"]["log_loss"]
+    assert metrics["ctr_stream_lag_seconds"] == pytest.approx(now["lag_seconds"], abs=600)
+    assert now["position"] == {str(csv): {"line": 8002, "offset": csv.stat().st_size}}
+    alerts = (Path(__file__).parents[2] / "pipelines/streaming/alerts.yml").read_text()
+    joining = {"ctr_stream_click_lag_seconds", "ctr_stream_overflow_impressions_total"}
+    assert set(re.findall(r"ctr_stream_\w+", alerts)) - joining <= set(metrics)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +243,7 @@ def test_weights_reach_the_model_unless_they_are_absurd(stream, log, tmp_path):
     clicks = later[later.click == 1][["id", "timestamp"]].assign(event="CLICK")
     table = shown.merge(clicks, how="outer").sort_values(["id", "event"]).convert_dtypes()
     table.to_csv(tmp_path / "events.csv", index=False)
-    run = stream(tmp_path / "events.csv", model=tmp_path / "w.ctr", window=60)
+    run = stream(tmp_path / "events.csv", model=tmp_path / "w.ctr", window=60, complete=True)
     assert_same(run.model, taught(tmp_path / "w.ctr", later))
 
     # One absurd weight would overflow the learners, and again at every restart.

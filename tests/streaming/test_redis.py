@@ -61,7 +61,7 @@ def test_each_entry_is_learned_once_in_either_shape(stream, server, trained, log
     run = stream(server.url)
     assert_same(run.model, taught(trained, log[:900]))
     assert "/clicks, entry " in run.journal("dead-letters.jsonl")[0]["at"]
-    assert not any(PASSWORD.encode() in path.read_bytes() for path in run.state.iterdir())
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in run.state.rglob("*.*"))
 
 
 def test_entries_trimmed_unread_are_counted(stream, server, lines, caplog):
@@ -109,3 +109,30 @@ def test_mistakes_get_messages(stream, server):
 
 def test_a_stray_first_event_does_not_stop_the_stream(stream, lines, server, tmp_path, caplog):
     assert_outlasts_a_stray(stream, server.url, server.add, lines, tmp_path / "state", caplog)
+
+
+def test_a_user_who_may_only_read_and_a_full_server(stream, server, lines):
+    server.add(lines[:100])
+    server.client.execute_command("ACL", "SETUSER", "reader", "on", ">word", "~*", "+@read", "+@connection")
+    server.client.config_set("maxmemory", 1)
+    assert stream(server.url.replace(f":{PASSWORD}", "reader:word")).summary["rows"] == 100
+
+
+def test_a_crash_that_loses_the_last_entries_repeats_nothing(stream, server, trained, log, lines, caplog):
+    server.add(lines[:100])
+    server.client.save()
+    server.add(lines[100:200])
+    stream(server.url)
+    server.process.kill()
+    server.process.wait()
+    server.start()
+    server.add(lines[200:250])
+    assert_same(stream(server.url, new_source=True).model, taught(trained, log[:250]))
+    assert "has lost entries that were read" in caplog.text
+
+
+def test_a_stream_may_begin_at_the_end(stream, server, lines):
+    for _ in range(2):
+        server.add(lines[:100])
+        summary = stream(server.url, start="latest").summary
+    assert (summary["rows"], summary["lost_events"]) == (100, 0)

@@ -55,5 +55,5 @@ def open_stream(
         bookmark["position"].pop("head", None)
     # Each file, topic and key has its own entry in a position, which holds wherever it has moved to.
     if bookmark["kind"] == type(source).__name__:
-        source.position = bookmark["position"]
+        source.position, source.notes = bookmark["position"], bookmark.get("notes", {})
     return source

@@ -3,12 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from ctr.dataset.rows import Rows
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
 from ctr.readers import LineParser
 from ctr.streaming.settings import StreamSettings
@@ -22,6 +23,7 @@ Faults = list[tuple[int, str]]  # the index and reason of each bad record
 POLL_SECONDS = 0.2
 _HEAD_MESSAGES = 200
 _MOST_STRAYS = 20
+_SKIPPED_AT_ONCE = 100_000
 
 
 class MakeParser(Protocol):
@@ -44,6 +46,8 @@ class Records:
     """Where each record came from, for dead letters."""
     written: Callable[[int], bytes]
     """The text of one record, for dead letters."""
+    partitions: Array | None = None
+    """Each record's partition, if the source has several, by a number that never changes."""
 
     @staticmethod
     def of_text(records: list[bytes], parser: LineParser, places: Callable[[], list[str]]) -> "Records":
@@ -56,11 +60,17 @@ class Source(ABC):
     name: str
     may_stop = True
     """False while it holds records that a restart could not read again."""
+    may_reopen = True
+    """Whether another source could go on from `position` at once."""
+    lag: int | None = None
+    """How many records have yet to be read, if that is known."""
 
     def __init__(self, settings: StreamSettings, make_parser: MakeParser) -> None:
         self.settings, self.make_parser = settings, make_parser
         self.position: dict[str, Any] = {}
-        self._lost, self._doubted = 0, False
+        self.notes: dict[str, Any] = {}
+        """What else it must remember, as plain data."""
+        self._lost, self._doubted, self._damaged = 0, False, list[dict[str, str]]()
 
     @abstractmethod
     def batches(self, size: int) -> Generator[Records | None]:
@@ -70,7 +80,27 @@ class Source(ABC):
         """
 
     def bookmark(self) -> dict[str, Any]:
-        return {"name": self.name, "kind": type(self).__name__, "position": self.position}
+        return {
+            "name": self.name,
+            "kind": type(self).__name__,
+            "position": self.position,
+            "notes": self.notes,
+        }
+
+    def place(self) -> dict[str, Any]:
+        """The position, for people to read."""
+        return {name: own for name, own in self.position.items() if name != "head"}
+
+    def skip_to_end(self) -> None:
+        """Pass over all that the source holds now."""
+        with closing(self.batches(_SKIPPED_AT_ONCE)) as batches:
+            for _ in takewhile(lambda batch: batch is not None, batches):
+                pass
+
+    def take_damaged(self) -> list[dict[str, str]]:
+        """A dead letter for each file that was set aside, since the last call."""
+        damaged, self._damaged = self._damaged, []
+        return damaged
 
     def take_lost(self) -> int:
         """How many entries were found to be trimmed unread, since the last call."""

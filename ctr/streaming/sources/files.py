@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from ctr.errors import DataError
+from ctr.errors import DamagedFileError, DataError
 from ctr.readers.files import File, find_files
 from ctr.readers.source import is_parquet
-from ctr.streaming.folder import OWN_FILES
+from ctr.streaming.folder import OWN_NAMES
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
 from ctr.streaming.sources.logfile import LogFile, Mark
@@ -22,7 +23,7 @@ from ctr.streaming.sources.text import TextSource
 from ctr.streaming.sources.textfile import TextLog
 
 _log = logging.getLogger("ctr")
-_MOST_VANISHED_FILES = 1000
+_MOST_VANISHED_FILES, _FILES_SHOWN = 1000, 10
 _ROTATED = r"[.-]\d[\d_T-]*(\.(gz|bz2|xz|zst|lz4))?"  # what logrotate and its like add to a name
 
 
@@ -34,15 +35,21 @@ class Files(TextSource):
         super().__init__(settings, cast(MakeParser, lru_cache(16)(make_parser)))
         self._make_batch_parser = make_parser
         self.name, self._pattern = os.path.abspath(os.path.expanduser(pattern)), pattern
-        self._own = {os.path.abspath(state / name) for name in OWN_FILES}
+        self._own = {os.path.abspath(state / name) for name in OWN_NAMES}
         self._stamps: dict[str, str] = {}
+        self._rotating: set[str] = set()
         find_files(pattern)
 
     def batches(self, size: int) -> Generator[Records | None]:
         while True:
             for file in self._listing():
                 try:
+                    yield from self._read_rotated(file, size)
                     yield from self._read_if_changed(file, size)
+                except DamagedFileError as error:
+                    if file.path == self.name:
+                        raise
+                    self._set_aside(file, error)
                 except FileNotFoundError:  # moved away since it was listed
                     self._stamps.pop(file.path, None)
             if not self.settings.follow:
@@ -50,9 +57,41 @@ class Files(TextSource):
             time.sleep(POLL_SECONDS)
             yield None
 
+    def place(self) -> dict[str, Any]:
+        """The next line of each of the last few files."""
+        marks = islice(reversed(self.position.items()), _FILES_SHOWN)
+        return {
+            path: {"line": mark["line"], "offset": mark["offset"]}
+            for path, mark in marks
+            if path in self._stamps
+        }
+
+    def _set_aside(self, file: File, error: DamagedFileError) -> None:
+        """What was read of it stands. If the file changes, as when the rest arrives, it is read on from
+        there."""
+        _log.warning(f"{error}. It is set aside until it changes.")
+        self.notes[file.path] = self._stamps[file.path]
+        self._damaged.append({"at": file.name, "reason": str(error), "record": ""})
+
+    def _read_rotated(self, file: File, size: int) -> Iterator[Records]:
+        """What a writer that still had it open has added to a file since it was rotated."""
+        if file.path not in self._rotating and file.path != self.name:
+            return
+        for path in sorted(_rotated_copies(file), key=os.path.getmtime):
+            (old,), stamp = find_files(path), _stamp(str(path))
+            if not old.compression and self._stamps.get(old.path) != stamp:
+                self._stamps[old.path] = stamp
+                with closing(self._open(old, self.settings.follow)) as log:
+                    if mark := self._find_mark(log):
+                        yield from self._read(log, mark, file.name, size)
+
     def _listing(self) -> list[File]:
         try:
-            files = [file for file in find_files(self._pattern) if file.path not in self._own]
+            files = [
+                file
+                for file in find_files(self._pattern)
+                if self._own.isdisjoint((file.path, os.path.dirname(file.path)))
+            ]
         except (DataError, FileNotFoundError):  # in the middle of a rotation
             return []
         listed = {file.path for file in files}
@@ -63,8 +102,9 @@ class Files(TextSource):
 
     def _read_if_changed(self, file: File, size: int) -> Iterator[Records]:
         stamp, own = _stamp(file.path), self.position.get(file.path, {})
-        if stamp in (self._stamps.get(file.path), own.get("finished")):
+        if stamp in (self._stamps.get(file.path), own.get("finished"), self.notes.get(file.path)):
             return
+        self.notes.pop(file.path, None)
         self._stamps[file.path] = stamp
         if os.path.exists(file.path + ".weight"):
             raise DataError(f"{file.name}: a stream cannot take weights from the .weight file beside it")
@@ -120,6 +160,7 @@ class Files(TextSource):
     def _leave_behind(self, file: File, mark: Mark, size: int) -> Iterator[Records]:
         """A file no longer holds what was read from it. If that was rotated away, read the rest of it."""
         if rotated := self._rotated_since(file, mark):
+            self._rotating.add(file.path)
             _log.info(f"{file.name} was rotated; finishing {', '.join(old.name for old in rotated)} first.")
         elif self.settings.new_source:
             _log.warning(f"{file.name} has been truncated or replaced; reading it from its start.")
@@ -142,9 +183,8 @@ class Files(TextSource):
 
     def _rotated_since(self, file: File, mark: Mark) -> list[File]:
         """The rotated copy that bears out this mark and those that came after it, oldest first."""
-        path, files = Path(file.path), []
-        copies = [p for p in path.parent.iterdir() if re.fullmatch(re.escape(path.name) + _ROTATED, p.name)]
-        for copy in sorted(copies, key=os.path.getmtime, reverse=True):
+        files = []
+        for copy in sorted(_rotated_copies(file), key=os.path.getmtime, reverse=True):
             files += find_files(copy)
             with closing(self._open(files[-1])) as log:
                 if self._find_mark(log, [mark]):
@@ -155,6 +195,13 @@ class Files(TextSource):
         """Free a name, and keep its mark for when the contents turn up under another."""
         if mark := self.position.pop(path, None):
             self.position[f"{path}:{mark['head_crc']}:{mark['line']}:{mark['tail_crc']}"] = mark
+
+
+def _rotated_copies(file: File) -> list[Path]:
+    path = Path(file.path)
+    return [
+        each for each in path.parent.iterdir() if re.fullmatch(re.escape(path.name) + _ROTATED, each.name)
+    ]
 
 
 def _stamp(path: str) -> str:

@@ -5,6 +5,7 @@ import os
 import select
 import time
 from collections.abc import Generator
+from typing import Any
 
 from ctr.readers.files import STDIN
 from ctr.streaming.settings import StreamSettings
@@ -14,10 +15,17 @@ from ctr.streaming.sources.text import HEAD_BYTES, READ_BYTES, Cutter, TextSourc
 
 class Pipe(TextSource):
     name = "standard input"
+    may_reopen = False
 
     def __init__(self, path: str, settings: StreamSettings, make_parser: MakeParser) -> None:
         super().__init__(settings, make_parser)
         self.path = path
+
+    def skip_to_end(self) -> None:
+        """A pipe holds no past."""
+
+    def place(self) -> dict[str, Any]:
+        return {}
 
     def batches(self, size: int) -> Generator[Records | None]:
         if self.position:

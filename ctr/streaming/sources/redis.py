@@ -42,7 +42,7 @@ class Redis(Broker):
         database = self._client.get_connection_kwargs().get("db")
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{self._key}"
         self.name += f"?db={database}" if database else ""
-        self._entry = f"key {self._key}"
+        self._entry, self._has_warned = f"key {self._key}", False
 
     def batches(self, size: int) -> Generator[Records | None]:
         errors, reached, is_down = self._redis.exceptions, False, False
@@ -68,36 +68,54 @@ class Redis(Broker):
 
     def _next_entries(self, size: int) -> list[Entry]:
         last, passed = self.position.get(self._entry, ("0-0", None))
-        # One transaction, so that nothing is trimmed between the counts and the read.
-        steps = self._client.pipeline().exists(self._key).xinfo_stream(self._key)
-        exists, info, entries = steps.xrange(self._key, f"({last}", count=size).execute(raise_on_error=False)
+        # Not in a transaction, which a user who may only read, or a server that is full, would refuse.
+        steps = self._client.pipeline(transaction=False).exists(self._key).xinfo_stream(self._key)
+        steps = steps.xrange(self._key, f"({last}", count=size).xinfo_stream(self._key)
+        exists, info, entries, after = steps.execute(raise_on_error=False)
         if not exists:
             if self.settings.follow:
                 return []
             raise DataError(f"{self.name}: there is no such stream")
-        for reply in (info, entries):
+        for reply in (exists, info, entries, after):
             if isinstance(reply, Exception):
                 raise reply
         if "entries-added" not in info:
             raise CTRError(f"{self.name}: telling whether entries were trimmed unread needs Redis 7 or newer")
         removed = info["entries-added"] - info["length"]
+        holds_read_entries = bool(info["length"]) and _order(info["first-entry"][0]) <= _order(last)
         if passed is None:
             passed = removed
-        elif info["entries-added"] < passed + len(entries) or _order(info["last-generated-id"]) < _order(
+        elif after["entries-added"] < passed + len(entries) or _order(after["last-generated-id"]) < _order(
             last
         ):
-            return self._begin_again(size)
-        elif removed > passed and (not info["length"] or _order(info["first-entry"][0]) > _order(last)):
+            if not holds_read_entries:
+                return self._begin_again(size)
+            if not self._has_warned:
+                _log.warning(
+                    f"{self.name} has lost entries that were read, as in a crash. Going on after them."
+                )
+            self._has_warned, passed = True, min(passed, after["entries-added"] - len(entries))
+        elif removed > passed and not holds_read_entries:
             self._report_lost(removed - passed, self.name)
             passed = removed
         self.position[self._entry] = (last, passed)
+        self.lag = max(after["entries-added"] - passed - len(entries), 0)
         return entries
+
+    def skip_to_end(self) -> None:
+        try:
+            if self._client.exists(self._key):
+                info = self._client.xinfo_stream(self._key)
+                self.position[self._entry] = (info["last-generated-id"].decode(), info.get("entries-added"))
+        except self._redis.exceptions.RedisError as error:
+            raise CTRError(f"{self.name}: {error}") from None
 
     def _begin_again(self, size: int) -> list[Entry]:
         if not self.settings.new_source:
             raise DataError(
-                f"{self.name}: the stream has been made anew, or has lost entries that were read. "
-                "If it now holds new events, use `new_source` to learn from its start"
+                f"{self.name}: the stream has been made anew, since it holds none of the entries that were "
+                "read. "
+                "If it now holds only new events, use `new_source` to learn from its start"
             )
         _log.warning(f"{self.name} has been made anew; reading it from its start.")
         del self.position[self._entry]

@@ -1,0 +1,42 @@
+"""`ctr rollback`."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ctr.cli.console import print_table
+from ctr.errors import CTRError, SettingError
+
+
+def rollback(
+    state: Annotated[Path, Argument(metavar="DIR", help="A stream's state folder.")],
+    to: Annotated[int | None, Option(metavar="VERSION", help="Default: the one before.")] = None,
+    show: Annotated[bool, Option("--list", help="List the versions, and change nothing.")] = False,
+) -> None:
+    """Serve an earlier version of a stream's model, and have the stream go on from it."""
+    from ctr.streaming.versions import Versions
+
+    versions = Versions(state)
+    if not show:
+        chosen = versions.roll_back(to)
+        print(
+            f"Serving version {chosen.number}, of {chosen.rows:,} rows. The rows since then are not learned "
+            "again."
+        )
+        return
+    if to is not None:
+        raise SettingError("choose one of --list and --to")
+    if not (current := versions.current()):
+        raise CTRError(f"{state}: no stream has published a model there")
+    rows = (
+        (
+            str(each.number),
+            datetime.fromtimestamp(each.time, UTC).strftime("%F %T"),
+            each.rows,
+            "served" if each == current else "rolled back" * each.is_undone,
+        )
+        for each in versions.all()
+    )
+    print_table(f"Versions in {state}", ("version", "published, UTC", "rows learned", ""), rows)

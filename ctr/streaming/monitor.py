@@ -1,0 +1,79 @@
+"""A stream's figures for Prometheus."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ctr.errors import CTRError, require
+from ctr.streaming.joiner import COUNTS
+
+_COUNTERS = {
+    "events": "Events read.",
+    "rows": "Rows learned.",
+    "positives": "Clicks among the rows learned.",
+    "skipped": "Rows left out for having been learned before.",
+    "bad_events": "Events set aside as dead letters.",
+    "bad_files": "Files set aside as damaged.",
+    "lost_events": "Events that the source dropped before they were read.",
+    **{name: f"The joiner's {name.replace('_', ' ')}." for name in COUNTS},
+}
+_GAUGES = {
+    "withheld": "Rows that the guard has set aside.",
+    "waiting": "Rows that wait for the guard.",
+    "pending": "Open windows.",
+    "lag_seconds": "How long ago the latest event happened.",
+    "lag_events": "Events in the source that have not been read.",
+    "click_lag_seconds": "How far the clicks are behind the impressions.",
+    "model_age_seconds": "How long ago the served model was published.",
+    "version": "The number of the served model.",
+    "holding": "1 while the guard holds.",
+    "log_loss": "Over the last report's rows, each predicted before it was learned.",
+    "normalized_entropy": "Over the last report's rows.",
+    "calibration": "Predicted over observed clicks, in the last report's rows.",
+}
+
+
+@contextmanager
+def serving_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    """`status` gives what status.json holds, as of the last batch. It is called on another thread."""
+    prometheus = require("prometheus_client", "serve")
+    registry = prometheus.CollectorRegistry()
+    registry.register(_Collector(status))
+    try:
+        server, thread = prometheus.start_http_server(port, host, registry)
+    except OSError as error:
+        raise CTRError(
+            f"cannot serve metrics on {host} port {port}: {error.strerror}; see `metrics_port`"
+        ) from None
+    logging.getLogger("ctr").info(f"Metrics are at http://{host}:{server.server_port}/metrics")
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+class _Collector:
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self.status = status
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        status, now = self.status(), time.time()
+        gauges = status | {
+            name: status["latest"].get(name) for name in ("log_loss", "normalized_entropy", "calibration")
+        }
+        gauges["holding"] = bool(status["holding"])
+        for name, since in (("lag_seconds", "event_time"), ("model_age_seconds", "published_at")):
+            gauges[name] = status[since] and now - status[since]
+        for family, texts, values in (
+            (CounterMetricFamily, _COUNTERS, status),
+            (GaugeMetricFamily, _GAUGES, gauges),
+        ):
+            for name, text in texts.items():
+                if values.get(name) is not None:
+                    yield family(f"ctr_stream_{name}", text, value=values[name])
