@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.harness import (
     Usage,
+    datasets,
     evaluate,
     isolated,
     megabytes,
@@ -24,11 +25,20 @@ from ctr.simulate import Simulation, write_events
 
 def run(quick: bool) -> str:
     warm_up()
-    return "\n\n".join(part(quick) for part in (_speed, _memory, _drift))
+    return "\n\n".join(part(quick) for part in (_speed, _memory, _drift, _real_logs))
 
 
-def _train(simulation: Simulation, folder: Path) -> Path:
-    run_ctr("train", simulated(simulation), "--label", "click", "--epochs", 1, "-o", folder / "first.ctr")
+def _train(rows: Simulation | Path, folder: Path) -> Path:
+    run_ctr(
+        "train",
+        rows if isinstance(rows, Path) else simulated(rows),
+        "--label",
+        "click",
+        "--epochs",
+        1,
+        "-o",
+        folder / "first.ctr",
+    )
     return folder / "first.ctr"
 
 
@@ -37,7 +47,7 @@ def _stream(model: Path, source: Path, *options: object) -> tuple[dict[str, Any]
     with scratch() as state:
         used = run_ctr("stream", model, source, "--state", state, "--json", *options)
     *reports, summary = map(json.loads, used.stdout.splitlines())
-    if summary["withheld"] or summary["bad_events"]:
+    if any(report["event"] == "hold" for report in reports) or summary["bad_events"] or summary["skipped"]:
         raise RuntimeError(f"not every row was learned: {summary}")
     return summary, reports, used
 
@@ -64,7 +74,7 @@ def _speed(quick: bool) -> str:
     rows = [("river `FFMClassifier`, 4 factors", f"{river_rows:,}", f"{river_rate:,.0f}", "1")]
     with scratch() as folder:
         model = _train(Simulation(2_000 if quick else 20_000, shape="criteo"), folder)
-        for name, options in (("defaults, so one tree refresh", ()), ("no refresh", ("--refresh-rows", 0))):
+        for name, options in (("defaults", ()), ("no refresh", ("--refresh-rows", 0))):
             rate = live.rows / _stream(model, simulated(live), *options)[2].wall
             rows.append(
                 (f"`ctr stream`, {name}", f"{live.rows:,}", f"{rate:,.0f}", f"{rate / river_rate:,.0f}")
@@ -108,3 +118,21 @@ def _drift(quick: bool) -> str:
         "is predicted, then learned. Under gradual drift, effects and ids turn over every 100,000 rows; "
         "in a sudden change, all effects are drawn anew where training ends.\n\n"
     ) + table(("Shape", "Drift", "Frozen", "Online", f"Refresh every {period:,} rows", "Swaps"), losses, 2)
+
+
+def _real_logs(quick: bool) -> str:
+    root, rows = datasets(), []
+    for name in ("avazu",) if quick else ("avazu", "ebnerd"):
+        if root and (root / name).is_dir():
+            with scratch() as folder:
+                model, both = _train(root / name / "train.csv", folder), folder / "log"
+                both.mkdir()
+                for at, part in enumerate(("train", "test")):
+                    (both / f"{at}.csv").symlink_to(root / name / f"{part}.csv")
+                printed = run_ctr("stream", model, both, "--state", folder / "state", "--json").stdout
+            *reports, summary = map(json.loads, printed.splitlines())
+            holds = sum(report["event"] == "hold" for report in reports)
+            rows.append((name, f"{summary['skipped']:,}", f"{summary['rows']:,}", holds))
+    return "Real logs, streamed from the first training row to the last test row.\n\n" + table(
+        ("Data", "Skipped", "Learned", "Holds"), rows
+    )

@@ -65,7 +65,7 @@ def count(marks: Array, homes: Array, entries: Array, numbers: Array, counts: Ar
 
 
 @kernel
-def decay(numbers: Array, keep: float) -> None:
+def decay(numbers: Array, keep: np.float32) -> None:
     for at in range(len(numbers)):
         for word in range(np.uint64(COUNT), np.uint64(numbers.shape[1])):
             numbers[at, word] *= keep

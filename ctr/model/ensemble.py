@@ -103,7 +103,7 @@ class Ensemble:
 
     def learn_members(self, rows: Rows, pool: Executor | None = None) -> Array:
         """`learn` without the stacker. Returns `member_logits`."""
-        logits, start, period = np.empty((len(rows), len(self.inputs))), 0, self._maintenance_period()
+        logits, start, period = np.empty((len(rows), len(self.inputs))), 0, self.maintenance_period()
         while start < len(rows):
             piece = self.as_sampled(rows.span(start, start + period - self.rows_learned % period))
             encoded = self.with_leaves(self.encoder.transform_then_update(piece))
@@ -173,7 +173,7 @@ class Ensemble:
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")
         return ensemble
 
-    def _maintenance_period(self) -> int:
+    def maintenance_period(self) -> int:
         return max(self.encoder.vocabulary_bytes // _MAINTENANCE_BYTES_PER_ROW, _LEAST_MAINTENANCE_ROWS)
 
     def _maintain(self, rows: int) -> None:

@@ -53,7 +53,7 @@ class Pipeline:
             self.joiner = Joiner(
                 settings.window, settings.lateness, settings.max_pending, part(arrays, "joiner")
             )
-        if settings.refresh_rows != 0 and model.spec.batch_members:
+        if settings.refresh_rows != 0:
             self._refresher = Refresher(
                 model, settings, threads, notes.get("refresh", {}), part(arrays, "refresh")
             )

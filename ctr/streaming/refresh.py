@@ -1,12 +1,12 @@
-"""Tree refresh: a challenger with new trees replaces the model if it predicts new rows better.
+"""Keeping up: a challenger with new trees, or another half-life, replaces the model if it predicts better.
 
 Each cycle ends with two stretches of rows. At the start of the first, the model is copied. At its end,
 trees are grown on it, and the copy learns it with those trees. The copy's encoder is as it was when the
 rows arrived, so no row meets its own label, and none is learned twice. On the second stretch, the trial,
 both models predict each row and then learn it.
 
-What new trees gain in the trial measures how fast the world drifts. Unless the user has set them, the length
-of the cycle and the model's half-life follow that.
+Under drift, the right half-life gains far more than new trees do, and costs less to try. So short cycles try
+a shorter or a longer one, and trees are regrown only in some. A clear win keeps the cycles short.
 """
 
 from concurrent.futures import Executor
@@ -18,6 +18,7 @@ import numpy as np
 
 from ctr._core.state import State, nest, part
 from ctr.dataset.rows import Array, Rows
+from ctr.features import Encoded
 from ctr.metrics.entropy import row_losses
 from ctr.model.ensemble import Ensemble, default_half_life
 from ctr.model.model import Model
@@ -29,10 +30,12 @@ from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 
 _TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
 _LEAST_PERIOD, _MOST_PERIOD = 40_000, 500_000
+_CHANGES, _HALF_LIVES_A_CYCLE, _LEAST_HALF_LIFE = (1 / 3, 3), 4, 4000
+_HALF_LIVES_OF_TREES = 25
 _UNSEEN_EVERY = 5
 _CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted blend about half a unit a member
 # Trees are grown on as many rows as the model's memory budget affords, within these bounds.
-_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 150_000
+_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 120_000
 
 
 class Refresher:
@@ -43,6 +46,9 @@ class Refresher:
     ) -> None:
         self.model, self.settings, self.threads = model, settings, threads
         self._longest_half_life: int | None = notes.get("longest_half_life", _tunable_half_life(model))
+        self._turn: int = notes.get("turn", 0)
+        self._age: int = notes.get("age", 0)
+        """The rows of the cycles since new trees were last tried."""
         first = min(max(model.summary.rows, _LEAST_PERIOD), _MOST_PERIOD)
         self.period: int = settings.refresh_rows or notes.get("period", first)
         if notes.get("period") != self.period:  # a cycle of another length starts afresh
@@ -51,7 +57,7 @@ class Refresher:
         self._trial = [Meter(**meter) for meter in notes.get("trial", [{}, {}])]
         self._recent = Backlog(part(state, "recent"))
         copies = [
-            Ensemble.from_state(model.schema, ensemble.spec, arrays)
+            Ensemble.from_state(model.schema, replace(ensemble.spec, half_life=self._half_life), arrays)
             for at, ensemble in enumerate(model.ensembles)
             if (arrays := part(state, f"challenger/{at}"))
         ]
@@ -78,7 +84,7 @@ class Refresher:
             self._trial[0].add(rows, probability)
             self._trial[1].add(rows, self._challenger.learn_rows(rows, pool))
         self._rows += len(rows)
-        if self._rows == self._regrow_at:
+        if self._rows == self._regrow_at and self._challenger:
             self._regrow(pool)
         report = self._decide() if self._rows == self.period else None
         self._copy_if_due()
@@ -86,7 +92,7 @@ class Refresher:
 
     def notes(self) -> dict[str, Any]:
         cycle = {"period": self.period, "rows": self._rows, "trial": [asdict(meter) for meter in self._trial]}
-        return cycle | {"longest_half_life": self._longest_half_life}
+        return cycle | {"longest_half_life": self._longest_half_life, "turn": self._turn, "age": self._age}
 
     def state(self) -> State:
         ensembles = self._challenger.ensembles if self._challenger else []
@@ -94,12 +100,19 @@ class Refresher:
         return nest(copies | {"recent": self._recent.state()})
 
     def _copy_if_due(self) -> None:
-        if self._rows == self._copy_at:
+        if self._rows == self._copy_at and (
+            self._tries_trees or self._half_life != self.model.spec.half_life
+        ):
             self._challenger = self.model.copy()
+            for ensemble in self._challenger.ensembles:
+                ensemble.spec = replace(ensemble.spec, half_life=self._half_life)
 
     def _regrow(self, pool: Executor | None) -> None:
         assert self._challenger
         rows, ensembles = self._recent.pop(), self._challenger.ensembles
+        if not self._tries_trees:
+            self._challenger.learn_rows(rows, pool)
+            return
         # The trees do without some of the later rows, which then show how to blend the members.
         unseen = np.arange(len(rows) // 2, len(rows), _UNSEEN_EVERY)
         if len(np.unique(rows.labels[np.setdiff1d(np.flatnonzero(rows.weights), unseen)])) < 2:
@@ -107,7 +120,7 @@ class Refresher:
             return
         grown_on = np.setdiff1d(np.arange(len(rows)), unseen)
         for at, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
-            encoded = old.encoder.copy().transform_then_update(old.as_sampled(rows))
+            encoded = _encoded(old, rows)
             examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
             new = ensembles[at] = _regrown(old, examples, at, self.threads)
             logits = new.learn_members(rows, pool)
@@ -115,37 +128,68 @@ class Refresher:
             if self.model.calibration is None:
                 _reblend(new, logits[unseen], rows.take(unseen))
 
-    def _decide(self) -> Report:
-        challenger, (old, new) = self._challenger, self._trial
+    def _decide(self) -> Report | None:
+        challenger, (old, new), half_life = self._challenger, self._trial, self._half_life
+        with_trees = self._tries_trees
+        self._age = 0 if with_trees else self._age + self.period
         self._rows, self._challenger, self._trial = 0, None, [Meter(), Meter()]
         if challenger is None or not old.sums[0]:
-            return Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
-        swapped = new.log_loss < old.log_loss
-        if swapped:
+            self._next_cycle(has_moved=False)
+            report = Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
+            return report if with_trees else None
+        gain, is_other = (old.log_loss - new.log_loss) * old.rows, half_life != self.model.spec.half_life
+        # A short trial cannot show what forgetting costs in the long run, so that must win clearly.
+        if swapped := gain > (_CLEAR_GAIN if is_other else 0):
             self.model.ensembles = challenger.ensembles
-        self._adapt(is_drifting=(old.log_loss - new.log_loss) * old.rows > _CLEAR_GAIN)
+        self._next_cycle(has_moved=swapped and is_other)
+        tried = ["new trees"] * with_trees + [f"a half-life of {half_life:,}"] * is_other
         return Report(
             "refresh",
-            f"{'Swapped in new' if swapped else 'Kept the'} trees: on {old.rows:,} unseen rows, log loss was "
-            f"{new.log_loss:.5f} with new trees and {old.log_loss:.5f} with the old.",
-            {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss},
+            f"{'Swapped in' if swapped else 'Kept the model against'} {' and '.join(tried)}: on "
+            f"{old.rows:,} unseen rows, log loss was {new.log_loss:.5f} against {old.log_loss:.5f}.",
+            {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss}
+            | {"half_life": self.model.spec.half_life},
         )
 
-    def _adapt(self, is_drifting: bool) -> None:
+    def _next_cycle(self, has_moved: bool) -> None:
+        """`has_moved` says that the half-life has changed, so the next try goes the same way."""
+        half_life = self.model.spec.half_life or _MOST_PERIOD
+        if not has_moved:
+            self._turn = 0 if half_life == self._longest_half_life else 1 - self._turn
         if not self.settings.refresh_rows:
-            self.period = min(
-                max(self.period // 2 if is_drifting else 8 * self.period, _LEAST_PERIOD), _MOST_PERIOD
-            )
-        if self._longest_half_life and not self.settings.half_life:
-            half_life = min(self.period * (1 if is_drifting else 4), self._longest_half_life)
-            for ensemble in self.model.ensembles:
-                ensemble.spec = replace(ensemble.spec, half_life=half_life)
+            wanted = _HALF_LIVES_A_CYCLE * half_life if has_moved else 3 * self.period
+            self.period = min(max(wanted, _LEAST_PERIOD), _MOST_PERIOD)
+
+    @property
+    def _tries_trees(self) -> bool:
+        due = min(_HALF_LIVES_OF_TREES * (self.model.spec.half_life or _MOST_PERIOD), _MOST_PERIOD)
+        is_due = bool(self.settings.refresh_rows) or self._age + self.period >= due
+        return is_due and bool(self.model.spec.batch_members)
+
+    @property
+    def _half_life(self) -> int | None:
+        """The challenger's. One that is long beside the cycle would make no difference within it."""
+        own = self.model.spec.half_life
+        if not (own and self._longest_half_life) or self.settings.half_life or self.period < _LEAST_PERIOD:
+            return own
+        tried = own * _CHANGES[self._turn]
+        tried = min(tried, self.period // _HALF_LIVES_A_CYCLE) if tried < own else tried
+        return int(min(max(tried, _LEAST_HALF_LIFE), self._longest_half_life))
 
 
 def _tunable_half_life(model: Model) -> int | None:
     """The model's half-life, unless the user chose it in training."""
     half_life = model.spec.half_life
     return half_life if half_life == default_half_life(model.summary.rows) else None
+
+
+def _encoded(ensemble: Ensemble, rows: Rows) -> Encoded:
+    """The features that the ensemble will give these rows as it learns them, decay and all."""
+    encoder, pieces, half_life = ensemble.encoder.copy(), [], ensemble.spec.half_life or np.inf
+    for piece in ensemble.as_sampled(rows).chunks(ensemble.maintenance_period()):
+        pieces.append(replace(encoder.transform_then_update(piece), tokens={}, numbers=None))
+        encoder.decay(0.5 ** (len(piece) / half_life))
+    return Encoded.concat(pieces)
 
 
 def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:

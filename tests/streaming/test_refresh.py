@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,7 @@ from sklearn.metrics import log_loss
 
 import ctr
 from ctr.errors import CTRError
+from ctr.simulate import Simulation, frame, write
 from tests.streaming.running import SMALL, assert_same, taught
 
 
@@ -78,3 +81,13 @@ def test_a_model_without_trees_has_none_to_refresh(stream, tmp_path):
     ctr.save(ctr.train(path, {"search": False, "members": ["ftrl"]}, label="click"), tmp_path / "m.ctr")
     with pytest.raises(CTRError, match="has none"):
         stream(path, model=tmp_path / "m.ctr", refresh_rows=1000)
+
+
+@pytest.mark.parametrize(("drift", "least_gain"), [(1.0, 0.002), (0.0, 0.0)])
+def test_the_half_life_follows_the_drift(drift, least_gain, stream, tmp_path):
+    past, spec = Simulation(rows=20_000, drift=drift), {"members": ["ftrl", "fm"], "memory": "64MB"}
+    ctr.save(ctr.train(frame(past), spec, label="click", threads=1), model := tmp_path / "m.ctr")
+    write(replace(past, rows=170_000, start=20_000), tmp_path / "log.csv")
+    free, fixed = (stream(tmp_path / "log.csv", str(n), model=model, refresh_rows=n) for n in (None, 0))
+    assert fixed.summary["log_loss"] - free.summary["log_loss"] >= least_gain
+    assert fixed.model.spec.half_life == 1_000_000
