@@ -12,7 +12,7 @@ from ctr._core.threads import default_threads
 
 NAMES = (
     "accuracy", "next_week", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",
-    "text_readers", "evaluation", "streaming", "soak", "serving", "estimators", "cluster",
+    "text_readers", "evaluation", "streaming", "soak", "serving", "ranking", "estimators", "cluster",
 )  # fmt: skip
 
 

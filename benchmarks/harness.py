@@ -18,6 +18,7 @@ from ctr.simulate import Simulation, write
 
 Result = TypeVar("Result")
 
+RELEASE = "e8e69fe"
 _ROOT = Path(__file__).parents[1]
 # Linux starts a child's peak memory at its parent's, so commands are started from this small process.
 _LAUNCHER = """
@@ -80,6 +81,19 @@ def _finished(child: subprocess.Popen[str]) -> tuple[str, str] | None:
 def run_ctr(*arguments: object, env: Mapping[str, str] | None = None) -> Usage:
     """Run the `ctr` command."""
     return measure(sys.executable, "-m", "ctr", *arguments, env=env)
+
+
+@cache
+def released() -> dict[str, str]:
+    """The environment in which `python -P -m ctr` is release 0.1.0, taken from this repository's history."""
+    folder = tempfile.mkdtemp(dir=_inputs().name)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "ctr"], cwd=_ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": folder}
+
+
+def run_released(*arguments: object) -> Usage:
+    return measure(sys.executable, "-P", "-m", "ctr", *arguments, env=released())
 
 
 def evaluate(model: Path, data: Path) -> dict[str, Any]:

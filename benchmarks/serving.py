@@ -1,16 +1,12 @@
 """One row at a time beside CatBoost, and `ctr serve` under load on loopback."""
 
 import asyncio
-import json
 import os
-import re
 import shutil
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any
@@ -20,7 +16,8 @@ import numpy as np
 import ctr
 from benchmarks.accuracy import DATASETS, trained
 from benchmarks.harness import datasets, scratch, table
-from ctr.serving.scoring import MOST_ROWS
+from benchmarks.loopback import Client, for_seconds, post, server
+from ctr.serving.calls import MOST_ROWS
 
 CRITEO = next(dataset for dataset in DATASETS if dataset.name == "criteo")
 ROUNDS, SWAP_SECONDS = 5, 2
@@ -59,7 +56,7 @@ def run(quick: bool) -> str:
     )
     ours, *theirs = times.values()
     batch, single = model.predict(test)[: len(rows)], np.array([model.predict_one(row) for row in rows])
-    with scratch() as folder, _server(Path(shutil.copy(both.model, folder))) as (path, port):
+    with scratch() as folder, server(path := Path(shutil.copy(both.model, folder))) as (port, _):
         served = asyncio.run(_served_scores(port, rows))
         loads = [asyncio.run(_measure(load, port, path, rows, 1 if quick else 10)) for load in LOADS]
     return "\n\n".join(
@@ -107,58 +104,14 @@ def _one_row_times(calls: Calls) -> dict[str, float]:
     return best
 
 
-@contextmanager
-def _server(path: Path) -> Iterator[tuple[Path, int]]:
-    command = [sys.executable, "-m", "ctr", "serve", str(path), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            said = next(line for line in process.stderr if "Compiling" not in line)
-            if not (address := re.search(r"127\.0\.0\.1:(\d+)", said)):
-                raise RuntimeError(said)
-            yield path, int(address[1])
-        finally:
-            process.terminate()
-
-
 def _request(rows: Sequence[dict[str, Any]]) -> bytes:
-    body = json.dumps({"rows": rows}).encode()
-    return b"POST /predict HTTP/1.1\r\nHost: bench\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-
-
-@dataclass
-class _Client:
-    """Bare HTTP, since a full client library would cost more than the server does."""
-
-    port: int
-    seconds: list[float] = field(default_factory=list)
-    failed: int = 0
-
-    async def send(self, requests: Iterator[bytes], keep: bool = False) -> list[Any]:
-        """Send these in turn on one connection. A broken connection raises."""
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        answers = []
-        for request in requests:
-            started = time.perf_counter()
-            writer.write(request)
-            head = await reader.readuntil(b"\r\n\r\n")
-            body = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
-            self.seconds.append(time.perf_counter() - started)
-            self.failed += not head.startswith(b"HTTP/1.1 200")
-            answers += [json.loads(body)] if keep else []
-        writer.close()
-        return answers
+    return post("predict", rows=rows)
 
 
 async def _served_scores(port: int, rows: Sequence[dict[str, Any]]) -> np.ndarray:
     """Shape (2, rows): each row sent alone, and all sent together."""
-    answers = await _Client(port).send(map(_request, [*([row] for row in rows), rows]), keep=True)
+    answers = await Client(port).send(map(_request, [*([row] for row in rows), rows]), keep=True)
     return np.concatenate([answer["probabilities"] for answer in answers]).reshape(2, -1)
-
-
-async def _version(port: int) -> int:
-    (health,) = await _Client(port).send(iter([b"GET /health HTTP/1.1\r\nHost: bench\r\n\r\n"]), keep=True)
-    return health["model"]["version"]
 
 
 async def _measure(
@@ -167,12 +120,10 @@ async def _measure(
     """This load's row in the table."""
     requests = cycle([_request(rows[at : at + load.rows]) for at in range(0, len(rows), load.rows)])
     large = cycle([_request(rows * (MOST_ROWS // len(rows)))])
-    client, other, version = _Client(port), _Client(port), await _version(port)
+    client, other, version = Client(port), Client(port), await Client(port).version()
     started = time.perf_counter()
 
-    def in_time(source: Iterator[Any]) -> Iterator[Any]:
-        while time.perf_counter() < started + seconds:
-            yield next(source)
+    in_time = partial(for_seconds, seconds=seconds)
 
     async def replace_model() -> None:
         for _ in in_time(count()):
@@ -187,5 +138,5 @@ async def _measure(
     rate = len(client.seconds) / (time.perf_counter() - started)
     await beside
     delays = [f"{1e3 * delay:.2f}" for delay in np.percentile(client.seconds, (50, 99))]
-    swaps = await _version(port) - version
+    swaps = await Client(port).version() - version
     return [load.name, load.connections, f"{rate:,.0f}", *delays, swaps, client.failed + other.failed]

@@ -14,6 +14,7 @@ from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .evaluation.grouped import mrr as mrr
 from .evaluation.grouped import ndcg as ndcg
+from .model.compaction import compact as compact
 from .model.model import Model as Model
 from .model.spec import Spec as Spec
 from .model.store import load as load

@@ -26,6 +26,16 @@ class SettingError(CTRError):
     """A setting that is unknown, out of range or inapplicable."""
 
 
+class ScoringOnlyError(CTRError):
+    """A model that has no optimiser state was asked to learn."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "this model is compact, or was loaded only to score, so it lacks the state that learning needs; "
+            "use the full model"
+        )
+
+
 class ModelFileError(CTRError):
     """A model file that is damaged, foreign or too new."""
 

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ctr import __version__
+from ctr.cli.compact import compact
 from ctr.cli.console import reporting
 from ctr.cli.evaluate import evaluate
 from ctr.cli.export import export
@@ -36,6 +37,7 @@ for _command in (
     recalibrate,
     stream,
     rollback,
+    compact,
     serve,
     tune,
     inspect,

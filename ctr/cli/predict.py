@@ -45,7 +45,7 @@ def predict(
     output = None if str(output) == "-" else output
     if output:
         check_output(output, [model_path, *source.paths])
-    model = load(model_path)
+    model = load(model_path, scoring_only=True)
     echoed = [id] if id and first_id is None else []
     score = partial(_columns, model, echoed, uncertainty)
 

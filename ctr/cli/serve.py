@@ -13,8 +13,9 @@ def serve(
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. There is no authentication.")
     ] = "127.0.0.1",
+    workers: Annotated[int, Option(min=1, max=1024, metavar="N", help="Processes that share the model.")] = 1,
 ) -> None:
     """Score rows over HTTP, and follow the model file as it is replaced."""
     from ctr import serving
 
-    serving.serve(model_path, host, port)
+    serving.serve(model_path, host, port, workers)

@@ -48,6 +48,7 @@ def stream(
         Option("--from", metavar="WHERE", help="Where a new stream begins: earliest, latest or a time."),
     ] = None,
     adopt: Annotated[bool, Option("--adopt", help="Go on with another MODEL, from the same place.")] = False,
+    compact: Annotated[bool, Option("--compact", help="Also publish DIR/compact.ctr, to serve.")] = False,
     time: Annotated[str | None, Option(metavar="COL", help="The event time. Default: the model's.")] = None,
     event: Annotated[
         str | None, Option(metavar="COL", help="Says impression or click. Default: event.")

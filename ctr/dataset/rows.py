@@ -202,6 +202,16 @@ class Batch:
         tokens = _span_ragged(start, stop, self.offsets, self.field, self.slot, self.value)
         return self._select(tokens, slice(start, stop))
 
+    def after(self, first: "Batch") -> "Batch":
+        """A copy in which each row begins with the tokens of the one row `first`."""
+        if not len(first.slot):
+            return self
+        places, names = self.offsets[:-1].repeat(len(first.slot)), ("field", "slot", "value")
+        tokens = [
+            np.insert(getattr(self, name), places, np.tile(getattr(first, name), len(self))) for name in names
+        ]
+        return self._select([self.offsets + len(first.slot) * np.arange(len(self) + 1), *tokens], slice(None))
+
     def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
         dense = (
             None if array is None else array[rows]

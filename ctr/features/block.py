@@ -28,6 +28,8 @@ class Context:
     has_matrix: bool
     """Whether any member takes numbers. If not, blocks give only tokens."""
     base_rate: float
+    scoring_only: bool = False
+    """Whether the blocks will never be updated."""
 
 
 class Block(ABC):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
+from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import SettingError
 from ctr.features.block import BLOCKS, Block, Context, Feature
@@ -115,6 +116,22 @@ class Encoder:
         """The features of rows. Changes nothing."""
         return self._encode(rows, counted, updating=False)
 
+    def transform_candidates(self, candidates: Candidates) -> tuple[Encoded, dict[str, Tokens]]:
+        """The candidates' features, and apart from them the tokens of the context's items, by block."""
+        if candidates.shared is None or self.context.settings.blocks:  # a plug-in may read any item
+            return self.transform(candidates.whole()), {}
+        encoded = self.transform(candidates.rows)
+        block, start = next(each for each in self._starts if each[0].name == Items.name)
+        once = np.empty((1, len(self.features)), NUMBER)
+        tokens = block.transform(
+            replace(candidates.rows.span(0, 1), items=candidates.shared), once, start, False
+        )
+        assert tokens
+        in_context = {self.context.schema.item_names[at] for at in np.unique(candidates.shared.column)}
+        own = [start + at for at, (name, _) in enumerate(block.features) if name in in_context]
+        encoded.matrix[:, own] = once[:, own]
+        return encoded, {block.name: tokens}
+
     def update(self, rows: Rows, counted: bool = False) -> None:
         rows = self.usable(rows)
         for block in self.blocks.values():
@@ -164,10 +181,12 @@ class Encoder:
         }
 
     @staticmethod
-    def from_state(schema: Schema, settings: FeatureSettings, has_matrix: bool, state: State) -> "Encoder":
+    def from_state(
+        schema: Schema, settings: FeatureSettings, has_matrix: bool, state: State, scoring_only: bool = False
+    ) -> "Encoder":
         base_rate = checked(state, "base_rate", np.float64, 1).item()
         ensure(0 < base_rate < 1, "the base rate is impossible")
-        context, blocks = Context(schema, settings, has_matrix, base_rate), list[Block]()
+        context, blocks = Context(schema, settings, has_matrix, base_rate, scoring_only), list[Block]()
         for kind in _kinds(settings):
             block, stored = kind(context, _features(blocks)), part(state, f"blocks/{kind.name}")
             if stored or _gives_anything(block):

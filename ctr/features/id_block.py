@@ -13,6 +13,7 @@ from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.rows import NUMBER, SLOT, Array, Rows
 from ctr.features import target_encoding
 from ctr.features.block import Block
+from ctr.features.packed import PackedVocabulary
 from ctr.features.tokens import Tokens
 from ctr.features.vocabulary import Ids, Vocabulary
 
@@ -94,7 +95,8 @@ class IdBlock(Block):
 
     def load(self, state: State) -> None:
         stored = part(state, "vocabulary")
-        self.vocabulary = Vocabulary.from_state(stored, len(self.id_columns), self.context.has_matrix)
+        read = PackedVocabulary if self.context.scoring_only else Vocabulary.from_state
+        self.vocabulary = read(stored, len(self.id_columns), self.context.has_matrix)
         self.rows_counted = checked(state, "rows_counted", np.float64, 3)
         ensure(self.rows_counted.min() >= 0, "a block has counted fewer than no rows")
 

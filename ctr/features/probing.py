@@ -7,7 +7,7 @@ no slot.
 import numpy as np
 
 from ctr._core.jit import inline, kernel
-from ctr._core.simd import prefetch
+from ctr._core.simd import count_bits, lowest_bit, prefetch
 from ctr.dataset.rows import KEY, NUMBER, Array
 
 # An entry's words. A mark is a scrambled key, 0 where the entry is empty; the slot it owns is stored plus 1.
@@ -176,3 +176,32 @@ def merge(
                 keep *= NUMBER(0.5)
             numbers[at, SEEN] = keep * numbers[at, SEEN] + sums[row, SEEN]
             numbers[at, CLICKS] = keep * numbers[at, CLICKS] + sums[row, CLICKS]
+
+
+@kernel
+def read_packed(
+    marks: Array, homes: Array, index: Array, entries: Array, values: Array, numbers: Array, slots: Array,
+    statistics: Array,
+) -> None:  # fmt: skip
+    """Look ids up among only the filled entries, which `index` has a row for every 64 of: a bit for each
+    that is filled, and how many are before. An entry is a mark, then its values or their row in `values`.
+    """
+    one, last, is_shared = np.uint64(1), len(marks) - 1, entries.shape[1] == 2
+    skip = OWNED if is_shared else 0
+    for t in range(len(marks) if len(entries) else 0):
+        prefetch(index, (homes[np.uint64(min(t + _AHEAD, last))] >> 6) * 2)
+        soon = np.uint64(homes[np.uint64(min(t + _AHEAD // 2, last))])
+        below = index[soon >> np.uint64(6), 0] & ((one << (soon & np.uint64(63))) - one)
+        prefetch(entries, (np.int64(index[soon >> np.uint64(6), 1]) + count_bits(below)) * entries.shape[1])
+
+        word, bit = np.uint64(homes[t] >> 6), np.uint64(homes[t] & 63)
+        at = np.int64(index[word, 1]) + count_bits(index[word, 0] & ((one << bit) - one))
+        window = index[word, 0] >> bit | (index[word + one, 0] << one) << (np.uint64(63) - bit)
+        end = at + min(lowest_bit(~window), WINDOW)
+        while at < end and entries[np.uint64(at), MARK] != marks[t]:
+            at += 1
+        if at < end:
+            row = np.uint64(entries[np.uint64(at), 1] if is_shared else at)
+            slots[t] = np.int64(values[row, np.uint64(OWNED - skip)]) - 1
+            for each in range(statistics.shape[1]):
+                statistics[t, each] = numbers[row, np.uint64(COUNT - skip + each)]

@@ -49,6 +49,13 @@ def item_values(items: Items, columns: int) -> Array:
     return values
 
 
+def varying_columns(slots: Array) -> Array:
+    """Whether each column of a table differs among its rows."""
+    differences = np.zeros(slots.shape[1], slots.dtype)
+    _add_differences(slots, differences)
+    return differences != 0
+
+
 def join(
     blocks: Sequence[Tokens], placements: Sequence[Placement], rows: int
 ) -> tuple[Array, Array, Array, Array]:
@@ -80,6 +87,13 @@ def _column_slots(id_slots: Array, bins: Array, sources: Array, first_id: int, s
                 pooled = own + (np.int64(bins[row, np.uint64(number)]) if number >= 0 else 0)
                 found = id_slots[row, np.uint64(key)] if key >= 0 else -1
                 slots[row, column] = pooled + (found >= 0) * (first_id + found - pooled)
+
+
+@kernel
+def _add_differences(slots: Array, differences: Array) -> None:
+    for row in range(len(slots)):
+        for column in range(slots.shape[1]):
+            differences[column] |= slots[row, column] ^ slots[0, column]
 
 
 @kernel

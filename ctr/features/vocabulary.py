@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctr._core.state import State, checked, ensure, is_finite
+from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import FIELD, KEY, NUMBER, OFFSET, SLOT, Array, offsets_of
 from ctr.features import probing
 from ctr.features.probing import CLICKS, COUNT, MARK, OWNED, SEEN, WINDOW
@@ -60,11 +60,11 @@ class Vocabulary:
     def empty(sizes: Array, has_sums: bool, min_count: int) -> "Vocabulary":
         """One with regions of these sizes, and no slots. `has_sums` keeps each id's weight and clicks."""
         starts = offsets_of(np.maximum(sizes, 1).astype(OFFSET) + WINDOW)
-        return Vocabulary(starts, np.zeros((starts[-1], _words(has_sums)), KEY), min_count)
+        return Vocabulary(starts, np.zeros((starts[-1], entry_words(has_sums)), KEY), min_count)
 
     @staticmethod
     def entry_bytes(has_sums: bool) -> int:
-        return KEY().itemsize * _words(has_sums)
+        return KEY().itemsize * entry_words(has_sums)
 
     @property
     def slots(self) -> int:
@@ -105,7 +105,7 @@ class Vocabulary:
         return self.counts_of(ids) > 0
 
     def counts_of(self, ids: Ids) -> Array:
-        marks, homes = self._locate(ids)
+        marks, homes = locate(ids, self.starts)
         counts = np.empty(len(marks), NUMBER)
         probing.count(marks, homes, self.entries, self.entries.view(NUMBER), counts)
         return counts
@@ -156,7 +156,7 @@ class Vocabulary:
 
     def without_sums(self) -> "Vocabulary":
         """One with the same ids, counts and slots."""
-        lean = Vocabulary(self.starts, self.entries[:, : _words(False)].copy(), self.min_count)
+        lean = Vocabulary(self.starts, self.entries[:, : entry_words(False)].copy(), self.min_count)
         lean.free, lean.pinned = self.free, self.pinned
         return lean
 
@@ -208,41 +208,26 @@ class Vocabulary:
 
     @staticmethod
     def from_state(state: State, columns: int, has_sums: bool) -> "Vocabulary":
-        starts = checked(state, "starts", OFFSET, columns + 1)
-        ordered = starts[0] == 0 and (starts >= 0).all() and (np.diff(starts) > WINDOW).all()
-        ensure(ordered, "the regions of a vocabulary overlap")
-        size = int(starts[-1])
-        filled = np.flatnonzero(np.unpackbits(checked(state, "filled", np.uint8, -(-size // 8)), count=size))
-        entries = checked(state, "entries", KEY, len(filled), _words(has_sums))
+        starts, filled = checked_regions(state, columns)
+        entries = checked(state, "entries", KEY, int(np.count_nonzero(filled)), entry_words(has_sums))
         free = checked(state, "free", SLOT, None)
         slots = len(free) - 1
         ensure(slots >= 0 and 0 <= free[0] <= slots, "a vocabulary has more unused slots than slots")
-        inside = free.min() >= 0 and free[1:].max(initial=-1) < slots
-        ensure(inside and entries[:, OWNED].max(initial=0) <= slots, "an id has a slot outside the table")
-        numbers = entries.view(NUMBER)[:, COUNT:]
-        ensure(is_finite(numbers) and numbers.min(initial=0) >= 0, "an id has an impossible count")
-        min_count, pinned = checked(state, "limits", np.int64, 2).tolist()
-        ensure(0 <= pinned <= slots * bool(columns), "a vocabulary pins slots that it does not have")
-        vocabulary = Vocabulary(starts, np.zeros((size, _words(has_sums)), KEY), min_count)
+        ensure(free.min() >= 0 and free[1:].max(initial=-1) < slots, "an unused slot is outside the table")
+        min_count, pinned = checked_limits(state, columns, slots, entries[:, OWNED:])
+
+        vocabulary = Vocabulary(starts, np.zeros((len(filled), entry_words(has_sums)), KEY), min_count)
         vocabulary.entries[filled], vocabulary.free, vocabulary.pinned = entries, free, pinned
         return vocabulary
 
     def _visit(
         self, ids: Ids, label: Array, weight: Array, counted: bool, slots: Array, statistics: Array
     ) -> None:
-        marks, homes = self._locate(ids)
+        marks, homes = locate(ids, self.starts)
         probing.visit(
             ids.offsets, marks, homes, label, weight, counted, self.min_count, self.entries,
             self.entries.view(NUMBER), self.free, slots, statistics,
         )  # fmt: skip
-
-    def _locate(self, ids: Ids) -> tuple[Array, Array]:
-        marks, homes = np.empty(len(ids.key), KEY), np.empty(len(ids.key), OFFSET)
-        if ids.column is None:
-            probing.locate_dense(ids.key, self.starts, marks, homes)
-        else:
-            probing.locate_ragged(ids.key, ids.column, self.starts, marks, homes)
-        return marks, homes
 
     def _commonest(self, least_count: int) -> Array:
         """The entries with at least this count and no slot, the commonest first."""
@@ -266,5 +251,34 @@ class Vocabulary:
         self.free[0] += len(slots)
 
 
-def _words(has_sums: bool) -> int:
+def entry_words(has_sums: bool) -> int:
     return CLICKS + 1 if has_sums else COUNT + 1
+
+
+def locate(ids: Ids, starts: Array) -> tuple[Array, Array]:
+    """Each id's mark, and the entry where the search for it begins."""
+    marks, homes = np.empty(len(ids.key), KEY), np.empty(len(ids.key), OFFSET)
+    if ids.column is None:
+        probing.locate_dense(ids.key, starts, marks, homes)
+    else:
+        probing.locate_ragged(ids.key, ids.column, starts, marks, homes)
+    return marks, homes
+
+
+def checked_regions(state: State, columns: int) -> tuple[Array, Array]:
+    """Where each stored region starts, and whether each entry is filled."""
+    starts = checked(state, "starts", OFFSET, columns + 1)
+    ordered = starts[0] == 0 and (starts >= 0).all() and (np.diff(starts) > WINDOW).all()
+    ensure(ordered, "the regions of a vocabulary overlap")
+    size = int(starts[-1])
+    return starts, np.unpackbits(checked(state, "filled", np.uint8, -(-size // 8)), count=size).view(bool)
+
+
+def checked_limits(state: State, columns: int, slots: int, values: Array) -> tuple[int, int]:
+    """The count that earns a slot, and how many are pinned. `values` are the entries without their marks."""
+    ensure(values[:, 0].max(initial=0) <= slots, "an id has a slot outside the table")
+    # As bits, floats that are finite and not negative are those below infinity.
+    ensure(values.max(initial=0) < NUMBER(np.inf).view(KEY), "an id has an impossible count")
+    min_count, pinned = checked(state, "limits", np.int64, 2).tolist()
+    ensure(0 <= pinned <= slots * bool(columns), "a vocabulary pins slots that it does not have")
+    return min_count, pinned

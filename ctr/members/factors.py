@@ -19,6 +19,7 @@ from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, NUMBER, Array, Batch
+from ctr.members import meetings
 from ctr.members.adagrad import AdaGrad
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
@@ -59,6 +60,7 @@ class _Factorization(RowByRowLearner):
     settings: FactorSettings
     takes_crosses = False
     regulariser = "l2"
+    scored_factors = "factors"
 
     @classmethod
     def inputs(cls, settings: FactorSettings) -> Inputs:
@@ -87,6 +89,26 @@ class _Factorization(RowByRowLearner):
     @classmethod
     def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
         return {"linear_step": settings.linear_step * narrowing**0.5}
+
+    def met(self, batch: Batch) -> Array:
+        """Shape (groups, width): what a token of each field meets among all of these tokens."""
+        groups, factors = self._groups(self.layout), self.tables["factors"]
+        sums = np.zeros((groups, factors.shape[1]), NUMBER)
+        meetings.add_met(
+            batch.field, batch.slot, batch.value, factors, round_up(self.settings.factors, 4), sums
+        )
+        return sums
+
+    def _with_context(self, shared: Batch, own: Batch) -> Array:
+        """The logit of the `shared` tokens, plus what each row's own add by meeting them."""
+        logits = np.full(len(own), self.predict(shared)[0])
+        meetings.add_meetings(
+            own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.met(shared), logits
+        )
+        return logits
+
+    def rank(self, shared: Batch, own: Batch) -> Array:
+        return self._with_context(shared, own) + self.predict(own) - self.intercept[0, _WEIGHT]
 
     def embeddings(self) -> Array:
         groups, k = self._groups(self.layout), self.settings.factors
@@ -195,6 +217,17 @@ class FFM(_Factorization):
     @staticmethod
     def _groups(layout: Layout) -> int:
         return layout.fields
+
+    def rank(self, shared: Batch, own: Batch) -> Array:
+        """A few tokens are quicker to multiply pair by pair than through `sums`, which has every field."""
+        if np.diff(own.offsets).max() > self.layout.fields:
+            return super().rank(shared, own)
+        logits = self._with_context(shared, own)
+        meetings.add_own(
+            own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.tables["linear"],
+            round_up(self.settings.factors, 4), logits,
+        )  # fmt: skip
+        return logits
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors, fields = self.tables["factors"], self.layout.fields

@@ -63,6 +63,9 @@ class FTRL(RowByRowLearner):
         alpha = {} if searched else {"alpha": _LONE_ALPHA / settings.epochs**0.5}
         return super().without_leaves(settings, searched) | alpha
 
+    def rank(self, shared: Batch, own: Batch) -> Array:
+        return self.predict(own) + self.slot_weights()[shared.slot].astype(np.float64) @ shared.value
+
     def sparsity(self) -> tuple[int, int]:
         touched = self.tables["linear"][:, _R] > 0
         return int(touched.sum()), int((touched & (self.slot_weights() == 0)).sum())

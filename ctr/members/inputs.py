@@ -7,10 +7,10 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from ctr._core.state import State, checked, ensure
-from ctr.dataset.rows import FIELD, NO_FIELD, SLOT, Batch
+from ctr.dataset.rows import FIELD, NO_FIELD, SLOT, Array, Batch
 from ctr.errors import SettingError, suggest
 from ctr.features import Encoded, Encoder, Tokens
-from ctr.features.tokens import Placement, join
+from ctr.features.tokens import Placement, join, varying_columns
 from ctr.members.member import Inputs, Layout
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.settings import TreeSettings
@@ -86,6 +86,27 @@ class MemberInputs:
                 slots = slots + np.concatenate([block.slot for block in blocks], axis=1)[0]
             return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense)
         return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense)
+
+    def split(self, encoded: Encoded, shared: Mapping[str, Tokens]) -> tuple[Batch, Batch]:
+        """One row of the tokens that all rows have, and the rows without them. `shared` adds to the first."""
+        same, own = list[tuple[Tokens, Placement]](), list[tuple[Tokens, Placement]]()
+        for name, place in self.placements.items():
+            tokens = encoded.tokens[name]
+            if tokens.items:
+                own.append((tokens, place))
+                same += [(shared[name], place)] if name in shared else []
+            else:
+                varies = varying_columns(tokens.slot)
+                for side, slots, chosen in ((same, tokens.slot[:1], ~varies), (own, tokens.slot, varies)):
+                    placed = Placement(place.first_slot, place.fields[chosen], place.value)
+                    side.append((Tokens(slots.compress(chosen, axis=1)), placed))
+
+        def joined(blocks: list[tuple[Tokens, Placement]], rows: int) -> tuple[Array, Array, Array, Array]:
+            return join([tokens for tokens, _ in blocks], [place for _, place in blocks], rows)
+
+        matrix = encoded.matrix if self.inputs.matrix else None
+        numbers = encoded.numbers if self.inputs.numbers else None
+        return Batch(*joined(same, 1)), Batch(*joined(own, len(encoded)), matrix=matrix, numbers=numbers)
 
     def _single_row(self, blocks: list[Tokens]) -> Batch | None:
         """A served row spends its time on calls. Without items, it differs from this only in its slots."""

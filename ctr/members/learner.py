@@ -3,20 +3,20 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from ctr._core.checking import between
-from ctr._core.state import State, checked
+from ctr._core.memory import aligned, aligned_copy, as_aligned
+from ctr._core.state import State, checked, restore
 from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.member import DivergedError, Inputs, Layout, Member, MemberSettings
 from ctr.members.mixing import Change, Mixing, Part
 from ctr.members.search_space import Dimension, Search
 
 INPUTS = Dimension("inputs", choices=("raw", "both"))
-_CACHE_LINE = 64
 _NOTHING = np.empty(0, NUMBER)
 
 
@@ -31,12 +31,16 @@ class Learner(Member):
 
     takes_crosses: ClassVar[bool]
     starts_at_zero = False
+    scored_columns: ClassVar[int] = 1
+    """How many columns of the first table `predict` reads."""
+    scored_factors: ClassVar[str | None] = None
+    """The other table that it reads, if any."""
 
     def __init__(self, settings: Any, layout: Layout, seed: int = 0) -> None:
         super().__init__(settings, layout, seed)
         self.intercept = self._new_intercept()
         widths = self.widths(settings, layout)
-        self.tables = {name: aligned(layout.slots, width) for name, width in widths.items()}
+        self.tables = {name: aligned((layout.slots, width)) for name, width in widths.items()}
         if not self.starts_at_zero:
             self.reset(np.arange(layout.slots))
 
@@ -87,17 +91,23 @@ class Learner(Member):
 
     @classmethod
     def from_state(cls, settings: Any, layout: Layout, seed: int, state: State) -> Self:
-        for name, width in cls.widths(settings, layout).items():  # before anything is allocated
-            checked(state, name, NUMBER, layout.slots, width)
-        return super().from_state(settings, layout, seed, state)
+        """It takes over the stored tables, which may lie in a mapped file."""
+        widths = cls.widths(settings, layout)
+        tables = {name: checked(state, name, NUMBER, layout.slots, width) for name, width in widths.items()}
+        learner = cls(settings, replace(layout, slots=0), seed)
+        restore({name: array for name, array in learner.state().items() if name not in tables}, state)
+        learner.layout, learner.tables = layout, {name: as_aligned(table) for name, table in tables.items()}
+        return learner
+
+    def scoring_state(self) -> State:
+        """The live arrays that `predict` reads, besides the tables."""
+        return {"intercept": self.intercept}
 
     def copy(self) -> Self:
         """Unlike `deepcopy`, this keeps the tables on cache lines."""
         twin = copy.copy(self)
         twin.intercept = self.intercept.copy()
-        twin.tables = {name: aligned(*table.shape) for name, table in self.tables.items()}
-        for name, table in self.tables.items():
-            twin.tables[name][...] = table
+        twin.tables = {name: aligned_copy(table) for name, table in self.tables.items()}
         return twin
 
     def local_copy(self, mixing: Mixing) -> Self:
@@ -142,11 +152,3 @@ class RowByRowLearner(Learner):
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
-
-
-def aligned(rows: int, width: int) -> Array:
-    """A zeroed table that starts on a cache line, so that no vector load straddles two."""
-    size = rows * width * NUMBER().itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(NUMBER).reshape(rows, width)

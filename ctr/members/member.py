@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+import numpy as np
+
 from ctr._core.checking import Checked
 from ctr._core.registry import Registry
 from ctr._core.state import State, restore
@@ -17,6 +19,8 @@ from ctr.members.search_space import Density, Dimension, EarlyStopping, Search
 
 if TYPE_CHECKING:
     from ctr.members.trees.forest import Forest
+
+_MOST_REPEATED_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,12 @@ class Member(ABC):
     @abstractmethod
     def predict(self, batch: Batch) -> Array:
         """One float64 logit a row. Changes nothing."""
+
+    def rank(self, shared: Batch, own: Batch) -> Array:
+        """`predict` for rows that also have the tokens of the one row `shared`."""
+        step = max(_MOST_REPEATED_TOKENS // max(len(shared.slot), 1), 1)
+        parts = (own.span(start, start + step).after(shared) for start in range(0, len(own), step))
+        return np.concatenate([self.predict(part) for part in parts])
 
     @abstractmethod
     def state(self) -> State:

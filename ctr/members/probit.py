@@ -45,6 +45,7 @@ class Probit(RowByRowLearner):
     second_start: ClassVar = {"inputs": "raw", "variance": 0.08}
     leaf_settings = ("leaf_variance",)
     takes_crosses = suits_one_pass = True
+    scored_columns = 2
 
     @classmethod
     def widths(cls, settings: ProbitSettings, layout: Layout) -> dict[str, int]:

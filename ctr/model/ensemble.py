@@ -8,16 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
+from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
 from ctr.members import Member
+from ctr.members.compact import Compact
 from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
+from ctr.members.learner import Learner
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
 from ctr.model.position import PositionEffects
 from ctr.model.spec import Spec
 from ctr.model.stacker import Stacker
 from ctr.schema import Schema
+
+COMPACT = "is_compact"
 
 # A row counts for at most this many of training's, or one absurd weight would overflow the tables.
 _MOST_WEIGHT, _MOST_IMPRESSIONS = 1e6, 1e13
@@ -52,6 +57,7 @@ class Ensemble:
         self.rows_learned = 0
         """Rows learned since training."""
         self.positions: PositionEffects | None = None
+        self.is_compact = False
 
     @property
     def most_weight(self) -> float:
@@ -93,6 +99,20 @@ class Ensemble:
     def predict(self, rows: Rows) -> Array:
         """The stack's logits. Changes nothing."""
         return self.stacker.predict(self.member_logits(self.transform(rows)))
+
+    def rank(self, candidates: Candidates) -> Array:
+        """`predict`, with the tokens that the candidates share multiplied once."""
+        encoded, shared = self.encoder.transform_candidates(candidates)
+        encoded, logits, batches = (
+            self.with_leaves(encoded),
+            np.empty((len(candidates), len(self.inputs))),
+            {},
+        )
+        for column, (name, inputs) in enumerate(self.inputs.items()):
+            if inputs.taken not in batches:
+                batches[inputs.taken] = inputs.split(encoded, shared)
+            logits[:, column] = self.members[name].rank(*batches[inputs.taken])
+        return self.stacker.predict(logits + self.shift)
 
     def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
         """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
@@ -147,12 +167,16 @@ class Ensemble:
             "rows_learned": np.array([self.rows_learned], np.int64),
             "weight_unit": np.array([self.weight_unit]),
         }
-        return nest(parts) | self.rules.state() | totals
+        marks = {COMPACT: np.ones(1, bool)} if self.is_compact else {}
+        return nest(parts) | self.rules.state() | totals | marks
 
     @staticmethod
-    def from_state(schema: Schema, spec: Spec, state: State) -> "Ensemble":
+    def from_state(schema: Schema, spec: Spec, state: State, scoring_only: bool = False) -> "Ensemble":
         """The inverse of `state`, which refuses arrays that do not fit each other before it allocates."""
-        encoder = Encoder.from_state(schema, spec.features, spec.uses_matrix, part(state, "encoder"))
+        is_compact, stored = COMPACT in state, part(state, "encoder")
+        encoder = Encoder.from_state(
+            schema, spec.features, spec.uses_matrix, stored, scoring_only or is_compact
+        )
         leaves = load_forest(part(state, "leaves"), len(encoder.features)) if spec.uses_leaves else None
         if leaves:
             fits = (
@@ -162,10 +186,16 @@ class Ensemble:
         ensemble = Ensemble(spec, encoder, leaves, TokenRules.from_state(state))
         for name, own in ensemble.inputs.items():
             ensure(leaves or not own.inputs.leaves, f"{name} takes leaves, and there are none")
-            stored = part(state, f"members/{name}")
-            ensemble.members[name] = spec.kind_of(name).from_state(
-                spec.settings_of(name), own.layout, spec.seed, stored
+            kind, settings, stored = (
+                spec.kind_of(name),
+                spec.settings_of(name),
+                part(state, f"members/{name}"),
             )
+            if is_compact and issubclass(kind, Learner):
+                ensemble.members[name] = Compact(kind, settings, own.layout, stored)
+            else:
+                ensemble.members[name] = kind.from_state(settings, own.layout, spec.seed, stored)
+        ensemble.is_compact = is_compact
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(spec.members))
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
         ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()

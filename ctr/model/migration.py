@@ -28,6 +28,9 @@ def from_version_1(header: dict[str, Any], arrays: State) -> tuple[dict[str, Any
 def _ensemble(old: State, spec: dict[str, Any]) -> State:
     parts = {name: part(old, name) for name in ("stacker", "leaves")}
     parts |= {f"members/{name}": part(old, name) for name in spec["members"]}
+    for arrays in parts.values():
+        if "node_ids" in arrays:  # trees, whose leaves were not counted
+            arrays["cover"] = np.ones(len(arrays["node_ids"]))
     parts["encoder"] = _encoder(part(old, "encoder"), spec["features"]["min_count"])
     totals = {name: old[name] for name in ("rows_learned", "weight_unit")}
     return nest(parts) | totals | {"token_rules": np.array(_V1_TOKEN_RULES, np.int64)}

@@ -1,6 +1,6 @@
 """A trained model: what `ctr.train` and `ctr.load` return."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +9,17 @@ import numpy as np
 
 from ctr._core.threads import default_threads, ordered_map
 from ctr.dataset.batches import in_learning_order
+from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
-from ctr.errors import SettingError
+from ctr.errors import ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
 from ctr.model.strangers import report_strangers
 from ctr.model.summary import Summary
-from ctr.readers import Data, from_records, open_source
+from ctr.readers import Data, from_candidates, from_records, open_source
 from ctr.schema import ReadOptions, Schema
 
 # Rows scored at a time: few enough for their tokens to stay in the processor's cache.
@@ -58,6 +59,15 @@ class Model:
                 weights[name] = weights.get(name, 0.0) + weight / len(self.ensembles)
         return weights
 
+    @property
+    def is_compact(self) -> bool:
+        return self.ensembles[0].is_compact
+
+    def require_learning(self) -> None:
+        """Raise if this model can only score."""
+        if self.ensembles[0].encoder.context.scoring_only:
+            raise ScoringOnlyError
+
     def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
         """One probability a row, in order, strictly between 0 and 1."""
         threads = threads or default_threads()
@@ -66,6 +76,12 @@ class Model:
     def predict_one(self, row: Mapping[str, Any]) -> float:
         """The probability for one row, by the quickest path. `None` is a missing value."""
         return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
+
+    def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
+        """The probability of each candidate, in order. It takes from `context` the fields that it lacks."""
+        if not len(candidates):
+            return np.empty(0)
+        return self.rank_candidates(from_candidates(context, candidates, self.schema))
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """Learn from labelled rows in order, and return the probability that each had just before.
@@ -101,13 +117,24 @@ class Model:
         """`predict` for rows that are already parsed. Threads may call it at the same time."""
         return sigmoid(_joined(map(self.logits, rows.chunks(CHUNK_ROWS))))
 
+    def rank_candidates(self, candidates: Candidates) -> Array:
+        """`rank` for candidates that are already parsed."""
+        pieces = (
+            candidates.span(start, start + CHUNK_ROWS) for start in range(0, len(candidates), CHUNK_ROWS)
+        )
+        return sigmoid(
+            _joined(self._blend([each.rank(piece) for each in self.ensembles]) for piece in pieces)
+        )
+
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
         """`learn` for rows that are already parsed."""
+        self.require_learning()
         ordered, places = in_learning_order(chunks, self.spec.memory_bytes, self.spec.seed)
         return _joined(map(self.learn_rows, ordered))[places]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order, and return the probability that each had before."""
+        self.require_learning()
         logits = (
             self._blend([ensemble.learn(piece, self.calibration, pool) for ensemble in self.ensembles])
             for piece in rows.chunks(CHUNK_ROWS)

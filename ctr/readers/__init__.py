@@ -1,5 +1,6 @@
 """Files, frames and records as `Rows`."""
 
+from ctr.readers.candidates import from_candidates
 from ctr.readers.exact import Values
 from ctr.readers.infer import describe
 from ctr.readers.labels import labels_of
@@ -15,6 +16,7 @@ __all__ = [
     "Source",
     "Values",
     "describe",
+    "from_candidates",
     "from_records",
     "labels_of",
     "open_source",

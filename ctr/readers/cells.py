@@ -118,6 +118,12 @@ class Cells(Table):
     def take(self, rows: Array) -> "Cells":
         return Cells(self.text, self.start[rows], self.end[rows], self.decimal)
 
+    def with_rows(self, rows: Array, other: "Cells") -> "Cells":
+        """With these rows replaced by those of `other`."""
+        start, end = self.start.copy(), self.end.copy()
+        start[rows], end[rows] = other.start + len(self.text), other.end + len(self.text)
+        return Cells(np.concatenate([self.text, other.text]), start, end, self.decimal)
+
     def texts(self) -> list[str]:
         """Every cell as written, row by row."""
         start, end = self.start.ravel(), self.end.ravel()

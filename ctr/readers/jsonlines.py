@@ -1,9 +1,12 @@
 """JSON Lines. A kernel splits flat objects; `json` takes any line with an escape, nesting or a surprise."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.block import Block, Fault, Header
-from ctr.readers.cells import PADDING, POSITION, Cells
+from ctr.readers.cells import PADDING, POSITION, Cells, padded
 from ctr.readers.split import count_lines
 from ctr.readers.values import spell
 from ctr.schema import Schema
@@ -71,15 +74,11 @@ class JsonLines:
         return Header(self.names, open=True)
 
     def parse(self, text: Array, header: Header) -> Block:
-        size, width = len(text) - PADDING, len(header.names)
-        lines, names = count_lines(text, size), Cells.of(list(header.names))
-        start, end = np.zeros((lines, width), POSITION), np.zeros((lines, width), POSITION)
-        spans, flat = np.empty((lines, 2), np.int64), np.empty(lines, np.bool_)
-        rows = _split_objects(text, size, names.text, names.start, names.end, start, end, spans, flat)
-        block = Block(Cells(text, start[:rows], end[:rows]), spans[:rows, 0], text=text)
+        cells, spans, flat = _split(text, header.names)
+        block, width = Block(cells, spans[:, 0], text=text), len(header.names)
         texts: list[str] = []
         known = set(header.names)
-        for first, last in spans[:rows][~flat[:rows]].tolist():
+        for first, last in spans[~flat].tolist():
             try:
                 record = _decode(text[first:last].tobytes())
                 texts += [spell(record.get(name)) for name in header.names]
@@ -90,10 +89,43 @@ class JsonLines:
                 if not known.issuperset(record):
                     block.unknown |= {name: None for name in record if name not in known}
         if texts:
-            extra, rest = Cells.of(texts, width), np.flatnonzero(~flat[:rows])
-            start[rest], end[rest] = extra.start + len(text), extra.end + len(text)
-            block.table = Cells(np.concatenate([text, extra.text]), start[:rows], end[:rows])
+            block.table = cells.with_rows(np.flatnonzero(~flat), Cells.of(texts, width))
         return block
+
+
+class JsonObjects(Sequence[Any]):
+    """Valid JSON values, as text. Flat objects with the keys of the first need no decoding to be read."""
+
+    def __init__(self, texts: Sequence[Any]) -> None:
+        self._texts, self._decoded = texts, dict[int, Any]()
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, at: Any) -> Any:
+        if at not in self._decoded:
+            self._decoded[at] = DECODER.decode(str(self._texts[at], "utf-8"))
+        return self._decoded[at]
+
+    @cached_property
+    def table(self) -> tuple[tuple[str, ...], Cells, Array]:
+        """The keys of the first; a row of cells for each; and whether that row is the whole of it."""
+        names = tuple(self[0]) if isinstance(self[0], dict) else ()
+        if not names:
+            return (), Cells.of([""] * len(self)), np.zeros(len(self), bool)
+        lines = b"\0".join(self._texts).replace(b"\n", b" ").replace(b"\0", b"\n")
+        cells, _, flat = _split(padded(lines + b"\n"), names)
+        return names, cells, flat & cells.end.all(axis=1)
+
+
+def _split(text: Array, keys: tuple[str, ...]) -> tuple[Cells, Array, Array]:
+    """The cells of each line, its span, and whether it is flat; if not, its cells mean nothing."""
+    size, names = len(text) - PADDING, Cells.of(list(keys))
+    lines = count_lines(text, size)
+    start, end = np.zeros((2, lines, len(keys)), POSITION)
+    spans, flat = np.empty((lines, 2), np.int64), np.empty(lines, np.bool_)
+    rows = _split_objects(text, size, names.text, names.start, names.end, start, end, spans, flat)
+    return Cells(text, start[:rows], end[:rows]), spans[:rows], flat[:rows]
 
 
 @inline

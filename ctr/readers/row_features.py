@@ -61,6 +61,16 @@ def match_numbers(ids: Array, row: Array, key: Array) -> Array:
     return numbers
 
 
+def match_numbers_in_one(ids: Array, key: Array) -> Array:
+    """`match_numbers` where every row has the same list."""
+    order = np.argsort(key, kind="stable")
+    first, end = (np.searchsorted(key[order], ids, side) for side in ("left", "right"))
+    numbers, found = np.full((len(ids), len(MATCH_PARTS)), np.nan, NUMBER), first < end
+    numbers[:, 0] = end - first
+    numbers[found, 1], numbers[found, 2] = 1 + order[first[found]], len(key) - order[end[found] - 1]
+    return numbers
+
+
 def _varies(values: Array) -> bool:
     filled = values[np.isfinite(values)]
     return len(filled) > 0 and bool(filled.min() < filled.max())

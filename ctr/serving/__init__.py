@@ -2,7 +2,7 @@
 
 from ctr.errors import require
 
-for _module in ("fastapi", "prometheus_client", "uvicorn"):
+for _module in ("fastapi", "httptools", "prometheus_client", "uvicorn"):
     require(_module, "serve")
 
 from ctr.serving.server import serve  # noqa: E402

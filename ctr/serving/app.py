@@ -1,97 +1,91 @@
 """The routes."""
 
-import asyncio
 import json
 import time
-from concurrent.futures import Executor
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric
 from prometheus_client.exposition import choose_encoder
-from starlette.requests import ClientDisconnect
 
+from ctr.serving.calls import Refusal, count
 from ctr.serving.description import openapi, page
-from ctr.serving.metrics import Metrics
-from ctr.serving.published import Published
-from ctr.serving.scoring import MOST_BYTES, Refusal, score, too_large
+from ctr.serving.scorer import Scorer
+from ctr.serving.uploads import SMALL_BYTES, Uploads
 
-# Up to this size, scoring on the event loop is quicker than a trip to another thread.
-_INLINE_BYTES = 32 << 10
-MOST_WAITING_BYTES = 16 * MOST_BYTES
+# A request within these takes a few milliseconds, and is scored on the event loop.
+_SMALL_OBJECTS, _SMALL_VALUES = 1100, 24_000
+
+Elsewhere = Callable[[str, bytes], Awaitable[bytes]]
 
 
-def create_app(published: Published, pool: Executor) -> FastAPI:
-    """Large requests are scored in `pool`, so that they hold up no others."""
-    routes = _Routes(published, pool)
+def create_app(scorer: Scorer, elsewhere: Elsewhere) -> FastAPI:
+    """Large requests are answered `elsewhere`, so that they hold up no others."""
+    routes = _Routes(scorer, elsewhere)
     # Plain routes: validation by FastAPI would round long ids, and the columns change with the model.
     app = FastAPI(openapi_url=None)
-    app.add_route("/predict", routes.predict, ["POST"])
+    for route in ("rank", "predict"):
+        app.add_route(f"/{route}", partial(routes.score, route), ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.report)
-    app.add_route("/openapi.json", lambda _: _as_json(openapi(published.model.schema)))
-    app.add_route("/docs", lambda _: HTMLResponse(page(published.model.schema)))
+    app.add_route("/openapi.json", lambda _: _as_json(openapi(scorer.served.model.schema)))
+    app.add_route("/docs", lambda _: HTMLResponse(page(scorer.served.model.schema)))
     app.add_route("/", lambda _: RedirectResponse("docs"))
     return app
 
 
 class _Routes:
-    def __init__(self, published: Published, pool: Executor) -> None:
-        self.published, self.pool, self.metrics = published, pool, Metrics(published)
-        self.waiting_bytes = 0
+    def __init__(self, scorer: Scorer, elsewhere: Elsewhere) -> None:
+        self.scorer, self.elsewhere, self.uploads = scorer, elsewhere, Uploads()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
-    async def predict(self, request: Request) -> Response:
-        started, probabilities = time.perf_counter(), []
+    async def score(self, route: str, request: Request) -> Response:
+        started = time.perf_counter()
         try:
-            probabilities = await self._score(request)
-            response = _as_json({"probabilities": probabilities})
+            async with self.uploads.body(request) as body:
+                answer = (
+                    self.scorer.answer(route, body) if _is_small(body) else await self.elsewhere(route, body)
+                )
+            response = Response(answer, media_type="application/json")
         except Refusal as refusal:
             response = _as_json({"detail": str(refusal)}, refusal.status.value)
-        self.metrics.count(response.status_code, time.perf_counter() - started, probabilities)
+            if refusal.status == HTTPStatus.REQUEST_TIMEOUT:
+                response.headers["connection"] = "close"
+        self.scorer.tally.count_request(response.status_code, time.perf_counter() - started)
         return response
 
     async def health(self, _: Request) -> Response:
-        published, model = self.published, self.published.model
-        served = {
-            "version": published.version,
-            "loaded_at": datetime.fromtimestamp(published.loaded_at, UTC).isoformat(timespec="seconds"),
-            "members": list(model.stack_weights),
-            "rows_trained": model.summary.rows,
-            "rows_learned": model.ensembles[0].rows_learned,
+        served = self.scorer.served
+        model = {
+            "version": served.version,
+            "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
+            "members": list(served.model.stack_weights),
+            "rows_trained": served.model.summary.rows,
+            "rows_learned": served.model.ensembles[0].rows_learned,
         }
-        return _as_json({"status": "ok", "model": served, "reload_error": published.problem})
+        return _as_json({"status": "ok", "model": model, "reload_error": self.scorer.problem})
 
     async def report(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(self.metrics.registry), media_type=content_type)
+        return Response(encode(self.registry), media_type=content_type)
 
-    async def _score(self, request: Request) -> list[float]:
-        if request.headers.get("content-encoding", "identity").lower() != "identity":
-            raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "send the body without compression")
-        _check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        try:
-            async for chunk in request.stream():
-                body += chunk
-                self.waiting_bytes += len(chunk)
-                _check_size(len(body))
-                if len(body) > _INLINE_BYTES and self.waiting_bytes > MOST_WAITING_BYTES:
-                    raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "too many large requests are waiting")
-            if len(body) <= _INLINE_BYTES:
-                return score(self.published.model, body)
-            # The model is chosen when the work starts, so that a queue keeps no old model alive.
-            return await asyncio.wrap_future(self.pool.submit(lambda: score(self.published.model, body)))
-        except ClientDisconnect:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "the body is incomplete") from None
-        finally:
-            self.waiting_bytes -= len(body)
+    def collect(self) -> Iterator[Metric]:
+        self.scorer.tick()
+        return self.scorer.tally.metrics(self.scorer.served, bool(self.scorer.problem))
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise too_large(f"{MOST_BYTES:,} bytes")
+def _is_small(body: bytes) -> bool:
+    if len(body) < 3 * _SMALL_OBJECTS or len(body) > SMALL_BYTES:
+        return len(body) <= SMALL_BYTES
+    return count(body, "{") <= _SMALL_OBJECTS and count(body, ",") <= _SMALL_VALUES
 
 
 def _as_json(content: Any, status: int = 200) -> Response:

@@ -1,73 +1,75 @@
-"""The model in a file that another process replaces from time to time."""
+"""The model in a file that another process replaces, or overwrites, from time to time."""
 
-import logging
+import json
+import mmap
 import os
-import threading
+import shutil
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import BinaryIO
 
 from ctr._core.output import StrPath
-from ctr.errors import DataError, ModelFileError
+from ctr.errors import ModelFileError
+from ctr.model import container, store
 from ctr.model.model import Model
-from ctr.model.store import load
+from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
-from ctr.serving.scoring import probabilities
 
-_log = logging.getLogger("ctr")
-_POLL_SECONDS = 0.2
-# The fault may have been ours, such as a lack of memory, so a refused file gets further chances.
-_RETRY_SECONDS = 30
+# The fault may have been ours, such as a lack of memory, or the callers', so a file gets further chances.
+_RETRY_SECONDS = 10
+_COPY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A model whose arrays lie in a file that every process shares."""
+
+    model: Model
+    memory: mmap.mmap | None
+    version: int
+    loaded_at: float
+
+    @staticmethod
+    def of(snapshot: BinaryIO, version: int, loaded_at: float, is_verified: bool) -> "Mapped":
+        """It has scored some rows, so that no request waits for a compiler or an import."""
+        snapshot.seek(0)
+        contents = container.mapped(snapshot, is_verified)
+        model = store.from_contents(contents, scoring_only=True)[0]
+        warm_up(model)
+        return Mapped(model, contents.memory, version, loaded_at)
+
+    def release(self) -> None:
+        """Give back its pages, to make room for another model. Those that are needed again return."""
+        if self.memory:
+            self.memory.madvise(mmap.MADV_DONTNEED)
 
 
 class Published:
-    """`model` is always whole and warm. A request reads it once, so a swap never splits one."""
+    """Takes private copies of the file, since a mapped file that shrinks would kill its readers."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = path
         self._seen, self._tried_at = self._stamp(), time.monotonic()
-        self.model = _ready(path)
-        self.version, self.loaded_at = 1, time.time()
-        self.problem: str | None = None
-        """Why the file is not the model being served."""
 
-    def refresh(self) -> None:
-        """Load the file if it has changed."""
-        stamp = self._stamp()
-        retry = self.problem and time.monotonic() > self._tried_at + _RETRY_SECONDS
-        if stamp == self._seen and not retry:
-            return
-        self._seen, self._tried_at = stamp, time.monotonic()
-        try:
-            model = _ready(self.path)
-        except Exception as error:  # whatever is wrong with the new model, the old one still works
-            problem = str(error) or type(error).__name__
-            if problem != self.problem:
-                _log.warning(f"still serving version {self.version}: {problem}")
-            self.problem = problem
-            return
-        if new := example_row(model.schema).keys() - example_row(self.model.schema).keys():
-            _log.warning(f"the new model needs further fields: {', '.join(map(repr, sorted(new)))}")
-        self.model, self.loaded_at, self.problem = model, time.time(), None
-        self.version += 1
-        _log.info(f"Loaded version {self.version} of {self.path}")
+    def is_due(self, was_refused: bool) -> bool:
+        return self._stamp() != self._seen or (
+            was_refused and time.monotonic() > self._tried_at + _RETRY_SECONDS
+        )
 
-    @contextmanager
-    def followed(self) -> Iterator[None]:
-        """Keep refreshing, on another thread."""
-        stop = threading.Event()
-
-        def follow() -> None:
-            while not stop.wait(_POLL_SECONDS):
-                self.refresh()
-
-        thread = threading.Thread(target=follow)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+    def snapshot(self) -> BinaryIO:
+        self._seen, self._tried_at = self._stamp(), time.monotonic()
+        with open(self.path, "rb") as file:
+            copy = _unnamed_file()
+            try:
+                shutil.copyfileobj(file, copy, _COPY_BYTES)
+                copy.flush()
+            except OSError as error:
+                with suppress(OSError):
+                    copy.close()
+                raise ModelFileError(f"cannot copy it to the temporary folder: {error.strerror}") from error
+        return copy
 
     def _stamp(self) -> tuple[int, ...] | None:
         with suppress(OSError):
@@ -76,15 +78,23 @@ class Published:
         return None
 
 
-def _ready(path: StrPath) -> Model:
-    """A model whose kernels have all run, so that no request waits for a compiler or an import."""
-    model = load(path)
+def _unnamed_file() -> BinaryIO:
+    try:
+        return tempfile.TemporaryFile()
+    except FileNotFoundError:  # a container with no folder to write in
+        return open(os.memfd_create("model"), "w+b")
+
+
+def warm_up(model: Model) -> None:
     row = example_row(model.schema)
-    for rows in ([row], [row, dict.fromkeys(row)]):
-        if not all(0 < probability < 1 for probability in probabilities(model, rows)):
-            raise ModelFileError(f"{path}: the model gives scores that are not probabilities")
+    many, own = [row, dict.fromkeys(row)] * 16, {name: row[name] for name in list(row)[::2]}
+    for call in (Call([row]), Call(many), Call([own, dict.fromkeys(own)] * 16, row)):
+        scored = call.score(model)
+        if not ((scored.probabilities > 0) & (scored.probabilities < 1)).all():
+            raise ModelFileError("the model gives scores that are not probabilities")
+    model.ensembles[0].encoder.coverage(scored.sample())
+    parse("predict", json.dumps({"rows": [{"a": 1}] * 300}).encode())
     # Rarer spellings and error messages have kernels of their own.
     for odd in ("1,234.5", "1736121600", "6 Jan 2025 10:00", "?"):
-        with suppress(DataError):
-            probabilities(model, [dict.fromkeys(row, odd)])
-    return model
+        with suppress(Refusal):
+            Call([dict.fromkeys(row, odd)]).score(model)

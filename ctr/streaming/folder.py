@@ -23,7 +23,7 @@ _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK = "checkpoint.ctr", "checkpoint-before.ct
 REPORTS, DEAD_LETTERS, _WITHHELD = "metrics.jsonl", "dead-letters.jsonl", "withheld"
 OWN_NAMES = (
     _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD,
-    versions.MODEL, versions.REQUEST, versions.FOLDER, versions.LOCK,
+    versions.MODEL, versions.COMPACT, versions.REQUEST, versions.FOLDER, versions.LOCK,
 )  # fmt: skip
 
 

@@ -54,6 +54,7 @@ def stream(
     The current model is `model.ctr` in the folder `state`. Returns the summary.
     """
     folder, first = StateFolder(state), store.load(model)
+    first.require_learning()
     if folder.overwrites(model):
         raise SettingError(
             f"{model}: the stream overwrites this file. To go on, give the model that it began with; "
@@ -292,7 +293,9 @@ class _Run:
         """Whether the model was new, and was written."""
         ahead = model.ensembles[0].rows_learned - self.pipeline.model.ensembles[0].rows_learned
         rows = self.pipeline.total.rows + ahead
-        if is_written := rows != self.published and self.folder.versions.publish(model, rows):
+        if is_written := rows != self.published and self.folder.versions.publish(
+            model, rows, self.settings.compact
+        ):
             self.published, self.published_at = rows, time.time()
             self.version = self.folder.versions.current()
         self._write_status()

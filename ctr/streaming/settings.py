@@ -40,6 +40,7 @@ class StreamSettings(Checked):
     complete: bool = False
     start: str = "earliest"
     adopt: bool = False
+    compact: bool = False
     accept: int | None = between(None, 1)
     metrics_port: int | None = between(None, 0, 65_535)
     metrics_host: str = "127.0.0.1"

@@ -12,9 +12,11 @@ from pathlib import Path
 from ctr._core.output import StrPath
 from ctr.errors import CTRError, SettingError
 from ctr.model import store
+from ctr.model.compaction import compact
 from ctr.model.model import Model
 
 MODEL, REQUEST, FOLDER, LOCK = "model.ctr", "rollback.ctr", "versions", "publish.lock"
+COMPACT = "compact.ctr"
 _NAME = re.compile(r"(\d+)-(\d+)(-undone)?\.ctr")
 # The latest two versions that are multiples of each of these are kept, so older ones grow sparser.
 _SPACINGS = (1, 2, 8, 32, 128, 512)
@@ -40,6 +42,7 @@ class Versions:
     def __init__(self, state: StrPath) -> None:
         self.state = Path(state)
         self.model, self.request, self.folder = (self.state / name for name in (MODEL, REQUEST, FOLDER))
+        self.compact = self.state / COMPACT
 
     def all(self) -> list[Version]:
         found = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("*.ctr"))
@@ -49,11 +52,14 @@ class Versions:
     def current(self) -> Version | None:
         return next((version for version in reversed(self.all()) if not version.is_undone), None)
 
-    def publish(self, model: Model, rows: int) -> bool:
+    def publish(self, model: Model, rows: int, with_compact: bool = False) -> bool:
         """Unless a rollback is waiting to be taken up. Returns whether it did."""
         self.folder.mkdir(exist_ok=True)
         draft = self.folder / "draft"
         store.save(model, draft)
+        # Once there is a compact model, a server may be following it, so it is never left to go stale.
+        if has_compact := with_compact or self.compact.exists():
+            store.save(compact(model), self.folder / "compact-draft")
         with self.locked():
             if self.request.exists():
                 return False
@@ -62,6 +68,8 @@ class Versions:
                 linked(self.model, self.folder / "0-0.ctr")
             number = versions[-1].number + 1 if versions else 1
             linked(draft.replace(self.folder / f"{number}-{rows}.ctr"), self.model)
+            if has_compact:
+                (self.folder / "compact-draft").replace(self.compact)
             kept = {number // step * step - back for step in _SPACINGS for back in (0, step)}
             kept.add(served.number if served else 0)
             for version in versions:
@@ -81,9 +89,11 @@ class Versions:
                 wanted = "earlier version" if to is None else f"version {to}"
                 numbers = ", ".join(str(each.number) for each in versions)
                 raise SettingError(f"{self.state}: there is no {wanted}; there are {numbers}")
-            store.load(chosen.path)  # refuses a damaged file
+            model = store.load(chosen.path)  # refuses a damaged file
             linked(chosen.path, self.request)
             linked(chosen.path, self.model)
+            if self.compact.exists():
+                store.save(compact(model), self.compact)
             for each in versions:
                 is_undone = each.number > chosen.number or (each.is_undone and each != chosen)
                 each.path.replace(self.folder / f"{each.number}-{each.rows}{'-undone' * is_undone}.ctr")

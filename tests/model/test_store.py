@@ -15,6 +15,7 @@ import ctr
 from ctr.errors import CTRError, ModelFileError
 from ctr.members.inputs import TokenRules
 from ctr.model import store
+from ctr.model.container import FORMAT_VERSION
 
 # The longer run: NUMBA_BOUNDSCHECK=1 CTR_FUZZ_EXAMPLES=2000 pytest tests/test_store.py
 fuzz = settings(max_examples=int(os.environ.get("CTR_FUZZ_EXAMPLES", 60)))
@@ -24,18 +25,20 @@ def unpack(data):
     """Header and arrays, by following docs/model-file.md."""
     assert data[:8] == b"\x89CTR\r\n\x1a\n"
     assert struct.unpack("<I", data[-4:])[0] == zlib.crc32(data[:-4])
-    _, size = struct.unpack("<II", data[8:16])
+    version, size = struct.unpack("<II", data[8:16])
     header, at, arrays = json.loads(data[16 : 16 + size]), 16 + size, {}
     for entry in header["arrays"]:
+        at += -at % 64 if version > 1 else 0
         array = np.frombuffer(data, entry["type"], int(np.prod(entry["shape"])), at).reshape(entry["shape"])
         arrays[entry["name"]], at = array, at + array.nbytes
     return header, arrays
 
 
-def pack(header, arrays, version=store.FORMAT_VERSION):
+def pack(header, arrays, version=FORMAT_VERSION):
     text = json.dumps(header).encode()
     body = b"\x89CTR\r\n\x1a\n" + struct.pack("<II", version, len(text)) + text
-    body += b"".join(array.tobytes() for array in arrays.values())
+    for array in arrays.values():
+        body += bytes(-len(body) % 64 if version > 1 else 0) + array.tobytes()
     return body + struct.pack("<I", zlib.crc32(body))
 
 

@@ -3,19 +3,17 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from fastapi.testclient import TestClient
 
 import ctr
 from ctr import cluster as on
 from ctr.evaluation.metrics import auc
-from ctr.serving.app import create_app
-from ctr.serving.published import Published
+from ctr.serving.calls import Call
+from ctr.serving.published import Mapped
 from ctr.streaming import StreamSettings, stream
 from tests.plugins import toy_plugin  # noqa: F401  # registers both
 
@@ -71,9 +69,12 @@ def test_they_stream_across_a_restart(path, tmp_path):
 
 def test_they_are_served(path):
     row = {"x": 0.1, "y": -0.2}
-    with ThreadPoolExecutor(1) as pool, TestClient(create_app(Published(path), pool)) as client:
-        answer = client.post("/predict", json={"rows": [row]}).json()
-    assert answer == {"probabilities": [ctr.load(path).predict_one(row)]}
+    with open(path, "rb") as file:
+        served = Mapped.of(file, 1, 0, is_verified=False).model
+    expected = pytest.approx([ctr.load(path).predict_one(row)])
+    for model in (served, ctr.compact(served)):
+        assert Call([row]).score(model).probabilities == expected
+        assert Call([{"y": -0.2}], {"x": 0.1}).score(model).probabilities == expected
 
 
 def test_the_command_line_finds_an_installed_plugin_and_names_an_absent_one(path, tmp_path):

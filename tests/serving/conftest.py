@@ -36,7 +36,7 @@ def published(tmp_path_factory):
 
 
 @contextmanager
-def _running(published, folder):
+def _running(published, folder, *options):
     path = folder / "model.ctr"
     shutil.copy(published.folder / "old.ctr", path)
 
@@ -44,7 +44,7 @@ def _running(published, folder):
         (folder / "next").write_bytes(content)
         os.replace(folder / "next", path)
 
-    command = [sys.executable, "-m", "ctr", "serve", str(path), "--port", "0"]
+    command = [sys.executable, "-m", "ctr", "serve", str(path), "--port", "0", *options]
     root = Path(ctr.__file__).parents[1]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=root) as process:
         try:
@@ -67,5 +67,5 @@ def server(published, tmp_path_factory):
 
 @pytest.fixture
 def own_server(published, tmp_path):
-    with _running(published, tmp_path) as running:
+    with _running(published, tmp_path, "--workers", "2") as running:
         yield running

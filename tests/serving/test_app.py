@@ -1,34 +1,51 @@
-"""What needs a hand on the server's insides: a pool that can be held up, and a model that is no good."""
+"""What needs a hand on the server's insides: time limits, held-up batches, and a model that is no good."""
 
 import asyncio
-import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import json
+import socket
 
 import httpx
 import numpy as np
 import pytest
+import uvicorn
 
 import ctr
-from ctr.serving import app
+from ctr.errors import DataError
+from ctr.serving import app, calls, connections, uploads
+from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
-from ctr.serving.published import Published
-from ctr.serving.scoring import score
+from ctr.serving.metrics import Tally, shared_figures
+from ctr.serving.published import Mapped, Published, warm_up
+from ctr.serving.scorer import Scorer
 
 
-def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, monkeypatch):
-    small, large = ('{"rows": [' + ",".join(published.rows[:count]) + "]}" for count in (1, 1000))
-    monkeypatch.setattr(app, "MOST_WAITING_BYTES", len(large) + 10)
-    release, queued = threading.Event(), asyncio.Event()
+@pytest.fixture(scope="module")
+def scorer(published):
+    with Published(published.folder / "old.ctr").snapshot() as snapshot:
+        return Scorer(Mapped.of(snapshot, 1, 0, is_verified=False), Tally(shared_figures(1), 0))
 
-    class Busy(ThreadPoolExecutor):
-        def submit(self, work):
-            queued.set()
-            return super().submit(lambda: release.wait(60) and work())
 
-    async def talk(pool):
-        transport = httpx.ASGITransport(app.create_app(Published(published.folder / "old.ctr"), pool))
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+def request(published, count):
+    return ('{"rows": [' + ",".join(published.rows[:count]) + "]}").encode()
+
+
+def client_of(scorer, elsewhere):
+    transport = httpx.ASGITransport(app.create_app(scorer, elsewhere))
+    return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+
+
+def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, scorer, monkeypatch):
+    small, large = request(published, 1), request(published, 2000) + b" " * uploads.SMALL_BYTES
+    monkeypatch.setattr(uploads, "MOST_WAITING_BYTES", len(large) + 10)
+    release, queued = asyncio.Event(), asyncio.Event()
+
+    async def busy(route, body):
+        queued.set()
+        await release.wait()
+        return scorer.answer(route, body)
+
+    async def talk():
+        async with client_of(scorer, busy) as client:
             waiting = asyncio.create_task(client.post("/predict", content=large))
             await asyncio.wait_for(queued.wait(), 60)
             answers = [await client.get("/health")]
@@ -37,19 +54,62 @@ def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, mon
             release.set()
             return [*answers, await waiting, await client.post("/predict", content=large)]
 
-    with Busy(1) as pool:
-        assert [answer.status_code for answer in asyncio.run(talk(pool))] == [200, 200, 503, 200, 200]
+    assert [answer.status_code for answer in asyncio.run(talk())] == [200, 200, 503, 200, 200]
 
 
-def test_a_model_that_loads_but_cannot_score_is_not_swapped_in(published, tmp_path, monkeypatch):
-    path = shutil.copy(published.folder / "old.ctr", tmp_path / "model.ctr")
-    served = Published(path)
-    model = served.model
-    shutil.copy(published.folder / "new.ctr", path)
-    monkeypatch.setattr(ctr.Model, "predict_one", lambda *_: np.nan)
-    served.refresh()
-    assert served.model is model
-    assert "not probabilities" in served.problem
+def test_a_stalled_upload_gives_way_to_a_live_one_or_times_out(published, scorer, monkeypatch):
+    large = request(published, 2000) + b" " * uploads.SMALL_BYTES
+    monkeypatch.setattr(uploads, "MOST_WAITING_BYTES", 2 * len(large))
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 3)
+
+    async def stalling(sent):
+        yield large[:-1]
+        sent.set()
+        await asyncio.Event().wait()
+
+    async def at_once(route, body):
+        return scorer.answer(route, body)
+
+    async def talk():
+        async with client_of(scorer, at_once) as client:
+            stalled = []
+            for sent in (asyncio.Event(), asyncio.Event()):
+                stalled.append(asyncio.create_task(client.post("/predict", content=stalling(sent))))
+                await sent.wait()
+            return [await client.post("/predict", content=large), *await asyncio.gather(*stalled)]
+
+    assert [answer.status_code for answer in asyncio.run(talk())] == [200, 503, 408]
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /pre", b"GET /health HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n1"]
+)
+def test_a_connection_that_never_finishes_its_request_is_closed(scorer, monkeypatch, sent):
+    monkeypatch.setattr(connections, "HEADERS_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "BODY_SECONDS", 0.2)
+    config = uvicorn.Config(
+        app.create_app(scorer, None), http=connections.TimedProtocol, timeout_keep_alive=600, log_config=None
+    )
+
+    async def talk(listener):
+        server = uvicorn.Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(sent)
+        await asyncio.wait_for(reader.read(), 30)
+        writer.close()
+        server.should_exit = True
+        await serving
+        return reader.at_eof()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert asyncio.run(talk(listener))
+
+
+def test_a_model_that_loads_but_cannot_score_is_refused(scorer, monkeypatch):
+    monkeypatch.setattr(ctr.Model, "logits", lambda *_: np.array([np.nan]))
+    with pytest.raises(ctr.ModelFileError, match="not probabilities"):
+        warm_up(scorer.served.model)
 
 
 def test_a_model_of_sparse_text_takes_mappings(tmp_path):
@@ -57,8 +117,23 @@ def test_a_model_of_sparse_text_takes_mappings(tmp_path):
     lines = [f"{int(random.random() < 0.2 + 0.2 * (at % 3))} {1 + at % 3}:1 7:0.5\n" for at in range(300)]
     (tmp_path / "log.svm").write_text("".join(lines))
     model = ctr.train(tmp_path / "log.svm", {"search": False, "members": ["ftrl"]}, threads=1)
-    ctr.save(model, tmp_path / "model.ctr")
+    warm_up(model)
     (name,) = example_row(model.schema)
-    request = bytearray(b'{"rows": [{"%b": {"1": 1, "7": 0.5}}]}' % name.encode())
-    served = score(Published(tmp_path / "model.ctr").model, request)
-    assert served == pytest.approx(model.predict(tmp_path / "log.svm")[:1])
+    served = parse("predict", json.dumps({"rows": [{name: {"1": 1, "7": 0.5}}]}).encode()).score(model)
+    assert served.probabilities == pytest.approx(model.predict(tmp_path / "log.svm")[:1])
+
+
+@pytest.mark.parametrize(
+    "advice",
+    ["; see `columns.categorical` and `reading.decimal`", ": give `reading.date_order` dmy or mdy", ""],
+)
+def test_a_client_is_told_of_no_setting(scorer, monkeypatch, advice):
+    fault = "row 1: column 'price': 'a; see `b`' cannot be read"
+
+    def from_records(*_, **__):
+        raise DataError(fault + advice)
+
+    monkeypatch.setattr(calls, "from_records", from_records)
+    with pytest.raises(Refusal) as refusal:
+        Call([{}]).score(scorer.served.model)
+    assert str(refusal.value) == fault

@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from ctr.serving.scoring import MOST_BYTES, MOST_ROWS, MOST_VALUES
+import ctr
+from ctr.serving.calls import MOST_BYTES, MOST_ROWS, MOST_VALUES
 
 
 def body(*rows):
@@ -158,7 +160,8 @@ def test_the_page_and_the_document_describe_this_model(server, published):
     assert len(scores(server, *request["example"]["rows"])) == 1
     page = server.client.get("/", follow_redirects=True).text
     assert html.escape(published.odd_name) in page
-    assert page.count("<script>") == page.count("</textarea>") == 1
+    assert page.count("<script>") == 1
+    assert page.count("</textarea>") == 2
 
 
 def test_metrics_count_requests_and_hold_no_text_of_a_client(server, published):
@@ -220,3 +223,74 @@ def test_a_life_of_swaps_bad_files_and_a_stop_drops_no_request(own_server, publi
         assert status(connection) == 200
     assert server.process.wait(60) == 0
     assert "Traceback" not in server.process.stderr.read()
+
+
+def ranked(server, context, candidates):
+    return server.client.post("/rank", json={"context": context, "candidates": candidates})
+
+
+@pytest.mark.parametrize("count", [0, 1, 100, 2000])
+def test_ranked_candidates_score_as_whole_rows(server, published, count):
+    rows = [json.loads(row) for row in published.rows]
+    candidates = [{name: row[name] for name in ("ad_id", "price", "long_id")} for row in rows[:count]]
+    expected = scores(server, *(rows[0] | candidate for candidate in candidates))
+    np.testing.assert_allclose(
+        ranked(server, rows[0], candidates).json()["probabilities"], expected, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("count", [3, 300, 3000])
+@pytest.mark.parametrize("bad", [{"price": "dear"}, {"price": [1]}, {}, {"prise": 2}])
+def test_a_bad_candidate_is_named_with_its_field(server, published, count, bad):
+    context = json.loads(published.rows[0])
+    del context["price"]
+    answer = ranked(server, context, [*[{"price": 1.5}] * count, bad])
+    assert answer.status_code == 422
+    assert answer.json()["detail"].startswith(f"candidate {count + 1}: ")
+    assert "'price'" in answer.json()["detail"]
+
+
+def test_rank_has_limits_and_a_shape(server, published):
+    row = json.loads(published.rows[0])
+    assert ranked(server, row, [{}] * (MOST_ROWS + 1)).status_code == 413
+    assert [ranked(server, each, [{}]).status_code for each in (None, [], {})] == [422] * 3
+    repeated = b'{"context": {}, "candidates": [' + b'{"price": 1},' * 300 + b'{"price": 1, "price": 2}]}'
+    assert server.client.post("/rank", content=repeated).status_code == 400
+
+
+def test_metrics_give_each_columns_unseen_and_missing_share(own_server, published):
+    rows = [json.loads(row) for row in published.rows[:100]]
+    scores(own_server, *(row | {"ad_id": f"new{at}", "price": at % 4 or None} for at, row in enumerate(rows)))
+    found = metrics(own_server)
+    assert found["ctr_column_unseen_share", "ad_id"] == 1
+    assert found["ctr_column_missing_share", "price"] == 0.25
+    assert found["ctr_column_unseen_share", "device"] == 0
+
+
+def test_workers_outlast_an_overwritten_file_an_unfit_model_and_a_kill(own_server, published, tmp_path):
+    server, rows = own_server, published.rows[:3]
+    before = scores(server, *rows)
+    with open(server.path, "r+b") as file:
+        file.write(bytes(server.path.stat().st_size))
+        file.truncate(100)
+    wait_for(server, lambda health: "not a ctr model" in str(health["reload_error"]))
+    assert scores(server, *rows) == before
+
+    wider = [json.loads(row) | {"city": f"c{at % 5}"} for at, row in enumerate(published.rows)]
+    ctr.save(ctr.train(wider, {"members": ["ftrl"], "search": False}, label="click"), server.path)
+    health = wait_for(server, lambda health: "'city'" in str(health["reload_error"]))
+    assert (health["model"]["version"], scores(server, *rows)) == (1, before)
+
+    supervisor = psutil.Process(server.process.pid)
+    first = supervisor.children()
+    for child in first:
+        child.kill()
+    psutil.wait_procs(first, 60)
+    np.testing.assert_allclose(scores(server, *published.rows), published.old, rtol=1e-6)
+    second = supervisor.children()
+    supervisor.kill()
+    for _ in range(600):
+        if not (alive := [each for each in second if each.is_running() and each.status() != "zombie"]):
+            break
+        time.sleep(0.1)
+    assert not alive

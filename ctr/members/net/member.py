@@ -64,6 +64,7 @@ class Net(Learner):
     )
     takes_crosses, starts_at_zero = False, True
     regulariser = "l2"
+    scored_factors = "averaged"
 
     def __init__(self, settings: NetSettings, layout: Layout, seed: int = 0) -> None:
         super().__init__(settings, layout, seed)
@@ -106,10 +107,18 @@ class Net(Learner):
         return super().for_more_rows(settings, growth) | {"l2": settings.l2 / growth}
 
     def predict(self, batch: Batch) -> Array:
-        weights, logits = self._layers("averaged_weights"), np.empty(len(batch))
-        for start in range(0, len(batch), _BATCH_ROWS):
-            rows = self._squashed(batch.span(start, start + _BATCH_ROWS))
-            logits[start : start + len(rows)] = self.forward(rows, weights, self.tables["averaged"]).logits
+        return self.rank(None, batch)
+
+    def rank(self, shared: Batch | None, own: Batch) -> Array:
+        weights, factors, logits = (
+            self._layers("averaged_weights"),
+            self.tables["averaged"],
+            np.empty(len(own)),
+        )
+        once = None if shared is None else self.gathered(shared, factors)
+        for start in range(0, len(own), _BATCH_ROWS):
+            rows = self._squashed(own.span(start, start + _BATCH_ROWS))
+            logits[start : start + len(rows)] = self.forward(rows, weights, factors, once).logits
         return logits
 
     def learn(self, batch: Batch) -> Array:
@@ -123,8 +132,9 @@ class Net(Learner):
         for rows in self._until_each_step(batch):
             self._take(rows)
 
-    def forward(self, batch: Batch, weights: list[Array], factors: Array) -> layers.Activations:
-        inputs, linear = np.zeros((len(batch), len(weights[0]) - 1), NUMBER), np.zeros(len(batch))
+    def gathered(self, batch: Batch, factors: Array) -> tuple[Array, Array]:
+        """The network's inputs from each row's tokens, and the sum of their linear weights."""
+        inputs, linear = np.zeros((len(batch), self._shapes[0][0] - 1), NUMBER), np.zeros(len(batch))
         embeddings.gather(
             batch.offsets,
             batch.field,
@@ -135,6 +145,16 @@ class Net(Learner):
             inputs,
             linear,
         )
+        return inputs, linear
+
+    def forward(
+        self, batch: Batch, weights: list[Array], factors: Array, shared: tuple[Array, Array] | None = None
+    ) -> layers.Activations:
+        """`shared` is what was `gathered` from tokens that every row has."""
+        inputs, linear = self.gathered(batch, factors)
+        if shared:
+            inputs += shared[0]
+            linear += shared[1]
         if self.layout.numbers and batch.numbers is not None:
             inputs[:, -self.layout.numbers :] = numbers.standardised(
                 batch.numbers, self.dense["number_moments"]
@@ -167,6 +187,11 @@ class Net(Learner):
     def state(self) -> State:
         waiting = {name: getattr(self.waiting, name) for name in _WAITING}
         return super().state() | self.dense | nest({"waiting": waiting})
+
+    def scoring_state(self) -> State:
+        return super().scoring_state() | {
+            name: self.dense[name] for name in ("averaged_weights", "number_moments")
+        }
 
     @classmethod
     def from_state(cls, settings: NetSettings, layout: Layout, seed: int, state: State) -> Self:

@@ -56,6 +56,7 @@ class Forest:
     # (leaves, outputs), or (leaves, 1) where trees serve the outputs in turns
     values: Annotated[np.ndarray, np.float64, 2]
     node_ids: Indices  # (leaves,) each leaf's number in the source library
+    cover: Floats  # (leaves,) the training rows that reached each
     feature: Indices  # (splits,), like the next three
     threshold: Floats
     gain: Floats
@@ -74,7 +75,7 @@ class Forest:
     def constant(cls, n_features: int, link: Link, start: np.ndarray) -> "Forest":
         """One tree of one leaf, which scores every row `start`."""
         parts: dict[str, Any] = {name: [] for name in _LAYOUT}
-        parts |= {"leaf_offsets": [0, 1], "values": [[0]], "node_ids": [0], "set_offsets": [0]}
+        parts |= {"leaf_offsets": [0, 1], "values": [[0]], "node_ids": [0], "cover": [1], "set_offsets": [0]}
         parts |= {"n_features": n_features, "link": link, "start": start, "children": np.zeros((0, 2))}
         return cls(**parts)
 
@@ -265,13 +266,14 @@ def _check_sizes(forest: Forest) -> None:
     _require(
         all(len(array) == splits for array in (forest.feature, forest.threshold, forest.rule, forest.gain))
         and forest.children.shape == (splits, 2)
-        and len(forest.node_ids) == forest.n_leaves,
+        and len(forest.node_ids) == len(forest.cover) == forest.n_leaves,
         "the arrays differ in length",
     )
     _require(
         len(forest.start) and forest.values.shape[1] in (1, len(forest.start)), "the outputs do not agree"
     )
     _require(np.isfinite(forest.values).all() and np.isfinite(forest.start).all(), "a value is not finite")
+    _require(np.isfinite(forest.cover).all() and forest.cover.min() >= 0, "a leaf has an impossible count")
     _require(forest.link in list(Link), "the link is unknown")
 
 

@@ -49,6 +49,7 @@ def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
         leaf_offsets=leaf_offsets,
         values=scale * _numbers(trees, "leaf_value")[:, None],
         node_ids=np.arange(leaf_offsets[-1]) - np.repeat(leaf_offsets[:-1], sizes),
+        cover=np.array(" ".join(line or "1" for line in _lines(trees, "leaf_count")).split(), np.float64),
         feature=_numbers(trees, "split_feature", np.int32),
         threshold=threshold,
         rule=rule,

@@ -21,6 +21,7 @@ class _Tree:
     rule: np.ndarray
     gain: np.ndarray
     values: np.ndarray
+    cover: np.ndarray
     sets: list[np.ndarray] = field(default_factory=list)
 
 
@@ -97,6 +98,7 @@ def _cart(tree: Any) -> _Tree:
         rule=MISSING_RIGHT * (tree.missing_go_to_left == 0),
         gain=impurity - impurity[children].sum(1),
         values=tree.value[:, 0],
+        cover=tree.weighted_n_node_samples,
     )
 
 
@@ -123,6 +125,7 @@ def _histogram_tree(tree: Any, columns: np.ndarray, categories: list[np.ndarray]
         rule=MISSING_RIGHT * (nodes["missing_go_to_left"] == 0) + CATEGORICAL * nodes["is_categorical"],
         gain=nodes["gain"],
         values=nodes["value"][:, None],
+        cover=nodes["count"],
         sets=sets,
     )
 
@@ -147,6 +150,7 @@ def _join(fitted: Any, trees: list[_Tree], link: Link, start: np.ndarray) -> For
         leaf_offsets=np.cumsum([0, *(tree.is_leaf.sum() for tree in trees)]),
         values=np.concatenate([tree.values[tree.is_leaf] for tree in trees]),
         node_ids=np.concatenate([np.flatnonzero(tree.is_leaf) for tree in trees]),
+        cover=np.concatenate([tree.cover[tree.is_leaf] for tree in trees]),
         feature=of_splits("feature"),
         threshold=threshold,
         rule=rule,

@@ -21,7 +21,7 @@ ZERO = float(np.float32(1e-35))  # LightGBM's kZeroThreshold
 # A child is the number of a split in the whole forest, or ~leaf with the leaf numbered within its tree.
 SPLIT = np.dtype([("threshold", "f8"), ("feature", "u4"), ("rule", "u4"), ("children", "i4", 2)])
 
-MASK_LEAVES = 32
+MASK_LEAVES = 64
 _TILE = 128
 _LOWEST, _HIGHEST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
@@ -119,11 +119,14 @@ class LeafMasks:
 
     After QuickScorer (Lucchese et al. 2015). It tests every split, but on many rows an instruction.
     Values are compared as integer keys in the order of the floats, with NaN lowest or highest.
+    A feature that a tile's rows share, as candidates do their context, is tested once, and the splits that
+    it puts out of reach are skipped.
     """
 
     def __init__(self, splits: np.ndarray, split_offsets: np.ndarray) -> None:
         children = splits["children"]
-        below = np.where(children < 0, 1 << np.maximum(~children, 0).astype(np.int64), 0).astype(np.uint32)
+        word = np.uint32 if np.diff(split_offsets).max() < 32 else np.uint64
+        below = np.where(children < 0, word(1) << np.maximum(~children, 0).astype(word), word(0))
         inner = children >= 0
         subtrees = children[inner]
         for _ in range(np.diff(split_offsets).max()):
@@ -139,7 +142,7 @@ class LeafMasks:
     def find(self, X: np.ndarray, leaves: np.ndarray) -> None:
         """Fill `leaves` for the float32 rows `X`."""
         keys = np.zeros((len(self._columns), _TILE), np.int32)
-        alive = np.empty(_TILE, np.uint32)
+        varies, alive = np.empty(len(self._columns), np.bool_), np.empty(_TILE, self._survivors.dtype)
         _strike(
             X.view(np.int32),
             self._columns,
@@ -148,6 +151,7 @@ class LeafMasks:
             self._limits,
             self._survivors,
             keys,
+            varies,
             alive,
             leaves,
         )
@@ -162,6 +166,7 @@ def _strike(
     limits: np.ndarray,
     survivors: np.ndarray,
     keys: np.ndarray,
+    varies: np.ndarray,
     alive: np.ndarray,
     leaves: np.ndarray,
 ) -> None:
@@ -170,17 +175,23 @@ def _strike(
         for column in range(len(columns)):
             feature = uint64(columns[column] >> 1)
             missing = _HIGHEST if columns[column] & MISSING_RIGHT else _LOWEST
+            differences = 0
             for row in range(rows):
                 word = bits[uint64(first + row), feature]
                 key = word ^ ((word >> 31) & _HIGHEST)
                 keys[column, row] = missing if word & _HIGHEST > 0x7F800000 else key
+                differences |= word ^ bits[uint64(first), feature]
+            varies[column] = differences != 0
         for tree in range(leaves.shape[1]):
-            for row in range(_TILE):
-                alive[row] = 0xFFFFFFFF
+            alive[:] = -1
+            reachable = alive[0]
             for split in range(split_offsets[tree], split_offsets[tree + 1]):
                 tested, limit = uint64(column_of[split]), limits[split]
                 if_left, if_right = survivors[split, 0], survivors[split, 1]
-                for row in range(_TILE):
-                    alive[row] &= if_right if keys[tested, row] > limit else if_left
+                if not varies[tested]:
+                    reachable &= if_right if keys[tested, 0] > limit else if_left
+                elif reachable & ~(if_left & if_right):
+                    for row in range(_TILE):
+                        alive[row] &= if_right if keys[tested, row] > limit else if_left
             for row in range(rows):
-                leaves[uint64(first + row), tree] = lowest_bit(alive[row])
+                leaves[uint64(first + row), tree] = lowest_bit(alive[row] & reachable)

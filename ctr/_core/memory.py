@@ -1,0 +1,28 @@
+"""Arrays that start on a cache line, so that no vector load straddles two."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+CACHE_LINE = 64
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
+    """A new array of zeros."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def as_aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """The array itself if kernels can run on it at full speed, and otherwise a copy."""
+    return array if array.flags.carray and not array.ctypes.data % CACHE_LINE else aligned_copy(array)
