@@ -68,8 +68,24 @@ def _splatter(lanes: int) -> Any:
 
 WIDE = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 """As many lanes as let a kernel keep six vectors in this processor's registers."""
-load4, load16, load_wide = _loader(4), _loader(16), _loader(WIDE)
-splat4, splat16, splat_wide = _splatter(4), _splatter(16), _splatter(WIDE)
+load4, load8, load16, load_wide = map(_loader, (4, 8, 16, WIDE))
+splat4, splat8, splat16, splat_wide = map(_splatter, (4, 8, 16, WIDE))
+
+
+def _half_joiner(second: bool) -> Any:
+    def halves(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            half = left.lanes // 2
+            lanes = [side * left.lanes + second * half + lane for side in (0, 1) for lane in range(half)]
+            return builder.shuffle_vector(*args, ir.VectorType(_I32, left.lanes)(lanes))
+
+        return left(left, right), emit
+
+    return intrinsic(halves)
+
+
+first_halves, second_halves = _half_joiner(False), _half_joiner(True)
+"""The first, or the second, half of one vector, followed by that of another."""
 
 
 @intrinsic

@@ -176,6 +176,7 @@ class Batch:
     weight: Array | None = None  # (rows,) NUMBER; None means all 1
     matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes the encoder's matrix
     numbers: Array | None = None  # as `Rows.numbers`, for a member that takes them
+    width: int = 0  # if not 0, every row has this many tokens, and the same fields and values
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -195,7 +196,12 @@ class Batch:
 
     def take(self, index: Array) -> "Batch":
         """A copy of the rows at these integer positions."""
-        return self._select(_take_ragged(index, self.offsets, self.field, self.slot, self.value), index)
+        if not self.width or len(index) > len(self):
+            return self._select(_take_ragged(index, self.offsets, self.field, self.slot, self.value), index)
+        offsets, size = self.offsets[: len(index) + 1], len(index) * self.width
+        slot = np.empty(size, SLOT)
+        _copy_runs(self.slot.view(np.uint32), self.offsets[:-1][index], offsets, slot.view(np.uint32))
+        return self._select([offsets, self.field[:size], slot, self.value[:size]], index)
 
     def span(self, start: int, stop: int) -> "Batch":
         """A view of consecutive rows."""
@@ -210,14 +216,15 @@ class Batch:
         tokens = [
             np.insert(getattr(self, name), places, np.tile(getattr(first, name), len(self))) for name in names
         ]
-        return self._select([self.offsets + len(first.slot) * np.arange(len(self) + 1), *tokens], slice(None))
+        offsets = self.offsets + len(first.slot) * np.arange(len(self) + 1)
+        return replace(self._select([offsets, *tokens], slice(None)), width=0)
 
     def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
-        dense = (
+        label, weight, matrix, numbers = (
             None if array is None else array[rows]
             for array in (self.label, self.weight, self.matrix, self.numbers)
         )
-        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], *dense)
+        return Batch(tokens[0], tokens[1], tokens[2], tokens[3], label, weight, matrix, numbers, self.width)
 
 
 def offsets_of(lengths: Array) -> Array:

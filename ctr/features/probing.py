@@ -108,11 +108,15 @@ def move(source: Array, column: Array, starts: Array, entries: Array) -> None:
 @kernel
 def visit(
     offsets: Array, marks: Array, homes: Array, label: Array, weight: Array, counted: bool, min_count: int,
-    entries: Array, numbers: Array, free: Array, slots: Array, statistics: Array,
+    entries: Array, numbers: Array, free: Array, slots: Array, statistics: Array, places: Array,
 ) -> None:  # fmt: skip
-    """For each row in turn: read its ids if `slots` has room for them, then add it if it has a label."""
+    """For each row in turn: read its ids if `slots` has room for them, then add it if it has a label.
+
+    If a row's ids each have a region of their own, `places` has room to keep their entries in between.
+    """
     words, last, has_sums = entries.shape[1], len(marks) - 1, entries.shape[1] > SEEN
     reads, adds = len(slots) > 0, len(label) > 0 and (has_sums or not counted)
+    is_placed = reads and len(places) > 0
     itself = NUMBER(1 if counted else 0)
     for row in range(len(offsets) - 1):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
@@ -122,6 +126,8 @@ def visit(
             prefetch(entries, upcoming + 2 * words)  # a probe often runs into the next cache line
             at = _probe(entries, marks[t], homes[t])
             found = entries[at, MARK] == marks[t]
+            if is_placed:
+                places[t - first] = at
             slots[t] = np.int64(entries[at, OWNED]) * found - 1
             if has_sums:
                 statistics[t, 0] = max(numbers[at, COUNT] * found - itself, NUMBER(0))
@@ -131,7 +137,7 @@ def visit(
         for t in range(first, end if adds else first):
             if not reads:
                 prefetch(entries, homes[np.uint64(min(np.int64(t) + _AHEAD, last))] * words)
-            at = _probe(entries, marks[t], homes[t])
+            at = np.uint64(places[t - first]) if is_placed else _probe(entries, marks[t], homes[t])
             if not counted:
                 if entries[at, MARK] != marks[t] and entries[at, MARK] != 0:
                     emptied = _evict(entries, numbers, homes[t], np.inf)

@@ -227,6 +227,7 @@ class Vocabulary:
         probing.visit(
             ids.offsets, marks, homes, label, weight, counted, self.min_count, self.entries,
             self.entries.view(NUMBER), self.free, slots, statistics,
+            np.empty(self.columns if ids.column is None else 0, OFFSET),
         )  # fmt: skip
 
     def _commonest(self, least_count: int) -> Array:

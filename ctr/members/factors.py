@@ -19,7 +19,7 @@ from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, NUMBER, Array, Batch
-from ctr.members import meetings
+from ctr.members import ffm_table, meetings
 from ctr.members.adagrad import AdaGrad
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
@@ -231,6 +231,12 @@ class FFM(_Factorization):
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors, fields = self.tables["factors"], self.layout.fields
+        if self._is_table(batch):
+            ffm_table.run(
+                batch.slot.reshape(-1, fields), float(batch.value[0]), label, weight, factors,
+                self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4), logits,
+            )  # fmt: skip
+            return
         width = factors.shape[1]
         memory = np.zeros((fields + 1) * width + _LANES, NUMBER)
         _ffm_pass(
@@ -238,6 +244,12 @@ class FFM(_Factorization):
             self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4),
             memory, np.empty(fields, np.bool_), logits,
         )  # fmt: skip
+
+    def _is_table(self, batch: Batch) -> bool:
+        fields, k = self.layout.fields, round_up(self.settings.factors, 4)
+        if batch.width != fields or not len(batch) or (k > 4 and k % 8):
+            return False
+        return batch.field[:fields].tolist() == list(range(fields)) and len(set(batch.value[:fields].tolist())) == 1
 
 
 @kernel

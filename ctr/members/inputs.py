@@ -84,8 +84,9 @@ class MemberInputs:
             slots = zeros.slot
             if blocks:
                 slots = slots + np.concatenate([block.slot for block in blocks], axis=1)[0]
-            return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense)
-        return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense)
+            return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense, len(slots))
+        width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
+        return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense, width)
 
     def split(self, encoded: Encoded, shared: Mapping[str, Tokens]) -> tuple[Batch, Batch]:
         """One row of the tokens that all rows have, and the rows without them. `shared` adds to the first."""

@@ -24,6 +24,8 @@ _ID = re.compile(r"[A-Za-z]{0,12}[-_]?\d+|(?=.*\d)[\dA-Za-z_-]{8,}")
 
 def compound_column(name: str, texts: list[str]) -> Column | None:
     """From some filled cells: a vector, an object or a list, if that is what they are."""
+    if "".join(texts).isalnum():
+        return None
     texts = [text.strip(" \t\r\n") for text in texts]
     if column := _vector_column(name, texts):
         return column

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ctr.readers.block import shown
-from ctr.readers.names import mentions
+from ctr.readers.names import mentions, named_as_id
 from ctr.readers.quantities import READERS, is_currency, is_symbol, split_amount
 from ctr.schema import Column
 
@@ -29,13 +29,23 @@ def is_marker(text: str) -> bool:
 
 def are_versions(name: str, texts: set[str]) -> bool:
     """Whether these distinct values are named as versions, or include both 4.1 and 4.10."""
-    dotted = {text for text in texts if re.match(r"[vV]?\d+\.\d", text)}
+    dotted = {text for text in texts if "." in text and re.match(r"[vV]?\d+\.\d", text)}
     if 2 * len(dotted) < len(texts):
         return False
     # Prices that are written with and without their last zero are many, and soon reach .50 and beyond.
     is_short = len(texts) <= 100 and all(re.match(r"\d+\.([1-3]\d|\d)(\.|$)", text) for text in dotted)
     twins = any(f"{text}0" in dotted and not text.endswith(".0") for text in dotted)
     return mentions(name, _VERSION_NAMES) or (is_short and twins)
+
+
+def may_be_quantities(name: str, texts: set[str]) -> bool:
+    """A quick test, on a few distinct cells, that spares most ids the reading of their whole column."""
+    some, lasting = [text for text in sorted(texts)[:: len(texts) // _TRIED + 1] if not is_marker(text)], Column(name, "number")
+    spelt = (
+        re.search(r"[:(\[]|[ap]m$", text, re.IGNORECASE) or split_amount(text) or READERS["duration"](text, lasting) is not None
+        for text in some
+    )
+    return not named_as_id(name) and 3 * sum(map(bool, spelt)) > len(some)
 
 
 def quantity_column(name: str, texts: set[str], decimal: Literal[".", ","] | None) -> Column | None:

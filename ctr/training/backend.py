@@ -128,7 +128,7 @@ class _LocalPasses:
         inputs, order = {name: ensemble.inputs[name] for name in members}, next(self.orders)
         pieces = _reported(step, self.kept or self._encoded(ensemble, members), self.rehearsal)
         batches = (batches_of(inputs, piece) for piece in pieces)
-        ordered = ({name: in_order(batch, order) for name, batch in each.items()} for each in batches)
+        ordered = (block for each in batches for block in in_order(each, order))
         fit_epoch({name: ensemble.members[name] for name in members}, ordered, self.threads, spec.lock_free)
         return ensemble
 

@@ -101,7 +101,7 @@ class EpochSearch(CoordinateSearch):
         orders = [epoch_orders(len(train), self.spec.seed) for _, train, _ in folds]
         for epoch in range(1, most + 1):
             for (member, train, _), order in zip(folds, orders, strict=True):
-                fit_epoch({self.name: member}, [{self.name: in_order(train, next(order))}])
+                fit_epoch({self.name: member}, in_order({self.name: train}, next(order)))
             self.budget -= cost
             if self.stopping or epoch == most:
                 yield epoch, [member.predict(valid) for member, _, valid in folds]

@@ -10,6 +10,7 @@ from ctr.members import Member
 
 # Smaller pieces than this are not worth a thread.
 _LEAST_LOCK_FREE_ROWS = 512
+_BLOCK_ROWS = 16_384
 
 
 def fit_epoch(
@@ -49,5 +50,12 @@ def epoch_orders(rows: int, seed: int) -> Iterator[Array | None]:
         yield random.permutation(rows)
 
 
-def in_order(batch: Batch, order: Array | None) -> Batch:
-    return batch if order is None else batch.take(order)
+def in_order(batches: Mapping[str, Batch], order: Array | None) -> Iterator[Mapping[str, Batch]]:
+    """The pieces of a pass. Shuffled rows are gathered a block at a time, so that they stay in the cache."""
+    if order is None:
+        yield batches
+        return
+    distinct = {id(batch): batch for batch in batches.values()}
+    for start in range(0, len(order), _BLOCK_ROWS):
+        taken = {key: batch.take(order[start : start + _BLOCK_ROWS]) for key, batch in distinct.items()}
+        yield {name: taken[id(batch)] for name, batch in batches.items()}

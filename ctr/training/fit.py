@@ -43,7 +43,7 @@ class _Prepared:
 def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None) -> Model:
     """`asked` has been through `as_spec`. `given` are the user's own validation rows."""
     profile = Profile.of(loaded.schema, loaded.data.sample, loaded.base_rate, asked.features.crosses)
-    chosen = split(loaded.data, profile, given)
+    chosen = split(loaded.data, profile, given, asked)
     prepared = _prepare(chosen, given, profile, asked, backend)
     spec, ensemble, predictions = prepared.spec, prepared.ensemble, prepared.predictions
 
@@ -94,6 +94,8 @@ def _prepare(
     backend: Backend,
 ) -> _Prepared:
     """The search is scored on the `given` rows if there are any. On a cluster, ids are counted meanwhile."""
+    if chosen.scored and chosen.train.in_memory:
+        given = chosen.scored()
     train, sample, given = chosen.train, backend.share(chosen.train.sample), backend.share(given)
     density = density_of(profile.schema, train.sample, train.size) if asked.search else None
     growth = 1 + chosen.held_out.size / train.size if chosen.held_out else 1.0

@@ -14,11 +14,13 @@ import numpy as np
 from ctr.dataset.base import Dataset
 from ctr.dataset.order import instants, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
+from ctr.model.spec import Spec
 from ctr.training.profile import Profile
 
 _MOST_FOLDS, _MOST_TIME_FOLDS = 5, 3
 _SINGLE_TIME_SHARE, _TIME_SHARE, _RANDOM_SHARE = 0.2, 0.15, 0.1
 _MOST_SCORED_ROWS = 100_000
+_LEAST_FITTED_ONCE = 20_000
 _LEAST_OF_A_CLASS = 5
 _LEAST_IN_NEW_GROUPS = 0.25  # of the latest rows
 
@@ -41,11 +43,14 @@ class Folds:
     description: str = ""
 
 
-def split(data: Dataset, profile: Profile, given: Rows | None) -> Split:
-    """Rows in memory are cheap to fit again, so all are kept for folds. Of more, the last are held out."""
+def split(data: Dataset, profile: Profile, given: Rows | None, spec: Spec) -> Split:
+    """Rows in memory are all kept for the folds of a search. Of more, the last are held out.
+
+    So they are with no search and no trees, where a fold would only double the passes that were asked for.
+    """
     if given is not None:
         return Split(data, None, lambda: given, "the validation rows that were given")
-    if data.in_memory:
+    if data.in_memory and (spec.search or spec.uses_matrix or data.size < _LEAST_FITTED_ONCE):
         return Split(data)
     most = min(_MOST_SCORED_ROWS, len(data.sample))
     share = _TIME_SHARE if profile.timed else min(_RANDOM_SHARE, most / data.size)

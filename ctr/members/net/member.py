@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit
 
 from ctr._core.checking import between
 from ctr._core.state import State, checked, ensure, nest, part
@@ -169,7 +168,7 @@ class Net(Learner):
         seen = self.forward(batch, weights, self.tables["factors"])
         if not np.isfinite(seen.logits).all():
             raise DivergedError("Net diverged; lower its step size")
-        error = (batch.weight * (expit(seen.logits) - batch.label)).astype(NUMBER)
+        error = (batch.weight * (0.5 + 0.5 * np.tanh(seen.logits / 2) - batch.label)).astype(NUMBER)
         return (
             error,
             layers.backward(weights, seen, error, layers.views(by_weights, self._shapes)),
