@@ -103,7 +103,9 @@ def _tokens(*logs: Simulation) -> list[Tokens]:
 def _batch(tokens: Tokens) -> Batch:
     slot = tokens.slot.ravel()
     offsets = np.arange(0, len(slot) + 1, FIELDS)
-    return Batch(offsets, tokens.field_of_slot[slot], slot, np.ones(len(slot), np.float32), tokens.label, width=FIELDS)
+    return Batch(
+        offsets, tokens.field_of_slot[slot], slot, np.ones(len(slot), np.float32), tokens.label, width=FIELDS
+    )
 
 
 def _layout(tokens: Tokens) -> Layout:

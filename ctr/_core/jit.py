@@ -41,7 +41,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:
-    folder = _cache_folder()
+    folder = cache_folder()
     # numba reads the folder when it decorates; other users of numba keep their own.
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
@@ -67,7 +67,7 @@ def _cache_roots() -> Iterator[Path]:
 
 
 @cache
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     shared = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "simd.py"))
     name = f"kernels-{zlib.crc32(shared):08x}" + ("-checked" if numba.config.BOUNDSCHECK else "")
     for root in _cache_roots():

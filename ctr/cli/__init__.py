@@ -10,8 +10,10 @@ import typer
 
 from ctr import __version__
 from ctr.cli.compact import compact
+from ctr.cli.compile import compile
 from ctr.cli.console import reporting
 from ctr.cli.evaluate import evaluate
+from ctr.cli.explain import explain
 from ctr.cli.export import export
 from ctr.cli.flags import Flags, running_flags, use_flags, with_flags
 from ctr.cli.inspect import inspect
@@ -32,6 +34,7 @@ app = typer.Typer(
 for _command in (
     train,
     predict,
+    explain,
     evaluate,
     replay,
     recalibrate,
@@ -39,6 +42,7 @@ for _command in (
     rollback,
     compact,
     serve,
+    compile,
     tune,
     inspect,
     export,

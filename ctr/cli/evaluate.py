@@ -73,6 +73,13 @@ def evaluate(
     require: Annotated[
         Requirement | None, Option(help="Exit with status 1 unless the comparison shows this.")
     ] = None,
+    metric: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="What to judge, such as auc; repeatable. Default: log loss, and no worse a ranking.",
+        ),
+    ] = None,
     report: Report = None,
     as_json: AsJson = False,
     threads: Threads = None,
@@ -97,13 +104,16 @@ def evaluate(
     check_report(report, [*paths, *source.paths])
     options: dict[str, Any] = {"by": split_names(by), "group": group, "k": k, "unit": unit}
     options |= {"time": time, "every": every, "weight": weight, "unweighted": unweighted}
-    options |= {"impressions": impressions, "positive": positive}
+    options |= {"impressions": impressions, "positive": positive, "metric": split_names(metric)}
     if score and label:
         second = score[1] if score[1:] else None
         result = evaluate_scores(source, label, score[0], against=second, threads=threads, **options)
     else:
         names = [str(path) if paths[1:] and paths[0].name == paths[1].name else path.name for path in paths]
-        model, rival = load(paths[0]), load(against) if against else None
+        model, rival = (
+            load(paths[0], scoring_only=True),
+            load(against, scoring_only=True) if against else None,
+        )
         options |= {"label": label, "name": names[0], "against_name": names[-1]}
         with joined(address, threads) as cluster:
             if cluster:

@@ -1,17 +1,29 @@
 """`ctr inspect`."""
 
 import json
-from typing import Annotated
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from ctr.cli.console import print_scores, print_table
-from ctr.cli.options import AsJson, ModelPath
+from ctr.cli.evaluate import Report, check_report
+from ctr.cli.options import AsJson, ModelPath, with_reading
 from ctr.errors import SettingError
 
+if TYPE_CHECKING:
+    from ctr.schema import ReadOptions
 
+
+@with_reading
 def inspect(
+    reading: "ReadOptions",
     model_path: ModelPath,
+    data: Annotated[
+        list[str] | None, Argument(metavar="[DATA]...", help="Rows to explain, for importance and --report.")
+    ] = None,
+    report: Report = None,
     top: Annotated[int, Option(min=1, help="How many columns and pairs to list.")] = 15,
     as_json: AsJson = False,
     as_toml: Annotated[
@@ -21,15 +33,26 @@ def inspect(
     """Describe a model: its schema, settings, stack weights, important columns and pairs."""
     from ctr import readers
     from ctr.model import inspection
+    from ctr.model.effects import effects
     from ctr.model.store import load
 
     if as_json and as_toml:
         raise SettingError("choose one of --json and --toml")
-    model = load(model_path)
+    if report and not data:
+        raise SettingError("--report names values and draws effects from real rows: give DATA after MODEL")
+    source = readers.open_source(data, reading) if data else None
+    check_report(report, [model_path, *(source.paths if source else ())])
+    model = load(model_path, scoring_only=True)
+    explained = effects(model, source) if source else None
+    if report and explained and source:
+        from ctr.evaluation.report.page import write_model_report
+
+        write_model_report(model, explained, report, model_path.name, Path(source.parts[0].name).name)
+        logging.getLogger("ctr").info(f"Wrote {report}.")
     if as_toml:
         print(model.spec.to_toml(), end="")
         return
-    found = inspection.describe(model, top)
+    found = inspection.describe(model, top, explained.importance if explained else None)
     if as_json:
         print(json.dumps(found, indent=2))
         return

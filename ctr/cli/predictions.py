@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 
+import msgspec
 import numpy as np
 
 from ctr._core.output import StrPath, atomic_write
@@ -34,8 +35,13 @@ def write_predictions(path: StrPath | None, header: Sequence[str], chunks: Itera
         # The header waits for the first chunk, so that input that fails at once prints nothing.
         pending: list[Sequence[object]] = [cells(header)]
         for columns in chunks:
-            listed = (cells(each.tolist()) if each.dtype == object else each.tolist() for each in columns)
-            file.write(_as_csv([*pending, *zip(*listed, strict=True)]))
+            if len(columns[0]) and all(
+                each.dtype == np.float64 and np.isfinite(each).all() for each in columns
+            ):
+                file.write(_as_csv(pending) + _numbers_as_csv(np.column_stack(columns)))
+            else:
+                listed = (cells(each.tolist()) if each.dtype == object else each.tolist() for each in columns)
+                file.write(_as_csv([*pending, *zip(*listed, strict=True)]))
             pending = []
         file.write(_as_csv(pending))
         file.flush()
@@ -50,6 +56,13 @@ def numbered(chunks: Iterable[Sequence[Array]], first: int) -> Iterator[Sequence
     for columns in chunks:
         yield [np.arange(first, first + len(columns[0])), *columns]
         first += len(columns[0])
+
+
+def _numbers_as_csv(table: Array) -> bytes:
+    """JSON's numbers are CSV's too, and msgspec writes them ten times as fast as `csv` does."""
+    text = np.frombuffer(bytearray(msgspec.json.encode(table.ravel().tolist())), np.uint8)[1:]
+    text[np.flatnonzero(text == ord(","))[table.shape[1] - 1 :: table.shape[1]]] = text[-1] = ord("\n")
+    return text.tobytes()
 
 
 def _as_csv(rows: Iterable[Sequence[object]]) -> bytes:

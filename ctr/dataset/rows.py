@@ -191,7 +191,9 @@ class Batch:
         """A copy of batches that are laid out alike, end to end."""
         names = ("field", "slot", "value", "label", "weight", "matrix", "numbers")
         present = [name for name in names if getattr(parts[0], name) is not None]
-        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in present}
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in present
+        }
         return Batch(offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])), **joined)
 
     def take(self, index: Array) -> "Batch":

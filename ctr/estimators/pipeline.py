@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+import numpy as np
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,6 +20,7 @@ from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.spec import Spec, as_spec
 from ctr.readers import labels_of
+from ctr.readers.block import column_names
 from ctr.readers.labels import class_keys
 
 Names = str | Sequence[str] | None
@@ -91,6 +93,18 @@ class CTRClassifier(OnlineClassifier):
         """The fitted `Model`, with its schema, resolved spec and validation scores."""
         check_is_fitted(self)
         return self.core_.model
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each column's share of the model's explanations, in the order of `X`; 0 if it is ignored."""
+        model, table = self.model_, self.core_.table
+        if table.is_sparse:
+            raise AttributeError("feature_importances_ needs a table; a sparse matrix is read as one column")
+        names = (
+            column_names(table.columns) if table.columns else [column.name for column in model.schema.columns]
+        )
+        shares = model.explanation().importance()
+        return np.array([shares.get(name, 0.0) for name in names])
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
         """Learn afresh from `X` and the labels `y`, which may be any two values.

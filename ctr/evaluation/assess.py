@@ -1,6 +1,6 @@
 """`evaluate`: from labels and scores to the whole summary."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from ctr._core import progress
 from ctr.errors import SettingError
-from ctr.evaluation import inputs, slices
+from ctr.evaluation import gate, inputs, slices
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.summary import Comparison, Evaluation, Member, Shift
 from ctr.metrics import grouped, losses
-from ctr.metrics.estimates import MIN_POSITIVES
-from ctr.metrics.intervals import Statistic, verdict_of
+from ctr.metrics.estimates import MIN_POSITIVES, Estimate
+from ctr.metrics.intervals import Statistic
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import reliability
 from ctr.metrics.sample import Sample
@@ -38,6 +38,7 @@ def evaluate(
     time: Column | None = None,
     every: float | str | timedelta | None = None,
     k: int | None = None,
+    metric: str | Sequence[str] = (),
     name: str | None = None,
     against_name: str | None = None,
     members: Mapping[str, tuple[Column, float]] | None = None,
@@ -56,6 +57,7 @@ def evaluate(
         impressions: With these, `labels` count clicks. The result is that of one row for each impression.
         against: Another model's probabilities, for a paired comparison.
         group: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
+        metric: What the verdict rests on. If these need only an order, scores may be any numbers.
         unit: Rows that share this value may depend on each other. Defaults to `group`.
         by: Columns to slice by: one, a list of names, or a mapping from titles to columns.
         time: Each row's time, for metrics in windows.
@@ -83,29 +85,32 @@ def evaluate(
         if impressions is None
         else _Table.of_counts(data, labels, impressions)
     )
-    score, rival = (
-        table.scores(scores, "scores"),
-        None if against is None else table.scores(against, "against"),
-    )
+    judged = gate.checked_metrics(metric, group is not None)
+    read = table.numbers if gate.needs_only_order(judged) else table.scores
+    score, rival = read(scores, "scores"), None if against is None else read(against, "against")
+    is_raw = any(each.min() < 0 or each.max() > 1 for each in (score, rival) if each is not None)
     groups = table.identities(group, "group")
     sample = table.sample(groups if unit is None else table.identities(unit, "unit"))
-    splits = {title: slices.by_value(values) for title, values in table.slicings(by)}
+    splits = {title: slices.by_column(title, values, sample.label) for title, values in table.slicings(by)}
     windows = [] if time is None else [slices.by_time(table.seconds(time), every, sample.positives)]
     k = grouped.DEFAULT_K if k is None and group is not None else k
 
     with progress.step("Evaluating"):
         name = name or inputs.column(data, scores, "model")[1]
-        result, ours = _measure(name, sample, score, groups, k)
+        result, ours = _measure(name, sample, score, groups, k, is_raw)
         comparison = None
         if rival is not None:
             against_name = against_name or inputs.column(data, against, "baseline")[1]
             against_name += " (baseline)" if against_name == name else ""
-            comparison = _compare(table, ours, *_measure(against_name, sample, rival, groups, k))
+            comparison = _compare(
+                table, ours, *_measure(against_name, sample, rival, groups, k, is_raw), judged
+            )
         loss = ours["log_loss"]
         del ours  # frees the ranks, before slices sort again
-        sliced = slices.evaluate_slices(sample, score, rival, [*splits.values(), *windows])
+        sliced = slices.evaluate_slices(sample, score, rival, [*splits.values(), *windows], is_raw)
         return replace(
             table.counted(result),
+            judged=judged,
             comparison=comparison,
             slices=dict(zip(splits, sliced, strict=False)),
             windows=sliced[-1] if windows else (),
@@ -155,6 +160,9 @@ class _Table:
     def scores(self, given: Column, role: str) -> np.ndarray:
         return inputs.probabilities(*inputs.column(self.data, given, role), len(self.label))[self.kept]
 
+    def numbers(self, given: Column, role: str) -> np.ndarray:
+        return inputs.numbers(*inputs.column(self.data, given, role), len(self.label))[self.kept]
+
     def seconds(self, given: Column) -> np.ndarray:
         return inputs.seconds(*inputs.column(self.data, given, "time"), len(self.label))[self.kept]
 
@@ -186,18 +194,22 @@ class _Table:
 
 
 def _measure(
-    name: str, sample: Sample, score: np.ndarray, group: np.ndarray | None, k: int | None
+    name: str, sample: Sample, score: np.ndarray, group: np.ndarray | None, k: int | None, is_raw: bool
 ) -> tuple[Evaluation, dict[str, Statistic]]:
-    bins, error = reliability(sample, score)
+    """Of raw scores, the metrics that need probabilities are undefined."""
+    bins, error = ((), Estimate()) if is_raw else reliability(sample, score)
     within = {} if group is None or k is None else grouped.statistics(sample, score, group, k)
-    loss, ranking = losses.log_loss(sample, score), Ranking(sample, score)
+    ranking, of_probabilities = Ranking(sample, score), (losses.log_loss, losses.calibration, losses.brier)
+    loss, calibration, brier = (
+        Statistic(sample) if is_raw else each(sample, score) for each in of_probabilities
+    )
     statistics = {
         "log_loss": loss,
         "normalized_entropy": losses.normalized_entropy(loss),
         "auc": ranking.auc(),
-        "calibration": losses.calibration(sample, score),
+        "calibration": calibration,
         "pr_auc": ranking.pr_auc(),
-        "brier": losses.brier(sample, score),
+        "brier": brier,
         "lift": ranking.lift(),
     } | within
     result = Evaluation(
@@ -211,7 +223,7 @@ def _measure(
         clusters=None if sample.cluster is None else sample.units,
         groups=None if group is None else int(group.max()) + 1,
         k=k,
-        notes=tuple(_notes(sample, score)),
+        notes=tuple(_notes(sample, score, is_raw)),
         bins=bins,
         curve=ranking.curve(),
     )
@@ -219,11 +231,15 @@ def _measure(
 
 
 def _compare(
-    table: _Table, ours: dict[str, Statistic], other: Evaluation, theirs: dict[str, Statistic]
+    table: _Table,
+    ours: dict[str, Statistic],
+    other: Evaluation,
+    theirs: dict[str, Statistic],
+    judged: Sequence[str],
 ) -> Comparison:
     differences = {metric: statistic.minus(theirs[metric]) for metric, statistic in ours.items()}
-    loss = differences["log_loss"]
-    return Comparison(verdict_of(loss, loss.p_value), differences, table.counted(other))
+    verdict, worse = gate.judge(differences, judged)
+    return Comparison(verdict, differences, table.counted(other), worse)
 
 
 def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic) -> Member:
@@ -231,12 +247,14 @@ def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Stati
     return Member(slices.main_metrics(loss, score), name, float(stack_weight), loss.minus(stack_loss))
 
 
-def _notes(sample: Sample, score: np.ndarray) -> Iterator[str]:
+def _notes(sample: Sample, score: np.ndarray, is_raw: bool) -> Iterator[str]:
     if sample.positives in (0, sample.impressions):
         kind = "positive" if sample.positives else "negative"
         yield f"Every row is {kind}, so the metrics that need both classes are undefined."
     elif sample.too_few:
         units = "rows" if sample.cluster is None else "clusters"
         yield f"Intervals need at least {MIN_POSITIVES} {units} with positives, and as many with negatives."
-    if certain := np.count_nonzero(np.where(sample.label, score == 0, score == 1)):
+    if is_raw:
+        yield "The scores are not all probabilities, so only their order is measured."
+    elif certain := np.count_nonzero(np.where(sample.label, score == 0, score == 1)):
         yield f"Scores of exactly 0 or 1 that proved wrong: {certain:,}. Each counts as a log loss of 36."

@@ -10,6 +10,10 @@ import numpy as np
 from ctr.errors import DataError, suggest
 
 MISSING = "(missing)"
+NOT_PROBABILITIES = (
+    "; scores must be probabilities, not logits or percentages, "
+    "unless `metric` names only such as auc, which need just an order"
+)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def numbers(
 
 
 def probabilities(values: Any, name: str, rows: int | None = None) -> np.ndarray:
-    return numbers(values, name, rows, 0, 1, "; scores must be probabilities, not logits or percentages")
+    return numbers(values, name, rows, 0, 1, NOT_PROBABILITIES)
 
 
 def weights(values: Any, rows: int, name: str = "weight") -> np.ndarray | None:

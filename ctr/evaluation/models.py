@@ -11,7 +11,7 @@ import numpy as np
 from ctr._core.durations import seconds
 from ctr._core.threads import default_threads
 from ctr.errors import DataError, SettingError
-from ctr.evaluation import metrics
+from ctr.evaluation import gate, metrics
 from ctr.evaluation.assess import evaluate
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import Columns
@@ -19,7 +19,6 @@ from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recali
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
 from ctr.metrics.sample import Sample
-from ctr.model.inspection import importance
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
@@ -34,6 +33,8 @@ class Breakdown:
     group: str | None = None
     """The user or request. Adds grouped AUC, NDCG@`k` and MRR."""
     k: int | None = None
+    metric: str | Sequence[str] = ()
+    """What a verdict rests on. By default log loss, and the ranking must not be worse."""
     unit: str | None = None
     """Rows that share this column's value may depend on each other. Defaults to `group`."""
     time: str | None = None
@@ -65,6 +66,7 @@ class Breakdown:
             identities=identities,
             impressions=self.impressions,
             positive=self.positive,
+            are_raw=gate.needs_only_order(gate.checked_metrics(self.metric, bool(self.group))),
         )
         columns = columns.completed(source, model.schema, not self.unweighted) if model else columns
         if columns.impressions and (self.weight or self.group):
@@ -90,6 +92,7 @@ class Breakdown:
             against_name=names[-1],
             group=scores.identity(self.group) if self.group else None,
             k=self.k,
+            metric=self.metric,
             unit=scores.identity(self.unit) if self.unit else None,
             by={name: scores.slicing(name) for name in scores.by} | dict(more_slices),
             time=None if scores.time is None else _as_dates(scores.time),
@@ -208,7 +211,7 @@ def model_details(model: Model, scores: Scores) -> dict[str, Any]:
     trained = {one.column: (one.unseen, one.missing) for one in model.summary.coverage}
     return {
         "members": {name: (alone, model.stack_weights[name]) for name, alone in scores.members.items()},
-        "importance": importance(model),
+        "importance": model.explanation().importance(),
         "shift": [
             Shift(name, *(counts / len(scores.label)).tolist(), *trained.get(name, ()))
             for name, counts in scores.coverage.items()

@@ -9,6 +9,7 @@ from functools import partial
 
 from ctr._core import progress
 from ctr.dataset.rows import Array, Rows
+from ctr.evaluation.inputs import NOT_PROBABILITIES
 from ctr.readers import Source, Values
 from ctr.readers.block import Fault, Header, Part, blaming
 from ctr.readers.cells import Table
@@ -17,8 +18,6 @@ from ctr.readers.layout import Layout
 from ctr.readers.reading import Reading
 from ctr.readers.source import top_rows, widened
 from ctr.schema import Schema
-
-_NOT_PROBABILITY = "{} is not from 0 to 1; scores must be probabilities, not logits or percentages"
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,8 @@ class Columns:
     impressions: str | None = None
     positive: str | None = None
     negatives: tuple[str, ...] = ()
+    are_raw: bool = False
+    """Whether `scores` may be any numbers."""
 
     def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "Columns":
         """With the model's own weight, impressions and time where none is chosen, if the first input has
@@ -106,8 +107,12 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
         def convert(table: Table) -> tuple[Chunk, list[Fault]]:
             values, faults = read_values(table)
             laid_out, reading = [layout.convert(table) for layout in layouts], Reading(table, header)
-            for name, score in values.numbers.items():
-                reading.refuse((score < 0) | (score > 1), header.position(name), _NOT_PROBABILITY)
+            for name, score in () if columns.are_raw else values.numbers.items():
+                reading.refuse(
+                    (score < 0) | (score > 1),
+                    header.position(name),
+                    "{} is not from 0 to 1" + NOT_PROBABILITIES,
+                )
             if own_time and own_time.name == schemas[0].time and (time := laid_out[0][0].time) is not None:
                 values.times[own_time.name] = time
             elif own_time:

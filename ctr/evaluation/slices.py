@@ -16,10 +16,14 @@ from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import bias_p_value
 from ctr.metrics.sample import Sample, partition
+from ctr.readers.names import mentions, named_as_id
+from ctr.readers.quantity import is_quantity
 
 MAX_SLICES = 200
 """A column's rarer values are pooled, beyond this many."""
 MAX_WINDOWS = 2000
+_MOST_NUMBERS, _BINS, _SAMPLED_ROWS = 24, 10, 200_000
+_MEASURES = r"age|price|bid|cost|amount|count|total|days|seconds|length|size|depth|score|n|num"
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _ROUND_WINDOWS = (1, 10, _MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY)
@@ -32,6 +36,40 @@ class Split:
     codes: np.ndarray  # (rows,) uint8 or uint16
     names: list[str]
     starts: list[float] | None = None
+
+
+def by_column(name: str, column: Coded, label: np.ndarray) -> Split:
+    """Numbers that measure something are cut into bins; anything else goes by its values."""
+    if (
+        len(column.names) <= _MOST_NUMBERS
+        or named_as_id(name)
+        or not np.isfinite(_numbers(column, _MOST_NUMBERS)).all()
+    ):
+        return by_value(column)
+    distinct = _numbers(column, len(column.names))
+    values, step = np.append(distinct, np.nan)[column.codes], len(label) // _SAMPLED_ROWS + 1
+    if np.isnan(distinct).any() or np.abs(distinct).max() >= 2**53:
+        return by_value(column)
+    return (
+        by_bins(values)
+        if (distinct % 1).any() or _measures(name, values[::step], label[::step])
+        else by_value(column)
+    )
+
+
+def by_bins(values: np.ndarray) -> Split:
+    """About as many rows in each, from the lowest. Rows with no number come last."""
+    filled = np.sort(values[~np.isnan(values)])
+    if not len(filled):
+        return Split(np.zeros(len(values), np.uint8), [MISSING])
+    highest = np.unique(filled[np.arange(1, _BINS + 1) * (len(filled) - 1) // _BINS])
+    lowest = np.append(filled[0], filled[filled.searchsorted(highest[:-1], "right")])
+    digits = next((n for n in range(6, 17) if len({f"{end:.{n}g}" for end in highest}) == len(highest)), 17)
+    names = [
+        f"{low:.{digits}g}" + f" to {high:.{digits}g}" * (low < high)
+        for low, high in zip(lowest.tolist(), highest.tolist(), strict=True)
+    ]
+    return Split(highest.searchsorted(values).astype(np.uint8), [*names, MISSING])
 
 
 def by_value(column: Coded) -> Split:
@@ -70,22 +108,26 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
 
 
 def evaluate_slices(
-    sample: Sample, score: np.ndarray, against: np.ndarray | None, splits: list[Split]
+    sample: Sample, score: np.ndarray, against: np.ndarray | None, splits: list[Split], is_raw: bool
 ) -> list[tuple[Slice, ...]]:
     """The slices of each split. Holm's correction spans them all, including those with too few clicks."""
     found = []
     for number, split in enumerate(splits):
         for code, rows in partition(split.codes):
             inside, scores = sample.take(rows), score[rows]
-            one = _measure(split.names[code], inside, scores, None if against is None else against[rows])
+            one = _measure(
+                split.names[code], inside, scores, None if against is None else against[rows], is_raw
+            )
             one = replace(one, start=split.starts[code] if split.starts else None)
-            found.append((number, one, bias_p_value(inside, scores)))
+            found.append((number, one, math.nan if is_raw else bias_p_value(inside, scores)))
     biases = holm([p_value for _, _, p_value in found])
     gaps = holm([one.log_loss_difference.p_value if one.log_loss_difference else 1 for _, one, _ in found])
     judged: list[list[Slice]] = [[] for _ in splits]
-    for (number, one, _), bias, gap in zip(found, biases, gaps, strict=True):
+    for (number, one, p_value), bias, gap in zip(found, biases, gaps, strict=True):
         verdict = verdict_of(one.log_loss_difference, gap) if one.log_loss_difference else None
-        judged[number].append(replace(one, bias=_bias(one, bias), verdict=verdict))
+        judged[number].append(
+            replace(one, bias="too few" if math.isnan(p_value) else _bias(one, bias), verdict=verdict)
+        )
     return [tuple(slices) for slices in judged]
 
 
@@ -95,21 +137,22 @@ def main_metrics(loss: Statistic, score: np.ndarray) -> dict[str, Estimate]:
         "log_loss": loss.estimate(),
         "normalized_entropy": losses.normalized_entropy(loss).estimate(),
         "auc": Ranking(loss.sample, score).auc().estimate(),
-        "calibration": losses.calibration(loss.sample, score).estimate(),
+        "calibration": losses.calibration(loss.sample, score).estimate() if loss.influence else Estimate(),
     }
 
 
-def _measure(name: str, sample: Sample, score: np.ndarray, against: np.ndarray | None) -> Slice:
-    loss = losses.log_loss(sample, score)
+def _measure(name: str, sample: Sample, score: np.ndarray, against: np.ndarray | None, is_raw: bool) -> Slice:
+    loss = Statistic(sample) if is_raw else losses.log_loss(sample, score)
     one = Slice(
         main_metrics(loss, score),
         name,
         sample.impressions,
         sample.positives,
         sample.click_rate,
+        math.nan if is_raw else sample.mean(lambda part: score[part]),
         sample.too_few,
     )
-    if against is None:
+    if against is None or is_raw:
         return one
     other = losses.log_loss(sample, against)
     theirs = {"log_loss": other.estimate(), "normalized_entropy": losses.normalized_entropy(other).estimate()}
@@ -117,11 +160,22 @@ def _measure(name: str, sample: Sample, score: np.ndarray, against: np.ndarray |
 
 
 def _bias(one: Slice, p_value: float) -> Bias:
-    if one.too_few:
-        return "too few"
     if p_value >= ALPHA:
-        return "none"
-    return "over" if one.calibration > 1 else "under"
+        return "too few" if one.too_few else "none"
+    return "over" if one.predicted_rate > one.click_rate else "under"
+
+
+def _numbers(column: Coded, count: int) -> np.ndarray:
+    """Its first distinct values as numbers, NaN where they are none."""
+    import pandas as pd
+
+    return pd.to_numeric(
+        pd.Series([column.names[at] for at in range(count)], dtype=object), errors="coerce"
+    ).to_numpy(float)
+
+
+def _measures(name: str, whole_numbers: np.ndarray, label: np.ndarray) -> bool:
+    return mentions(name, _MEASURES) or is_quantity(whole_numbers, label.astype(float))
 
 
 def _name(value: object) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from ctr.metrics.estimates import Bin, Curve, Difference, Estimate, Verdict
 
 Bias = Literal["over", "under", "none", "too few"]
+_DEAD_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Slice(Scored):
     rows: int
     positives: int
     click_rate: float
+    predicted_rate: float
     too_few: bool
     bias: Bias = "too few"
     """Whether the model predicts more clicks than happened (`over`) or fewer (`under`)."""
@@ -44,14 +46,21 @@ class Slice(Scored):
     start: float | None = None
     """Where a time window starts, in epoch seconds."""
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether it has hardly any of its predicted clicks, as when they are not being logged."""
+        return self.bias == "over" and self.click_rate < _DEAD_SHARE * self.predicted_rate
+
 
 @dataclass(frozen=True)
 class Comparison:
-    """This model beside another. The verdict rests on log loss alone, so that it is one test."""
+    """This model beside another."""
 
     verdict: Verdict
     differences: dict[str, Difference]
     against: "Evaluation"
+    worse: tuple[str, ...] = ()
+    """The metrics behind a verdict of `worse`."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,8 @@ class Evaluation(Scored, Result):
     notes: tuple[str, ...] = ()
     training_rows: bool = False
     """Whether the rows look like those that the model learned from, which would flatter it."""
+    judged: tuple[str, ...] = ()
+    """The metrics that a verdict was asked to rest on, if any."""
     comparison: Comparison | None = None
     bins: tuple[Bin, ...] = field(default=(), repr=False)
     slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)

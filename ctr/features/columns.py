@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from ctr._core.state import State
-from ctr.dataset.rows import MISSING_KEY, Array, Rows, offsets_of
+from ctr._core.state import State, checked
+from ctr.dataset.rows import MISSING_KEY, SLOT, Array, Rows, offsets_of
 from ctr.features import target_encoding
 from ctr.features.bins import bin_counts, edges_state, find_bins, fit_edges, load_edges
 from ctr.features.block import Block, Context, Feature, register_block
 from ctr.features.id_block import DenseIdBlock
 from ctr.features.tokens import Tokens, column_slots
-from ctr.features.vocabulary import Ids
+from ctr.features.vocabulary import NO_SLOT, Ids
 from ctr.schema import Schema
 
 WHOLE_ROW = ""
 """The column of a feature that sums up all of a row's ids."""
 _RARE_ROWS = 100.0
+_SHARE_ROWS = 10_000
 
 
 def column_names(schema: Schema) -> tuple[str, ...]:
@@ -53,6 +54,10 @@ class Columns(DenseIdBlock):
 
     def fit(self, sample: Rows, size: int) -> None:
         self._arrange(fit_edges(sample.numbers, self.context.settings.bins))
+        some = sample.take(np.arange(0, len(sample), len(sample) // _SHARE_ROWS + 1))
+        pooled = self._tokens(some, np.full(some.keys.shape, NO_SLOT, SLOT)).slot
+        self.bin_rows = np.bincount(pooled.ravel(), minlength=self._first_id)
+        """How many of a sample's rows would have each pooled slot, if no id had its own."""
         super().fit(sample, size)
 
     def ids(self, rows: Rows) -> Ids:
@@ -71,11 +76,18 @@ class Columns(DenseIdBlock):
         return found | dict(zip(self.id_columns, counts, strict=True))
 
     def state(self) -> State:
-        return super().state() | edges_state(self.edges)
+        return super().state() | edges_state(self.edges) | {"bin_rows": self.bin_rows}
 
     def load(self, state: State) -> None:
         self._arrange(load_edges(state, len(self.context.schema.number_names)))
+        self.bin_rows = np.ones(self._first_id, np.int64)  # format version 1 did not count them
+        if "bin_rows" in state:
+            self.bin_rows = np.maximum(checked(state, "bin_rows", np.int64, self._first_id), 0)
         super().load(state)
+
+    def _pooled_shares(self, start: int, end: int) -> Array:
+        rows = self.bin_rows[start:end] + 1e-9
+        return rows / rows.sum()
 
     def _arrange(self, edges: Array) -> None:
         numbers = {name: at for at, name in enumerate(self.context.schema.number_names)}

@@ -82,12 +82,11 @@ class IdBlock(Block):
         return int(self.pooled_starts[-1]) + self.vocabulary.reclaim()
 
     def slot_counts(self) -> Iterator[tuple[Array, Array]]:
-        """A column's pooled slots count as equal."""
         for column, (start, end) in enumerate(pairwise(self.pooled_starts)):
             slots, counts, rest = np.empty(0, SLOT), np.empty(0), 1.0
             if column < len(self.id_columns):
                 slots, counts, rest = self.vocabulary.slot_counts(column)
-            pooled = np.full(end - start, rest / (end - start))
+            pooled = rest * self._pooled_shares(start, end)
             yield np.append(np.arange(start, end), slots + self.pooled_starts[-1]), np.append(pooled, counts)
 
     def state(self) -> State:
@@ -104,6 +103,10 @@ class IdBlock(Block):
         blank = copy.copy(self)
         blank.vocabulary, blank.rows_counted = self.vocabulary.blank(), np.zeros(3)
         return blank
+
+    def _pooled_shares(self, start: int, end: int) -> Array:
+        """How a column's rows that have no slot of their own fall among its pooled ones."""
+        return np.ones(1)
 
     def _count_scale(self, rows: int, advancing: bool) -> Array:
         """What keeps each row's counts in the range that the trees saw, however long a stream runs."""

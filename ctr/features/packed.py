@@ -73,6 +73,10 @@ class PackedVocabulary(Vocabulary):
         slots, counts = values[:, 0].astype(SLOT) - 1, values[:, 1].view(NUMBER)
         return slots[slots >= 0], counts[slots >= 0], float(counts[slots < 0].sum())
 
+    def key_counts(self, column: int) -> tuple[Array, Array]:
+        entries = self.entries[slice(*self._firsts[column : column + 2])]
+        return probing.keys_of(entries[:, MARK]), self._values_of(entries)[:, 1].view(NUMBER)
+
     def state(self) -> State:
         return self._state
 

@@ -26,6 +26,11 @@ def _mark(key: int) -> int:
     return max(KEY((key ^ KEY(0x5BD1E995)) * KEY(0x9E3779B1)), KEY(1))
 
 
+def keys_of(marks: Array) -> Array:
+    """The inverse of `_mark`."""
+    return marks * KEY(pow(0x9E3779B1, -1, 2**32)) ^ KEY(0x5BD1E995)
+
+
 @inline
 def _home(mark: int, start: int, end: int) -> int:
     return start + np.int64(np.uint64(mark) * np.uint64(end - start - WINDOW) >> np.uint64(32))

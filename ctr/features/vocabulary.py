@@ -122,6 +122,11 @@ class Vocabulary:
         slots, counts = self.entries[region, OWNED].astype(SLOT) - 1, self.counts[region]
         return slots[slots >= 0], counts[slots >= 0], float(counts[slots < 0].sum())
 
+    def key_counts(self, column: int) -> tuple[Array, Array]:
+        """The keys of a column's entries, and their counts."""
+        region = slice(*self.starts[column : column + 2])
+        return probing.keys_of(self.entries[region, MARK]), self.counts[region]
+
     def frequent(self) -> int:
         """How many ids deserve a slot."""
         return int(np.count_nonzero(self.counts >= self.min_count))

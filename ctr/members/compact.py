@@ -17,6 +17,7 @@ from ctr.dataset.rows import NUMBER, SLOT, Array, Batch
 from ctr.errors import ScoringOnlyError
 from ctr.members.learner import Learner
 from ctr.members.member import Inputs, Layout, Member
+from ctr.members.parts import Explainer
 
 LEVELS = (0, 7, 127)
 """The largest code of a row of factors that is dropped, coarse or fine."""
@@ -68,7 +69,10 @@ class Compact(Member):
         return self._weights[:, 0]
 
     def embeddings(self) -> Array | None:
-        return self._learner(np.arange(self.layout.slots, dtype=SLOT)).embeddings()
+        return self._whole().embeddings()
+
+    def explainer(self, usual: Batch) -> Explainer | None:
+        return self._whole().explainer(usual)
 
     def state(self) -> State:
         return self._state
@@ -92,6 +96,9 @@ class Compact(Member):
             learner, (renumbered,) = self.unpacked(rows)
             scores.append(score(learner, renumbered))
         return np.concatenate(scores)
+
+    def _whole(self) -> Learner:
+        return self._learner(np.arange(self.layout.slots, dtype=SLOT))
 
     def _learner(self, slots: Array) -> Learner:
         learner = copy.copy(self._shell)

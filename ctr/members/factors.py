@@ -18,12 +18,13 @@ import numpy as np
 from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
-from ctr.dataset.rows import NO_FIELD, NUMBER, Array, Batch
+from ctr.dataset.rows import NO_FIELD, NUMBER, SLOT, Array, Batch
 from ctr.members import ffm_table, meetings
 from ctr.members.adagrad import AdaGrad
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
 from ctr.members.mixing import Part
+from ctr.members.parts import Explainer, Parts, linear_explainer, mean_embeddings
 from ctr.members.search_space import Density, Dimension, Search
 
 _WEIGHT, _WEIGHT_SUM, _FACTOR_SUM = range(3)
@@ -109,6 +110,45 @@ class _Factorization(RowByRowLearner):
 
     def rank(self, shared: Batch, own: Batch) -> Array:
         return self._with_context(shared, own) + self.predict(own) - self.intercept[0, _WEIGHT]
+
+    def explainer(self, usual: Batch) -> Explainer:
+        """Exact Shapley values, against a row whose columns each have their mean embedding.
+
+        A column gets its own pairs, and its change from the mean times the midpoint of all that it meets.
+        """
+        factors, groups = self.tables["factors"], self._groups(self.layout)
+        k, linear = (
+            round_up(self.settings.factors, 4),
+            linear_explainer(self.slot_weights(), self.intercept[0, _WEIGHT], usual),
+        )
+        means, fields = mean_embeddings(factors, usual), usual.field[usual.offsets[:-1]]
+        mean_sums, ones = np.zeros((groups, factors.shape[1]), NUMBER), np.ones(len(usual), NUMBER)
+        meetings.add_met(fields, np.arange(len(usual), dtype=SLOT), ones, means, k, mean_sums)
+        group, interacts = fields % groups, fields != NO_FIELD
+        own_lanes = np.take_along_axis(means, group[:, None] * k + np.arange(k), axis=1)
+        selves, met = (
+            np.square(own_lanes).sum(axis=1) * interacts,
+            (means * mean_sums[group]).sum(axis=1) * interacts,
+        )
+
+        def explain(batch: Batch, column: Array) -> Parts:
+            parts, doubled = linear(batch, column), np.tile(selves.astype(np.float64), (len(batch), 1))
+            meetings.add_doubled_parts(
+                batch.offsets,
+                column,
+                batch.field,
+                batch.slot,
+                batch.value,
+                factors,
+                k,
+                means,
+                fields,
+                mean_sums,
+                doubled,
+            )
+            return Parts(parts.base + float((met - selves).sum()) / 2, parts.tokens + doubled / 2)
+
+        return explain
 
     def embeddings(self) -> Array:
         groups, k = self._groups(self.layout), self.settings.factors
@@ -234,7 +274,8 @@ class FFM(_Factorization):
         if self._is_table(batch):
             ffm_table.run(
                 batch.slot.reshape(-1, fields), float(batch.value[0]), label, weight, factors,
-                self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4), logits,
+                self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4),
+                logits,
             )  # fmt: skip
             return
         width = factors.shape[1]
@@ -249,7 +290,10 @@ class FFM(_Factorization):
         fields, k = self.layout.fields, round_up(self.settings.factors, 4)
         if batch.width != fields or not len(batch) or (k > 4 and k % 8):
             return False
-        return batch.field[:fields].tolist() == list(range(fields)) and len(set(batch.value[:fields].tolist())) == 1
+        return (
+            batch.field[:fields].tolist() == list(range(fields))
+            and len(set(batch.value[:fields].tolist())) == 1
+        )
 
 
 @kernel

@@ -53,7 +53,14 @@ def run(
         for f in range(fields):
             at = np.uint32(slot[row, f])
             linear[at, _WEIGHT_SUM] = weight_sums[f] = linear[at, _WEIGHT_SUM] + ex * ex
-            added = ex * ex * xx * total(load4(squares, 4 * f) if k == 4 else load4(squares, 8 * f) + load4(squares, 8 * f + 4))
+            added = (
+                ex
+                * ex
+                * xx
+                * total(
+                    load4(squares, 4 * f) if k == 4 else load4(squares, 8 * f) + load4(squares, 8 * f + 4)
+                )
+            )
             linear[at, _FACTOR_SUM] = factor_sums[f] = linear[at, _FACTOR_SUM] + added
         for f in range(fields):  # apart, so that the roots are taken eight at a time
             rate = step / np.sqrt(one + factor_sums[f])
@@ -70,7 +77,8 @@ def run(
 
 @fast_kernel
 def _meet_fours(factors: Array, starts: Array, upcoming: Array, learns: bool, squares: Array) -> float:
-    """The sum over a row's pairs. Each token's four `squares` add up to the squared length of all it meets."""
+    """The sum over a row's pairs. Each token's four `squares` add up to the squared length of all it
+    meets."""
     fields, even, width = len(starts), len(starts) // 2 * 2, factors.shape[1]
     pairs, rest = splat8(0), splat4(0)
     for f in range(0, even, 2):

@@ -18,6 +18,7 @@ from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Part
+from ctr.members.parts import Explainer, linear_explainer
 from ctr.members.search_space import Dimension
 
 _W, _Z, _R = range(3)
@@ -65,6 +66,9 @@ class FTRL(RowByRowLearner):
 
     def rank(self, shared: Batch, own: Batch) -> Array:
         return self.predict(own) + self.slot_weights()[shared.slot].astype(np.float64) @ shared.value
+
+    def explainer(self, usual: Batch) -> Explainer:
+        return linear_explainer(self.slot_weights(), self.layout.base_logit + self.intercept[0, _W], usual)
 
     def sparsity(self) -> tuple[int, int]:
         touched = self.tables["linear"][:, _R] > 0

@@ -5,7 +5,7 @@ The legend is that of `factors.py`. `sums` has a row for each field, or for FM o
 
 import numpy as np
 
-from ctr._core.jit import fast_kernel
+from ctr._core.jit import fast_kernel, inline
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, Array
 
@@ -71,3 +71,36 @@ def add_own(
                             * load4(factors, right + lane)
                         )
         logits[row] += total(pairs)
+
+
+@fast_kernel
+def add_doubled_parts(
+    offsets: Array, column: Array, field: Array, slot: Array, value: Array, factors: Array, k: int, means: Array,
+    mean_fields: Array, mean_sums: Array, parts: Array,
+) -> None:  # fmt: skip
+    """Add (a column's tokens - its mean) times (the row's `sums` + `mean_sums`), less each token's self."""
+    groups, width = mean_sums.shape
+    sums = np.empty((groups, width), np.float32)
+    for row in range(len(parts)):
+        first, end = offsets[row], offsets[row + 1]
+        for lane in range(0, groups * width, 16):
+            store(sums, lane, load16(mean_sums, lane))
+        add_met(field[first:end], slot[first:end], value[first:end], factors, k, sums)
+        for t in range(first, end):
+            if field[t] != NO_FIELD:
+                start, group, itself = np.int64(slot[t]) * width, field[t] % groups, splat4(0)
+                for lane in range(start + group * k, start + group * k + k, 4):
+                    itself += load4(factors, lane) * load4(factors, lane)
+                met = _dot(factors, start, sums, group * width, width)
+                parts[row, column[t]] += value[t] * (met - value[t] * total(itself))
+        for at in range(len(means)):
+            if mean_fields[at] != NO_FIELD:
+                parts[row, at] -= _dot(means, at * width, sums, mean_fields[at] % groups * width, width)
+
+
+@inline
+def _dot(left: Array, left_start: int, right: Array, right_start: int, width: int) -> float:
+    dot = splat16(0)
+    for lane in range(0, width, 16):
+        dot += load16(left, left_start + lane) * load16(right, right_start + lane)
+    return total(dot)

@@ -15,6 +15,7 @@ from ctr.dataset.rows import Array, Batch
 from ctr.errors import CTRError
 from ctr.features import Encoder
 from ctr.members.mixing import Change, Mixing, mean_change, take_mean_change
+from ctr.members.parts import Explainer
 from ctr.members.search_space import Density, Dimension, EarlyStopping, Search
 
 if TYPE_CHECKING:
@@ -222,8 +223,8 @@ class Member(ABC):
 
     # Explaining. Each is `None` where the member has no such thing.
 
-    def feature_gains(self) -> Array | None:
-        """Shape (features,): how much the member owes to each column of the matrix."""
+    def explainer(self, usual: Batch) -> Explainer | None:
+        """`usual` has a row for each column of tokens, with every slot at its mean value over all rows."""
         return None
 
     def slot_weights(self) -> Array | None:

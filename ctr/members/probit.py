@@ -18,6 +18,7 @@ from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Mixing, Part
+from ctr.members.parts import Explainer, Parts, linear_explainer, stretched
 from ctr.members.search_space import Dimension
 
 _MEAN, _VARIANCE = range(2)
@@ -55,6 +56,23 @@ class Probit(RowByRowLearner):
         ends, nothing = np.empty((len(batch), 2)), np.empty(0, NUMBER)
         self._pass(batch, nothing, nothing, np.empty(len(batch)), ends)
         return np.diff(np.exp(-np.logaddexp(0, -ends - shift)))[:, 0] / 2
+
+    def explainer(self, usual: Batch) -> Explainer:
+        """The parts of the mean score, stretched as the link stretches their sum."""
+        from scipy.special import log_ndtr
+
+        linear = linear_explainer(self.slot_weights(), self.intercept[0, _MEAN], usual)
+        variance = self.intercept[0, _VARIANCE] + self.tables["belief"][usual.slot, _VARIANCE] @ usual.value
+
+        def logit(mean: Array | float) -> Array:
+            return log_ndtr(mean / math.sqrt(1 + variance)) - log_ndtr(-mean / math.sqrt(1 + variance))
+
+        def explain(batch: Batch, column: Array) -> Parts:
+            own = linear(batch, column)
+            assert own.tokens is not None
+            return Parts(float(logit(own.base)), stretched(own.tokens, own.base, logit))
+
+        return explain
 
     def reset(self, slots: Array) -> None:
         self.tables["belief"][slots, _MEAN] = 0

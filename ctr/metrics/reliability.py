@@ -60,12 +60,25 @@ def effective_rows(sample: Sample, score: np.ndarray) -> float:
 
 def bias_p_value(sample: Sample, score: np.ndarray) -> float:
     """Tests that clicks match their predicted number, by likelihood ratio: Wald's test fails on few."""
-    if sample.too_few:
-        return math.nan
     observed, predicted = sample.click_rate, min(sample.mean(lambda part: score[part]), 1.0)
+    expected = min(predicted, 1 - predicted) * sample.impressions
+    if sample.too_few and min(expected, sample.units) < MIN_POSITIVES:
+        return math.nan
     divergence = special.rel_entr([observed, 1 - observed], [predicted, 1 - predicted]).sum()
-    rows = effective_rows(sample, score) or sample.impressions
+    rows = _least_rows(sample) if sample.too_few else effective_rows(sample, score) or sample.impressions
     return two_sided(math.sqrt(2 * rows * max(divergence, 0.0)), sample.units - 1)
+
+
+def _least_rows(sample: Sample) -> float:
+    """Kish's effective size, as if a cluster's rows were one. Too few clicks cannot show that they are
+    not."""
+    if (cluster := sample.cluster) is not None:
+        sizes = sample.totals(lambda part: cluster[part], sample.units)
+    elif sample.weight is None or sample.are_counts:
+        return sample.impressions
+    else:
+        sizes = sample.weight.astype(np.float64)
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
 def _bin_codes(sample: Sample, score: np.ndarray) -> np.ndarray:

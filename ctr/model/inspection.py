@@ -1,6 +1,5 @@
 """What a model has learned, as plain data."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import combinations, islice
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ctr.dataset.rows import NO_FIELD, Array
-from ctr.features.columns import WHOLE_ROW
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
 
@@ -18,7 +16,7 @@ _IDS_A_COLUMN = 2000
 _MOST_PAIRED_COLUMNS = 50
 
 
-def describe(model: Model, top: int = 20) -> dict[str, Any]:
+def describe(model: Model, top: int = 20, importance: dict[str, float] | None = None) -> dict[str, Any]:
     """Schema, settings, validation scores, stack weights, importance, strongest pairs and FTRL's sparsity.
 
     After K-fold training, the settings and pairs are those of the first fold.
@@ -31,24 +29,10 @@ def describe(model: Model, top: int = 20) -> dict[str, Any]:
         "rows_learned_since": model.ensembles[0].rows_learned,
         "recalibrated": model.calibration is not None,
         "stack_weights": model.stack_weights,
-        "importance": dict(list(importance(model).items())[:top]),
+        "importance": dict(list((importance or model.explanation().importance()).items())[:top]),
         "field_pairs": [{"columns": pair, "strength": size} for pair, size in field_pairs(model)[:top]],
         "ftrl": sparsity(model),
     }
-
-
-def importance(model: Model) -> dict[str, float]:
-    """Each column's share of the trees' gain, largest first; without trees, of the linear effects' variance.
-
-    A cross's share is split evenly among its columns.
-    """
-    shares: dict[str, float] = defaultdict(float)
-    for ensemble in model.ensembles:
-        for columns, gain in _matrix_gains(ensemble) or _linear_gains(ensemble):
-            for column in columns:
-                shares[column] += gain / len(columns)
-    total, ranked = sum(shares.values()), sorted(shares.items(), key=lambda item: -item[1])
-    return {name: share / total for name, share in ranked if share > 0}
 
 
 def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
@@ -85,31 +69,6 @@ def sparsity(model: Model) -> dict[str, int] | None:
     if not counts:
         return None
     return {"weights": sum(own[0] for own in counts), "zeros": sum(own[1] for own in counts)}
-
-
-def _matrix_gains(ensemble: Ensemble) -> list[tuple[tuple[str, ...], float]]:
-    """The gains of the first member that has any, each with the input columns behind its feature."""
-    found = (ensemble.members[name].feature_gains() for name in ensemble.spec.members)
-    if (gains := next((own for own in found if own is not None), None)) is None:
-        return []
-    blocks = ensemble.encoder.blocks.values()
-    columns = [block.sources(name) for block in blocks for name, _ in block.features]
-    shared = np.array([own == (WHOLE_ROW,) for own in columns])
-    # What is owed to the whole row goes to the ids, in proportion to their own rates' gain.
-    rates = np.array([statistic == "rate" for _, statistic in ensemble.encoder.features])
-    gains[rates] += gains[shared].sum() * (gains[rates] + 1e-9) / (gains[rates] + 1e-9).sum()
-    return [(own, gain) for own, gain in zip(columns, gains.tolist(), strict=True) if own != (WHOLE_ROW,)]
-
-
-def _linear_gains(ensemble: Ensemble) -> list[tuple[tuple[str, ...], float]]:
-    """The variance of each column's weights, in the first member that has any."""
-    for name in ensemble.spec.members:
-        if (weights := ensemble.members[name].slot_weights()) is not None:
-            return [
-                (columns, float(share @ (weights[slots] - share @ weights[slots]) ** 2))
-                for columns, _, slots, share in _tokens(ensemble, name)
-            ]
-    return []
 
 
 def _tokens(ensemble: Ensemble, member: str) -> Iterator[tuple[tuple[str, ...], int, Array, Array]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +15,16 @@ from ctr.dataset.rows import Array, Rows
 from ctr.errors import ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
+from ctr.model.explanation import Explanation
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
 from ctr.model.strangers import report_strangers
 from ctr.model.summary import Summary
 from ctr.readers import Data, from_candidates, from_records, open_source
 from ctr.schema import ReadOptions, Schema
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 # Rows scored at a time: few enough for their tokens to stay in the processor's cache.
 CHUNK_ROWS = 4096
@@ -90,6 +94,25 @@ class Model:
         learned in order of time, or else shuffled.
         """
         return self.learn_chunks(self.read(data, reading, labelled=True))
+
+    def explain(
+        self, data: Data, reading: ReadOptions | None = None, threads: int | None = None
+    ) -> "DataFrame":
+        """A line a row: `probability`, then `base` and each column's part, which add up to its logit."""
+        from pandas import DataFrame
+
+        explanation, threads = self.explanation(), threads or default_threads()
+        lines = ordered_map(explanation.of, self.read(data, reading, threads=threads), threads)
+        table = np.concatenate([np.empty((0, len(explanation.header))), *lines])
+        return DataFrame(
+            table,
+            columns=explanation.header,
+            index=data.index if isinstance(data, DataFrame) and len(data) == len(table) else None,
+        )
+
+    def explanation(self) -> Explanation:
+        """For rows that are already parsed. It holds until the model learns more."""
+        return Explanation(self.ensembles, self.calibration)
 
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """The probit member's doubt about each row: half its 68% credible interval for the probability."""

@@ -19,7 +19,7 @@ _EQUAL, _SUM, _INTERCEPT = 30.0, 2.0, 2000.0
 # How fast the true coefficients are taken to wander in a stream: variance per unit of p (1 - p).
 _WANDER = 1e-7
 _MOST_VARIANCE = 0.05
-_LIMIT = 30.0
+LIMIT = 30.0
 # AUC is smoothed to a sigmoid of this width in logits, over this many random pairs of rows.
 _SOFTNESS, _PAIRS = 0.1, 200_000
 _NOTHING, _NO_KNOTS = np.empty(0), np.empty((2, 0))
@@ -46,7 +46,7 @@ class Stacker:
         from scipy.optimize import minimize
 
         members = logits.shape[1]
-        inputs = np.column_stack((np.clip(logits, -_LIMIT, _LIMIT) - base, np.ones(len(logits))))
+        inputs = np.column_stack((np.clip(logits, -LIMIT, LIMIT) - base, np.ones(len(logits))))
         prior = np.zeros((members + 1, members + 1))
         prior[:members, :members] = _EQUAL * (np.eye(members) - 1 / members) + _SUM
         prior[-1, -1] = _INTERCEPT
@@ -143,7 +143,7 @@ class Stacker:
 
 def sigmoid(logits: Array) -> Array:
     """Probabilities strictly between 0 and 1."""
-    return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -_LIMIT), _LIMIT)))
+    return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -LIMIT), LIMIT)))
 
 
 @kernel
@@ -165,13 +165,13 @@ def _blend(
     for row in range(len(logits)):
         z = base
         for i in range(size):
-            x[i] = min(max(logits[row, i], -_LIMIT), _LIMIT) - base if i < size - 1 else 1.0
+            x[i] = min(max(logits[row, i], -LIMIT), LIMIT) - base if i < size - 1 else 1.0
             z += coefficients[i] * x[i]
         blended[row] = z
         if len(label) == 0:
             continue
         z = _through(knots, z) if knots.shape[1] > 1 else z
-        p = 1 / (1 + math.exp(min(-z, _LIMIT)))
+        p = 1 / (1 + math.exp(min(-z, LIMIT)))
         error, hessian = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
         spread = 0.0
         for i in range(size):

@@ -27,6 +27,16 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """A member's own log loss on validation rows as it was tuned, after so many epochs or trees."""
+
+    member: str
+    unit: str
+    steps: tuple[int, ...]
+    losses: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Summary:
     rows: int
     positives: int
@@ -42,3 +52,4 @@ class Summary:
     """Of `rows`, those that were copies of others and were left out."""
     impressions: int = 0
     """If the rows counted impressions, how many those were."""
+    curves: tuple[Curve, ...] = ()

@@ -23,6 +23,11 @@ class TokenColumn:
     shares: Array
     """The tokens of each slot in a mean row. They add up to 1, unless the column is a list."""
 
+    @property
+    def mean_values(self) -> Array:
+        """Of each slot, over all rows. A list's tokens shrink as the root of their number."""
+        return self.shares * self.value / max(self.shares.sum(), 1) ** 0.5
+
 
 def token_shares(ensemble: Ensemble, member: str) -> Iterator[TokenColumn]:
     for name, place in ensemble.inputs[member].placements.items():

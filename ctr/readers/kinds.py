@@ -16,7 +16,14 @@ from ctr.readers.compound_kinds import compound_column, has_fractions, list_colu
 from ctr.readers.groups import LASTING, PASSING
 from ctr.readers.names import mentions, named_as_id, named_as_time, words
 from ctr.readers.quantity import is_quantity
-from ctr.readers.quantity_kinds import FEW_VALUES, MOST_MARKERS, are_versions, is_marker, may_be_quantities, quantity_column
+from ctr.readers.quantity_kinds import (
+    FEW_VALUES,
+    MOST_MARKERS,
+    are_versions,
+    is_marker,
+    may_be_quantities,
+    quantity_column,
+)
 from ctr.readers.sample import Sample, is_native
 from ctr.readers.times import find_clock, read_times
 from ctr.readers.vectors import read_number_lists
@@ -118,7 +125,9 @@ class Kinds:
         are_markers = len(others) <= MOST_MARKERS and all(map(is_marker, others))
         if others and are_markers and len(set(texts)) > FEW_VALUES:
             return None
-        is_spelt = any(re.search(r"\d\W|\W\d|\d[a-zA-Z]", text) for text in others) and may_be_quantities(name, others)
+        is_spelt = any(re.search(r"\d\W|\W\d|\d[a-zA-Z]", text) for text in others) and may_be_quantities(
+            name, others
+        )
         if is_spelt and (column := quantity_column(name, self._other_texts(at), self._decimal(at))):
             return column
         if column := compound_column(name, texts):

@@ -40,9 +40,14 @@ def are_versions(name: str, texts: set[str]) -> bool:
 
 def may_be_quantities(name: str, texts: set[str]) -> bool:
     """A quick test, on a few distinct cells, that spares most ids the reading of their whole column."""
-    some, lasting = [text for text in sorted(texts)[:: len(texts) // _TRIED + 1] if not is_marker(text)], Column(name, "number")
+    some, lasting = (
+        [text for text in sorted(texts)[:: len(texts) // _TRIED + 1] if not is_marker(text)],
+        Column(name, "number"),
+    )
     spelt = (
-        re.search(r"[:(\[]|[ap]m$", text, re.IGNORECASE) or split_amount(text) or READERS["duration"](text, lasting) is not None
+        re.search(r"[:(\[]|[ap]m$", text, re.IGNORECASE)
+        or split_amount(text)
+        or READERS["duration"](text, lasting) is not None
         for text in some
     )
     return not named_as_id(name) and 3 * sum(map(bool, spelt)) > len(some)

@@ -82,18 +82,19 @@ class EpochSearch(CoordinateSearch):
         """For each fold an untrained member, its training and its validation rows; and an epoch's cost."""
 
     def attempt(self, settings: Any) -> Trial:
-        best = None
+        best, curve = None, []
         most = (
             self.stopping.most * (DENSE_LENGTH if self.density else 1) if self.stopping else settings.epochs
         )
         for epoch, logits in self._epochs(settings, most):
             trial = self.scorer.trial(replace(settings, epochs=epoch), logits)
+            curve.append((epoch, self.scorer.log_loss(trial.logits)))
             if not best or trial.beats(best, errors=0):
                 best = trial
             elif not self.density or epoch > DENSE_PATIENCE:
                 break
         assert best
-        return best
+        return replace(best, curve=tuple(curve))
 
     def _epochs(self, settings: Any, most: int) -> Iterator[tuple[int, list[Array]]]:
         """Each epoch after which a trial may stop, with the validation logits of each fold."""

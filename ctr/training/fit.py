@@ -10,7 +10,7 @@ from ctr.members.search_space import Density
 from ctr.model.ensemble import Ensemble, default_half_life, untrained
 from ctr.model.model import Model
 from ctr.model.spec import Spec
-from ctr.model.summary import Summary
+from ctr.model.summary import Curve, Summary
 from ctr.training import encoding, race
 from ctr.training.backend import Backend, Handle
 from ctr.training.density import density_of
@@ -20,7 +20,7 @@ from ctr.training.lineup import with_likely_members, without_idle_members
 from ctr.training.loading import Loaded
 from ctr.training.profile import Profile
 from ctr.training.rehearsal import Rehearsal
-from ctr.training.scoring import Scorer
+from ctr.training.scoring import Scorer, Trial
 from ctr.training.search import search, stopping_early
 from ctr.training.split import Split, split
 from ctr.training.validation import Predictions, blended, coverage, stack, validation_logits
@@ -38,6 +38,7 @@ class _Prepared:
     density: Density | None
     predictions: Predictions | None
     """Those of the search, if it had all the rows."""
+    trials: dict[str, Trial]
 
 
 def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None) -> Model:
@@ -47,14 +48,18 @@ def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None
     prepared = _prepare(chosen, given, profile, asked, backend)
     spec, ensemble, predictions = prepared.spec, prepared.ensemble, prepared.predictions
 
+    trials = prepared.trials
     # The online members, or after a race only their settings; then the others, to complement them.
     is_raced, scorer, logits = race.pays(chosen.train, prepared.density, asked), None, dict[str, Array]()
     if is_raced and chosen.scored:
         passes = backend.passes(prepared.rehearsal, is_repeated=True)
         racing = race.Race(backend, passes, ensemble, spec, asked, chosen.scored())
-        trials = racing.run(prepared.density, chosen.train.size)
-        spec = spec.with_settings({name: trial.settings for name, trial in trials.items()})
-        ensemble, logits = racing.ensemble, {name: trial.logits for name, trial in trials.items()}
+        winners = racing.run(prepared.density, chosen.train.size)
+        spec, trials = (
+            spec.with_settings({name: own.settings for name, own in winners.items()}),
+            trials | winners,
+        )
+        ensemble, logits = racing.ensemble, {name: own.logits for name, own in winners.items()}
         del racing, passes
     else:
         ensemble = _fit_online_members(ensemble, spec, prepared.rehearsal, backend)
@@ -83,7 +88,7 @@ def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None
     if is_raced:
         ensemble = _fit_online_members(ensemble, spec, _rehearsal(loaded.data, profile, spec), backend)
         ensemble = backend.call(_with_members, ensemble, spec, batch_members)
-    return _finish(backend.result(ensemble, "Stacking"), predictions, loaded)
+    return _finish(backend.result(ensemble, "Stacking"), predictions, trials, loaded)
 
 
 def _prepare(
@@ -129,7 +134,7 @@ def _prepare(
     else:
         encoder = backend.modify(encoding.open_slots, encoder, spec)
     ensemble = backend.call(Ensemble, spec, encoder, backend.call_threaded(grow_leaves, spec, examples))
-    return _Prepared(spec, ensemble, examples, rehearsal, density, searched.predictions)
+    return _Prepared(spec, ensemble, examples, rehearsal, density, searched.predictions, searched.trials)
 
 
 def _rehearsal(rows: Dataset, profile: Profile, spec: Spec, resumes: bool = False) -> Rehearsal:
@@ -161,7 +166,9 @@ def _with_members(ensemble: Ensemble, spec: Spec, members: dict[str, Member]) ->
     return whole
 
 
-def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded) -> Model:
+def _finish(
+    ensemble: Ensemble, predictions: Predictions | None, trials: dict[str, Trial], loaded: Loaded
+) -> Model:
     """Fit the stacker, and write the summary."""
     statistics, spec = loaded.statistics, ensemble.spec
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
@@ -175,5 +182,15 @@ def _finish(ensemble: Ensemble, predictions: Predictions | None, loaded: Loaded)
         )
     if predictions:
         ensemble.stacker, summary = stack(predictions, spec, ensemble.encoder.base_logit, summary)
+    curves = (
+        Curve(
+            name,
+            "epochs" if name in spec.online_members else "trees",
+            *map(tuple, zip(*trial.curve, strict=True)),
+        )
+        for name, trial in sorted(trials.items())
+        if trial.curve and name in spec.members
+    )
+    summary = replace(summary, curves=tuple(curves))
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())  # as it will be loaded
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

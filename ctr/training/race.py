@@ -60,10 +60,12 @@ class _Entrant:
     def cost(self) -> float:
         return self.passes * self.pass_cost
 
-    def record(self, trial: Trial) -> None:
+    def record(self, trial: Trial, log_loss: float) -> None:
         self.pace = self.best.loss - trial.loss if self.best else trial.loss
+        curve = (*(self.best.curve if self.best else ()), (self.passes, log_loss))
         if not (self.best and self.stops_early) or trial.beats(self.best, errors=0):
             self.best = trial
+        self.best = replace(self.trial, curve=curve)
 
     def goes_on(self, leading_loss: float, patience: int) -> bool:
         if self.passes >= self.settings.epochs or not self.stops_early:
@@ -165,7 +167,8 @@ class Race:
             for name, logits in backend.result(scoring, "Scoring validation rows").items():
                 running[name].passes = epoch
                 running[name].record(
-                    self.scorer.trial(replace(running[name].settings, epochs=epoch), [logits])
+                    self.scorer.trial(replace(running[name].settings, epochs=epoch), [logits]),
+                    self.scorer.log_loss(logits),
                 )
             leading = self._leading_loss(entrants)
             running = {name: each for name, each in running.items() if each.goes_on(leading, self.patience)}

@@ -23,6 +23,8 @@ class Trial:
     settings: Any
     logits: Array
     losses: Array
+    curve: tuple[tuple[int, float], ...] = ()
+    """The member's own log loss after each number of epochs or trees that was tried."""
 
     @property
     def loss(self) -> float:
@@ -55,6 +57,9 @@ class Scorer:
         """With a partner, the mean of the two is scored."""
         own = np.concatenate(logits)
         return Trial(settings, own, self._losses(own if self.partner is None else (own + self.partner) / 2))
+
+    def log_loss(self, logits: Array) -> float:
+        return float(np.average(np.logaddexp(0, logits) - self.label * logits, weights=self.weight))
 
     def blend_loss(self, logits: Array) -> float:
         """The loss of about the best blend with the partner. The weaker `logits` are, the less it moves."""

@@ -4,7 +4,7 @@ Budgets count rows and passes, never seconds, so that a busy machine trains the 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from ctr._core import progress
 from ctr._core.threads import ordered_map, share_threads
 from ctr.dataset.base import thinned
-from ctr.dataset.rows import Array, Batch, Rows
+from ctr.dataset.rows import Batch, Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded
 from ctr.members import Layout, Member
@@ -38,6 +38,7 @@ _MOST_SAMPLED_ROWS = 100_000
 # Cells (rows times columns) that all folds together, and all bags together, may have.
 _FOLD_CELLS, _BAG_CELLS = 2_500_000, 4_000_000
 _MOST_BAGS = 4
+_CURVE_POINTS, _CURVE_ROWS = 20, 5000
 _MORE_ROUNDS = 1.15  # the final model has more rows to learn from than a fold
 _LEAST_ROWS_TO_VALIDATE = 10
 # On splits of three real logs, this did better than 30 trees, than 300, and than trees of 40 leaves.
@@ -50,6 +51,7 @@ class Searched:
 
     spec: Spec
     predictions: Predictions | None
+    trials: dict[str, Trial] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def search(
         sized, density = with_likely_members(_for_size(spec, sample), density, size)
         return search_folds(profile, sized, chosen, threads, spec, density, tries_more_leaves=True)
     found = search_folds(profile, spec, chosen, threads)
-    return Searched(for_more_rows(spec, found.spec, size / len(sample)), None)
+    return Searched(for_more_rows(spec, found.spec, size / len(sample)), None, found.trials)
 
 
 def search_folds(
@@ -125,7 +127,7 @@ def search_folds(
     logits = {name: trial.logits for name, trial in best.items()}
     unseen = coverage(prepared[0].ensemble, chosen.pairs[0][1])
     resolved = spec.with_settings({name: trial.settings for name, trial in best.items()})
-    return Searched(resolved, Predictions(logits, valid, unseen, chosen.description))
+    return Searched(resolved, Predictions(logits, valid, unseen, chosen.description), best)
 
 
 def for_more_rows(spec: Spec, searched: Spec, growth: float) -> Spec:
@@ -208,19 +210,29 @@ class _BatchSearch(CoordinateSearch):
         longest = replace(settings, **{stopping.setting: stopping.most}) if stopping else settings
         spec = self.spec.with_settings({self.name: longest})
 
-        def fit(fold: Fold, threads: int) -> tuple[Any, Array]:
-            member = fit_batch_member(
+        def fit(fold: Fold, threads: int) -> Member:
+            return fit_batch_member(
                 self.name, spec, fold.examples, fold.scorer if stopping else None, threads
             )
-            return member.settings, member.predict(as_batch(fold.valid))
 
-        fitted, logits = zip(
-            *share_threads(fit, self.prepared, len(self.prepared), self.threads), strict=True
-        )
+        fitted = share_threads(fit, self.prepared, len(self.prepared), self.threads)
+        logits = [
+            member.predict(as_batch(fold.valid)) for member, fold in zip(fitted, self.prepared, strict=True)
+        ]
         if stopping:
-            rounds = np.mean([getattr(each, stopping.setting) for each in fitted])
+            rounds = np.mean([getattr(each.settings, stopping.setting) for each in fitted])
             settings = replace(settings, **{stopping.setting: math.ceil(_MORE_ROUNDS * rounds)})
-        return self.scorer.trial(settings, list(logits))
+        return replace(self.scorer.trial(settings, logits), curve=_tree_curve(fitted[0], self.prepared[0]))
+
+
+def _tree_curve(member: Member, fold: Fold) -> tuple[tuple[int, float], ...]:
+    if not member.forest:
+        return ()
+    stages = np.unique(np.linspace(1, len(member.forest), _CURVE_POINTS).astype(int))
+    rows = slice(None, None, len(fold.valid) // _CURVE_ROWS + 1)
+    scorer = Scorer(fold.scorer.label[rows], fold.scorer.weight[rows])
+    scores = member.forest.staged_scores(fold.valid.matrix[rows], stages)
+    return tuple(zip(stages.tolist(), map(scorer.log_loss, scores.T), strict=True))
 
 
 class _OnlineSearch(EpochSearch):

@@ -77,7 +77,7 @@ def test_chromium_shows_every_section_and_chart(report, tmp_path):
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
     page = Page(shown.stdout)
     assert page.ids("section") == SECTIONS
-    assert [tag for tag, _ in page.tags].count("svg") == 6
+    assert [tag for tag, _ in page.tags].count("svg") == 7
     assert MARKUP in Page(shown.stdout[shown.stdout.rindex("<svg") :].split("</svg>")[0]).texts
     assert "CONSOLE" not in shown.stderr  # a blocked request or a broken SVG is logged there
 

@@ -82,14 +82,20 @@ def test_agrees_with_the_paper(kind, settings, reference, seed):
 @pytest.mark.parametrize("fields", [1, 2, 5, 8])
 @pytest.mark.parametrize("factors", [3, 4, 8, 16])
 def test_ffm_on_a_tables_rows_agrees_with_the_paper(fields, factors):
-    random, layout, settings = np.random.default_rng(0), Layout(5 * fields, fields), replace(FACTORS, factors=factors)
+    random, layout, settings = (
+        np.random.default_rng(0),
+        Layout(5 * fields, fields),
+        replace(FACTORS, factors=factors),
+    )
     rows = [[(field, 5 * field + random.integers(5), 0.75) for field in range(fields)] for _ in range(100)]
     label, weight = [(row[0][1] + row[-1][1]) % 2 for row in rows], random.choice([0, 0.5, 1, 3], len(rows))
     learner, batch = FFM(settings, layout), replace(batch_of(rows, label, weight), width=fields)
     expected = list(map(FactorReference(settings, layout, learner).learn, rows, label, weight))
     np.testing.assert_allclose(learner.learn(batch), expected, atol=2e-4)
     order = random.permutation(len(rows))[:40]
-    np.testing.assert_allclose(learner.predict(batch.take(order)), learner.predict(replace(batch, width=0))[order], atol=1e-5)
+    np.testing.assert_allclose(
+        learner.predict(batch.take(order)), learner.predict(replace(batch, width=0))[order], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", SETTINGS)

@@ -1,80 +1,62 @@
-"""The report's charts, as SVG text to put inside a page."""
+"""The charts of an evaluation."""
 
-import io
 import math
-import re
-import warnings
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib import dates, ticker
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from ctr.evaluation.report.wording import percent, printable
-from ctr.evaluation.summary import Evaluation
+from ctr.evaluation.report.drawing import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    WIDTH,
+    importance_chart,
+    name_rows,
+    svg_of,
+)
+from ctr.evaluation.report.wording import by_thinness, chosen_slices, percent
+from ctr.evaluation.summary import Evaluation, Slice
 from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 
-_BLUE, _ORANGE, _GREY, _RULE = "#2563c9", "#d9822b", "#66707f", "#e4e7ec"
-_THIRD, _WIDE = (3.5, 3.3), (10.6, 2.7)
-_STYLE = {
-    "text.parse_math": False,  # a $ in a column's name is a dollar sign
-    "svg.fonttype": "none",
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#b8bfca",
-    "axes.labelcolor": "#3c4554",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": _RULE,
-    "xtick.color": _GREY,
-    "ytick.color": _GREY,
-    "legend.frameon": False,
-    "lines.linewidth": 1.7,
-    "lines.markersize": 4,
-}
-_SHOWN_COLUMNS = 15
+_THIRD, _WIDE = (3.5, 3.3), (WIDTH, 2.7)
+_SHOWN_SLICES = 20
 
 
 def draw_charts(result: Evaluation) -> dict[str, str]:
     """Each chart that this evaluation has the data for, by name."""
-    timed = any(not window.too_few and math.isfinite(window.start or 0) for window in result.windows)
+    timed = result.bins and any(
+        not window.too_few and math.isfinite(window.start or 0) for window in result.windows
+    )
     wanted = {
-        "reliability": (_reliability, _THIRD, not result.too_few),
+        "reliability": (_reliability, _THIRD, not result.too_few and result.bins),
         "roc": (_roc, _THIRD, not result.too_few),
         "lift": (_lift, _THIRD, not result.too_few),
         "time": (_loss_over_time, _WIDE, timed),
         "gap": (_gap_over_time, (_WIDE[0], 2.1), timed and result.comparison),
-        "importance": (
-            _importance,
-            (_WIDE[0], 0.6 + 0.24 * min(len(result.importance), _SHOWN_COLUMNS)),
-            result.importance,
-        ),
     }
-    return {name: _svg(name, draw, size, result) for name, (draw, size, able) in wanted.items() if able}
-
-
-def _svg(name: str, draw: Callable[[Axes, Evaluation], None], size: tuple[float, float], result: Any) -> str:
-    with mpl.rc_context(), warnings.catch_warnings():
-        mpl.rcdefaults()
-        mpl.rcParams.update(_STYLE | {"svg.hashsalt": name})  # type: ignore[arg-type]
-        # The browser draws the text, in fonts that have these glyphs.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure, text = Figure(size, layout="constrained"), io.StringIO()
-        draw(figure.add_subplot(), result)
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = text.getvalue()
-    # Every figure numbers its groups from 1, and ids must be unique in a page.
-    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+    charts = {
+        name: svg_of(name, partial(draw, result=result), size)
+        for name, (draw, size, able) in wanted.items()
+        if able
+    }
+    for at, slices in enumerate(result.slices.values()):
+        if (shown := chosen_slices(by_thinness(slices)[0], _SHOWN_SLICES)) and result.bins:
+            charts[f"slices{at}"] = svg_of(
+                f"slices{at}", partial(_slices, shown), (WIDTH, 1.0 + 0.24 * len(shown))
+            )
+    return charts | ({"importance": importance_chart(result.importance)} if result.importance else {})
 
 
 def _models(result: Evaluation) -> list[tuple[Evaluation, str]]:
     """In the order of drawing: the evaluated model lies on top."""
-    return [*([(result.comparison.against, _ORANGE)] if result.comparison else []), (result, _BLUE)]
+    return [*([(result.comparison.against, ORANGE)] if result.comparison else []), (result, BLUE)]
 
 
 def _reliability(axes: Axes, result: Evaluation) -> None:
@@ -89,7 +71,7 @@ def _reliability(axes: Axes, result: Evaluation) -> None:
         max(min(rate for rate in rates if rate > 0), result.click_rate / 1000) / 1.4,
         min(max(rates) * 1.2, 1.05),
     )
-    axes.plot(ends, ends, "--", color=_GREY, linewidth=1, zorder=1)
+    axes.plot(ends, ends, "--", color=GREY, linewidth=1, zorder=1)
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
     axes.set(xlabel="Predicted click rate", ylabel="Observed click rate")
     for axis in (axes.xaxis, axes.yaxis):
@@ -97,7 +79,7 @@ def _reliability(axes: Axes, result: Evaluation) -> None:
 
 
 def _roc(axes: Axes, result: Evaluation) -> None:
-    axes.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1)
+    axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
     for model, colour in _models(result):
         assert model.curve
         axes.plot(model.curve.negatives, model.curve.positives, color=colour)
@@ -109,7 +91,7 @@ def _roc(axes: Axes, result: Evaluation) -> None:
 def _lift(axes: Axes, result: Evaluation) -> None:
     # Nearer the top than this, a handful of clicks decides the curve.
     least = min(max(2 * MIN_POSITIVES / result.positives, 0.001), 0.1)
-    axes.axhline(1, linestyle="--", color=_GREY, linewidth=1)
+    axes.axhline(1, linestyle="--", color=GREY, linewidth=1)
     for model, colour in _models(result):
         assert model.curve
         depth, recall = np.array(model.curve.rows), np.array(model.curve.positives)
@@ -123,14 +105,14 @@ def _lift(axes: Axes, result: Evaluation) -> None:
 
 def _loss_over_time(axes: Axes, result: Evaluation) -> None:
     if result.comparison:
-        _series(axes, result, lambda one: Estimate(one.against.normalized_entropy), _ORANGE)
-    _series(axes, result, lambda one: one.metrics["normalized_entropy"], _BLUE)
+        _series(axes, result, lambda one: Estimate(one.against.normalized_entropy), ORANGE)
+    _series(axes, result, lambda one: one.metrics["normalized_entropy"], BLUE)
     axes.set(ylabel="Normalized entropy")
 
 
 def _gap_over_time(axes: Axes, result: Evaluation) -> None:
-    axes.axhline(0, linestyle="--", color=_GREY, linewidth=1)
-    _series(axes, result, lambda one: one.log_loss_difference, _BLUE)
+    axes.axhline(0, linestyle="--", color=GREY, linewidth=1)
+    _series(axes, result, lambda one: one.log_loss_difference, BLUE)
     axes.set(ylabel="Log loss difference")
 
 
@@ -144,15 +126,21 @@ def _series(axes: Axes, result: Evaluation, pick: Callable[[Any], Estimate], col
     axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator, tz=UTC))
 
 
-def _importance(axes: Axes, result: Evaluation) -> None:
-    names, shares = zip(*list(result.importance.items())[:_SHOWN_COLUMNS], strict=True)
-    bars = axes.barh(range(len(names)), shares, 0.65, color=_BLUE)
-    axes.bar_label(bars, [f"{share:.1%}" for share in shares], padding=4, color=_GREY)
-    axes.set_yticks(range(len(names)), [printable(name, 32) for name in names], color="#1c2430")
-    axes.set(ylim=(len(names) - 0.4, -0.6), xticks=[])
-    axes.tick_params(length=0)
-    axes.spines["bottom"].set_visible(False)
-    axes.grid(False)
+def _slices(slices: list[Slice], axes: Axes) -> None:
+    rows, predicted = range(len(slices)), np.array([one.predicted_rate for one in slices])
+    observed, (_, low, high) = (
+        [one.click_rate for one in slices],
+        _columns([one.metrics["calibration"] for one in slices]),
+    )
+    colours = [RED if one.bias in ("over", "under") else INK for one in slices]
+    axes.barh(rows, predicted, 0.6, color=BLUE, alpha=0.3, label="Predicted")
+    axes.hlines(rows, predicted / high, predicted / low, colors=colours, linewidth=1.2)
+    axes.scatter([], [], 20, INK, label="Observed")
+    axes.scatter(observed, rows, 20, colours, zorder=3, clip_on=False)
+    name_rows(axes, [one.value for one in slices])
+    axes.set(xlim=(0, None), xlabel="Click rate")
+    axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda share, _: percent(share)))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
 def _columns(estimates: list[Estimate]) -> np.ndarray:

@@ -32,18 +32,18 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
         _text(wording.extent(result), "dim"),
         _UncutTable(_with_last_interval(wording.metric_table(result))),
     ]
-    tables = [wording.slice_table(column, slices, 20) for column, slices in result.slices.items()]
-    if windows and result.windows:
-        tables.append(wording.slice_table("From (UTC)", result.windows, 40))
-    if result.members:
-        tables.append(wording.member_table(result))
-    if result.shift:
-        tables.append(wording.shift_table(result, 8))
-    for table in tables:
-        parts += ["", _UncutTable(table)]
-        if table.footnote:
-            parts.append(_text(table.footnote, "dim"))
+    splits = [(column, slices, 20) for column, slices in result.slices.items()]
+    for title, slices, limit in splits + [("From (UTC)", result.windows, 40)] * windows:
+        telling, thin = wording.by_thinness(slices)
+        parts += _with_footnote(wording.slice_table(title, telling, limit)) if telling else []
+        parts += [_text(wording.thin_note(title, thin), "dim")] if thin else []
+    parts += _with_footnote(wording.member_table(result)) if result.members else []
+    parts += _with_footnote(wording.shift_table(result, 8)) if result.shift else []
     return Group(*parts)
+
+
+def _with_footnote(table: wording.Table) -> list[RenderableType]:
+    return ["", _UncutTable(table), *([_text(table.footnote, "dim")] if table.footnote else [])]
 
 
 def _with_last_interval(table: wording.Table) -> wording.Table:

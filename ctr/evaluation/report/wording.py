@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
-from ctr.evaluation.summary import Evaluation, Slice
+from ctr.evaluation.gate import LOSSES, needs_only_order
+from ctr.evaluation.summary import Comparison, Evaluation, Slice
 from ctr.metrics.estimates import LIFT_DEPTH, MIN_POSITIVES, Estimate
 
 Tone = Literal["good", "bad", "plain", "muted"]
 
 BLANK = "-"
+_CHANCE = " A gap of that size could be chance."
 NOTABLE_SHIFT = 0.05
 METRICS = {
     "log_loss": ("Log loss", "How far the probabilities are from what happened. Lower is better."),
@@ -67,28 +70,74 @@ def headline(result: Evaluation) -> Headline:
         reason = f"Rows: {result.rows:,}; clicks: {result.positives:,}{among}. Evaluate on more data."
         return Headline("Too little data for a verdict", "muted", reason)
     if comparison := result.comparison:
-        name, other, verdict = result.name, comparison.against.name, comparison.verdict
-        title = (
-            f"A tie between {name} and {other}" if verdict == "tie" else f"{name} is {verdict} than {other}"
-        )
-        gap, base = comparison.differences["log_loss"], comparison.against.log_loss
-        change = (gap.value / base, gap.low / base, gap.high / base)
+        return _compared(result, comparison)
+    if math.isnan(result.log_loss):
+        auc = result.metrics["auc"]
+        verdict = "better" if auc.low > 0.5 else "worse" if auc.high < 0.5 else "tie"
+        reason, rival = f"Its AUC is {auc.value:.3f}, where guessing scores 0.5.", "a random order"
     else:
         entropy = result.metrics["normalized_entropy"]
         change = (entropy.value - 1, entropy.low - 1, entropy.high - 1)
         verdict = "better" if change[2] < -1e-6 else "worse" if change[1] > 1e-6 else "tie"
-        relation = "shows no gain over" if verdict == "tie" else f"is {verdict} than"
-        title = f"{result.name} {relation} always predicting the average"
+        reason, rival = _loss_change(result.name, "log loss", change), "always predicting the average"
+    relation = "shows no gain over" if verdict == "tie" else f"is {verdict} than"
+    return Headline(
+        f"{result.name} {relation} {rival}", _VERDICT_TONES[verdict], reason + _CHANCE * (verdict == "tie")
+    )
+
+
+def _compared(result: Evaluation, comparison: Comparison) -> Headline:
+    """What got worse comes first."""
+    name, other, verdict = result.name, comparison.against, comparison.verdict
+    title = (
+        f"A tie between {name} and {other.name}"
+        if verdict == "tie"
+        else f"{name} is {verdict} than {other.name}"
+    )
+    if verdict == "too few":
+        title = "Too little data for a verdict"
+    elif needs_only_order(comparison.worse):
+        title = f"{name} ranks worse than {other.name}"
+    reasons = []
+    for metric in dict.fromkeys((*comparison.worse, *(result.judged or ["log_loss"]))):
+        gap, before, words = (
+            comparison.differences[metric],
+            other.metrics[metric].value,
+            METRICS[metric][0].format(k=result.k),
+        )
+        if metric in LOSSES:
+            change = (gap.value / before, gap.low / before, gap.high / before)
+            reasons.append(_loss_change(name, words if metric == "brier" else words.lower(), change))
+        elif gap.has_interval:
+            reasons.append(
+                f"{words} {'falls' if gap.value < 0 else 'rises'} from {before:.3f} to "
+                f"{before + gap.value:.3f} "
+                f"(95% interval of the change: {gap.low:+.4f} to {gap.high:+.4f})."
+            )
+    is_chance = verdict == "tie" and len(reasons) == 1
+    return Headline(title, _VERDICT_TONES[verdict], " ".join(reasons) + _CHANCE * is_chance)
+
+
+def _loss_change(name: str, loss: str, change: tuple[float, float, float]) -> str:
     low, high = (_change(end) for end in sorted(change[1:], key=abs))
-    reason = f"The log loss of {result.name} is {_change(change[0])} (95% interval: {low} to {high})."
-    if verdict == "tie":
-        reason += " A gap of that size could be chance."
-    return Headline(title, _VERDICT_TONES[verdict], reason)
+    return f"The {loss} of {name} is {_change(change[0])} (95% interval: {low} to {high})."
 
 
 def findings(result: Evaluation) -> Iterator[Cell]:
     """What else someone who decides on a release should know."""
     ratio = result.metrics["calibration"]
+    named = [(f"{column} = {one.value}", one) for column, found in result.slices.items() for one in found]
+    named += [(f"the window from {one.value}", one) for one in result.windows]
+    dead = [
+        f"{printable(name, 30)} ({one.positives:,} of {one.predicted_rate * one.rows:,.0f})"
+        for name, one in named
+        if one.is_dead
+    ]
+    if dead:
+        yield Cell(
+            f"Hardly any predicted clicks happened for {_listed(dead)}. Check that they are being logged.",
+            tone="bad",
+        )
     if result.training_rows:
         yield Cell(
             "These look like its training rows, which flatter every figure. Give new rows.", tone="bad"
@@ -97,15 +146,14 @@ def findings(result: Evaluation) -> Iterator[Cell]:
         yield Cell("Predicted clicks match observed clicks in total, within chance.", tone="good")
     elif ratio.has_interval:
         amount = f"{abs(ratio.value - 1):.1%} {'more' if ratio.value > 1 else 'fewer'}"
-        yield Cell(f"It predicts {amount} clicks than happened. Recalibration can correct that.", tone="bad")
+        advice = "" if dead else " Recalibration can correct that."
+        yield Cell(f"It predicts {amount} clicks than happened.{advice}", tone="bad")
     if result.comparison and result.metrics["normalized_entropy"].low > 1:
         yield Cell("It is worse than always predicting the average.", tone="bad")
-    named = [(f"{column} = {one.value}", one) for column, found in result.slices.items() for one in found]
-    named += [(f"the window from {one.value}", one) for one in result.windows]
     if worse := [name for name, one in named if one.verdict == "worse"]:
         yield Cell(f"It is worse than the other model for {_listed(worse)}.", tone="bad")
     for bias, amount in (("over", "many"), ("under", "few")):
-        if biased := [name for name, one in named if one.bias == bias]:
+        if biased := [name for name, one in named if one.bias == bias and not one.is_dead]:
             yield Cell(f"It predicts too {amount} clicks for {_listed(biased)}.", tone="bad")
     if moved := [f"column {shift.column}" for shift in result.shift if shift.change >= NOTABLE_SHIFT]:
         yield Cell(f"Unseen or missing values differ from training in {_listed(moved)}.", tone="bad")
@@ -126,7 +174,8 @@ def extent(result: Evaluation) -> str:
 
 
 def metric_names(result: Evaluation) -> list[str]:
-    return [name for name in METRICS if name in result.metrics]
+    is_raw = math.isnan(result.log_loss)
+    return [name for name in METRICS if name in result.metrics and (not is_raw or needs_only_order([name]))]
 
 
 def metric_table(result: Evaluation) -> Table:
@@ -154,13 +203,18 @@ def bin_table(result: Evaluation) -> Table:
     return Table(["Scores", "Rows", "Clicks", "Predicted", "Observed"], rows)
 
 
-def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
+def chosen_slices(slices: Sequence[Slice], limit: int) -> list[Slice]:
     """At most `limit` slices, in their own order. Those with a finding are chosen first, too few last."""
     chosen = sorted(range(len(slices)), key=lambda at: (not _remarks(slices[at]), slices[at].too_few))[:limit]
+    return [slices[at] for at in sorted(chosen)]
+
+
+def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
+    chosen = chosen_slices(slices, limit)
     compared = slices[0].verdict is not None
     names = ("calibration", "normalized_entropy") if compared else _MAIN
     rows = []
-    for one in (slices[at] for at in sorted(chosen)):
+    for one in chosen:
         numbers = [_estimate(one.metrics[name], name) for name in names]
         if one.against and one.log_loss_difference:
             theirs = _estimate(one.against.metrics["normalized_entropy"], "normalized_entropy")
@@ -168,13 +222,25 @@ def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
         remarks = _remarks(one)
         finding = Cell(", ".join(remarks), tone="good" if remarks == ["better"] else "bad")
         if one.too_few:
-            numbers, finding = [Cell(BLANK, tone="muted")] * len(numbers), Cell("too few", tone="muted")
+            numbers = [Cell(BLANK, tone="muted")] * len(numbers)
+            finding = finding if remarks else Cell("too few", tone="muted")
         rows.append([Cell(one.value), *_counts(one.rows, one.positives), *numbers, finding])
     titles = [METRICS[name][0] for name in names] + ["The other model's", "Log loss difference"] * compared
     notes = [f"{len(chosen)} of {len(slices)} shown; the JSON form has all."] * (len(chosen) < len(slices))
-    if thin := sum(one.too_few for one in slices):
-        notes.append(f"Too few to judge (under {MIN_POSITIVES} clicks, non-clicks or clusters): {thin}.")
     return Table([title, "Rows", "Clicks", *titles, "Finding"], rows, True, " ".join(notes))
+
+
+def by_thinness(slices: Sequence[Slice]) -> tuple[list[Slice], list[Slice]]:
+    """Those that say something, and those that are too thin to."""
+    is_thin = [one.too_few and not _remarks(one) for one in slices]
+    return [one for one, thin in zip(slices, is_thin, strict=True) if not thin], list(
+        compress(slices, is_thin)
+    )
+
+
+def thin_note(title: str, thin: Sequence[Slice]) -> str:
+    reason = f"under {MIN_POSITIVES} clicks, non-clicks or clusters"
+    return f"Too few to judge in {printable(title, 40)} ({reason}): {len(thin)}."
 
 
 def member_table(result: Evaluation) -> Table:
@@ -223,7 +289,10 @@ def printable(text: str, limit: int = 200) -> str:
 
 def _remarks(one: Slice) -> list[str]:
     words = {"better": "better", "worse": "worse", "over": "predicts high", "under": "predicts low"}
-    return [words[claim] for claim in (one.verdict, one.bias) if claim in words]
+    remarks = [words[claim] for claim in (one.verdict, one.bias) if claim in words]
+    return (
+        [*remarks[:-1], f"dead: {one.predicted_rate * one.rows:,.0f} predicted"] if one.is_dead else remarks
+    )
 
 
 def _counts(*counts: int) -> list[Cell]:

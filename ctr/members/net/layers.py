@@ -51,8 +51,32 @@ class Activations:
 
 
 def forward(layers: list[Array], inputs: Array) -> Activations:
-    first, *blocks, output = layers
-    hidden, gates, logits = [_linear(inputs, first)], [], np.empty(len(inputs))
+    return _from_hidden(layers, inputs, _linear(inputs, layers[0]))
+
+
+def path_gradient(layers: list[Array], start: Array, inputs: Array, steps: int) -> Array:
+    """The logit's mean gradient by the inputs, along the line from the one row `start` to each of them."""
+    origin, end, mean = (
+        _linear(start, layers[0]),
+        _linear(inputs, layers[0]),
+        np.zeros((len(inputs), layers[-1].size), NUMBER),
+    )
+    for step in range(steps):  # the first layer is linear, so its outputs follow a line too
+        seen = _from_hidden(layers, inputs, origin + NUMBER((step + 0.5) / steps) * (end - origin))
+        by_hidden = layers[-1].repeat(len(inputs), axis=0) / NUMBER(steps)
+        for gates, block in reversed(list(zip(seen.gates, layers[1:], strict=False))):
+            by_gates = np.empty_like(gates)
+            _gate_gradient(gates, by_hidden, by_gates)
+            _add_product(by_gates, block[:-1].T.copy(), by_hidden)
+        mean += by_hidden
+    by_inputs = np.zeros_like(inputs)
+    _add_product(mean, layers[0][:-1].T.copy(), by_inputs)
+    return by_inputs
+
+
+def _from_hidden(layers: list[Array], inputs: Array, first: Array) -> Activations:
+    _, *blocks, output = layers
+    hidden, gates, logits = [first], [], np.empty(len(inputs))
     for block in blocks:
         gates.append(_linear(hidden[-1], block))
         hidden.append(np.empty_like(hidden[-1]))

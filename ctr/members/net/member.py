@@ -19,11 +19,13 @@ from ctr.members.member import DivergedError, Inputs, Layout, register_member
 from ctr.members.mixing import Change, Mixing, Part, mean_change, take_mean_change
 from ctr.members.net import embeddings, layers, numbers
 from ctr.members.net.embeddings import CLOCK_PERIOD, FACTOR_SUM, LAST_SEEN, WEIGHT, WEIGHT_SUM
+from ctr.members.parts import Explainer, Parts, by_column, linear_explainer, mean_embeddings, row_of_tokens
 from ctr.members.search_space import Density, Dimension
 
 _LANES = 16
 _STEPS, _ROWS = range(2)
 _BATCH_ROWS = 256
+_PATH_STEPS = 4
 # Weights are averaged over about this share of the rows so far, and at most this many rows.
 _AVERAGED_SHARE, _MOST_AVERAGED_ROWS = 0.25, 250_000
 # The decay of an embedding over one pass, and the most for one row. Chosen on splits of MovieLens-1M.
@@ -162,13 +164,47 @@ class Net(Learner):
         seen.logits += linear + self.intercept[0, WEIGHT]
         return seen
 
+    def explainer(self, usual: Batch) -> Explainer:
+        """Integrated gradients (Sundararajan et al. 2017), from the mean embeddings and mean numbers."""
+        weights, factors, count = (
+            self._layers("averaged_weights"),
+            self.tables["averaged"],
+            self.layout.numbers,
+        )
+        linear, size = (
+            linear_explainer(self.slot_weights(), self.intercept[0, WEIGHT], usual),
+            factors.shape[1],
+        )
+        means, fields = mean_embeddings(factors, usual), usual.field[usual.offsets[:-1]]
+        start = self.gathered(usual, factors)[0].sum(axis=0, keepdims=True)
+        base = float(layers.forward(weights, start).logits[0])
+
+        def explain(batch: Batch, column: Array) -> Parts:
+            parts, inputs = (
+                linear(batch, column),
+                self.forward(self._squashed(batch), weights, factors).inputs,
+            )
+            gradient = layers.path_gradient(weights, start, inputs, _PATH_STEPS)
+            by_field = gradient[:, : self.layout.fields * size].reshape(len(batch), -1, size)
+            of_tokens = np.einsum(
+                "tk,tk->t", factors[batch.slot], by_field[row_of_tokens(batch), batch.field]
+            )
+            moved = by_column(batch, column, len(usual), of_tokens * batch.value)
+            moved -= np.einsum("ck,rck->rc", means, by_field[:, fields])
+            of_numbers = np.multiply(gradient, inputs)[:, -count:] if count else None
+            return Parts(parts.base + base, moved + np.asarray(parts.tokens), numbers=of_numbers)
+
+        return explain
+
     def gradients(self, batch: Batch) -> tuple[Array, Array, Array]:
         """Of the rows' summed loss: by each logit, by each row's inputs, and by the layers' weights."""
         weights, by_weights = self._layers("weights"), np.zeros_like(self.dense["weights"])
         seen = self.forward(batch, weights, self.tables["factors"])
         if not np.isfinite(seen.logits).all():
             raise DivergedError("Net diverged; lower its step size")
-        error = (batch.weight * (0.5 + 0.5 * np.tanh(seen.logits / 2) - batch.label)).astype(NUMBER)
+        error = (
+            batch.weights * np.subtract(0.5 + 0.5 * np.tanh(seen.logits / 2), np.asarray(batch.label))
+        ).astype(NUMBER)
         return (
             error,
             layers.backward(weights, seen, error, layers.views(by_weights, self._shapes)),

@@ -104,11 +104,20 @@ class Forest:
 
     def score(self, X: Any) -> np.ndarray:
         """Raw scores: (rows,), or (rows, classes) for several classes. A classifier's are finite logits."""
-        sums, single = self._sums(X), len(self.start) == 1
-        if self.link == Link.SHARES:
-            shares = sums.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
-            sums = np.log(shares / (1 - shares) if single else shares)
-        return sums[:, 0] if single else sums
+        scores = self.linked(self._sums(X))
+        return scores[:, 0] if len(self.start) == 1 else scores
+
+    def linked(self, sums: Any) -> np.ndarray:
+        """Raw scores from sums of leaf values."""
+        if self.link != Link.SHARES:
+            return sums
+        shares = np.clip(sums, _LEAST_SHARE, 1 - _LEAST_SHARE)
+        return np.log(shares / (1 - shares) if len(self.start) == 1 else shares)
+
+    def staged_scores(self, X: Any, stages: np.ndarray) -> np.ndarray:
+        """Shape (rows, stages): a forest of one output's raw scores after these numbers of trees."""
+        values = self.values[self.leaf_offsets[:-1] + self.leaves(X), 0]
+        return self.linked(self.start[0] + values.cumsum(axis=1)[:, stages - 1])
 
     def predictions(self, X: Any) -> np.ndarray:
         """What the trees' own library predicts: an amount, a ranking score or `probabilities`."""

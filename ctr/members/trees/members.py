@@ -8,10 +8,12 @@ from ctr._core.state import State, ensure
 from ctr._core.threads import share_threads
 from ctr.dataset.rows import Array, Batch
 from ctr.members.member import Inputs, Layout, Member, Validation, register_member
+from ctr.members.parts import Explainer, Parts, stretched
 from ctr.members.search_space import Dimension, EarlyStopping, Search
 from ctr.members.trees.averaging import average
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.growing import grow
+from ctr.members.trees.paths import Paths
 from ctr.members.trees.settings import TreeSettings
 
 # Boosting that stops before the first count wants smaller trees; after the second, larger ones.
@@ -49,8 +51,17 @@ class Trees(Member):
     def predict(self, batch: Batch) -> Array:
         return self.forest.score(batch.matrix)
 
-    def feature_gains(self) -> Array:
-        return self.forest.importance()
+    def explainer(self, usual: Batch) -> Explainer:
+        """A random forest's parts are of a probability, and are stretched to those of its logit."""
+        forest = self.forest
+        paths = Paths.of(forest, forest.values[:, 0])
+        base = paths.mean + float(forest.start[0])
+
+        def explain(batch: Batch, column: Array) -> Parts:
+            parts = paths.parts(forest.leaves(batch.matrix))
+            return Parts(float(forest.linked(base)), matrix=stretched(parts, base, forest.linked))
+
+        return explain
 
     def state(self) -> State:
         return self.forest.state()

@@ -1,0 +1,45 @@
+"""Runs every kernel on a small synthetic log. numba compiles a kernel for the types that it is first
+given."""
+
+import json
+from pathlib import Path
+
+import ctr
+from ctr.readers.jsonlines import JsonObjects
+from ctr.simulate import Simulation, frame
+from ctr.streaming import StreamSettings, stream
+
+_MEMBERS = {"members": ["gbdt", "ftrl", "fm", "ffm", "probit", "net"], "search": False}
+_SPARSE = {"svm": "{} {}:1 7:0.5", "ffm": "{} 0:{}:1 1:7:0.5", "vw": "{} |a f{} |b g:0.5"}
+
+
+def exercise(folder: Path) -> None:
+    log = frame(Simulation(rows=3000))
+    log["title"] = [f"the {site} of {ad}" for site, ad in zip(log["site"], log["campaign"], strict=True)]
+    log["vector"] = [f"[{price}, 0.5]" for price in log["price"]]
+    plain = log.drop(columns=["timestamp", "interests", "title", "vector"])
+    for rows, settings in (
+        (log, {"columns.text": ["title"], "features.auto_crosses": 2, "net.numbers": True}),
+        (plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5, "memory": "16MB"}),
+    ):
+        rows.to_csv(folder / "log.csv", index=False)
+        rows.to_json(folder / "log.jsonl", orient="records", lines=True, date_format="iso")
+        rows.to_parquet(folder / "log.parquet")
+        model = ctr.train(folder / "log.csv", _MEMBERS | settings, label="click")
+        ctr.save(model, folder / "model.ctr")
+        lines = (folder / "log.jsonl").read_bytes().splitlines()[:50]
+        for each in (ctr.load(folder / "model.ctr", scoring_only=True), ctr.compact(model), model):
+            for source in (rows, folder / "log.jsonl", folder / "log.parquet"):
+                each.predict(source)
+            each.predict_one(first := json.loads(lines[0]))
+            each.rank(first, [{"ad_id": ad} for ad in rows["ad_id"]])
+            each.rank({}, JsonObjects(lines))
+            each.explanation().importance()
+        ctr.evaluate(rows["click"], model.learn(rows), group=rows["user_id"])
+
+    frame(Simulation(rows=3000, start=3000)).to_csv(folder / "later.csv", index=False)
+    stream(folder / "model.ctr", folder / "later.csv", folder / "live", StreamSettings(refresh_rows=1000))
+    for suffix, line in _SPARSE.items():
+        path = folder / f"log.{suffix}"
+        path.write_text("".join(line.format(int(at % 7 < 2), at % 5) + "\n" for at in range(300)))
+        ctr.train(path, {"members": ["ftrl"], "search": False})

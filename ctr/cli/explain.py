@@ -1,0 +1,48 @@
+"""`ctr explain`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ctr._core import progress
+from ctr._core.output import check_output
+from ctr._core.threads import default_threads, ordered_map
+from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+
+if TYPE_CHECKING:
+    from ctr.dataset.rows import Array, Rows
+    from ctr.schema import ReadOptions
+
+
+@with_reading
+def explain(
+    model_path: ModelPath,
+    data: DataPaths,
+    reading: "ReadOptions",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    id: Annotated[str | None, Option(metavar="COL", help="A column to echo beside each line.")] = None,
+    threads: Threads = None,
+) -> None:
+    """Write each row's probability as CSV, with a base and each column's part, which add up to its logit."""
+    from ctr.cli.predictions import write_predictions
+    from ctr.model.store import load
+    from ctr.readers import open_source
+
+    source, threads = open_source(data, reading), threads or default_threads()
+    output = None if str(output) == "-" else output
+    if output:
+        check_output(output, [model_path, *source.paths])
+    model, echoed = load(model_path, scoring_only=True), [id] if id else []
+    explanation = model.explanation()
+
+    def columns(rows: "Rows") -> "list[Array]":
+        return [*(rows.text[name] for name in echoed), *explanation.of(rows).T]
+
+    header = [
+        *(f"{name} (value)" if name in explanation.header else name for name in echoed),
+        *explanation.header,
+    ]
+    with progress.step("Explaining", source.size) as advance:
+        rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
+        write_predictions(output, header, ordered_map(columns, model.watched(rows), threads))
