@@ -8,10 +8,12 @@ import time
 import traceback
 from importlib import import_module
 
+from llvmlite import binding
+
 from ctr._core.threads import default_threads
 
 NAMES = (
-    "accuracy", "next_week", "ablation", "speed", "leaves", "scale", "sparse_accuracy", "sparse_readers",
+    "accuracy", "next_week", "ablation", "speed", "leaves", "scale", "counts", "sparse_accuracy", "sparse_readers",
     "text_readers", "evaluation", "streaming", "soak", "serving", "ranking", "estimators", "cluster",
 )  # fmt: skip
 
@@ -27,13 +29,19 @@ def main() -> int:
 
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
     print(
-        f"{platform.system()} on {platform.machine()}, {default_threads()} cores, {memory:.0f} GB, "
+        f"{platform.system()} on {binding.get_host_cpu_name()} with {_vector_bits()}-bit vectors, "
+        f"{default_threads()} cores, {memory:.0f} GB, "
         f"Python {platform.python_version()}." + " Quick run: these figures mean little." * options.quick
     )
     failed = [name for name in options.names or NAMES if not _show(name, options.quick, options.huge)]
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
+
+
+def _vector_bits() -> int:
+    features = binding.get_host_cpu_features()
+    return 512 if features.get("avx512f") else 256 if features.get("avx2") else 128
 
 
 def _show(name: str, quick: bool, huge: bool) -> bool:

@@ -78,6 +78,12 @@ def _finished(child: subprocess.Popen[str]) -> tuple[str, str] | None:
         return None
 
 
+def in_turns(runs: int, *jobs: Callable[[], Usage]) -> list[Usage]:
+    """Each job's median run by wall time. They take turns, so that a slow spell of the machine hits all."""
+    rounds = [[job() for job in jobs] for _ in range(runs)]
+    return [sorted(own, key=lambda used: used.wall)[runs // 2] for own in zip(*rounds, strict=True)]
+
+
 def run_ctr(*arguments: object, env: Mapping[str, str] | None = None) -> Usage:
     """Run the `ctr` command."""
     return measure(sys.executable, "-m", "ctr", *arguments, env=env)

@@ -6,26 +6,22 @@ module imports nothing of ours, so that no peer is charged for another's start-u
 
 import math
 import sys
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from string import ascii_letters
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Each is the best of a few trials on validation rows of the Criteo-shaped log, after training on
-# 1,000,000 rows (Vowpal Wabbit) or 400,000.
+# The best of a few trials on validation rows, after training on 1,000,000 Criteo-shaped rows.
 VOWPAL_WABBIT = ("--ftrl", "--ftrl_alpha", 0.1, "--ftrl_beta", 1, "--l1", 1, "--l2", 1, "-b", 22)
-LIBFFM = {"k": 4, "eta": 0.4, "lambda": 2e-5, "normalization": True}
-XLEARN = {"k": 16, "lr": 0.2, "lambda": 2e-5}
-LIBFFM_EPOCHS, XLEARN_EPOCHS = 3, 4
+# Its defaults, on one thread, without the cost of reporting its training loss.
+LIBFFM = ("-k", 4, "-r", 0.2, "-l", 2e-5, "-s", 1, "--quiet")
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, since a slice has no hash before Python 3.12
@@ -139,75 +135,19 @@ def write_vowpal_wabbit(tables: Iterable[pa.Table], path: Path) -> None:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Rows with one token of value 1 in each field, which we and the factorization peers all get."""
+    """Rows with one token of value 1 in each field, as libffm and our kernels take them."""
 
     slot: np.ndarray  # (rows, fields) int32
     label: np.ndarray  # (rows,) float32
     field_of_slot: np.ndarray  # (slots,) int32
 
-    def matrix(self) -> Any:
-        from scipy.sparse import csr_matrix
-
-        offsets = np.arange(0, self.slot.size + 1, self.slot.shape[1], np.int32)
-        values = np.ones(self.slot.size, np.float32)
-        return csr_matrix((values, self.slot.ravel(), offsets), (len(self.slot), len(self.field_of_slot)))
-
-    def write_libsvm(self, path: Path) -> None:
-        words = [_joined(" ", pa.array(column).cast(pa.string()), ":1") for column in self.slot.T]
+    def write_libffm(self, path: Path) -> None:
+        words = [
+            _joined(f" {field}:", pa.array(own).cast(pa.string()), ":1")
+            for field, own in enumerate(self.slot.T)
+        ]
         with path.open("w") as file:
             file.writelines(_joined(pa.array(self.label).cast(pa.string()), *words, "\n").to_pylist())
-
-
-def fit_libffm(train: Tokens, folder: Path, epochs: int, test: Tokens | None = None) -> float:
-    """CPU seconds of training from libffm's binary file. With `test`, libffm prints each epoch's loss.
-
-    That is the only way to a loss here: under NumPy 2, pylibffm 0.4.1 predicts 0.5 for every row.
-    """
-    import pylibffm
-
-    def binary(tokens: Tokens) -> str:
-        return pylibffm.make_bin(folder, tokens.matrix(), tokens.label, tokens.field_of_slot)[0]
-
-    files, s = (binary(train), binary(test) if test else ""), LIBFFM
-    started = time.process_time()
-    pylibffm.wrapper.train_on_disk(*files, s["eta"], s["lambda"], epochs, s["k"], s["normalization"], False)
-    return time.process_time() - started
-
-
-def libffm_loss(printed: str) -> float:
-    """The last epoch's loss, from lines of epoch, training loss, test loss and time."""
-    return float(printed.split()[-2])
-
-
-def fit_xlearn(train: Tokens, folder: Path, epochs: int) -> float:
-    """CPU seconds of training an FM on one thread from xLearn's binary file."""
-    import xlearn
-
-    text = folder / "train"
-    if not text.exists():
-        train.write_libsvm(text)
-        fit_xlearn(train, folder, 1)  # leaves the binary file that later fits read
-    learner = xlearn.create_fm()
-    learner.setTrain(str(text))
-    learner.setQuiet()
-    learner.disableEarlyStop()
-    fixed = {"task": "binary", "nthread": 1, "epoch": epochs, "log": str(folder / "log")}
-    started = time.process_time()
-    learner.fit(XLEARN | fixed, str(folder / "model"))
-    return time.process_time() - started
-
-
-def predict_xlearn(test: Tokens, folder: Path) -> np.ndarray:
-    """Probabilities from the last model that was fitted in this folder."""
-    import xlearn
-
-    test.write_libsvm(folder / "test")
-    learner = xlearn.create_fm()
-    learner.setTest(str(folder / "test"))
-    learner.setSigmoid()
-    learner._set_Param({"log": str(folder / "log")})  # or it leaves log files in /tmp
-    learner.predict(str(folder / "model"), str(folder / "scores"))
-    return np.loadtxt(folder / "scores")
 
 
 def _joined(*parts: object) -> pa.Array:

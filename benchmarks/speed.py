@@ -1,11 +1,11 @@
-"""Training speed on synthetic Criteo-shaped rows, beside Vowpal Wabbit, libffm and xLearn."""
+"""Whole jobs on synthetic Criteo-shaped rows, beside Vowpal Wabbit, libffm and CatBoost; and the kernels."""
 
+import shutil
 import sys
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from time import process_time
 
@@ -15,8 +15,21 @@ import pyarrow as pa
 from scipy.special import expit
 from sklearn.metrics import log_loss
 
+import ctr
 from benchmarks import peers
-from benchmarks.harness import evaluate, isolated, measure, megabytes, run_ctr, scratch, simulated, table
+from benchmarks.accuracy import DATASETS, trained
+from benchmarks.harness import (
+    Usage,
+    datasets,
+    in_turns,
+    isolated,
+    measure,
+    megabytes,
+    run_ctr,
+    scratch,
+    simulated,
+    table,
+)
 from benchmarks.peers import Tokens
 from ctr._core.jit import fast_kernel
 from ctr._core.simd import prefetch, splat16, total
@@ -24,64 +37,119 @@ from ctr.dataset.rows import Array, Batch
 from ctr.members import Layout
 from ctr.members.factors import FFM, FM, FactorSettings
 from ctr.members.ftrl import FTRL, FTRLSettings
-from ctr.members.learner import Learner
-from ctr.model.spec import Spec
 from ctr.simulate import Simulation, chunks, frame
 
-FILE_ROWS, EPOCH_ROWS, TEST_ROWS = (4_000_000, 16_000_000), 400_000, 100_000
-FIELDS = 39
+FIELDS, EPOCHS = 39, 10
 RARE = 3  # values seen fewer times share one token a field
-# xLearn aborts without USER.
-_on_one_thread = partial(isolated, env={"OMP_NUM_THREADS": "1", "USER": "bench"})
+Line = tuple[str, ...]
 
 
 def run(quick: bool) -> str:
-    file_rows, epoch_rows, test_rows = (
-        ((50_000,), 10_000, 5_000) if quick else (FILE_ROWS, EPOCH_ROWS, TEST_ROWS)
-    )
-    test = Simulation(test_rows, seed=1, shape="criteo")
-    truth = frame(replace(test, truth=True))
-    tokens = _tokens(Simulation(epoch_rows, shape="criteo"), replace(test, seed=2), test)
+    sizes, runs = ((50_000, 10_000, 5_000), 1) if quick else ((4_000_000, 400_000, 1_000_000), 3)
+    for_ftrl, for_ffm = (Simulation(rows, shape="criteo") for rows in sizes[:2])
+    test = Simulation(sizes[2], seed=1, shape="criteo")
+    truth, tokens = frame(replace(test, truth=True))[["click", "true_probability"]], _tokens(for_ffm, test)
+    with scratch() as folder:
+        lines = _ftrl(for_ftrl, test, truth.click, folder, runs) + _ffm(for_ffm, test, tokens, folder, runs)
+        lines += _stack_scoring(folder, quick, runs)
+    header = ("Job", "Peer", "ctr, s", "Peer, s", "Ratio", "Our memory", "Peer's", "Our log loss", "Peer's")
     return "\n\n".join(
         [
-            f"Synthetic Criteo-shaped rows. Log loss is on {test_rows:,} other rows, where the best possible "
-            f"is {log_loss(truth.click, truth.true_probability):.4f} and the base rate scores "
-            f"{log_loss(truth.click, np.full(test_rows, truth.click.mean())):.4f}.",
-            _file_to_model(file_rows, test, truth.click),
-            _epochs(*tokens),
+            f"Whole processes, from file to file: the median of {runs} runs, turn about. We read raw CSV; Vowpal "
+            "Wabbit and libffm read their own formats, prepared beforehand. The best possible log loss is "
+            f"{log_loss(truth.click, truth.true_probability):.4f}.",
+            table(header, lines, text_columns=2),
             _limits(tokens[0]),
+            _explaining(tokens[0].slot.shape[0] // 4),
         ]
     )
 
 
-def _file_to_model(sizes: tuple[int, ...], test: Simulation, labels: pd.Series) -> str:
-    rows = [row for size in sizes for row in _one_pass(Simulation(size, shape="criteo"), test, labels)]
-    header = ("", "Rows", "Seconds", "CPU seconds", "Rows a second", "Ratio", "Peak memory", "Log loss")
-    return (
-        "### Text file to FTRL model\n\nOne pass, whole process. We read raw CSV; "
-        "Vowpal Wabbit reads its own format, with the numbers already binned.\n\n"
-    ) + table(header, rows)
+def _line(job: str, peer: str, used: list[Usage], *losses: float) -> Line:
+    ours, theirs = used
+    times = (f"{figure:.1f}" for figure in (ours.wall, theirs.wall, theirs.wall / ours.wall))
+    shown = [f"{loss:.4f}" for loss in losses] or ["", ""]
+    return job, peer, *times, megabytes(ours.peak_memory), megabytes(theirs.peak_memory), *shown
 
 
-def _one_pass(train: Simulation, test: Simulation, labels: pd.Series) -> list[tuple[str, ...]]:
-    with scratch() as folder:
-        options = ("--label", "click", "--members", "ftrl", "--epochs", 1, "-o", folder / "model.ctr")
-        run_ctr("train", simulated(test), *options)  # compiles the kernels
-        ours = run_ctr("train", simulated(train), *options)
-        our_loss = evaluate(folder / "model.ctr", simulated(test))["log_loss"]
-
-        text, test_text, model, scores = (folder / name for name in ("train", "test", "model", "scores"))
-        peers.write_vowpal_wabbit(chunks(train), text)
-        peers.write_vowpal_wabbit(chunks(test), test_text)
-        vw = partial(measure, sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "logistic")
-        theirs = vw("-d", text, "-f", model, *peers.VOWPAL_WABBIT)
-        vw("-d", test_text, "-i", model, "-t", "-p", scores)
-        their_loss = log_loss(labels, expit(np.loadtxt(scores)))
+def _ftrl(train: Simulation, test: Simulation, labels: pd.Series, folder: Path, runs: int) -> list[Line]:
+    model, scores, text, test_text, their_model, their_scores = (folder / name for name in "abcdef")
+    peers.write_vowpal_wabbit(chunks(train), text)
+    peers.write_vowpal_wabbit(chunks(test), test_text)
+    options = ("--label", "click", "--members", "ftrl", "--epochs", 1, "-o", model)
+    vw = partial(measure, sys.executable, "-m", "vowpalwabbit", "--quiet", "--loss_function", "logistic")
+    training = in_turns(
+        runs,
+        partial(run_ctr, "train", simulated(train), *options),
+        partial(vw, "-d", text, "-f", their_model, *peers.VOWPAL_WABBIT),
+    )
+    scoring = in_turns(
+        runs,
+        partial(run_ctr, "predict", model, simulated(test), "-o", scores),
+        partial(vw, "-d", test_text, "-i", their_model, "-t", "-p", their_scores),
+    )
+    losses = log_loss(labels, pd.read_csv(scores)), log_loss(labels, expit(np.loadtxt(their_scores)))
     return [
-        (name, f"{train.rows:,}", f"{used.wall:.1f}", f"{used.cpu:.1f}", f"{train.rows / used.wall:,.0f}",
-         f"{theirs.wall / used.wall:.2f}", megabytes(used.peak_memory), f"{loss:.4f}")
-        for name, used, loss in (("ctr", ours, our_loss), ("Vowpal Wabbit", theirs, their_loss))
-    ]  # fmt: skip
+        _line(f"Train FTRL on {train.rows:,} rows", "Vowpal Wabbit", training, *losses),
+        _line(f"Score {test.rows:,} rows with it", "`vw -t`", scoring),
+    ]
+
+
+def _ffm(train: Simulation, test: Simulation, tokens: list[Tokens], folder: Path, runs: int) -> list[Line]:
+    if not shutil.which("ffm-train"):
+        print("FFM is skipped: put libffm's ffm-train and ffm-predict on the PATH.", file=sys.stderr)
+        return []
+    model, scores, text, test_text, their_model, their_scores = (folder / name for name in "ghijkl")
+    for own, path in zip(tokens, (text, test_text), strict=True):
+        own.write_libffm(path)
+    # It keeps its binary form of the text in the folder that it runs in; the first run makes that.
+    libffm = partial(measure, "env", "-C", folder, "ffm-train", *peers.LIBFFM)
+    libffm("-t", 1, text, their_model)
+    options = ("--label", "click", "--members", "ffm", "--epochs", EPOCHS, "--threads", 1, "-o", model)
+    training = in_turns(
+        runs,
+        partial(run_ctr, "train", simulated(train), *options),
+        partial(libffm, "-t", EPOCHS, text, their_model),
+    )
+    scoring = in_turns(
+        runs,
+        partial(run_ctr, "predict", model, simulated(test), "--threads", 1, "-o", scores),
+        partial(measure, "ffm-predict", test_text, their_model, their_scores),
+    )
+    losses = (log_loss(tokens[1].label, own) for own in (pd.read_csv(scores), np.loadtxt(their_scores)))
+    return [
+        _line(f"Train FFM on {train.rows:,} rows, {EPOCHS} epochs, one thread", "libffm", training, *losses),
+        _line(f"Score {test.rows:,} rows with it, one thread", "`ffm-predict`", scoring),
+    ]
+
+
+def _stack_scoring(folder: Path, quick: bool, runs: int) -> list[Line]:
+    if (root := datasets()) is None:
+        return []
+    criteo = next(dataset for dataset in DATASETS if dataset.name == "criteo")
+    both, rows = trained(criteo, root / criteo.name, quick), folder / "repeated.csv"
+    header, *lines = (root / criteo.name / "test.csv").read_text().splitlines(keepends=True)
+    rows.write_text("".join([header, *(lines := lines * (1 if quick else 20))]))
+    scoring = in_turns(
+        runs,
+        partial(run_ctr, "predict", both.model, rows, "-o", folder / "scores"),
+        lambda: isolated(peers.predict_catboost, criteo, both.their_model, rows)[1],
+    )
+    return [
+        _line(f"Score {len(lines):,} rows of the criteo sample with the default model", "CatBoost", scoring)
+    ]
+
+
+def _explaining(rows: int) -> str:
+    log = simulated(Simulation(rows, shape="criteo"))
+    model = ctr.train(log, {"search": False}, label="click")
+    predicting, explaining = (
+        _seconds(partial(call, log, threads=1)) for call in (model.predict, model.explain)
+    )
+    return (
+        f"Explaining {rows:,} rows with the default members takes {explaining / predicting:.1f} times as long as "
+        "predicting them."
+    )
 
 
 def _tokens(*logs: Simulation) -> list[Tokens]:
@@ -110,57 +178,6 @@ def _batch(tokens: Tokens) -> Batch:
 
 def _layout(tokens: Tokens) -> Layout:
     return Layout(slots=len(tokens.field_of_slot), fields=FIELDS)
-
-
-def _epochs(train: Tokens, validation: Tokens, test: Tokens) -> str:
-    rows, count = [], len(train.label)
-    for kind, factors, peer, run_peer in (
-        (FFM, peers.LIBFFM["k"], "libffm", _libffm),
-        (FM, peers.XLEARN["k"], "xLearn", _xlearn),
-    ):
-        ours, our_loss = _our_epoch(kind, factors, train, validation, test)
-        with scratch() as folder:
-            theirs, their_loss = run_peer(train, test, folder)
-        rows.append(
-            (f"{kind.__name__}, k={factors}", peer, f"{count / ours:,.0f}", f"{count / theirs:,.0f}",
-             f"{theirs / ours:.2f}", f"{our_loss:.4f}", f"{their_loss:.4f}")
-        )  # fmt: skip
-    header = ("", "Peer", "Our rows a second", "Peer's", "Ratio", "Our log loss", "Peer's")
-    return (
-        f"### An epoch on one thread\n\nBoth sides get the same {count:,} rows of {FIELDS} tokens, from "
-        f"{len(train.field_of_slot):,} distinct ones. Times are CPU time without loading: a peer's is the "
-        "difference between one epoch and several. Settings and epochs were chosen on validation rows.\n\n"
-    ) + table(header, rows, text_columns=2)
-
-
-def _libffm(train: Tokens, test: Tokens, folder: Path) -> tuple[float, float]:
-    seconds = _peer_epoch(peers.fit_libffm, train, folder, peers.LIBFFM_EPOCHS)
-    _, scoring = _on_one_thread(peers.fit_libffm, train, folder, peers.LIBFFM_EPOCHS, test)
-    return seconds, peers.libffm_loss(scoring.stdout)
-
-
-def _xlearn(train: Tokens, test: Tokens, folder: Path) -> tuple[float, float]:
-    seconds = _peer_epoch(peers.fit_xlearn, train, folder, peers.XLEARN_EPOCHS)
-    return seconds, log_loss(test.label, _on_one_thread(peers.predict_xlearn, test, folder)[0])
-
-
-def _peer_epoch(fit: Callable[..., float], train: Tokens, folder: Path, epochs: int) -> float:
-    first, every = (_on_one_thread(fit, train, folder, passes)[0] for passes in (1, epochs))
-    return (every - first) / (epochs - 1)
-
-
-def _our_epoch(
-    kind: type[Learner], factors: int, train: Tokens, validation: Tokens, test: Tokens
-) -> tuple[float, float]:
-    """The median seconds of an epoch, and the test loss at the settings and epoch that validate best."""
-    batch, seconds, losses = _batch(train), [], []
-    usual = replace(getattr(Spec(), kind.__name__.lower()), factors=factors, linear_step=0.03)
-    for step, l2 in product((usual.step / 2, usual.step), (usual.l2 / 8, usual.l2)):
-        learner = kind(replace(usual, step=step, l2=l2), _layout(train), seed=0)
-        for _ in range(3):
-            seconds.append(_seconds(partial(learner.learn, batch), repeat=1))
-            losses.append([log_loss(t.label, expit(learner.predict(_batch(t)))) for t in (validation, test)])
-    return float(np.median(seconds)), min(losses)[1]
 
 
 def _limits(train: Tokens) -> str:

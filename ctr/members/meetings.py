@@ -75,8 +75,8 @@ def add_own(
 
 @fast_kernel
 def add_doubled_parts(
-    offsets: Array, column: Array, field: Array, slot: Array, value: Array, factors: Array, k: int, means: Array,
-    mean_fields: Array, mean_sums: Array, parts: Array,
+    offsets: Array, column: Array, field: Array, slot: Array, value: Array, factors: Array, k: int,
+    means: Array, mean_fields: Array, mean_sums: Array, parts: Array,
 ) -> None:  # fmt: skip
     """Add (a column's tokens - its mean) times (the row's `sums` + `mean_sums`), less each token's self."""
     groups, width = mean_sums.shape

@@ -56,7 +56,7 @@ def effects(model: Model, source: Source) -> Effects:
         )
         values = rows.numbers[:, schema.number_names.index(number)] if number in schema.number_names else None
         curve = None if values is None else _number_effect(values, own)
-        if curve and (name not in rows.text or _is_smooth(curve, own)):
+        if curve and (name not in rows.text or _is_smooth(curve)):
             if len(found.numbers) < _LEADING:
                 found.numbers[name if number == name else f"{name}, hour in UTC"] = curve
         elif name in rows.text and len(found.categories) < _LEADING:
@@ -98,11 +98,10 @@ def _number_effect(values: Array, parts: Array) -> NumberEffect | None:
     return NumberEffect(value, mean, low, high, None if is_filled.all() else float(parts[~is_filled].mean()))
 
 
-def _is_smooth(curve: NumberEffect, parts: Array) -> bool:
+def _is_smooth(curve: NumberEffect) -> bool:
     """Whether whole numbers act as a quantity: neighbours are alike, and the curve holds much of the
     effect."""
-    spread = curve.mean.var()
-    return len(curve.mean) > _FEW_NUMBERS and np.diff(curve.mean).var() < spread and spread > parts.var() / 4
+    return len(curve.mean) > _FEW_NUMBERS and np.diff(curve.mean).var() < curve.mean.var()
 
 
 def _value_effects(keys: Array, texts: Array, parts: Array) -> list[ValueEffect]:

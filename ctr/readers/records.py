@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class RecordReader:
     def __init__(self, schema: Schema, labelled: bool, taken: Iterable[str]) -> None:
         self.schema, self._taken = schema, frozenset(taken)
         self.names = [*schema.feature_names, *(schema.outcome_names if labelled else ())]
+        self._pick = itemgetter(*self.names or [None])
         self._compound = {*schema.item_names, *schema.names("vector")}
         self.layout = Layout(schema, Header(tuple(self.names)), labelled, has_totals=False)
 
@@ -48,9 +50,13 @@ class RecordReader:
         width = len(self.names)
         if isinstance(records, JsonObjects):
             return self._split(records, unit, defaults)
-        if _DICT.issuperset(map(type, records)):
+        if records and _DICT.issuperset(map(type, records)):
             with suppress(KeyError):
-                values = [record[name] for record in records for name in self.names]
+                picked = map(self._pick, records)
+                values = list(chain.from_iterable(picked) if width > 1 else picked)
+                if type(values[0]) is str:
+                    with suppress(TypeError):  # unless all are text already
+                        return Cells.of(values, width)
                 if _PLAIN.issuperset(map(type, values)):
                     return Cells.of([f"{value!s}" for value in values], width)
         return self._one_by_one(records, range(len(records)), unit, defaults)

@@ -197,6 +197,10 @@ class Forest:
         X = self._checked(X)
         if isinstance(X, np.ndarray) and len(X) < _MASK_ROWS:
             return self._add_values(self._dense_leaves(X))
+        if isinstance(X, np.ndarray) and X.dtype == np.float32 and len(self.start) == 1 and self._masks:
+            sums = np.full((len(X), 1), self.start[0])
+            self._masks.add_values(X, self.values.ravel(), sums.ravel())
+            return sums
         return np.concatenate([self._add_values(leaves) for leaves in self._leaf_blocks(X)])
 
     def _add_values(self, leaves: np.ndarray) -> np.ndarray:

@@ -141,20 +141,19 @@ class LeafMasks:
 
     def find(self, X: np.ndarray, leaves: np.ndarray) -> None:
         """Fill `leaves` for the float32 rows `X`."""
+        self._run(X, leaves, np.empty(0), np.empty(0))
+
+    def add_values(self, X: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
+        """Add the values of each row's leaves to `sums`, in the order of the trees."""
+        self._run(X, np.empty((0, 0), np.int32), values, sums)
+
+    def _run(self, X: np.ndarray, leaves: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
         keys = np.zeros((len(self._columns), _TILE), np.int32)
         varies, alive = np.empty(len(self._columns), np.bool_), np.empty(_TILE, self._survivors.dtype)
         _strike(
-            X.view(np.int32),
-            self._columns,
-            self._split_offsets,
-            self._column_of,
-            self._limits,
-            self._survivors,
-            keys,
-            varies,
-            alive,
-            leaves,
-        )
+            X.view(np.int32), self._columns, self._split_offsets, self._column_of, self._limits,
+            self._survivors, keys, varies, alive, leaves, values, sums,
+        )  # fmt: skip
 
 
 @kernel
@@ -169,6 +168,8 @@ def _strike(
     varies: np.ndarray,
     alive: np.ndarray,
     leaves: np.ndarray,
+    values: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
     for first in range(0, len(bits), _TILE):
         rows = min(_TILE, len(bits) - first)
@@ -182,9 +183,10 @@ def _strike(
                 keys[column, row] = missing if word & _HIGHEST > 0x7F800000 else key
                 differences |= word ^ bits[uint64(first), feature]
             varies[column] = differences != 0
-        for tree in range(leaves.shape[1]):
-            alive[:] = -1
-            reachable = alive[0]
+        for tree in range(len(split_offsets) - 1):
+            for row in range(_TILE):
+                alive[row] = -1
+            reachable, first_leaf = alive[0], split_offsets[tree] + tree
             for split in range(split_offsets[tree], split_offsets[tree + 1]):
                 tested, limit = uint64(column_of[split]), limits[split]
                 if_left, if_right = survivors[split, 0], survivors[split, 1]
@@ -193,5 +195,10 @@ def _strike(
                 elif reachable & ~(if_left & if_right):
                     for row in range(_TILE):
                         alive[row] &= if_right if keys[tested, row] > limit else if_left
-            for row in range(rows):
-                leaves[uint64(first + row), tree] = lowest_bit(alive[row] & reachable)
+            if len(leaves):
+                for row in range(rows):
+                    leaves[uint64(first + row), tree] = lowest_bit(alive[row] & reachable)
+            else:
+                for row in range(rows):
+                    leaf = first_leaf + lowest_bit(alive[row] & reachable)
+                    sums[uint64(first + row)] += values[uint64(leaf)]
