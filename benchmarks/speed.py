@@ -55,9 +55,9 @@ def run(quick: bool) -> str:
     header = ("Job", "Peer", "ctr, s", "Peer, s", "Ratio", "Our memory", "Peer's", "Our log loss", "Peer's")
     return "\n\n".join(
         [
-            f"Whole processes, from file to file: the median of {runs} runs, turn about. We read raw CSV; Vowpal "
-            "Wabbit and libffm read their own formats, prepared beforehand. The best possible log loss is "
-            f"{log_loss(truth.click, truth.true_probability):.4f}.",
+            f"Whole processes, from file to file: the median of {runs} runs, turn about. We read raw CSV; "
+            "Vowpal Wabbit and libffm read their own formats, prepared beforehand. The best possible log "
+            f"loss is {log_loss(truth.click, truth.true_probability):.4f}.",
             table(header, lines, text_columns=2),
             _limits(tokens[0]),
             _explaining(tokens[0].slot.shape[0] // 4),
@@ -147,8 +147,8 @@ def _explaining(rows: int) -> str:
         _seconds(partial(call, log, threads=1)) for call in (model.predict, model.explain)
     )
     return (
-        f"Explaining {rows:,} rows with the default members takes {explaining / predicting:.1f} times as long as "
-        "predicting them."
+        f"Explaining {rows:,} rows with the default members takes {explaining / predicting:.1f} times as "
+        "long as predicting them."
     )
 
 

@@ -62,7 +62,7 @@ def test_predict_imports_no_training_library(trained):
 
 
 def test_serve_imports_no_training_library(trained):
-    up_to_listening = "import uvicorn; uvicorn.Server.run = lambda *_: None" + WATCHED
+    up_to_listening = "from ctr.serving import server; server._Supervisor.run = lambda *_: None" + WATCHED
     assert not imported("serve", trained[0], "--port", 0, code=up_to_listening) & {"sklearn", "lightgbm"}
 
 

@@ -1,12 +1,17 @@
 """Runs every kernel on a small synthetic log. numba compiles a kernel for the types that it is first
 given."""
 
+import io
 import json
 from pathlib import Path
 
+import numpy as np
+
 import ctr
+from ctr.export import export
 from ctr.readers.jsonlines import JsonObjects
-from ctr.simulate import Simulation, frame
+from ctr.readers.times import find_clock
+from ctr.simulate import Simulation, frame, write, write_events
 from ctr.streaming import StreamSettings, stream
 
 _MEMBERS = {"members": ["gbdt", "ftrl", "fm", "ffm", "probit", "net"], "search": False}
@@ -20,7 +25,7 @@ def exercise(folder: Path) -> None:
     plain = log.drop(columns=["timestamp", "interests", "title", "vector"])
     for rows, settings in (
         (log, {"columns.text": ["title"], "features.auto_crosses": 2, "net.numbers": True}),
-        (plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5, "memory": "16MB"}),
+        (plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5}),
     ):
         rows.to_csv(folder / "log.csv", index=False)
         rows.to_json(folder / "log.jsonl", orient="records", lines=True, date_format="iso")
@@ -37,8 +42,21 @@ def exercise(folder: Path) -> None:
             each.explanation().importance()
         ctr.evaluate(rows["click"], model.learn(rows), group=rows["user_id"])
 
-    frame(Simulation(rows=3000, start=3000)).to_csv(folder / "later.csv", index=False)
-    stream(folder / "model.ctr", folder / "later.csv", folder / "live", StreamSettings(refresh_rows=1000))
+    write_events(Simulation(rows=3000, start=3000), folder / "events.jsonl")
+    for _ in range(2):  # the second run resumes
+        stream(
+            folder / "model.ctr",
+            folder / "events.jsonl",
+            folder / "live",
+            StreamSettings(window=60, refresh_rows=1000),
+        )
+    export(model, folder / "log.csv", io.BytesIO(), "libffm", leaves=False)
+    encoder = model.ensembles[0].encoder
+    encoder.decay(0.5)
+    encoder.merge(encoder.blank().state())  # as a cluster does
+    write(Simulation(rows=10, shape="criteo"), folder / "criteo.csv")
+    find_clock("hour", np.array([14102100.0]))
+    ctr.LeafEncoder(objective="gbrank", trees=2).fit(log[["price"]], log["position"], groups=log["id"] // 10)
     for suffix, line in _SPARSE.items():
         path = folder / f"log.{suffix}"
         path.write_text("".join(line.format(int(at % 7 < 2), at % 5) + "\n" for at in range(300)))

@@ -16,14 +16,13 @@ from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import bias_p_value
 from ctr.metrics.sample import Sample, partition
-from ctr.readers.names import mentions, named_as_id
+from ctr.readers.names import named_as_id, named_as_quantity
 from ctr.readers.quantity import is_quantity
 
 MAX_SLICES = 200
 """A column's rarer values are pooled, beyond this many."""
 MAX_WINDOWS = 2000
 _MOST_NUMBERS, _BINS, _SAMPLED_ROWS = 24, 10, 200_000
-_MEASURES = r"age|price|bid|cost|amount|count|total|days|seconds|length|size|depth|score|n|num"
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _ROUND_WINDOWS = (1, 10, _MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY)
@@ -175,7 +174,7 @@ def _numbers(column: Coded, count: int) -> np.ndarray:
 
 
 def _measures(name: str, whole_numbers: np.ndarray, label: np.ndarray) -> bool:
-    return mentions(name, _MEASURES) or is_quantity(whole_numbers, label.astype(float))
+    return named_as_quantity(name) or is_quantity(whole_numbers, label.astype(float))
 
 
 def _name(value: object) -> str:

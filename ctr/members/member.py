@@ -212,6 +212,16 @@ class Member(ABC):
         return {}
 
     @classmethod
+    def for_counts(cls, impressions: float) -> dict[str, Any]:
+        """Changes to the defaults for rows that stand for this many impressions each."""
+        return {}
+
+    @classmethod
+    def most_rounds(cls, settings: Any) -> int:
+        """How far `early_stopping` may go."""
+        return cls.early_stopping.most if cls.early_stopping else 0
+
+    @classmethod
     def for_more_rows(cls, settings: Any, growth: float) -> dict[str, Any]:
         """Changes to settings that were found on a sample, for `growth` times as many rows."""
         return {"epochs": max(round(settings.epochs / growth**0.5), 1)} if cls.online else {}

@@ -8,6 +8,7 @@ from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.readers import Source
+from ctr.readers.names import named_as_quantity
 
 MOST_ROWS, _MOST_CELLS = 50_000, 5_000_000
 _LEADING, _LEAST_SHARE = 6, 0.005
@@ -56,7 +57,7 @@ def effects(model: Model, source: Source) -> Effects:
         )
         values = rows.numbers[:, schema.number_names.index(number)] if number in schema.number_names else None
         curve = None if values is None else _number_effect(values, own)
-        if curve and (name not in rows.text or _is_smooth(curve)):
+        if curve and (name not in rows.text or named_as_quantity(name) or _is_smooth(curve)):
             if len(found.numbers) < _LEADING:
                 found.numbers[name if number == name else f"{name}, hour in UTC"] = curve
         elif name in rows.text and len(found.categories) < _LEADING:
@@ -99,8 +100,7 @@ def _number_effect(values: Array, parts: Array) -> NumberEffect | None:
 
 
 def _is_smooth(curve: NumberEffect) -> bool:
-    """Whether whole numbers act as a quantity: neighbours are alike, and the curve holds much of the
-    effect."""
+    """Whether whole numbers act as a quantity, whose neighbouring values are alike."""
     return len(curve.mean) > _FEW_NUMBERS and np.diff(curve.mean).var() < curve.mean.var()
 
 

@@ -32,3 +32,7 @@ def named_as_id(name: str) -> bool:
 
 def named_as_time(name: str) -> bool:
     return not named_as_id(name) and any(_TIME_WORD.search(word) for word in words(name))
+
+
+def named_as_quantity(name: str) -> bool:
+    return mentions(name, r"age|price|bid|cost|amount|count|total|days|seconds|length|size|depth|score|n|num")

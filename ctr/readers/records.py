@@ -34,7 +34,7 @@ class RecordReader:
     def __init__(self, schema: Schema, labelled: bool, taken: Iterable[str]) -> None:
         self.schema, self._taken = schema, frozenset(taken)
         self.names = [*schema.feature_names, *(schema.outcome_names if labelled else ())]
-        self._pick = itemgetter(*self.names or [None])
+        self._pick = itemgetter(*self.names or [""])
         self._compound = {*schema.item_names, *schema.names("vector")}
         self.layout = Layout(schema, Header(tuple(self.names)), labelled, has_totals=False)
 

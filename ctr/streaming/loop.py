@@ -22,7 +22,7 @@ from ctr.model.store import Attachment
 from ctr.schema import ReadOptions
 from ctr.streaming.decoding import Decoder, Faults
 from ctr.streaming.folder import DEAD_LETTERS, REPORTS, StateFolder
-from ctr.streaming.handover import handed_over, laid_out
+from ctr.streaming.handover import handed_over, unlearned_by
 from ctr.streaming.joiner import COUNTS
 from ctr.streaming.monitor import serving_metrics
 from ctr.streaming.pipeline import Pipeline
@@ -183,7 +183,7 @@ class _Run:
         self._hand_over(self.first.copy())
         self.pipeline.tell(Report("adopt", "Going on with the new model, from the same place."))
         for rows in waiting:
-            self.pipeline.feed(laid_out(rows, old, self.first.schema))
+            self.pipeline.feed(unlearned_by(self.first, rows, old))
         self._checkpoint(is_final=True)
 
     def _roll_back(self) -> None:

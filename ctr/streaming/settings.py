@@ -15,8 +15,7 @@ _JOIN_OPTIONS = ("id", "time", "event", "max_pending", "lateness", "complete")
 
 @dataclass(frozen=True)
 class StreamSettings(Checked):
-    """Each is the option of `ctr stream` with the same name, and `start` is `--from`; see
-    docs/streaming.md."""
+    """The options of `ctr stream`, which docs/streaming.md describes."""
 
     label: str | None = None
     follow: bool = False

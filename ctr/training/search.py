@@ -146,7 +146,8 @@ def stopping_early(spec: Spec) -> tuple[str, ...]:
 
 def _for_size(spec: Spec, rows: Rows) -> Spec:
     """The tunable settings that follow from the size of the data alone."""
-    changes = {name: spec.kind_of(name).for_rows(len(rows)) for name in spec.members}
+    kinds, impressions = {name: spec.kind_of(name) for name in spec.members}, float(rows.weights.mean())
+    changes = {name: kind.for_rows(len(rows)) | kind.for_counts(impressions) for name, kind in kinds.items()}
     sized = _tunable(spec, changes | {"leaves": Trees.for_rows(len(rows))})
     if spec.is_tunable("bags") and any(spec.kind_of(name).takes_bags for name in spec.members):
         sized["bags"] = min(max(_BAG_CELLS // cells(spec, rows), 1), _MOST_BAGS)
@@ -207,7 +208,9 @@ class _BatchSearch(CoordinateSearch):
 
     def attempt(self, settings: Any) -> Trial:
         stopping = self.stopping
-        longest = replace(settings, **{stopping.setting: stopping.most}) if stopping else settings
+        longest = (
+            replace(settings, **{stopping.setting: self.kind.most_rounds(settings)}) if stopping else settings
+        )
         spec = self.spec.with_settings({self.name: longest})
 
         def fit(fold: Fold, threads: int) -> Member:

@@ -70,7 +70,10 @@ def test_warnings_are_translated(monkeypatch, capsys):
 def test_a_streams_reports_are_translated(monkeypatch, capsys, options):
     monkeypatch.setattr(flags, "_running", Flags())
     monkeypatch.setattr(importlib.import_module("ctr.cli.stream"), "_stop_on_signals", lambda: None)
-    monkeypatch.setattr("ctr.streaming.stream", lambda *_, **__: Report("summary", "give `accept_rate=0.3`"))
+    monkeypatch.setattr(
+        "ctr.streaming.stream",
+        lambda *_, **__: Report("summary", "give `accept_rate=0.3`", {"holding": None}),
+    )
     app(["stream", "model.ctr", "-", "--state", "state", *options], standalone_mode=False)
     assert "give --accept-rate 0.3" in capsys.readouterr().out
 
@@ -80,7 +83,7 @@ def test_errors_are_translated(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "ctr", *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stderr == "error: --accept-rate applies to the guard, which --no-guard turns off\n"
+    assert done.stderr == "error: --accept and --accept-rate apply to the guard, which --no-guard turns off\n"
 
 
 def test_no_string_of_the_library_holds_a_flag():

@@ -51,7 +51,7 @@ def taught(path, *data):
 
 def assert_same(one, other):
     for mine, theirs in zip(one.ensembles, other.ensembles, strict=True):
-        assert mine.rows_learned == theirs.rows_learned
+        assert mine.rows_learned == theirs.rows_learned, (mine.rows_learned, theirs.rows_learned)
         states = mine.state(), theirs.state()
         assert [name for name in states[0] if not np.array_equal(states[0][name], states[1][name])] == []
 

@@ -84,6 +84,16 @@ def test_a_retrained_model_takes_over_the_position_and_the_open_windows(
     assert len(run.reports("adopt")) == 1
 
 
+def test_waiting_rows_are_not_learned_again_by_a_model_that_reads_more_columns(stream, log, tmp_path):
+    path, narrow = (
+        tmp_path / "log.csv",
+        saved(log[:1000], tmp_path / "old.ctr", SMALL | {"columns.ignore": ["site"]}),
+    )
+    stream(written(log[:3500], path), model=narrow)
+    model = saved(log[:3500], tmp_path / "new.ctr", SMALL)
+    assert_same(stream(written(log, path), model=model, adopt=True).model, taught(model, log[3500:]))
+
+
 def test_a_rollback_is_served_at_once_and_lasts(stream, trained, log, tmp_path):
     path, state = tmp_path / "log.csv", tmp_path / "state"
     for end in (2000, 4000, 6000):

@@ -60,7 +60,7 @@ def test_impressions_and_clicks_may_have_topics_of_their_own(stream, topic, even
     (tmp_path / "head.jsonl").write_bytes(b"".join(head))
     for at, line in enumerate(head, 10):
         name = topic.name + "-clicks" * (b'"click"' in line)
-        topic.producer.produce(name, line, timestamp=NOW + at)
+        topic.producer.produce(name, line, partition=0, timestamp=NOW + at)
     topic.producer.flush(30)
     (tmp_path / "client.properties").write_text("# Credentials go here.\nclient.id = tests\n")
     run = stream(

@@ -135,7 +135,7 @@ def test_rows_sorted_by_label_are_as_good_as_shuffled(large, budget):
 
 @pytest.mark.parametrize("budget", [{}, SMALL])
 def test_the_latest_rows_are_held_out_even_if_the_file_is_unsorted(large, budget):
-    log = large[0].assign(site=np.where(np.arange(40_000) < 30_000, "early", large[0].id.astype(str) + "x"))
+    log = large[0].assign(site=np.where(np.arange(40_000) < 30_000, "early", "x" + large[0].id.astype(str)))
     model = train(log.sample(frac=1, random_state=0), LINEAR, budget)
     assert {each.column: each.unseen for each in model.summary.coverage}["site"] == 1
 
@@ -290,3 +290,12 @@ def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monke
     _, counts, rest = models[0].ensembles[0].encoder.blocks["columns"].vocabulary.slot_counts(8)
     assert counts.sum() + rest == len(log)
     assert saved(models[0], tmp_path / "m") == saved(models[1], tmp_path / "m")
+
+
+def test_n_epochs_cost_n_passes(large, monkeypatch):
+    learned = []
+    monkeypatch.setattr(
+        "ctr.members.ftrl.FTRL.update", lambda self, batch: learned.append(len(self.learn(batch)))
+    )
+    train(large[0], LINEAR, {"ftrl.epochs": 6})
+    assert 5 * len(large[0]) < sum(learned) <= 6 * len(large[0])

@@ -20,6 +20,7 @@ from ctr.members.trees.settings import TreeSettings
 _FEW_TREES, _MANY_TREES = 60, 400
 _MOST_TREES_AT_SCALE, _MOST_LEAVES_AT_SCALE = 1000, 64
 _FEW_ROWS = 800
+_MANY_IMPRESSIONS, _RATE_FOR_COUNTS = 50, 0.3
 _MIN_ROWS, _COLUMN_SAMPLE = Dimension("min_rows", 5, 300), Dimension("column_sample", 0.1, 1.0)
 
 
@@ -109,6 +110,17 @@ class BoostedTrees(Trees):
         best = search.best
         if search.is_tunable("trees") and not _FEW_TREES <= best.trees <= _MANY_TREES:
             search.improves({"leaves": best.leaves // 4 if best.trees < _FEW_TREES else best.leaves * 3}, 0)
+
+    @classmethod
+    def for_counts(cls, impressions: float) -> dict[str, Any]:
+        """Click rates have little noise to shrink away, and short steps would need thousands of trees."""
+        return {"learning_rate": _RATE_FOR_COUNTS} if impressions >= _MANY_IMPRESSIONS else {}
+
+    @classmethod
+    def most_rounds(cls, settings: TreeSettings) -> int:
+        return round(
+            super().most_rounds(settings) * min(cls.defaults.learning_rate / settings.learning_rate, 1)
+        )
 
     @classmethod
     def for_more_rows(cls, settings: TreeSettings, growth: float) -> dict[str, Any]:
