@@ -10,6 +10,7 @@ import numpy as np
 from ctr.dataset.rows import NO_FIELD, Array
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
+from ctr.model.token_shares import token_shares
 
 # A column's ids beyond its commonest few add little to a mean weighted by count.
 _IDS_A_COLUMN = 2000
@@ -73,10 +74,8 @@ def sparsity(model: Model) -> dict[str, int] | None:
 
 def _tokens(ensemble: Ensemble, member: str) -> Iterator[tuple[tuple[str, ...], int, Array, Array]]:
     """For each field of a member's: its columns, its number, its commonest slots and their shares of rows."""
-    for name, place in ensemble.inputs[member].placements.items():
-        if block := ensemble.encoder.blocks.get(name):
-            for at, (slots, counts) in enumerate(block.slot_counts()):
-                common = np.argsort(-counts)[:_IDS_A_COLUMN]
-                share = counts[common] / max(counts[common].sum(), 1e-9)
-                columns = block.sources(block.token_columns[at])
-                yield columns, int(place.fields[at]), place.first_slot + slots[common], share
+    for column in token_shares(ensemble, member):
+        if block := ensemble.encoder.blocks.get(column.block):
+            common = np.argsort(-column.shares)[:_IDS_A_COLUMN]
+            share = column.shares[common] / column.shares[common].sum()
+            yield block.sources(block.token_columns[column.at]), column.field, column.slots[common], share

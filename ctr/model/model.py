@@ -12,7 +12,7 @@ from ctr.dataset.batches import in_learning_order
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
-from ctr.errors import ScoringOnlyError, SettingError
+from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.explanation import Explanation
@@ -83,6 +83,8 @@ class Model:
 
     def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
         """The probability of each candidate, in order. It takes from `context` the fields that it lacks."""
+        if hasattr(candidates, "columns"):
+            raise DataError("candidates must be a list of dicts, such as a frame's to_dict('records')")
         if not len(candidates):
             return np.empty(0)
         return self.rank_candidates(from_candidates(context, candidates, self.schema))

@@ -15,6 +15,8 @@ _LEAST_IDS, _LEAST_ROWS_AN_ID = 100, 8
 _LAST_SHARE, _LEAST_RECURRENCE = 0.15, 0.6
 # In a wider log, a few dense columns among many sparse ones do not repay long embeddings for all.
 _FEW_COLUMNS = 16
+# Nor do they in a small one. On splits of Amazon's access log they gained nothing, in 1.7 times as long.
+_FEW_ROWS, _LEAST_ROWS_AN_ID_IF_FEW = 50_000, 4
 
 
 def density_of(schema: Schema, sample: Rows, size: int) -> Density | None:
@@ -23,6 +25,8 @@ def density_of(schema: Schema, sample: Rows, size: int) -> Density | None:
     keys = np.ascontiguousarray(sample.keys[:, : len(names)].T)
     distinct = np.array([expected_distinct(column, size / len(sample)) for column in keys])
     if len(schema.columns) > _FEW_COLUMNS and size < _LEAST_ROWS_AN_ID * distinct.sum():
+        return None
+    if size < min(_FEW_ROWS, _LEAST_ROWS_AN_ID_IF_FEW * distinct.sum()):
         return None
     is_dense = (distinct >= _LEAST_IDS) & (size >= _LEAST_ROWS_AN_ID * distinct)
     left = [at for at in np.argsort(-distinct, kind="stable") if is_dense[at]]

@@ -43,6 +43,7 @@ _MORE_ROUNDS = 1.15  # the final model has more rows to learn from than a fold
 _LEAST_ROWS_TO_VALIDATE = 10
 # On splits of three real logs, this did better than 30 trees, than 300, and than trees of 40 leaves.
 _MORE_LEAVES = {"leaves.trees": 100, "leaves.learning_rate": 0.08}
+_MORE_LEAVES_ERRORS = 2  # they slow every later trial and every score, so they must win clearly
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ def _more_leaves(
         )
 
     with_few, with_more = ordered_map(attempt, [(spec, prepared), (larger, more)], threads)
-    return more if with_more.beats(with_few, errors=0) else None
+    return more if with_more.beats(with_few, errors=_MORE_LEAVES_ERRORS) else None
 
 
 def _run(member_search: CoordinateSearch) -> Trial:

@@ -57,9 +57,8 @@ class Forest:
     values: Annotated[np.ndarray, np.float64, 2]
     node_ids: Indices  # (leaves,) each leaf's number in the source library
     cover: Floats  # (leaves,) the training rows that reached each
-    feature: Indices  # (splits,), like the next three
+    feature: Indices  # (splits,), like the next two
     threshold: Floats
-    gain: Floats
     rule: Annotated[np.ndarray, np.uint8, 1]
     children: Annotated[np.ndarray, np.int32, 2]  # (splits, 2): a split of the same tree, or ~leaf
     # Set i of the categorical splits is categories[set_offsets[i]:set_offsets[i + 1]], ascending.
@@ -144,10 +143,6 @@ class Forest:
         if self.link != Link.SIGMOID and shares.shape[1] > 1:
             shares /= shares.sum(1, keepdims=True)
         return shares[:, 0] if shares.shape[1] == 1 else shares
-
-    def importance(self) -> np.ndarray:
-        """The total gain of each feature's splits."""
-        return np.bincount(self.feature, self.gain, self.n_features).astype(np.float64)
 
     def state(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(getattr(self, name), dtype) for name, (dtype, _) in _LAYOUT.items()}
@@ -277,7 +272,7 @@ def _check_sizes(forest: Forest) -> None:
     )
     splits = forest.n_leaves - len(forest)
     _require(
-        all(len(array) == splits for array in (forest.feature, forest.threshold, forest.rule, forest.gain))
+        all(len(array) == splits for array in (forest.feature, forest.threshold, forest.rule))
         and forest.children.shape == (splits, 2)
         and len(forest.node_ids) == len(forest.cover) == forest.n_leaves,
         "the arrays differ in length",

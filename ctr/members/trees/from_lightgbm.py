@@ -53,7 +53,6 @@ def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
         feature=_numbers(trees, "split_feature", np.int32),
         threshold=threshold,
         rule=rule,
-        gain=_numbers(trees, "split_gain"),
         children=np.column_stack([_numbers(trees, side, np.int32) for side in ("left_child", "right_child")]),
         set_offsets=np.cumsum([0, *map(len, sets)]),
         categories=np.concatenate([[], *sets]),

@@ -19,7 +19,6 @@ class _Tree:
     feature: np.ndarray
     threshold: np.ndarray
     rule: np.ndarray
-    gain: np.ndarray
     values: np.ndarray
     cover: np.ndarray
     sets: list[np.ndarray] = field(default_factory=list)
@@ -46,7 +45,7 @@ def from_adaboost(fitted: Any) -> Forest:
     shares = fitted.estimator_weights_ / fitted.estimator_weights_.sum()
     trees = [_cart(tree.tree_) for tree in fitted.estimators_]
     trees = [
-        replace(tree, values=share * votes[tree.values.argmax(1)], gain=share * tree.gain)
+        replace(tree, values=share * votes[tree.values.argmax(1)])
         for tree, share in zip(trees, shares, strict=False)  # boosting may have stopped early
     ]
     return _join(fitted, trees, _link(fitted), np.zeros(votes.shape[1]))
@@ -89,14 +88,12 @@ def _link(fitted: Any) -> Link:
 
 def _cart(tree: Any) -> _Tree:
     children = np.column_stack([tree.children_left, tree.children_right])
-    impurity = tree.weighted_n_node_samples * tree.impurity
     return _Tree(
         is_leaf=tree.children_left < 0,
         children=children,
         feature=tree.feature,
         threshold=_before_rounding(tree.threshold),
         rule=MISSING_RIGHT * (tree.missing_go_to_left == 0),
-        gain=impurity - impurity[children].sum(1),
         values=tree.value[:, 0],
         cover=tree.weighted_n_node_samples,
     )
@@ -123,7 +120,6 @@ def _histogram_tree(tree: Any, columns: np.ndarray, categories: list[np.ndarray]
         feature=columns[nodes["feature_idx"]],
         threshold=nodes["num_threshold"],
         rule=MISSING_RIGHT * (nodes["missing_go_to_left"] == 0) + CATEGORICAL * nodes["is_categorical"],
-        gain=nodes["gain"],
         values=nodes["value"][:, None],
         cover=nodes["count"],
         sets=sets,
@@ -154,7 +150,6 @@ def _join(fitted: Any, trees: list[_Tree], link: Link, start: np.ndarray) -> For
         feature=of_splits("feature"),
         threshold=threshold,
         rule=rule,
-        gain=of_splits("gain"),
         children=np.concatenate([children(tree) for tree in trees]),
         set_offsets=np.cumsum([0, *map(len, sets)]),
         categories=np.concatenate([[], *sets]),

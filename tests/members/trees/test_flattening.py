@@ -102,8 +102,6 @@ def test_lightgbm(classes, options, seed, dtype, leaves, missing, categorical):
         np.testing.assert_array_equal(
             forest.score(rows), booster.predict(rows, raw_score=True, num_threads=1)
         )
-    # The text model gives gains to six digits.
-    np.testing.assert_allclose(forest.importance(), booster.feature_importance("gain"), 1e-4)
 
 
 SMALL = {"n_estimators": 4, "max_leaf_nodes": 12}
@@ -157,12 +155,6 @@ def test_scikit_learn(kind, options, extremes, seed, dtype, classes, missing):
     logits = forest.score(rows)
     assert np.isfinite(logits).all()
     np.testing.assert_allclose(expit(logits) if classes == 2 else softmax(logits, 1), expected, atol=1e-5)
-
-
-def test_importance_is_scikit_learns():
-    fitted = ensemble.GradientBoostingRegressor(**SMALL).fit(*table(np.random.default_rng(0), 0, False))
-    gains = flatten(fitted).importance()
-    np.testing.assert_allclose(gains / gains.sum(), fitted.feature_importances_)
 
 
 def test_lightgbm_estimator_keeps_its_best_iteration_and_categories():

@@ -1,6 +1,6 @@
 """Kernels that multiply a factorization machine's tokens by sums that were worked out beforehand.
 
-The legend is that of `factors.py`. `sums` has a row for each field, or for FM only one.
+The legend is that of `passes.py`. `sums` has a row for each field, or for FM only one.
 """
 
 import numpy as np

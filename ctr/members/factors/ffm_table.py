@@ -1,6 +1,6 @@
 """FFM on a table's rows, which have one token of the same value in each field.
 
-It takes the same steps as the general kernel of `factors.py`, whose legend it shares, but needs no `sums`,
+It takes the same steps as the general kernel of `passes.py`, whose legend it shares, but needs no `sums`,
 which would not fit in the first cache beside the row's factors. With four factors, fields are taken two
 at a time: the tokens a and b meet the tokens c and d in four vectors, and swapping halves
 turns each into what another meets.
@@ -13,8 +13,7 @@ import numpy as np
 from ctr._core.jit import fast_kernel
 from ctr._core.simd import first_halves, load4, load8, prefetch, second_halves, splat4, splat8, store, total
 from ctr.dataset.rows import NUMBER, Array
-
-_WEIGHT, _WEIGHT_SUM, _FACTOR_SUM = range(3)
+from ctr.members.factors.passes import FACTOR_SUM, WEIGHT, WEIGHT_SUM
 
 
 @fast_kernel
@@ -36,23 +35,23 @@ def run(
             later = np.int64(slot[min(row + 1, len(logits) - 1), f])
             starts[f], upcoming[f] = np.int64(slot[row, f]) * width, later * width
             prefetch(linear, later * 3)
-            weights += linear[np.uint32(slot[row, f]), _WEIGHT]
+            weights += linear[np.uint32(slot[row, f]), WEIGHT]
 
         if k == 4:
             pairs = _meet_fours(factors, starts, upcoming, learns, squares)
         else:
             pairs = _meet_eights(factors, starts, upcoming, k, squares)
-        logits[row] = logit = intercept[0, _WEIGHT] + x * weights + xx * pairs
+        logits[row] = logit = intercept[0, WEIGHT] + x * weights + xx * pairs
         if not learns or weight[row] == 0:
             continue
 
         e = NUMBER(weight[row] * (1 / (1 + math.exp(min(-logit, 50.0))) - label[row]))
-        intercept[0, _WEIGHT_SUM] += e * e
-        intercept[0, _WEIGHT] -= e * linear_step / math.sqrt(one + intercept[0, _WEIGHT_SUM])
+        intercept[0, WEIGHT_SUM] += e * e
+        intercept[0, WEIGHT] -= e * linear_step / math.sqrt(one + intercept[0, WEIGHT_SUM])
         ex, decay = NUMBER(e * x), NUMBER(l2 * weight[row])
         for f in range(fields):
             at = np.uint32(slot[row, f])
-            linear[at, _WEIGHT_SUM] = weight_sums[f] = linear[at, _WEIGHT_SUM] + ex * ex
+            linear[at, WEIGHT_SUM] = weight_sums[f] = linear[at, WEIGHT_SUM] + ex * ex
             added = (
                 ex
                 * ex
@@ -61,13 +60,13 @@ def run(
                     load4(squares, 4 * f) if k == 4 else load4(squares, 8 * f) + load4(squares, 8 * f + 4)
                 )
             )
-            linear[at, _FACTOR_SUM] = factor_sums[f] = linear[at, _FACTOR_SUM] + added
+            linear[at, FACTOR_SUM] = factor_sums[f] = linear[at, FACTOR_SUM] + added
         for f in range(fields):  # apart, so that the roots are taken eight at a time
             rate = step / np.sqrt(one + factor_sums[f])
             keeps[f], moves[f] = max(one - rate * decay, NUMBER(0)), rate * e * xx
             changes[f] = ex * linear_step / np.sqrt(one + weight_sums[f])
         for f in range(fields):
-            linear[np.uint32(slot[row, f]), _WEIGHT] -= changes[f]
+            linear[np.uint32(slot[row, f]), WEIGHT] -= changes[f]
 
         if k == 4:
             _step_fours(factors, starts, keeps, moves)

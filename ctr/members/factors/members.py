@@ -1,14 +1,8 @@
 """Factorization machines: plain (Rendle 2010) and field-aware (Juan et al. 2016), trained by AdaGrad.
 
 A slot has one AdaGrad sum for its linear weight and one for all its factors, which halves the memory.
-
-Kernel legend: x a token's value; v its factors; f its field; g any field; k factors a field; e the
-derivative of the row's loss by its logit. For FM, `sums` is the sum of x v over the row. For FFM,
-`sums[f, g]` is the sum of x v[f] over the tokens of field g: all that a token of field f meets,
-laid out like its own row of the table, so that scoring and updating are contiguous loops.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -16,20 +10,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ctr._core.checking import between
-from ctr._core.jit import fast_kernel, inline, kernel
-from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, NUMBER, SLOT, Array, Batch
-from ctr.members import ffm_table, meetings
 from ctr.members.adagrad import AdaGrad
+from ctr.members.factors import ffm_table, meetings, passes
+from ctr.members.factors.passes import FACTOR_SUM, LANES, WEIGHT, WEIGHT_SUM
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
 from ctr.members.mixing import Part
 from ctr.members.parts import Explainer, Parts, linear_explainer, mean_embeddings
 from ctr.members.search_space import Density, Dimension, Search
 
-_WEIGHT, _WEIGHT_SUM, _FACTOR_SUM = range(3)
-_LANES = 16
-_AHEAD = 24  # tokens
 # With no more fields than this, FFM is cheap enough to try more factors.
 _FEW_FIELDS = 16
 # FFM's factors meet those of one field at a time, so far fewer of them mend the same error.
@@ -70,7 +60,7 @@ class _Factorization(RowByRowLearner):
     @classmethod
     def widths(cls, settings: FactorSettings, layout: Layout) -> dict[str, int]:
         width = cls._groups(layout) * round_up(settings.factors, 4)
-        return {"linear": 3, "factors": round_up(width, _LANES)}
+        return {"linear": 3, "factors": round_up(width, LANES)}
 
     @staticmethod
     def _groups(layout: Layout) -> int:
@@ -109,7 +99,7 @@ class _Factorization(RowByRowLearner):
         return logits
 
     def rank(self, shared: Batch, own: Batch) -> Array:
-        return self._with_context(shared, own) + self.predict(own) - self.intercept[0, _WEIGHT]
+        return self._with_context(shared, own) + self.predict(own) - self.intercept[0, WEIGHT]
 
     def explainer(self, usual: Batch) -> Explainer:
         """Exact Shapley values, against a row whose columns each have their mean embedding.
@@ -119,7 +109,7 @@ class _Factorization(RowByRowLearner):
         factors, groups = self.tables["factors"], self._groups(self.layout)
         k, linear = (
             round_up(self.settings.factors, 4),
-            linear_explainer(self.slot_weights(), self.intercept[0, _WEIGHT], usual),
+            linear_explainer(self.slot_weights(), self.intercept[0, WEIGHT], usual),
         )
         means, fields = mean_embeddings(factors, usual), usual.field[usual.offsets[:-1]]
         mean_sums, ones = np.zeros((groups, factors.shape[1]), NUMBER), np.ones(len(usual), NUMBER)
@@ -158,11 +148,11 @@ class _Factorization(RowByRowLearner):
     def reset(self, slots: Array) -> None:
         self.tables["linear"][slots] = 0
         shape = (self._groups(self.layout), self.settings.factors)
-        _draw(self.tables["factors"], slots.astype(np.int64), *shape, self.settings.spread, self.seed)
+        passes.draw(self.tables["factors"], slots.astype(np.int64), *shape, self.settings.spread, self.seed)
 
     def decay(self, keep: float) -> None:
         for table in (self.tables["linear"], self.intercept):
-            table[:, _WEIGHT_SUM:] *= NUMBER(keep)
+            table[:, WEIGHT_SUM:] *= NUMBER(keep)
 
     def _lengthen_steps(self, boost: int) -> None:
         s = self.settings
@@ -171,8 +161,8 @@ class _Factorization(RowByRowLearner):
     def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
         linear, s = self.tables["linear"], self.settings
         for name, table in (("intercept", self.intercept), ("linear", linear)):
-            yield name, AdaGrad(table[:, :1], table[:, _WEIGHT_SUM], crowd, s.linear_step)
-        sums = linear[:, _FACTOR_SUM]
+            yield name, AdaGrad(table[:, :1], table[:, WEIGHT_SUM], crowd, s.linear_step)
+        sums = linear[:, FACTOR_SUM]
         yield "factors", AdaGrad(self.tables["factors"], sums, self._factor_crowd(crowd), s.step)
 
     def _factor_crowd(self, crowd: float) -> float:
@@ -217,7 +207,7 @@ class FM(_Factorization):
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors = self.tables["factors"]
-        _fm_pass(
+        passes.fm(
             batch.offsets, batch.field, batch.slot, batch.value, label, weight, factors,
             self.tables["linear"], self.intercept, self._rates(), np.empty(factors.shape[1], NUMBER), logits,
         )  # fmt: skip
@@ -279,8 +269,8 @@ class FFM(_Factorization):
             )  # fmt: skip
             return
         width = factors.shape[1]
-        memory = np.zeros((fields + 1) * width + _LANES, NUMBER)
-        _ffm_pass(
+        memory = np.zeros((fields + 1) * width + LANES, NUMBER)
+        passes.ffm(
             batch.offsets, batch.field, batch.slot, batch.value, label, weight, factors,
             self.tables["linear"], self.intercept, self._rates(), round_up(self.settings.factors, 4),
             memory, np.empty(fields, np.bool_), logits,
@@ -294,160 +284,3 @@ class FFM(_Factorization):
             batch.field[:fields].tolist() == list(range(fields))
             and len(set(batch.value[:fields].tolist())) == 1
         )
-
-
-@kernel
-def _draw(factors: Array, slots: Array, groups: int, k: int, spread: float, seed: int) -> None:
-    """Uniform factors of deviation `spread`: a function of seed and slot alone (SplitMix64)."""
-    stride = (k + 3) // 4 * 4
-    for slot in slots:
-        state = (np.uint64(seed) << np.uint64(32) | np.uint64(slot)) * np.uint64(0xD1342543DE82EF95)
-        for group in range(groups):
-            for lane in range(k):
-                state += np.uint64(0x9E3779B97F4A7C15)
-                bits = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-                bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-                unit = np.int32(bits >> np.uint64(40)) / 2**23 - 1
-                factors[slot, group * stride + lane] = unit * spread * math.sqrt(3)
-
-
-@inline
-def _error(logit: float, label: float, weight: float) -> float:
-    return NUMBER(weight * (1 / (1 + math.exp(min(-logit, 50.0))) - label))
-
-
-@inline
-def _adagrad(linear: Array, at: int, column: int, squared: float, step: float) -> float:
-    """Add a squared gradient to its sum, and return the rate."""
-    linear[at, column] += squared
-    return step / math.sqrt(NUMBER(1) + linear[at, column])
-
-
-@inline
-def _learn_weight(linear: Array, at: int, gradient: float, step: float) -> None:
-    linear[at, _WEIGHT] -= gradient * _adagrad(linear, at, _WEIGHT_SUM, gradient * gradient, step)
-
-
-@fast_kernel
-def _fm_pass(
-    offsets: Array, field: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array,
-    linear: Array, intercept: Array, rates: tuple[float, ...], sums: Array, logits: Array,
-) -> None:  # fmt: skip
-    step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
-    width, last = factors.shape[1], len(slot) - 1
-    for row in range(len(logits)):
-        first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
-        logit = np.float64(intercept[0, _WEIGHT])
-        for t in range(first, end):
-            upcoming = np.int64(slot[np.uint64(min(np.int64(t) + 2 * _AHEAD, last))])
-            prefetch(factors, upcoming * width)
-            prefetch(linear, upcoming * 3)
-            logit += linear[np.uint32(slot[t]), _WEIGHT] * value[t]
-        pairs = splat16(0)
-        for lane in range(0, width, _LANES):
-            running = splat16(0)
-            for t in range(first, end):
-                if field[t] != NO_FIELD:
-                    xv = splat16(value[t]) * load16(factors, slot[t] * width + lane)
-                    pairs += xv * running
-                    running += xv
-            store(sums, lane, running)
-        logits[row] = logit = logit + total(pairs)
-        if len(label) == 0 or weight[row] == 0:
-            continue
-        e = _error(logit, label[row], weight[row])
-        _learn_weight(intercept, 0, e, linear_step)
-        for t in range(first, end):
-            at, x, ex, start = np.uint32(slot[t]), splat16(value[t]), e * value[t], slot[t] * width
-            _learn_weight(linear, at, ex, linear_step)
-            if field[t] == NO_FIELD:
-                continue
-            norm = splat16(0)
-            for lane in range(0, width, _LANES):
-                others = load16(sums, lane) - x * load16(factors, start + lane)
-                norm += others * others
-            rate = _adagrad(linear, at, _FACTOR_SUM, ex * ex * total(norm), step)
-            keep, move = splat16(max(1 - rate * l2 * weight[row], 0)), splat16(rate * ex)
-            for lane in range(0, width, _LANES):
-                v = load16(factors, start + lane)
-                store(factors, start + lane, keep * v - move * (load16(sums, lane) - x * v))
-
-
-@fast_kernel
-def _ffm_pass(
-    offsets: Array, field: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array,
-    linear: Array, intercept: Array, rates: tuple[float, ...], k: int, memory: Array, filled: Array,
-    logits: Array,
-) -> None:  # fmt: skip
-    step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
-    fields, width, last = len(filled), factors.shape[1], len(slot) - 1
-    sums = memory[-np.int64(memory.ctypes.data) % 64 // 4 :]  # from a cache line's start
-    for row in range(len(logits)):
-        first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
-        for f in range(fields):
-            filled[f] = False
-        for t in range(first, end):
-            if field[t] == NO_FIELD:
-                continue
-            f, x4, start = np.uint32(field[t]), splat4(value[t]), slot[t] * width
-            for lane in range(0, k, 4):
-                source, target = start + lane, f * k + lane
-                if filled[f]:
-                    for g in range(fields):
-                        before = load4(sums, target + g * width)
-                        store(sums, target + g * width, before + x4 * load4(factors, source + g * k))
-                else:
-                    for g in range(fields):
-                        store(sums, target + g * width, x4 * load4(factors, source + g * k))
-            filled[f] = True
-        for f in range(fields):
-            if not filled[f]:
-                for lane in range(0, k, 4):
-                    for g in range(fields):
-                        store(sums, g * width + f * k + lane, splat4(0))
-
-        logit, pairs, selves = np.float64(intercept[0, _WEIGHT]), splat16(0), splat4(0)
-        for t in range(first, end):
-            f, start = np.uint32(field[t]), slot[t] * width
-            upcoming = np.int64(slot[np.uint64(min(np.int64(t + end - first), last))])
-            prefetch(linear, upcoming * 3)
-            logit += linear[np.uint32(slot[t]), _WEIGHT] * value[t]
-            if field[t] == NO_FIELD:
-                continue
-            dot = splat16(0)
-            for lane in range(0, width, _LANES):
-                prefetch(factors, upcoming * width + lane)
-                dot += load16(factors, start + lane) * load16(sums, f * width + lane)
-            pairs += splat16(value[t]) * dot
-            for lane in range(0, k, 4):  # `sums` includes the token itself
-                own = splat4(value[t]) * load4(factors, start + f * k + lane)
-                selves += own * own
-        logits[row] = logit = logit + 0.5 * (total(pairs) - total(selves))
-        if len(label) == 0 or weight[row] == 0:
-            continue
-
-        e = _error(logit, label[row], weight[row])
-        _learn_weight(intercept, 0, e, linear_step)
-        for t in range(first, end):
-            at, f, ex, start = np.uint32(slot[t]), np.uint32(field[t]), e * value[t], slot[t] * width
-            _learn_weight(linear, at, ex, linear_step)
-            if field[t] == NO_FIELD:
-                continue
-            norm, excess = splat16(0), splat4(0)
-            for lane in range(0, width, _LANES):
-                met = load16(sums, f * width + lane)
-                norm += met * met
-            for lane in range(f * k, f * k + k, 4):
-                own, met4 = splat4(value[t]) * load4(factors, start + lane), load4(sums, f * width + lane)
-                excess += own * (met4 + met4 - own)
-                store(sums, fields * width + lane - f * k, own)  # a spare row keeps it for below
-            squared = max(total(norm) - total(excess), NUMBER(0))
-            rate = _adagrad(linear, at, _FACTOR_SUM, ex * ex * squared, step)
-            keep = NUMBER(max(1 - rate * l2 * weight[row], 0))
-            keep16, move = splat16(keep), splat16(rate * ex)
-            for lane in range(0, width, _LANES):
-                v = load16(factors, start + lane)
-                store(factors, start + lane, keep16 * v - move * load16(sums, f * width + lane))
-            for lane in range(0, k, 4):  # a token does not meet itself
-                own, place = load4(sums, fields * width + lane), start + f * k + lane
-                store(factors, place, load4(factors, place) + splat4(rate * ex) * own)
