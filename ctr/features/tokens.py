@@ -23,6 +23,10 @@ class Tokens:
         return Tokens(np.concatenate([part.slot for part in parts]), items)
 
 
+Parted = tuple[tuple[Tokens, Array | slice] | None, tuple[Tokens, Array | slice]]
+"""Two sets of a block's tokens, each with the block's columns that it has."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where a block's tokens go in a member's input."""
@@ -49,11 +53,14 @@ def item_values(items: Items, columns: int) -> Array:
     return values
 
 
-def varying_columns(slots: Array) -> Array:
-    """Whether each column of a table differs among its rows."""
-    differences = np.zeros(slots.shape[1], slots.dtype)
-    _add_differences(slots, differences)
-    return differences != 0
+def parted(tokens: Tokens, shared: Tokens | None) -> Parted:
+    """A block's tokens that all rows have, as one row, and the others. `shared` are the context's items."""
+    if tokens.items:
+        return shared and (shared, slice(None)), (tokens, slice(None))
+    differences = np.zeros(tokens.slot.shape[1], SLOT)
+    _add_differences(tokens.slot, differences)
+    same, own = np.flatnonzero(differences == 0), np.flatnonzero(differences)
+    return (Tokens(tokens.slot[:1].take(same, axis=1)), same), (Tokens(tokens.slot.take(own, axis=1)), own)
 
 
 def join(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import FIELD, NO_FIELD, SLOT, Array, Batch
 from ctr.errors import SettingError, suggest
 from ctr.features import Encoded, Encoder, Tokens
-from ctr.features.tokens import Placement, join, varying_columns
+from ctr.features.tokens import Parted, Placement, join
 from ctr.members.member import Inputs, Layout
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.settings import TreeSettings
@@ -88,26 +89,23 @@ class MemberInputs:
         width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
         return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense, width)
 
-    def split(self, encoded: Encoded, shared: Mapping[str, Tokens]) -> tuple[Batch, Batch]:
-        """One row of the tokens that all rows have, and the rows without them. `shared` adds to the first."""
-        same, own = list[tuple[Tokens, Placement]](), list[tuple[Tokens, Placement]]()
-        for name, place in self.placements.items():
-            tokens = encoded.tokens[name]
-            if tokens.items:
-                own.append((tokens, place))
-                same += [(shared[name], place)] if name in shared else []
-            else:
-                varies = varying_columns(tokens.slot)
-                for side, slots, chosen in ((same, tokens.slot[:1], ~varies), (own, tokens.slot, varies)):
-                    placed = Placement(place.first_slot, place.fields[chosen], place.value)
-                    side.append((Tokens(slots.compress(chosen, axis=1)), placed))
+    def split(self, encoded: Encoded, parted: Mapping[str, Parted]) -> tuple[Batch, Batch]:
+        """One row of the tokens that all rows have, and the rows without them."""
+        shared, own = (
+            [(parted[name][side], place) for name, place in self.placements.items() if parted[name][side]]
+            for side in range(2)
+        )
 
-        def joined(blocks: list[tuple[Tokens, Placement]], rows: int) -> tuple[Array, Array, Array, Array]:
-            return join([tokens for tokens, _ in blocks], [place for _, place in blocks], rows)
+        def joined(parts: list[Any], rows: int) -> tuple[Array, Array, Array, Array]:
+            places = [
+                Placement(place.first_slot, place.fields[columns], place.value)
+                for (_, columns), place in parts
+            ]
+            return join([tokens for (tokens, _), _ in parts], places, rows)
 
         matrix = encoded.matrix if self.inputs.matrix else None
         numbers = encoded.numbers if self.inputs.numbers else None
-        return Batch(*joined(same, 1)), Batch(*joined(own, len(encoded)), matrix=matrix, numbers=numbers)
+        return Batch(*joined(shared, 1)), Batch(*joined(own, len(encoded)), matrix=matrix, numbers=numbers)
 
     def _single_row(self, blocks: list[Tokens]) -> Batch | None:
         """A served row spends its time on calls. Without items, it differs from this only in its slots."""

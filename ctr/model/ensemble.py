@@ -11,6 +11,7 @@ from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
+from ctr.features.tokens import parted
 from ctr.members import Member
 from ctr.members.compact import Compact
 from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
@@ -108,9 +109,10 @@ class Ensemble:
             np.empty((len(candidates), len(self.inputs))),
             {},
         )
+        tokens = {name: parted(own, shared.get(name)) for name, own in encoded.tokens.items()}
         for column, (name, inputs) in enumerate(self.inputs.items()):
             if inputs.taken not in batches:
-                batches[inputs.taken] = inputs.split(encoded, shared)
+                batches[inputs.taken] = inputs.split(encoded, tokens)
             logits[:, column] = self.members[name].rank(*batches[inputs.taken])
         return self.stacker.predict(logits + self.shift)
 

@@ -84,7 +84,7 @@ class Call:
 def parse(route: str, body: bytes) -> Call:
     """Numbers are kept as written, so that an id is the same token as in a file."""
     # Parsed values take many times the room of their text, so they are counted first.
-    if count(body, ",") >= MOST_VALUES:
+    if len(body) >= MOST_VALUES and count(body, ",") >= MOST_VALUES:
         raise too_large(f"{MOST_VALUES:,} values")
     name = "candidates" if route == "rank" else "rows"
     try:
