@@ -56,7 +56,7 @@ def item_values(items: Items, columns: int) -> Array:
 def parted(tokens: Tokens, shared: Tokens | None) -> Parted:
     """A block's tokens that all rows have, as one row, and the others. `shared` are the context's items."""
     if tokens.items:
-        return shared and (shared, slice(None)), (tokens, slice(None))
+        return (shared, slice(None)) if shared else None, (tokens, slice(None))
     differences = np.zeros(tokens.slot.shape[1], SLOT)
     _add_differences(tokens.slot, differences)
     same, own = np.flatnonzero(differences == 0), np.flatnonzero(differences)
