@@ -111,7 +111,7 @@ class Compact(Member):
 
 def compact_state(learner: Learner, slots: Array, tiers: Array) -> State:
     """The arrays of a `Compact` with these of a learner's slots, and each one's factors in its tier."""
-    weights = next(iter(learner.tables.values()))[slots, : learner.scored_columns]
+    weights = learner.scored_weights()[slots]
     state = learner.scoring_state() | {"weights": weights}
     if learner.scored_factors:
         factors, fine, coarse = learner.tables[learner.scored_factors], tiers == FINE, tiers == COARSE

@@ -84,7 +84,11 @@ class Learner(Member):
         return {}
 
     def slot_weights(self) -> Array:
-        return next(iter(self.tables.values()))[:, 0]
+        return self.scored_weights()[:, 0]
+
+    def scored_weights(self) -> Array:
+        """The columns of the first table that `predict` reads."""
+        return next(iter(self.tables.values()))[:, : self.scored_columns]
 
     def state(self) -> State:
         return {"intercept": self.intercept, **self.tables}

@@ -16,6 +16,7 @@ from ctr.features.packed import PackedVocabulary
 from ctr.members.compact import DROPPED, Compact, compact_state, squared_errors
 from ctr.members.inputs import LEAVES
 from ctr.members.learner import Learner
+from ctr.metrics.entropy import entropy
 from ctr.model.ensemble import COMPACT, Ensemble
 from ctr.model.model import Model
 from ctr.model.stacker import sigmoid
@@ -81,7 +82,7 @@ def _compact_block(ensemble: Ensemble, block: IdBlock, tiers: dict[str, Array]) 
         if place := ensemble.inputs[name].placements.get(block.name):
             own = slice(place.first_slot + first, place.first_slot + block.slots)
             if isinstance(member, Learner):
-                weights = next(iter(member.tables.values()))[own, : member.scored_columns]
+                weights = member.scored_weights()[own]
                 matters |= is_owned & (weights.any(axis=1) | (tiers[name][own] != DROPPED))
             else:  # a plug-in keeps its tables as they are
                 matters[:] = True
@@ -106,10 +107,9 @@ def _tiers(
     used, slots = np.unique(probes.slot, return_inverse=True)
     exact, renumbered = learner.predict(probes), replace(probes, slot=slots.astype(SLOT))
     rate = float(sigmoid(np.array(ensemble.encoder.base_logit + ensemble.shift)))
-    entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
     weight = ensemble.stacker.weights[ensemble.spec.members.index(name)]
     # To second order, an error in the logit costs p (1 - p) / 2 times its square.
-    cost = rate * (1 - rate) / 2 * max(weight, 0.1) ** 2 / min(log_loss or entropy, entropy)
+    cost = rate * (1 - rate) / 2 * max(weight, 0.1) ** 2 / min(log_loss or math.inf, entropy(rate))
 
     low, high = _PRICES
     for _ in range(_TRIALS):
