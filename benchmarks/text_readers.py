@@ -14,8 +14,8 @@ from pyarrow import csv
 
 from benchmarks.harness import isolated, measure, simulated, table
 from ctr.readers import open_source
-from ctr.readers.cells import Cells
-from ctr.readers.times import read_times
+from ctr.readers.values.cells import Cells
+from ctr.readers.values.times import read_times
 from ctr.schema import Roles
 from ctr.simulate import Simulation
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import ctr
 from ctr.export import export
-from ctr.readers.jsonlines import JsonObjects
-from ctr.readers.times import find_clock
+from ctr.readers.formats.jsonlines import JsonObjects
+from ctr.readers.values.times import find_clock
 from ctr.simulate import Simulation, frame, write, write_events
 from ctr.streaming import StreamSettings, stream
 

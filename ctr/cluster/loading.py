@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr.cluster.shards import cut
-from ctr.cluster.shuffle import Plan, deal
+from ctr.cluster.shuffle import ShufflePlan, deal
 from ctr.cluster.workers import Cluster
 from ctr.dataset.order import ranked, uniform
 from ctr.dataset.rows import Array, Rows
@@ -35,7 +35,7 @@ class _Survey:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _InputRange:
     """A part of the input, which one task reads."""
 
     log: Log
@@ -74,8 +74,8 @@ class _Stretch:
 def load(cluster: Cluster, log: Log, spec: Spec, shards: int) -> Loaded:
     sources = cut(cluster, log.source, shards, _STRETCH_BYTES)
     waves = -(-len(sources) // _WAVE_STRETCHES)
-    stretches = [_Stretch(replace(log, source=each), spec, at, waves) for at, each in enumerate(sources)]
-    surveys = cluster.results(cluster.each(_Stretch.survey, zip(stretches)), "Reading")
+    stretches = [_InputRange(replace(log, source=each), spec, at, waves) for at, each in enumerate(sources)]
+    surveys = cluster.results(cluster.each(_InputRange.survey, zip(stretches)), "Reading")
     statistics, skips = LabelStatistics(), Skips()
     for survey in surveys:
         statistics.add(survey.statistics)
@@ -85,13 +85,13 @@ def load(cluster: Cluster, log: Log, spec: Spec, shards: int) -> Loaded:
     affordable = next(survey.sample_rows for survey in surveys if survey.sample_rows)
     rounds = count_rounds(spec, statistics.kept_rows, sum(survey.nbytes for survey in surveys), shards)
     bounds = _quantiles(surveys, np.arange(1, rounds) / rounds)
-    plan = Plan(bounds, shards, min(affordable / statistics.kept_rows, 1.0))
+    plan = ShufflePlan(bounds, shards, min(affordable / statistics.kept_rows, 1.0))
     calls = [
         (stretch, (survey.statistics.rows, survey.statistics.positives), statistics.weight_unit)
         for stretch, survey in zip(stretches, surveys, strict=True)
     ]
     return Loaded(
-        log.schema, deal(cluster, plan, _Stretch.read_again, calls), statistics, statistics.base_rate
+        log.schema, deal(cluster, plan, _InputRange.read_again, calls), statistics, statistics.base_rate
     )
 
 

@@ -23,7 +23,7 @@ _SAMPLE = -1  # the number of its pile
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShufflePlan:
     """How rows are dealt."""
 
     bounds: Array
@@ -35,7 +35,7 @@ class Plan:
 @dataclass(frozen=True, eq=False)
 class ShardedDataset(Dataset):
     cluster: Cluster
-    plan: Plan
+    plan: ShufflePlan
     rounds: list[list[Future]]
     """A `WorkerSpill` for each shard. A round that has no rows has no shards."""
     sizes: list[int]
@@ -80,7 +80,7 @@ class ShardedDataset(Dataset):
 
 
 def deal(
-    cluster: Cluster, plan: Plan, read: Callable[..., Iterable[Rows]], calls: Sequence[Sequence[Any]]
+    cluster: Cluster, plan: ShufflePlan, read: Callable[..., Iterable[Rows]], calls: Sequence[Sequence[Any]]
 ) -> ShardedDataset:
     """A dataset of the ranked rows that `read(*call)` gives for each call, on the workers."""
     pieces = defaultdict(list)
@@ -107,7 +107,9 @@ def _changed(change: Callable[[Rows], Rows], *shards: WorkerSpill) -> Iterator[R
     return (change(load(shard)) for shard in shards)
 
 
-def _deal_rounds(plan: Plan, number: int, read: Callable[..., Iterable[Rows]], *arguments: Any) -> Piles:
+def _deal_rounds(
+    plan: ShufflePlan, number: int, read: Callable[..., Iterable[Rows]], *arguments: Any
+) -> Piles:
     piles, random = Piles(), np.random.default_rng((number, 4))
 
     def sampled(chunks: Iterable[Rows]) -> Iterator[Rows]:

@@ -99,7 +99,9 @@ class Fingerprint:
     @staticmethod
     def from_state(state: State) -> "Fingerprint":
         found = Fingerprint()
-        found._rows, found._runs = (_Sampler(_Sample.from_state(part(state, n))) for n in ("rows", "runs"))
+        found._rows, found._runs = (
+            _Sampler(_SmallestHashes.from_state(part(state, n))) for n in ("rows", "runs")
+        )
         found._run_hasher = _RunHasher(checked(state, "tail", np.uint64, None))
         ensure(len(found._run_hasher.tail) < _RUN, "the fingerprint's tail is too long")
         found.last_time = checked(state, "last_time", np.float64, 1).item()
@@ -109,7 +111,7 @@ class Fingerprint:
 class Matcher:
     """Takes other rows in file order, with or without labels, and laid out as the training rows were."""
 
-    def __init__(self, rows: "_Sample", runs: "_Sample") -> None:
+    def __init__(self, rows: "_SmallestHashes", runs: "_SmallestHashes") -> None:
         self._rows, self._runs, self._run_hasher = _Matches(rows), _Matches(runs), _RunHasher()
 
     def add(self, rows: Rows) -> None:
@@ -137,7 +139,7 @@ class Recogniser:
     NEW, UNKNOWN, KNOWN, LAST = -1, 0, 1, 2
     LOOKBACK = _RUN - 1
 
-    sample: "_Sample"
+    sample: "_SmallestHashes"
     run: int
     """How many rows each of its hashes is of: one, unless rows repeat by chance."""
     tail: Array
@@ -174,7 +176,7 @@ class _RunHasher:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _SmallestHashes:
     """The smallest distinct hashes in ascending order, how often each came, and whether with a click."""
 
     hashes: Array = field(default_factory=lambda: np.empty(0, np.uint64))
@@ -186,12 +188,12 @@ class _Sample:
         is_full = len(self.hashes) >= _SAMPLE_SIZE
         return np.flatnonzero(hashes <= self.hashes[-1]) if is_full else np.arange(len(hashes))
 
-    def merged(self, other: "_Sample") -> "_Sample":
+    def merged(self, other: "_SmallestHashes") -> "_SmallestHashes":
         hashes, place = np.unique(np.concatenate([self.hashes, other.hashes]), return_inverse=True)
         counts = np.bincount(place, np.concatenate([self.counts, other.counts]))[:_SAMPLE_SIZE]
         clicks = np.bincount(place, np.concatenate([self.clicked, other.clicked]))[:_SAMPLE_SIZE]
         counts = np.minimum(counts, np.iinfo(np.uint32).max).astype(np.uint32)
-        return _Sample(hashes[:_SAMPLE_SIZE].copy(), counts, clicks > 0)
+        return _SmallestHashes(hashes[:_SAMPLE_SIZE].copy(), counts, clicks > 0)
 
     def copies(self) -> int:
         """How often a distinctive hash came: once, unless the whole log was given several times."""
@@ -202,19 +204,19 @@ class _Sample:
         return 1
 
     @staticmethod
-    def from_state(state: State) -> "_Sample":
+    def from_state(state: State) -> "_SmallestHashes":
         hashes = checked(state, "hashes", np.uint64, None)
         counts = checked(state, "counts", np.uint32, len(hashes))
         is_sample = len(hashes) <= _SAMPLE_SIZE and (hashes[1:] > hashes[:-1]).all() and counts.all()
         ensure(is_sample, "the fingerprint is not a sample of distinct hashes in order")
-        return _Sample(hashes, counts, checked(state, "clicked", bool, len(hashes)))
+        return _SmallestHashes(hashes, counts, checked(state, "clicked", bool, len(hashes)))
 
 
 class _Sampler:
     """Gathers hashes for a sample, and sorts them into it only once they are as many as it holds."""
 
-    def __init__(self, sample: _Sample | None = None) -> None:
-        self._sample, self._waiting = sample or _Sample(), list[tuple[Array, Array]]()
+    def __init__(self, sample: _SmallestHashes | None = None) -> None:
+        self._sample, self._waiting = sample or _SmallestHashes(), list[tuple[Array, Array]]()
         self._waiting_hashes = 0
 
     def add(self, hashes: Array, label: Array | None = None) -> None:
@@ -227,17 +229,17 @@ class _Sampler:
         if self._waiting_hashes >= _SAMPLE_SIZE:
             self._sample, self._waiting, self._waiting_hashes = self.sample(), [], 0
 
-    def sample(self) -> _Sample:
+    def sample(self) -> _SmallestHashes:
         if not self._waiting:
             return self._sample
         hashes, clicked = map(np.concatenate, zip(*self._waiting, strict=True))
-        return self._sample.merged(_Sample(hashes, np.ones(len(hashes), np.uint32), clicked))
+        return self._sample.merged(_SmallestHashes(hashes, np.ones(len(hashes), np.uint32), clicked))
 
 
 class _Matches:
     """Counts how often other hashes meet those of a sample."""
 
-    def __init__(self, sample: _Sample) -> None:
+    def __init__(self, sample: _SmallestHashes) -> None:
         self.sample, self.copies = sample, sample.copies()
         self.distinctive = sample.counts == self.copies
         self.compared = 0

@@ -20,8 +20,8 @@ from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.spec import Spec, as_spec
 from ctr.readers import labels_of
-from ctr.readers.block import column_names
-from ctr.readers.labels import class_keys
+from ctr.readers.parts import column_names
+from ctr.readers.values.labels import class_keys
 
 Names = str | Sequence[str] | None
 

@@ -21,12 +21,12 @@ from ctr.model.spec import Spec
 from ctr.readers import open_source
 from ctr.schema import ReadOptions, Schema
 from ctr.training.backend import LocalBackend
-from ctr.training.leaks import LeakWarning
+from ctr.training.checks.leaks import LeakWarning
 from ctr.training.loading import Log
 from ctr.training.train import train_on
 
 
-def read_table(estimator: Any, X: Any, table: "Table | None") -> Any:
+def read_table(estimator: Any, X: Any, table: "FrameReader | None") -> Any:
     """`X` as a frame, an array or a sparse matrix: whichever the fitted `table` was, if there is one."""
     if table:
         return laid_out_like(estimator, X, table.columns, table.is_sparse)
@@ -54,7 +54,7 @@ def laid_out_like(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: 
 
 
 @dataclass(frozen=True)
-class Table:
+class FrameReader:
     """How the training data was laid out, and how to read more of it."""
 
     schema: Schema
@@ -64,7 +64,7 @@ class Table:
     is_sparse: bool
 
     @staticmethod
-    def infer(X: Any, target: Target, spec: Spec) -> "Table":
+    def infer(X: Any, target: Target, spec: Spec) -> "FrameReader":
         if spec.columns.weight:
             raise SettingError("columns.weight does not apply to an estimator; give sample_weight to fit")
         if spec.columns.impressions:
@@ -79,7 +79,7 @@ class Table:
             message = f"the column {roles.label!r} is the label, so it is not used as a feature"
             warnings.warn(message, LeakWarning, stacklevel=2)
         schema = open_source(X, spec.reading).infer(roles, labels=target.label)
-        return Table(schema, spec.reading, columns, is_sparse)
+        return FrameReader(schema, spec.reading, columns, is_sparse)
 
     def rows(self, X: Any, target: Target | None = None, threads: int = 1) -> Iterator[Rows]:
         chunks = open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads)
@@ -105,14 +105,14 @@ def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
 class TableCore:
     """A `Model` that takes its labels apart from its features."""
 
-    table: Table
+    table: FrameReader
     model: Model
 
     @staticmethod
     def fit(
         X: Any, target: Target, spec: Spec, threads: int, valid: tuple[Any, Target] | None = None
     ) -> "TableCore":
-        table = Table.infer(X, target, spec)
+        table = FrameReader.infer(X, target, spec)
         valid_log = valid and replace(table.log(*valid), schema=replace(table.schema, group=None))
         return TableCore(
             table, train_on(table.log(X, target), spec, LocalBackend(threads), valid_log, warn_of_leaks=True)

@@ -11,7 +11,7 @@ from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, by_name, text_columns
-from ctr.estimators.tables import Table
+from ctr.estimators.tables import FrameReader
 from ctr.features import Encoder
 from ctr.model.spec import Spec
 from ctr.training.encoding import fit_encoder
@@ -25,7 +25,7 @@ from ctr.training.rehearsal import matrix_in_given_order
 class TargetEncoding:
     """The pipeline's features for trees: numbers as they are, and each category's count and rate."""
 
-    table: Table
+    table: FrameReader
     encoder: Encoder
 
     @staticmethod
@@ -39,7 +39,7 @@ class TargetEncoding:
         event = y == np.bincount(y).argmax() if objective == "multiclass" else y > y.mean()
         spec, target = Spec(members=Spec().batch_members), Target(event.astype(NUMBER), weight)
         target = Target(target.label, target.weights / NUMBER(target.weight_unit))
-        table = Table.infer(frame, target, spec)
+        table = FrameReader.infer(frame, target, spec)
         rows = Rows.concat(list(table.log(frame, target).rows()))
         profile = Profile.of(table.schema, rows, click_rate(rows), ())
         encoder = fit_encoder(profile, with_longest_lag(profile, spec), rows)
@@ -54,7 +54,7 @@ class TargetEncoding:
         return _unpickled, (self.table, pickle.dumps(self.encoder, protocol=4))
 
 
-def _unpickled(table: Table, encoder: bytes) -> TargetEncoding:
+def _unpickled(table: FrameReader, encoder: bytes) -> TargetEncoding:
     return TargetEncoding(table, pickle.loads(encoder))
 
 

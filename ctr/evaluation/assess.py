@@ -12,13 +12,13 @@ from ctr._core import progress
 from ctr.errors import SettingError
 from ctr.evaluation import gate, inputs, slices
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.summary import Comparison, Evaluation, Member, Shift
+from ctr.evaluation.summary import Comparison, Evaluation, MemberEvaluation, Shift
 from ctr.metrics import grouped, losses
 from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 from ctr.metrics.intervals import Statistic
+from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import reliability
-from ctr.metrics.sample import Sample
 
 Column = ArrayLike | str
 Categories = Column | Coded
@@ -81,9 +81,9 @@ def evaluate(
     if impressions is not None and (weight is not None or group is not None):
         raise SettingError("`weight` and `group` need a row for each impression, not counts of `impressions`")
     table = (
-        _Table.read(data, labels, weight)
+        _CheckedInputs.read(data, labels, weight)
         if impressions is None
-        else _Table.of_counts(data, labels, impressions)
+        else _CheckedInputs.of_counts(data, labels, impressions)
     )
     judged = gate.checked_metrics(metric, group is not None)
     read = table.numbers if gate.needs_only_order(judged) else table.scores
@@ -124,38 +124,42 @@ def evaluate(
 
 
 @dataclass(frozen=True)
-class _Table:
+class _CheckedInputs:
     """Reads and checks the caller's columns, leaving out rows of weight 0."""
 
     data: Any
     label: np.ndarray
     weight: np.ndarray | None
     kept: np.ndarray | slice
-    counts: Sample | None = None
+    counts: Outcomes | None = None
     """Of a table of clicks and impressions, whose rows `kept` may name twice."""
 
     @staticmethod
-    def of_counts(data: Any, clicks: Column, impressions: Column) -> "_Table":
+    def of_counts(data: Any, clicks: Column, impressions: Column) -> "_CheckedInputs":
         values, name = inputs.column(data, clicks, "labels")
         clicked = inputs.numbers(values, name, None, 0)
         values, other = inputs.column(data, impressions, "impressions")
         shown = inputs.weights(values, len(clicked), other)
         assert shown is not None
         inputs.numbers(shown - clicked, f"{other} less {name}", None, 0)
-        counts, kept = Sample.of_rates(clicked / np.where(shown > 0, shown, 1.0), shown, are_counts=True)
-        return _Table(data, clicked > 0, shown, kept, counts)
+        counts, kept = Outcomes.of_rates(clicked / np.where(shown > 0, shown, 1.0), shown, are_counts=True)
+        return _CheckedInputs(data, clicked > 0, shown, kept, counts)
 
     @staticmethod
-    def read(data: Any, labels: Column, weight: Column | None) -> "_Table":
+    def read(data: Any, labels: Column, weight: Column | None) -> "_CheckedInputs":
         label = inputs.labels(*inputs.column(data, labels, "labels"))
         values, name = inputs.column(data, weight, "weight")
         weights = inputs.weights(values, len(label), name)
-        return _Table(data, label, weights, slice(None) if weights is None or weights.all() else weights > 0)
+        return _CheckedInputs(
+            data, label, weights, slice(None) if weights is None or weights.all() else weights > 0
+        )
 
-    def sample(self, cluster: np.ndarray | None) -> Sample:
+    def sample(self, cluster: np.ndarray | None) -> Outcomes:
         if self.counts:
             return replace(self.counts, cluster=cluster)
-        return Sample(self.label[self.kept], None if self.weight is None else self.weight[self.kept], cluster)
+        return Outcomes(
+            self.label[self.kept], None if self.weight is None else self.weight[self.kept], cluster
+        )
 
     def scores(self, given: Column, role: str) -> np.ndarray:
         return inputs.probabilities(*inputs.column(self.data, given, role), len(self.label))[self.kept]
@@ -194,7 +198,7 @@ class _Table:
 
 
 def _measure(
-    name: str, sample: Sample, score: np.ndarray, group: np.ndarray | None, k: int | None, is_raw: bool
+    name: str, sample: Outcomes, score: np.ndarray, group: np.ndarray | None, k: int | None, is_raw: bool
 ) -> tuple[Evaluation, dict[str, Statistic]]:
     """Of raw scores, the metrics that need probabilities are undefined."""
     bins, error = ((), Estimate()) if is_raw else reliability(sample, score)
@@ -231,7 +235,7 @@ def _measure(
 
 
 def _compare(
-    table: _Table,
+    table: _CheckedInputs,
     ours: dict[str, Statistic],
     other: Evaluation,
     theirs: dict[str, Statistic],
@@ -242,12 +246,14 @@ def _compare(
     return Comparison(verdict, differences, table.counted(other), worse)
 
 
-def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic) -> Member:
+def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic) -> MemberEvaluation:
     loss = losses.log_loss(stack_loss.sample, score)
-    return Member(slices.main_metrics(loss, score), name, float(stack_weight), loss.minus(stack_loss))
+    return MemberEvaluation(
+        slices.main_metrics(loss, score), name, float(stack_weight), loss.minus(stack_loss)
+    )
 
 
-def _notes(sample: Sample, score: np.ndarray, is_raw: bool) -> Iterator[str]:
+def _notes(sample: Outcomes, score: np.ndarray, is_raw: bool) -> Iterator[str]:
     if sample.positives in (0, sample.impressions):
         kind = "positive" if sample.positives else "negative"
         yield f"Every row is {kind}, so the metrics that need both classes are undefined."

@@ -4,7 +4,7 @@ from numpy.typing import ArrayLike
 
 from ctr.evaluation import inputs
 from ctr.metrics.grouped import DEFAULT_K, statistics
-from ctr.metrics.sample import Sample
+from ctr.metrics.outcomes import Outcomes
 
 _MAX_GRADE = 100
 
@@ -54,5 +54,5 @@ def _point(
     score = inputs.numbers(scores, "scores", len(grade))
     group, weights = inputs.identities(groups, "groups", len(grade)), inputs.weights(weight, len(grade))
     kept = slice(None) if weights is None else weights > 0
-    sample = Sample(grade[kept], None if weights is None else weights[kept])
+    sample = Outcomes(grade[kept], None if weights is None else weights[kept])
     return statistics(sample, score[kept], group[kept], k)[name].value

@@ -43,7 +43,7 @@ def labels(values: Any, name: str = "labels") -> np.ndarray:
         return array
     meant = array
     if array.dtype.kind not in "iuf":
-        from ctr.readers.cells import Cells
+        from ctr.readers.values.cells import Cells
 
         words = coded(array, name, len(array))
         meant = Cells.of([*map(str, words.names), ""]).numbers().single[:, 0][words.codes]
@@ -132,8 +132,8 @@ def seconds(values: Any, name: str, rows: int) -> np.ndarray:
     array = _vector(values, name, rows)
     if array.dtype.kind == "M":
         return (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    from ctr.readers.cells import Cells
-    from ctr.readers.times import find_clock, read_times
+    from ctr.readers.values.cells import Cells
+    from ctr.readers.values.times import find_clock, read_times
 
     if array.dtype.kind in "iuf":
         clock, _ = find_clock(name, array[:: rows // 10_000 + 1].astype(np.float64))

@@ -14,11 +14,11 @@ from ctr.errors import DataError, SettingError
 from ctr.evaluation import gate, metrics
 from ctr.evaluation.assess import evaluate
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.reading import Columns
+from ctr.evaluation.reading import ExtraColumns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
-from ctr.metrics.sample import Sample
+from ctr.metrics.outcomes import Outcomes
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
@@ -49,7 +49,7 @@ class Breakdown:
     positive: str | None = None
     """The label's positive class. Defaults to the model's."""
 
-    def columns(self, source: Source, model: Model | None, label: str | None) -> Columns:
+    def columns(self, source: Source, model: Model | None, label: str | None) -> ExtraColumns:
         """What to read. Options that cannot apply are refused here, before any row is scored."""
         if self.k is not None and not self.group:
             raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
@@ -58,7 +58,7 @@ class Breakdown:
         by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
         identities = tuple(filter(None, (self.group, self.unit)))
         label = label or (model.schema.label if model else "")
-        columns = Columns(
+        columns = ExtraColumns(
             label,
             self.weight,
             self.time,
@@ -181,7 +181,7 @@ def recalibrate(
         )
     before, clicked, weights = scores.probabilities[0], scores.label, scores.weight
     if scores.are_counts and weights is not None:
-        counts, rows = Sample.of_rates(clicked, weights, are_counts=True)
+        counts, rows = Outcomes.of_rates(clicked, weights, are_counts=True)
         before, clicked, weights = before[rows], counts.label, counts.weight
     knots = fit_recalibration(clicked, before, method, weight=weights, are_counts=scores.are_counts)
     both = (before, apply_recalibration(before, knots))
@@ -196,7 +196,7 @@ def recalibrate(
     return replace(plain.copy(), calibration=np.stack(knots))
 
 
-def scored(source: Source, models: Sequence[Model], columns: Columns, threads: int | None) -> Scores:
+def scored(source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int | None) -> Scores:
     return some(score_source(source, models, columns, threads or default_threads()), source)
 
 
@@ -219,7 +219,7 @@ def model_details(model: Model, scores: Scores) -> dict[str, Any]:
     }
 
 
-def weight_notes(model: Model, columns: Columns, scores: Scores, unweighted: bool) -> list[str]:
+def weight_notes(model: Model, columns: ExtraColumns, scores: Scores, unweighted: bool) -> list[str]:
     """Weights change every figure, and may come from the model rather than from an option."""
     if scores.are_counts:
         return [f"Each of the impressions in {columns.impressions!r} counts as a row."]

@@ -19,7 +19,7 @@ from ctr.dataset.spill import Spill
 from ctr.errors import SettingError
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
-from ctr.evaluation.reading import Chunk, Columns, read_chunks
+from ctr.evaluation.reading import Chunk, ExtraColumns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk
 from ctr.evaluation.summary import Age, Evaluation, Replay
 from ctr.model.model import Model
@@ -63,7 +63,7 @@ def replay(
     order, online = _order(scores), scores.probabilities[0].copy()
     places = np.full(len(online), len(order))  # rows that are not replayed come last
     places[order] = np.arange(len(order))
-    ordered = at_places(spill, places, model.spec.memory_bytes)
+    ordered = at_places(spill, places, model.settings.memory_bytes)
     time = None if scores.time is None else scores.time[order]
     online[order] = _online(model.copy(), ordered, len(order), time, wait)
 
@@ -95,7 +95,7 @@ def steps(time: Array, delay: float) -> Iterator[tuple[int, int]]:
 
 
 def _frozen(
-    model: Model, source: Source, columns: Columns, threads: int | None, spill: Spill
+    model: Model, source: Source, columns: ExtraColumns, threads: int | None, spill: Spill
 ) -> Iterator[Scores]:
     """Score the log with the model as it is, and keep the rows for learning."""
     threads = threads or default_threads()

@@ -11,17 +11,17 @@ from ctr._core import progress
 from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.inputs import NOT_PROBABILITIES
 from ctr.readers import Source, Values
-from ctr.readers.block import Fault, Header, Part, blaming
-from ctr.readers.cells import Table
-from ctr.readers.exact import Selection
-from ctr.readers.layout import Layout
-from ctr.readers.reading import Reading
+from ctr.readers.parts import BadRow, Header, InputPart, blaming
+from ctr.readers.rows.column_reader import Reading
+from ctr.readers.rows.exact_values import Selection
+from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.source import top_rows, widened
+from ctr.readers.values.cells import CellTable
 from ctr.schema import Schema
 
 
 @dataclass(frozen=True)
-class Columns:
+class ExtraColumns:
     """The columns to read besides the models' features."""
 
     label: str
@@ -37,7 +37,7 @@ class Columns:
     are_raw: bool = False
     """Whether `scores` may be any numbers."""
 
-    def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "Columns":
+    def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
         """With the model's own weight, impressions and time where none is chosen, if the first input has
         them."""
         part = source.parts[0]
@@ -71,7 +71,9 @@ class Chunk:
         return Chunk([rows.take(index) for rows in self.rows], self.values.take(index))
 
 
-def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, threads: int) -> Iterator[Chunk]:
+def read_chunks(
+    source: Source, schemas: Sequence[Schema], columns: ExtraColumns, threads: int
+) -> Iterator[Chunk]:
     """The rows of `source` in order, in chunks that are never empty."""
     # A model remembers how its own times are spelt, which a few rows may not show.
     own = [
@@ -95,16 +97,16 @@ def read_chunks(source: Source, schemas: Sequence[Schema], columns: Columns, thr
     )
     features = [name for schema in schemas for name in schema.feature_names]
 
-    def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]:
+    def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Chunk, list[BadRow]]]]:
         header = widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
         header.position(columns.label, role="label column")
         top, order = partial(top_rows, part, header), source.options.date_order
         read_values = selection.reader(header, order, top)
-        layouts = [Layout(schema, header, labelled=False, has_totals=False) for schema in schemas]
+        layouts = [RowReader(schema, header, labelled=False, has_totals=False) for schema in schemas]
         for layout in layouts:
             layout.settle_date_order(order, top)
 
-        def convert(table: Table) -> tuple[Chunk, list[Fault]]:
+        def convert(table: CellTable) -> tuple[Chunk, list[BadRow]]:
             values, faults = read_values(table)
             laid_out, reading = [layout.convert(table) for layout in layouts], Reading(table, header)
             for name, score in () if columns.are_raw else values.numbers.items():

@@ -15,8 +15,8 @@ from ctr.errors import DataError, SettingError, suggest
 from ctr.evaluation import inputs
 from ctr.metrics.entropy import EPSILON
 from ctr.metrics.estimates import MIN_POSITIVES
+from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.reliability import GRID, grid_points, logits
-from ctr.metrics.sample import Sample
 
 Knots = tuple[np.ndarray, np.ndarray]
 Method = Literal["platt", "isotonic"]
@@ -47,7 +47,7 @@ def fit_recalibration(
         raise SettingError(f"no recalibration method {method!r}; {suggest(str(method), fits)}")
     label = inputs.labels(labels)
     score, weights = inputs.probabilities(scores, "scores", len(label)), inputs.weights(weight, len(label))
-    sample = Sample(label, weights, are_counts=are_counts)
+    sample = Outcomes(label, weights, are_counts=are_counts)
     if weights is not None:
         sample, score = sample.take(weights > 0), score[weights > 0]
     if sample.too_few:
@@ -64,7 +64,7 @@ def apply_recalibration(scores: ArrayLike, knots: Knots) -> np.ndarray:
     return np.clip(special.expit(corrected), EPSILON, 1 - EPSILON)
 
 
-def _tally(sample: Sample, score: np.ndarray) -> list[np.ndarray]:
+def _tally(sample: Outcomes, score: np.ndarray) -> list[np.ndarray]:
     """The weight, clicks and predicted clicks at each occupied point of the logit grid."""
     points = grid_points(sample, score)
     clipped = np.clip(score, EPSILON, 1 - EPSILON, dtype=np.float64)
@@ -73,7 +73,7 @@ def _tally(sample: Sample, score: np.ndarray) -> list[np.ndarray]:
     return [total[totals[0] > 0] for total in totals]
 
 
-def _platt(sample: Sample, score: np.ndarray) -> Knots:
+def _platt(sample: Outcomes, score: np.ndarray) -> Knots:
     mass, clicks, predicted = _tally(sample, score)
     # Platt's softened labels keep the slope finite when the classes separate.
     positives, negatives = sample.positives, sample.impressions - sample.positives
@@ -97,7 +97,7 @@ def _platt(sample: Sample, score: np.ndarray) -> Knots:
     return _ENDS.copy(), slope * (_ENDS - centre) + level
 
 
-def _isotonic(sample: Sample, score: np.ndarray) -> Knots:
+def _isotonic(sample: Outcomes, score: np.ndarray) -> Knots:
     """Centred isotonic regression: join the steps at their centres, so that no two scores become tied."""
     mass, clicks, predicted = _tally(sample, score)
     starts = optimize.isotonic_regression(clicks / mass, weights=mass).blocks[:-1]

@@ -16,11 +16,11 @@ from ctr.dataset.fingerprint import Matcher
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.reading import Chunk, Columns, read_chunks
+from ctr.evaluation.reading import Chunk, ExtraColumns, read_chunks
 from ctr.model.model import Model
 from ctr.readers import Source
-from ctr.readers.cells import Cells
-from ctr.readers.lists import LIST, MAPPING
+from ctr.readers.values.cells import Cells
+from ctr.readers.values.lists import LIST, MAPPING
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _Names(Sequence[str]):
 
 
 def score_source(
-    source: Source, models: Sequence[Model], columns: Columns, threads: int = 1
+    source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int = 1
 ) -> Scores | None:
     """Score every row, in one pass. Arguments and result can be pickled, and the results for
     consecutive shards of a source, joined by `Scores.concat`, are the result for the whole.
@@ -107,7 +107,7 @@ def score_source(
     return Scores.concat(ordered_map(partial(score_chunk, models, columns), chunks, threads))
 
 
-def score_chunk(models: Sequence[Model], columns: Columns, chunk: Chunk) -> Scores:
+def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Chunk) -> Scores:
     values, probabilities, members, coverage, matcher = chunk.values, [], {}, {}, None
     if models:
         model, rows = models[0], chunk.rows[0]

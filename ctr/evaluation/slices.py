@@ -13,11 +13,11 @@ from ctr.evaluation.summary import Bias, Scored, Slice
 from ctr.metrics import losses
 from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
+from ctr.metrics.outcomes import Outcomes, partition
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import bias_p_value
-from ctr.metrics.sample import Sample, partition
-from ctr.readers.names import named_as_id, named_as_quantity
-from ctr.readers.quantity import is_quantity
+from ctr.readers.inference.integers import is_quantity
+from ctr.readers.inference.names import named_as_id, named_as_quantity
 
 MAX_SLICES = 200
 """A column's rarer values are pooled, beyond this many."""
@@ -29,7 +29,7 @@ _ROUND_WINDOWS = (1, 10, _MINUTE, 5 * _MINUTE, 15 * _MINUTE, _HOUR, 3 * _HOUR, 6
 
 
 @dataclass(frozen=True)
-class Split:
+class Slicing:
     """A way to divide rows. Slices are reported in the order of their codes."""
 
     codes: np.ndarray  # (rows,) uint8 or uint16
@@ -37,7 +37,7 @@ class Split:
     starts: list[float] | None = None
 
 
-def by_column(name: str, column: Coded, label: np.ndarray) -> Split:
+def by_column(name: str, column: Coded, label: np.ndarray) -> Slicing:
     """Numbers that measure something are cut into bins; anything else goes by its values."""
     if (
         len(column.names) <= _MOST_NUMBERS
@@ -56,11 +56,11 @@ def by_column(name: str, column: Coded, label: np.ndarray) -> Split:
     )
 
 
-def by_bins(values: np.ndarray) -> Split:
+def by_bins(values: np.ndarray) -> Slicing:
     """About as many rows in each, from the lowest. Rows with no number come last."""
     filled = np.sort(values[~np.isnan(values)])
     if not len(filled):
-        return Split(np.zeros(len(values), np.uint8), [MISSING])
+        return Slicing(np.zeros(len(values), np.uint8), [MISSING])
     highest = np.unique(filled[np.arange(1, _BINS + 1) * (len(filled) - 1) // _BINS])
     lowest = np.append(filled[0], filled[filled.searchsorted(highest[:-1], "right")])
     digits = next((n for n in range(6, 17) if len({f"{end:.{n}g}" for end in highest}) == len(highest)), 17)
@@ -68,10 +68,10 @@ def by_bins(values: np.ndarray) -> Split:
         f"{low:.{digits}g}" + f" to {high:.{digits}g}" * (low < high)
         for low, high in zip(lowest.tolist(), highest.tolist(), strict=True)
     ]
-    return Split(highest.searchsorted(values).astype(np.uint8), [*names, MISSING])
+    return Slicing(highest.searchsorted(values).astype(np.uint8), [*names, MISSING])
 
 
-def by_value(column: Coded) -> Split:
+def by_value(column: Coded) -> Slicing:
     """The most frequent values first. The choice does not look at labels, so it biases no test."""
     counts = np.bincount(np.add(column.codes, 1, dtype=np.int64), minlength=len(column.names) + 1)[1:]
     present = np.count_nonzero(counts)
@@ -80,14 +80,14 @@ def by_value(column: Coded) -> Split:
     recoded = np.full(len(counts) + 1, len(kept), np.uint8)
     recoded[kept] = np.arange(len(kept))
     recoded[-1] = len(kept) + 1
-    return Split(recoded[column.codes], [*names, f"({present - len(kept):,} rarer values)", MISSING])
+    return Slicing(recoded[column.codes], [*names, f"({present - len(kept):,} rarer values)", MISSING])
 
 
-def by_time(time: np.ndarray, window: float | str | timedelta | None, positives: int) -> Split:
+def by_time(time: np.ndarray, window: float | str | timedelta | None, positives: int) -> Slicing:
     """Windows aligned to the UTC epoch. Rows with no time come last."""
     first, last = float(np.fmin.reduce(time)), float(np.fmax.reduce(time))
     if math.isnan(first):
-        return Split(np.zeros(len(time), np.uint8), [MISSING], [math.nan])
+        return Slicing(np.zeros(len(time), np.uint8), [MISSING], [math.nan])
     width = _round_window(last - first, positives) if window is None else seconds(window)
     if not 1 <= width <= 1e10:
         raise SettingError(f"a window must be from a second to 300 years long, not {window!r}")
@@ -103,11 +103,11 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
     codes[np.isnan(codes)] = len(starts)
     shape = "%Y-%m-%d" + (" %H:%M" if width % _DAY else "") + (":%S" if width % _MINUTE else "")
     names = [datetime.fromtimestamp(start, UTC).strftime(shape) for start in starts]
-    return Split(codes.astype(np.uint16), [*names, MISSING], [*starts, math.nan])
+    return Slicing(codes.astype(np.uint16), [*names, MISSING], [*starts, math.nan])
 
 
 def evaluate_slices(
-    sample: Sample, score: np.ndarray, against: np.ndarray | None, splits: list[Split], is_raw: bool
+    sample: Outcomes, score: np.ndarray, against: np.ndarray | None, splits: list[Slicing], is_raw: bool
 ) -> list[tuple[Slice, ...]]:
     """The slices of each split. Holm's correction spans them all, including those with too few clicks."""
     found = []
@@ -140,7 +140,9 @@ def main_metrics(loss: Statistic, score: np.ndarray) -> dict[str, Estimate]:
     }
 
 
-def _measure(name: str, sample: Sample, score: np.ndarray, against: np.ndarray | None, is_raw: bool) -> Slice:
+def _measure(
+    name: str, sample: Outcomes, score: np.ndarray, against: np.ndarray | None, is_raw: bool
+) -> Slice:
     loss = Statistic(sample) if is_raw else losses.log_loss(sample, score)
     one = Slice(
         main_metrics(loss, score),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ctr.metrics.estimates import Bin, Curve, Difference, Estimate, Verdict
+from ctr.metrics.estimates import Bin, Difference, Estimate, RankingCurve, Verdict
 
 Bias = Literal["over", "under", "none", "too few"]
 _DEAD_SHARE = 0.1
@@ -64,7 +64,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Member(Scored):
+class MemberEvaluation(Scored):
     """One member of a stack. The difference is its log loss minus the stack's."""
 
     name: str
@@ -124,10 +124,10 @@ class Evaluation(Scored, Result):
     bins: tuple[Bin, ...] = field(default=(), repr=False)
     slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)
     windows: tuple[Slice, ...] = field(default=(), repr=False)
-    members: tuple[Member, ...] = field(default=(), repr=False)
+    members: tuple[MemberEvaluation, ...] = field(default=(), repr=False)
     importance: dict[str, float] = field(default_factory=dict, repr=False)
     shift: tuple[Shift, ...] = field(default=(), repr=False)
-    curve: Curve | None = field(default=None, repr=False)
+    curve: RankingCurve | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

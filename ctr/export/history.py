@@ -82,7 +82,7 @@ def _are_training_rows(overlap: Overlap) -> bool:
 def _from_earlier_rows(
     ensemble: Ensemble, spill: Spill, find: Find, threads: int
 ) -> Iterator[tuple[Rows, Array]]:
-    spec, encoder, random = ensemble.spec, ensemble.encoder.copy(), np.random.default_rng(0)
+    spec, encoder, random = ensemble.settings, ensemble.encoder.copy(), np.random.default_rng(0)
 
     def numbered() -> Iterator[Rows]:
         """Once a row has its rank, its `group` is free to hold its place in the input."""

@@ -19,7 +19,7 @@ from ctr.members.inputs import LEAVES, MemberInputs
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.readers import Data, Source, open_source
-from ctr.readers.block import blaming
+from ctr.readers.parts import blaming
 from ctr.readers.source import top_rows
 from ctr.schema import Schema
 
@@ -49,7 +49,7 @@ def export(
 ) -> Exported:
     """Write one line for each row of `data`, in order, with its label if `data` has labels."""
     ensemble, source = model.ensembles[0], open_source(data)
-    if ensemble.spec.negative_rate < 1:
+    if ensemble.settings.negative_rate < 1:
         raise SettingError(
             "this model counted only some of the rows without a click, so its tokens would hint at the "
             "labels; export from a model trained without `negative_rate`"
@@ -77,9 +77,9 @@ class _Numbering:
     """The numbering of one model's features. Each tree has room for as many leaves as the largest."""
 
     def __init__(self, ensemble: Ensemble, format: Format, leaves: bool) -> None:
-        self.encoder, self.format, settings = ensemble.encoder, format, ensemble.spec.leaves
+        self.encoder, self.format, settings = ensemble.encoder, format, ensemble.settings.leaves
         # Where training found no use for leaves, the first trees of a tree member give them.
-        forests = (ensemble.leaves, *(ensemble.members[name].forest for name in ensemble.spec.members))
+        forests = (ensemble.leaves, *(ensemble.members[name].forest for name in ensemble.settings.members))
         self.forest = next(filter(None, forests), None) if leaves else None
         if leaves and not self.forest:
             logging.getLogger("ctr").warning("This model has no trees, so no leaves are exported.")

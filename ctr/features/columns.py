@@ -24,7 +24,7 @@ def column_names(schema: Schema) -> tuple[str, ...]:
 
 
 @register_block
-class Numbers(Block):
+class NumbersBlock(Block):
     """Numbers as they are, for the trees."""
 
     name = "numbers"
@@ -38,7 +38,7 @@ class Numbers(Block):
 
 
 @register_block
-class Columns(DenseIdBlock):
+class ColumnsBlock(DenseIdBlock):
     """A token for each category or number, and a count and a click rate for each category.
 
     A number's token is its bin. An id with no slot gets its column's rare token, or if it is an integer

@@ -13,16 +13,23 @@ from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import SettingError
 from ctr.features.block import BLOCKS, Block, Context, Feature
-from ctr.features.columns import Columns, Numbers, RowStatistics
+from ctr.features.columns import ColumnsBlock, NumbersBlock, RowStatistics
 from ctr.features.crosses import Crosses
 from ctr.features.id_block import IdBlock
-from ctr.features.items import Items
+from ctr.features.items import ItemsBlock
 from ctr.features.settings import FeatureSettings
 from ctr.features.staleness import Staleness
 from ctr.features.tokens import Tokens
 from ctr.schema import Schema
 
-_BUILT_IN: tuple[type[Block], ...] = (Numbers, Columns, Crosses, RowStatistics, Items, Staleness)
+_BUILT_IN: tuple[type[Block], ...] = (
+    NumbersBlock,
+    ColumnsBlock,
+    Crosses,
+    RowStatistics,
+    ItemsBlock,
+    Staleness,
+)
 
 
 @dataclass(slots=True)
@@ -121,7 +128,7 @@ class Encoder:
         if candidates.shared is None or self.context.settings.blocks:  # a plug-in may read any item
             return self.transform(candidates.whole()), {}
         encoded = self.transform(candidates.rows)
-        block, start = next(each for each in self._starts if each[0].name == Items.name)
+        block, start = next(each for each in self._starts if each[0].name == ItemsBlock.name)
         once = np.empty((1, len(self.features)), NUMBER)
         tokens = block.transform(
             replace(candidates.rows.span(0, 1), items=candidates.shared), once, start, False
@@ -172,6 +179,13 @@ class Encoder:
 
     def copy(self) -> "Encoder":
         return copy.deepcopy(self)
+
+    def with_lag(self, lag: float) -> "Encoder":
+        """A copy whose staleness feature is capped at a shorter `lag`, for comparing lags on one encoder."""
+        twin = self.copy()
+        if isinstance(staleness := twin.blocks.get(Staleness.name), Staleness):
+            staleness.lag = lag
+        return twin
 
     def state(self) -> State:
         return nest({f"blocks/{name}": block.state() for name, block in self.blocks.items()}) | {

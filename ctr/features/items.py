@@ -14,7 +14,7 @@ from ctr.features.vocabulary import NO_SLOT, Ids
 
 
 @register_block
-class Items(IdBlock):
+class ItemsBlock(IdBlock):
     """A token for each item. The trees get a summary of each column, and the values of the pinned items."""
 
     name = "items"

@@ -3,10 +3,10 @@
 import numpy as np
 
 from ctr.dataset.rows import FIELD, KEY, NUMBER, Array, Items, Rows, offsets_of
-from ctr.features.columns import Columns
+from ctr.features.columns import ColumnsBlock
 from ctr.features.encoder import Encoder
 from ctr.features.id_block import IdBlock
-from ctr.features.items import Items as ItemBlock
+from ctr.features.items import ItemsBlock
 
 _MOST_ITEMS = 200
 
@@ -16,7 +16,7 @@ def likely_rows(encoder: Encoder, count: int) -> Rows:
     schema, random = encoder.context.schema, np.random.default_rng(0)
     keys = np.empty((count, len(schema.key_names)), KEY)
     numbers = np.full((count, len(schema.number_names)), np.nan, NUMBER)
-    if isinstance(columns := encoder.blocks.get(Columns.name), Columns):
+    if isinstance(columns := encoder.blocks.get(ColumnsBlock.name), ColumnsBlock):
         for at in range(keys.shape[1]):
             keys[:, at] = _drawn_keys(columns, at, count, random)
         for at, name in enumerate(schema.number_names):
@@ -26,7 +26,7 @@ def likely_rows(encoder: Encoder, count: int) -> Rows:
             )
             rows = columns.bin_rows[slice(*columns.pooled_starts[place : place + 2])] + 1e-9
             numbers[:, at] = random.choice([np.nan, *edges, _beyond(edges)], count, p=rows / rows.sum())
-    block = encoder.blocks.get(ItemBlock.name)
+    block = encoder.blocks.get(ItemsBlock.name)
     return Rows(keys, numbers, _drawn_items(block, count, random) if isinstance(block, IdBlock) else None)
 
 

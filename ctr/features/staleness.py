@@ -19,9 +19,9 @@ class Staleness(Block):
 
     def __init__(self, context: Context, earlier: tuple[Feature, ...]) -> None:
         super().__init__(context, earlier)
-        schema, self._lag = context.schema, context.settings.lag or 0.0
+        schema, self.lag = context.schema, context.settings.lag or 0.0
         # A time that only orders the rows need not be there when they are scored.
-        if context.has_matrix and self._lag and schema.time in schema.names("time"):
+        if context.has_matrix and self.lag and schema.time in schema.names("time"):
             self.features = ((str(schema.time), "staleness"),)
         self.last_time = np.empty(0)  # empty before the first row
 
@@ -52,7 +52,7 @@ class Staleness(Block):
 
     def _write(self, gaps: Array, feature: Array) -> None:
         """Beyond training's longest lag, and where a time is unknown, rows are as stale as it has seen."""
-        feature[:] = np.fmin(np.abs(gaps), self._lag)
+        feature[:] = np.fmin(np.abs(gaps), self.lag)
 
 
 def _times(rows: Rows) -> Array:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctr.dataset.rows import Array
-from ctr.members.mixing import Part
+from ctr.members.mixing import WeightGroup
 
 
 @dataclass
-class AdaGrad(Part):
+class AdaGrad(WeightGroup):
     """Linear weights or factors. Their evidence is the sum of their squared gradients."""
 
     step: float

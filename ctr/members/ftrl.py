@@ -17,7 +17,7 @@ from ctr._core.simd import prefetch
 from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
-from ctr.members.mixing import Part
+from ctr.members.mixing import WeightGroup
 from ctr.members.parts import Explainer, linear_explainer
 from ctr.members.search_space import Dimension
 
@@ -92,7 +92,7 @@ class FTRL(RowByRowLearner):
         for table in self.state().values():
             table[:, _Z] /= boost
 
-    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+    def _parts(self, crowd: float) -> Iterator[tuple[str, WeightGroup]]:
         intercept, linear, unpenalised = (
             self.intercept,
             self.tables["linear"],
@@ -114,7 +114,7 @@ class FTRL(RowByRowLearner):
 
 
 @dataclass
-class _Proximal(Part):
+class _Proximal(WeightGroup):
     """FTRL's (w, z, r). Weights mix as they are before L1, so that copies can lift one off zero together."""
 
     settings: FTRLSettings

@@ -13,7 +13,7 @@ from ctr._core.memory import aligned, aligned_copy, as_aligned
 from ctr._core.state import State, checked, restore
 from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.member import DivergedError, Inputs, Layout, Member, MemberSettings
-from ctr.members.mixing import Change, Mixing, Part
+from ctr.members.mixing import Change, Mixing, WeightGroup
 from ctr.members.search_space import Dimension, Search
 
 INPUTS = Dimension("inputs", choices=("raw", "both"))
@@ -53,7 +53,7 @@ class Learner(Member):
     def _new_intercept(self) -> Array: ...
 
     @abstractmethod
-    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+    def _parts(self, crowd: float) -> Iterator[tuple[str, WeightGroup]]:
         """Views of the state, as they are mixed."""
 
     def _lengthen_steps(self, boost: int) -> None:

@@ -73,14 +73,14 @@ def _sum(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 @dataclass
-class Part(ABC):
+class WeightGroup(ABC):
     """Weights that share one measure of evidence a slot, which `sums` holds in some form."""
 
     table: Array
     sums: Array
     crowd: float
 
-    def change(self, after: "Part") -> tuple[Array, Array]:
+    def change(self, after: "WeightGroup") -> tuple[Array, Array]:
         """The slots in which a copy differs, and for each its added evidence, its reach and its moves."""
         slots = np.flatnonzero((self.table[:, 0] != after.table[:, 0]) | (self.sums != after.sums))
         evidence = self.evidence(slots)

@@ -17,7 +17,7 @@ from ctr._core.jit import inline, kernel
 from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
 from ctr.members.member import Layout, register_member
-from ctr.members.mixing import Mixing, Part
+from ctr.members.mixing import Mixing, WeightGroup
 from ctr.members.parts import Explainer, Parts, linear_explainer, stretched
 from ctr.members.search_space import Dimension
 
@@ -90,7 +90,7 @@ class Probit(RowByRowLearner):
         """The steps follow from the variances, and cannot be chosen."""
         return 1
 
-    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+    def _parts(self, crowd: float) -> Iterator[tuple[str, WeightGroup]]:
         return ((name, _Belief(table, table[:, _VARIANCE], crowd)) for name, table in self.state().items())
 
     def _prior(self, slots: Array | None) -> Array:
@@ -109,7 +109,7 @@ class Probit(RowByRowLearner):
         _pass(batch.offsets, batch.slot, batch.value, label, weight, belief, self.intercept, logits, ends)
 
 
-class _Belief(Part):
+class _Belief(WeightGroup):
     """The probit's mean and variance. Its evidence is precision."""
 
     def weights(self, slots: Array) -> Array:

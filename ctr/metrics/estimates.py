@@ -34,7 +34,7 @@ class Difference(Estimate):
 
 
 @dataclass(frozen=True)
-class Curve:
+class RankingCurve:
     """Taking rows from the highest score down: the shares of all rows, positives and negatives taken."""
 
     rows: tuple[float, ...]

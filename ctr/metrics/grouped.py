@@ -11,13 +11,13 @@ from scipy import special
 from ctr.errors import SettingError
 from ctr.metrics.estimates import MIN_POSITIVES
 from ctr.metrics.intervals import Statistic, mean_of
+from ctr.metrics.outcomes import CHUNK, Outcomes
 from ctr.metrics.ranking import changes
-from ctr.metrics.sample import CHUNK, Sample
 
 DEFAULT_K = 10
 
 
-class _Groups(Sample):
+class _Groups(Outcomes):
     """One row for each group. Its label is not used."""
 
     @property
@@ -25,7 +25,7 @@ class _Groups(Sample):
         return self.units < MIN_POSITIVES
 
 
-def statistics(sample: Sample, score: np.ndarray, group: np.ndarray, k: int) -> dict[str, Statistic]:
+def statistics(sample: Outcomes, score: np.ndarray, group: np.ndarray, k: int) -> dict[str, Statistic]:
     """Each metric as a weighted mean over groups. `sample.label` may hold grades."""
     if not isinstance(k, int | np.integer) or k < 1:
         raise SettingError(f"`k` must be a whole number of at least 1, not {k!r}")

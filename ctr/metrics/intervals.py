@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from ctr.metrics.estimates import CONFIDENCE, Difference, Estimate, Verdict
-from ctr.metrics.sample import PerRow, Sample
+from ctr.metrics.outcomes import Outcomes, PerRow
 
 ALPHA = 1 - CONFIDENCE
 Z = float(special.ndtri(1 - ALPHA / 2))
@@ -25,7 +25,7 @@ ROUNDING = 1e-6
 class Statistic:
     """A metric that lies between 0 and `ceiling`, with each row's influence on it."""
 
-    sample: Sample
+    sample: Outcomes
     value: float = math.nan
     influence: PerRow | None = None
     ceiling: float = math.inf
@@ -54,12 +54,12 @@ class Statistic:
         return Difference(gap, gap - reach, gap + reach, two_sided(gap / error, freedom))
 
 
-def mean_of(sample: Sample, values: PerRow, ceiling: float = math.inf) -> Statistic:
+def mean_of(sample: Outcomes, values: PerRow, ceiling: float = math.inf) -> Statistic:
     mean = sample.mean(values)
     return Statistic(sample, mean, lambda part: (values(part) - mean) / sample.mass, ceiling)
 
 
-def standard_error(sample: Sample, influence: PerRow) -> tuple[float, float]:
+def standard_error(sample: Outcomes, influence: PerRow) -> tuple[float, float]:
     """The standard error, and Satterthwaite's degrees of freedom for it.
 
     When a few clicks or large clusters carry the variance, it is itself uncertain, and the freedom is low.

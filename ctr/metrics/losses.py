@@ -6,10 +6,10 @@ import numpy as np
 
 from ctr.metrics.entropy import entropy, row_losses
 from ctr.metrics.intervals import Statistic, mean_of
-from ctr.metrics.sample import Sample
+from ctr.metrics.outcomes import Outcomes
 
 
-def log_loss(sample: Sample, score: np.ndarray) -> Statistic:
+def log_loss(sample: Outcomes, score: np.ndarray) -> Statistic:
     return mean_of(sample, lambda part: row_losses(sample.label[part], score[part]))
 
 
@@ -24,11 +24,11 @@ def normalized_entropy(loss: Statistic) -> Statistic:
     return Statistic(sample, ratio, lambda part: (on_loss(part) - slope * (sample.label[part] - rate)) / base)
 
 
-def brier(sample: Sample, score: np.ndarray) -> Statistic:
+def brier(sample: Outcomes, score: np.ndarray) -> Statistic:
     return mean_of(sample, lambda part: residuals(sample, score, part) ** 2, ceiling=1.0)
 
 
-def calibration(sample: Sample, score: np.ndarray) -> Statistic:
+def calibration(sample: Outcomes, score: np.ndarray) -> Statistic:
     if not sample.positives:
         return Statistic(sample)
     ratio = sample.mean(lambda part: score[part]) / sample.click_rate
@@ -36,5 +36,5 @@ def calibration(sample: Sample, score: np.ndarray) -> Statistic:
     return Statistic(sample, ratio, lambda part: (score[part] - ratio * sample.label[part]) / clicks)
 
 
-def residuals(sample: Sample, score: np.ndarray, part: slice) -> np.ndarray:
+def residuals(sample: Outcomes, score: np.ndarray, part: slice) -> np.ndarray:
     return np.subtract(sample.label[part], score[part], dtype=np.float64)

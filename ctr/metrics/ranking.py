@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ctr.metrics.estimates import LIFT_DEPTH, Curve
+from ctr.metrics.estimates import LIFT_DEPTH, RankingCurve
 from ctr.metrics.intervals import Statistic
-from ctr.metrics.sample import Sample
+from ctr.metrics.outcomes import Outcomes
 
 _CURVE_DEPTHS = np.union1d(np.linspace(0, 1, 201), np.geomspace(1e-4, 0.1, 61))
 
@@ -16,7 +16,7 @@ class Ranking:
     rows of one class in a cell have the same influence, so a metric needs only a table of cells.
     """
 
-    def __init__(self, sample: Sample, score: np.ndarray) -> None:
+    def __init__(self, sample: Outcomes, score: np.ndarray) -> None:
         self.sample = sample
         self.key, cells = _keys(sample.label, score)
         self.negative, self.positive = sample.totals(lambda part: self.key[part], 2 * cells).reshape(-1, 2).T
@@ -60,7 +60,7 @@ class Ranking:
         on_positive = (inside - recall - displaced) / scale
         return self._statistic(recall / LIFT_DEPTH, -displaced / scale, on_positive, 1 / LIFT_DEPTH)
 
-    def curve(self) -> Curve | None:
+    def curve(self) -> RankingCurve | None:
         if not self.has_both:
             return None
         taken = _running(self.positive + self.negative) / self.sample.mass
@@ -68,7 +68,7 @@ class Ranking:
             tuple((np.interp(_CURVE_DEPTHS, taken, _running(mass)) / mass.sum()).tolist())
             for mass in (self.positive, self.negative)
         )
-        return Curve(tuple(_CURVE_DEPTHS.tolist()), positives, negatives)
+        return RankingCurve(tuple(_CURVE_DEPTHS.tolist()), positives, negatives)
 
     def _statistic(
         self, value: float, on_negative: np.ndarray, on_positive: np.ndarray, ceiling: float = 1.0

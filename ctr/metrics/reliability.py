@@ -9,7 +9,7 @@ from ctr.metrics.entropy import EPSILON
 from ctr.metrics.estimates import MIN_POSITIVES, Bin, Estimate
 from ctr.metrics.intervals import Z, standard_error, two_sided
 from ctr.metrics.losses import residuals
-from ctr.metrics.sample import Sample, partition
+from ctr.metrics.outcomes import Outcomes, partition
 
 # Scores are counted on a grid of logits, which needs no sort and tells apart odds that differ by 0.1%.
 _STEPS = 1024
@@ -24,7 +24,7 @@ def logits(score: np.ndarray) -> np.ndarray:
     return np.log(odds / (1 - odds))
 
 
-def grid_points(sample: Sample, score: np.ndarray) -> np.ndarray:
+def grid_points(sample: Outcomes, score: np.ndarray) -> np.ndarray:
     """Each row's place on the grid, below `GRID`."""
     points = np.empty(len(sample), np.int32)
     for part in sample.chunks():
@@ -32,7 +32,7 @@ def grid_points(sample: Sample, score: np.ndarray) -> np.ndarray:
     return points
 
 
-def reliability(sample: Sample, score: np.ndarray) -> tuple[tuple[Bin, ...], Estimate]:
+def reliability(sample: Outcomes, score: np.ndarray) -> tuple[tuple[Bin, ...], Estimate]:
     """The calibration bins, and the expected calibration error over them."""
     overall = effective_rows(sample, score) or sample.impressions
     bins, shares, sizes = [], [], []
@@ -50,7 +50,7 @@ def reliability(sample: Sample, score: np.ndarray) -> tuple[tuple[Bin, ...], Est
     return tuple(bins), _error_estimate(error, predicted, observed, np.array(shares), np.array(sizes))
 
 
-def effective_rows(sample: Sample, score: np.ndarray) -> float:
+def effective_rows(sample: Outcomes, score: np.ndarray) -> float:
     """How many plain coin flips would measure the gap between clicks and scores this well; 0 if unknown."""
     rate = sample.click_rate
     gap = sample.mean(lambda part: residuals(sample, score, part))
@@ -58,7 +58,7 @@ def effective_rows(sample: Sample, score: np.ndarray) -> float:
     return rate * (1 - rate) / error**2 if error > 0 and sample.units >= MIN_POSITIVES else 0.0
 
 
-def bias_p_value(sample: Sample, score: np.ndarray) -> float:
+def bias_p_value(sample: Outcomes, score: np.ndarray) -> float:
     """Tests that clicks match their predicted number, by likelihood ratio: Wald's test fails on few."""
     observed, predicted = sample.click_rate, min(sample.mean(lambda part: score[part]), 1.0)
     expected = min(predicted, 1 - predicted) * sample.impressions
@@ -69,7 +69,7 @@ def bias_p_value(sample: Sample, score: np.ndarray) -> float:
     return two_sided(math.sqrt(2 * rows * max(divergence, 0.0)), sample.units - 1)
 
 
-def _least_rows(sample: Sample) -> float:
+def _least_rows(sample: Outcomes) -> float:
     """Kish's effective size, as if a cluster's rows were one. Too few clicks cannot show that they are
     not."""
     if (cluster := sample.cluster) is not None:
@@ -81,7 +81,7 @@ def _least_rows(sample: Sample) -> float:
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
-def _bin_codes(sample: Sample, score: np.ndarray) -> np.ndarray:
+def _bin_codes(sample: Outcomes, score: np.ndarray) -> np.ndarray:
     """Bins hold equal numbers of predicted clicks, so they are narrow where the clicks are.
 
     The outer bins are cut again for as long as the pieces can expect enough clicks.
@@ -100,7 +100,7 @@ def _bin_codes(sample: Sample, score: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.sort(shares) * expected[-1], middles).astype(np.uint8)[points]
 
 
-def _bin(sample: Sample, score: np.ndarray, size: float) -> Bin:
+def _bin(sample: Outcomes, score: np.ndarray, size: float) -> Bin:
     """Wilson's interval, which holds for a bin with few clicks or none."""
     rate, prior = sample.click_rate, Z**2 / size
     centre = (rate + prior / 2) / (1 + prior)

@@ -62,7 +62,7 @@ def _compacted(ensemble: Ensemble, log_loss: float | None) -> Ensemble:
         chosen = np.concatenate(slots)
         arrays = _replaced(arrays, f"members/{name}", compact_state(learner, chosen, tiers[name][chosen]))
     arrays[COMPACT] = np.ones(1, bool)
-    return Ensemble.from_state(ensemble.encoder.context.schema, ensemble.spec, arrays)
+    return Ensemble.from_state(ensemble.encoder.context.schema, ensemble.settings, arrays)
 
 
 def _replaced(arrays: State, prefix: str, new: State) -> State:
@@ -107,7 +107,7 @@ def _tiers(
     used, slots = np.unique(probes.slot, return_inverse=True)
     exact, renumbered = learner.predict(probes), replace(probes, slot=slots.astype(SLOT))
     rate = float(sigmoid(np.array(ensemble.encoder.base_logit + ensemble.shift)))
-    weight = ensemble.stacker.weights[ensemble.spec.members.index(name)]
+    weight = ensemble.stacker.weights[ensemble.settings.members.index(name)]
     # To second order, an error in the logit costs p (1 - p) / 2 times its square.
     cost = rate * (1 - rate) / 2 * max(weight, 0.1) ** 2 / min(log_loss or math.inf, entropy(rate))
 

@@ -8,7 +8,7 @@ from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.readers import Source
-from ctr.readers.names import named_as_quantity
+from ctr.readers.inference.names import named_as_quantity
 
 MOST_ROWS, _MOST_CELLS = 50_000, 5_000_000
 _LEADING, _LEAST_SHARE = 6, 0.005

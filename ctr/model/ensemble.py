@@ -42,7 +42,7 @@ class Ensemble:
     def __init__(
         self, spec: Spec, encoder: Encoder, leaves: Forest | None, rules: TokenRules | None = None
     ) -> None:
-        self.spec, self.encoder, self.rules = spec, encoder, rules or TokenRules()
+        self.settings, self.encoder, self.rules = spec, encoder, rules or TokenRules()
         self.leaves = leaves
         """The small trees whose leaves are tokens."""
         self.inputs = {
@@ -68,13 +68,15 @@ class Ensemble:
 
     def new_member(self, name: str) -> Member:
         """An untrained member of the spec."""
-        return self.spec.kind_of(name)(self.spec.settings_of(name), self.inputs[name].layout, self.spec.seed)
+        return self.settings.kind_of(name)(
+            self.settings.settings_of(name), self.inputs[name].layout, self.settings.seed
+        )
 
     def transform(self, rows: Rows) -> Encoded:
         return self.with_leaves(self.encoder.transform(rows))
 
     def with_leaves(self, encoded: Encoded) -> Encoded:
-        return with_leaves(encoded, self.leaves, self.spec.leaves)
+        return with_leaves(encoded, self.leaves, self.settings.leaves)
 
     def member_logits(self, encoded: Encoded, learn: bool = False, pool: Executor | None = None) -> Array:
         """Shape (rows, members), on the true scale. With `learn`, from before each row's update.
@@ -84,7 +86,7 @@ class Ensemble:
         logits, batches = np.empty((len(encoded), len(self.inputs))), batches_of(self.inputs, encoded)
 
         def run(column: int) -> None:
-            name = self.spec.members[column]
+            name = self.settings.members[column]
             logits[:, column] = (self.members[name].learn if learn else self.members[name].predict)(
                 batches[name]
             )
@@ -149,7 +151,7 @@ class Ensemble:
     def as_sampled(self, rows: Rows) -> Rows:
         """Rows weighted as the members expect them: negatives count for as much as training kept of them."""
         rows = self.in_training_units(rows)
-        share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.spec.negative_rate))
+        share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.settings.negative_rate))
         return replace(rows, weight=rows.weights * share)
 
     def copy(self) -> "Ensemble":
@@ -210,7 +212,7 @@ class Ensemble:
 
     def _maintain(self, rows: int) -> None:
         """Let old evidence decay, and hand the slots of the rarest ids to new ones."""
-        keep = max(0.5 ** (rows / self.spec.half_life), 1e-6) if self.spec.half_life else 1.0
+        keep = max(0.5 ** (rows / self.settings.half_life), 1e-6) if self.settings.half_life else 1.0
         self.encoder.decay(keep)
         reclaimed = self.encoder.reclaim()
         for name, member in self.members.items():

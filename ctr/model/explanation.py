@@ -71,7 +71,7 @@ class _Stack:
         blocks = ensemble.encoder.blocks.values()
         self.features = self.placed(block.sources(name) for block in blocks for name, _ in block.features)
         self.numbers = self.placed((name,) for name in self.schema.number_names)
-        self.members = {name: _Member(self, name) for name in ensemble.spec.members}
+        self.members = {name: _MemberExplainer(self, name) for name in ensemble.settings.members}
 
     def placed(self, sources: Iterable[Sources]) -> Array:
         return np.array([self.places.setdefault(each, len(self.places)) for each in sources], np.int64)
@@ -113,7 +113,7 @@ class _Stack:
         return parts.T
 
 
-class _Member:
+class _MemberExplainer:
     def __init__(self, stack: _Stack, name: str) -> None:
         self.stack, self.ensemble, self.inputs = stack, stack.ensemble, stack.ensemble.inputs[name]
         ensemble, member, columns = (
@@ -170,7 +170,7 @@ class _Member:
     def _of_leaves(self, encoded: Encoded, of_trees: Array) -> Array:
         """A leaf's weight is followed down its path. What it adds by meeting other tokens is shared along
         it."""
-        leaves = encoded.tokens[LEAVES].slot % SLOT(self.ensemble.spec.leaves.leaves)
+        leaves = encoded.tokens[LEAVES].slot % SLOT(self.ensemble.settings.leaves.leaves)
         rest = of_trees - self.along_paths[self.paths.forest.leaf_offsets[:-1] + leaves]
         return self.paths.parts(leaves) + self.shares.parts(leaves, rest)
 

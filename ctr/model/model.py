@@ -16,9 +16,9 @@ from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
 from ctr.model.explanation import Explanation
+from ctr.model.input_drift import report_strangers
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
-from ctr.model.strangers import report_strangers
 from ctr.model.summary import Summary
 from ctr.readers import Data, from_candidates, from_records, open_source
 from ctr.schema import ReadOptions, Schema
@@ -52,14 +52,20 @@ class Model:
     @property
     def spec(self) -> Spec:
         """The settings, as training resolved them."""
-        return self.ensembles[0].spec
+        return self.settings
+
+    @property
+    def settings(self) -> Spec:
+        return self.ensembles[0].settings
 
     @property
     def stack_weights(self) -> dict[str, float]:
         """Each member's present weight in the stack; with folds, which may differ in members, the mean."""
         weights: dict[str, float] = {}
         for ensemble in self.ensembles:
-            for name, weight in zip(ensemble.spec.members, ensemble.stacker.weights.tolist(), strict=True):
+            for name, weight in zip(
+                ensemble.settings.members, ensemble.stacker.weights.tolist(), strict=True
+            ):
                 weights[name] = weights.get(name, 0.0) + weight / len(self.ensembles)
         return weights
 
@@ -154,7 +160,7 @@ class Model:
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
         """`learn` for rows that are already parsed."""
         self.require_learning()
-        ordered, places = in_learning_order(chunks, self.spec.memory_bytes, self.spec.seed)
+        ordered, places = in_learning_order(chunks, self.settings.memory_bytes, self.settings.seed)
         return _joined(map(self.learn_rows, ordered))[places]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
@@ -185,7 +191,7 @@ class Model:
             stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
             alone: dict[str, list[Array]] = {}
             for ensemble, own in zip(self.ensembles, members, strict=True):
-                for name, logits in zip(ensemble.spec.members, own.T, strict=True):
+                for name, logits in zip(ensemble.settings.members, own.T, strict=True):
                     alone.setdefault(name, []).append(logits)
             parts.append(
                 np.column_stack((*(np.mean(own, axis=0) for own in alone.values()), self._blend(stacks)))

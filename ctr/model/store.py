@@ -33,7 +33,7 @@ class Attachment:
 def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> None:
     """Write a model. If anything goes wrong, a file that was already there is untouched."""
     for ensemble in model.ensembles:
-        for name in ensemble.spec.online_members:
+        for name in ensemble.settings.online_members:
             if not all(map(is_finite, ensemble.members[name].state().values())):
                 raise CTRError(f"{name} has diverged, so the model is not saved; lower its step size")
     arrays = nest({str(at): ensemble.state() for at, ensemble in enumerate(model.ensembles)})
@@ -46,7 +46,7 @@ def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> N
     header = {
         "written_by": f"ctr-stack {__version__}",
         "schema": asdict(model.schema),
-        "specs": [ensemble.spec.to_dict() for ensemble in model.ensembles],
+        "specs": [ensemble.settings.to_dict() for ensemble in model.ensembles],
         "summary": asdict(model.summary),
         "attachment": attachment and attachment.notes,
     }

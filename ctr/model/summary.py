@@ -27,7 +27,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Curve:
+class LearningCurve:
     """A member's own log loss on validation rows as it was tuned, after so many epochs or trees."""
 
     member: str
@@ -52,4 +52,4 @@ class Summary:
     """Of `rows`, those that were copies of others and were left out."""
     impressions: int = 0
     """If the rows counted impressions, how many those were."""
-    curves: tuple[Curve, ...] = ()
+    curves: tuple[LearningCurve, ...] = ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctr.dataset.rows import Array
-from ctr.features.items import Items
+from ctr.features.items import ItemsBlock
 from ctr.members.inputs import LEAVES
 from ctr.model.ensemble import Ensemble
 
@@ -34,7 +34,7 @@ def token_shares(ensemble: Ensemble, member: str) -> Iterator[TokenColumn]:
         block = ensemble.encoder.blocks.get(name)
         for at, (slots, counts) in enumerate(_counts(ensemble, name)):
             counts = np.maximum(counts, 1e-9)
-            rows = max(block.rows_counted[1:].sum(), 1) if isinstance(block, Items) else counts.sum()
+            rows = max(block.rows_counted[1:].sum(), 1) if isinstance(block, ItemsBlock) else counts.sum()
             yield TokenColumn(
                 name, at, int(place.fields[at]), place.value, place.first_slot + slots, counts / rows
             )
@@ -45,7 +45,7 @@ def _counts(ensemble: Ensemble, name: str) -> list[tuple[Array, Array]]:
         assert ensemble.leaves
         covers = np.split(ensemble.leaves.cover, ensemble.leaves.leaf_offsets[1:-1])
         return [
-            (at * ensemble.spec.leaves.leaves + np.arange(len(own)), own) for at, own in enumerate(covers)
+            (at * ensemble.settings.leaves.leaves + np.arange(len(own)), own) for at, own in enumerate(covers)
         ]
     block = ensemble.encoder.blocks[name]
     alike = np.arange(block.slots), np.ones(block.slots)

@@ -1,13 +1,13 @@
 """Files, frames and records as `Rows`."""
 
-from ctr.readers.candidates import from_candidates
-from ctr.readers.exact import Values
-from ctr.readers.infer import describe
-from ctr.readers.labels import labels_of
-from ctr.readers.lines import LineParser
-from ctr.readers.records import from_records
+from ctr.readers.formats.records import from_records
+from ctr.readers.inference.infer import describe
+from ctr.readers.rows.candidates import from_candidates
+from ctr.readers.rows.exact_values import Values
+from ctr.readers.rows.stream_lines import LineParser
 from ctr.readers.skips import Skips
 from ctr.readers.source import Data, Source, open_source
+from ctr.readers.values.labels import labels_of
 
 __all__ = [
     "Data",

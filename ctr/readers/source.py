@@ -14,21 +14,21 @@ from ctr._core.progress import Advance
 from ctr._core.threads import ordered_map
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
-from ctr.readers.block import Block, Fault, Header, Part, Piece, blaming
-from ctr.readers.cells import Table
-from ctr.readers.files import STDIN, File, find_files
-from ctr.readers.infer import infer_schema
-from ctr.readers.labels import labels_of
-from ctr.readers.layout import Layout
-from ctr.readers.partitions import Partition, folder_values, own_columns, varying_keys
-from ctr.readers.records import Records
-from ctr.readers.sample import Sample
-from ctr.readers.sidefiles import TextWithSideFiles, has_side_files
+from ctr.readers.formats.delimited_kernels import count_lines
+from ctr.readers.formats.records import DictRecords
+from ctr.readers.formats.side_files import TextWithSideFiles, has_side_files
+from ctr.readers.formats.sparse import Matrix
+from ctr.readers.inference.first_rows import FirstRows
+from ctr.readers.inference.infer import infer_schema
+from ctr.readers.io.files import STDIN, File, find_files
+from ctr.readers.io.partitions import PartitionedFile, folder_values, own_columns, varying_keys
+from ctr.readers.io.text import TextFile
+from ctr.readers.parts import BadRow, Header, InputPart, ParsedBlock, Piece, blaming
+from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.skips import Skips
-from ctr.readers.sparse import Matrix
-from ctr.readers.split import count_lines
-from ctr.readers.text import TextFile
-from ctr.readers.totals import TOTALS
+from ctr.readers.values.cells import CellTable
+from ctr.readers.values.labels import labels_of
+from ctr.readers.values.totals import TOTALS
 from ctr.schema import ReadOptions, Roles, Schema
 
 Data: TypeAlias = Any
@@ -45,7 +45,7 @@ _log = logging.getLogger("ctr")
 class Source:
     """Rows that can be read again and again, unless they come from a pipe."""
 
-    def __init__(self, parts: list[Part], options: ReadOptions, quiet: bool = False) -> None:
+    def __init__(self, parts: list[InputPart], options: ReadOptions, quiet: bool = False) -> None:
         """A pass ends by reporting its skipped rows, unless the source is `quiet`."""
         self.parts, self.options, self.quiet = parts, options, quiet
         self.skips = Skips()
@@ -112,9 +112,9 @@ class Source:
             *(schema.outcome_names if labelled else ()),
         ]
 
-        def prepare(part: Part) -> tuple[Header, Callable[[Table], tuple[Rows, list[Fault]]]]:
+        def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Rows, list[BadRow]]]]:
             header = widened(part, part.header(schema), needed)
-            layout = Layout(schema, header, labelled, keep, group)
+            layout = RowReader(schema, header, labelled, keep, group)
             layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, layout.convert
 
@@ -128,7 +128,7 @@ class Source:
             with blaming(part.name):
                 stretches = part.cut(-(-count * size // total))
             parts += [(stretch, size / len(stretches)) for stretch in stretches]
-        shards: dict[int, list[Part]] = {}
+        shards: dict[int, list[InputPart]] = {}
         done = 0.0
         for part, share in parts:
             shards.setdefault(int((done + share / 2) / total * count), []).append(part)
@@ -137,7 +137,7 @@ class Source:
 
     def converted(
         self,
-        prepare: Callable[[Part], tuple[Header, Callable[[Table], tuple[Chunk, list[Fault]]]]],
+        prepare: Callable[[InputPart], tuple[Header, Callable[[CellTable], tuple[Chunk, list[BadRow]]]]],
         take: Callable[[Chunk, Array], Chunk],
         threads: int,
         progress: Advance | None,
@@ -150,7 +150,7 @@ class Source:
                 header, convert = prepare(part)
             self._report_new_columns(part, header.names)
 
-            def work(piece: Piece, convert: Any = convert) -> tuple[Piece, Block, Chunk]:
+            def work(piece: Piece, convert: Any = convert) -> tuple[Piece, ParsedBlock, Chunk]:
                 block = piece.parse()
                 chunk, faults = convert(block.table)
                 block.faults += [fault._replace(at=int(block.origin[fault.at])) for fault in faults]
@@ -170,7 +170,7 @@ class Source:
         if not self.quiet:
             self.skips.report()
 
-    def _skip(self, part: Part, first: int, block: Block, has_totals: bool) -> None:
+    def _skip(self, part: InputPart, first: int, block: ParsedBlock, has_totals: bool) -> None:
         """Count a block's bad rows, or refuse the first. Rows of totals are neither."""
         faults = {fault.at: fault for fault in reversed(block.faults)}
         for fault in block.faults if has_totals else ():
@@ -188,7 +188,7 @@ class Source:
             raise DataError(message(min(faults)) + advice)
         self.skips.add(Skips(len(faults), [message(at) for at in sorted(faults)[: self.skips.room]], labels))
 
-    def _report_new_columns(self, part: Part, names: Iterable[str]) -> None:
+    def _report_new_columns(self, part: InputPart, names: Iterable[str]) -> None:
         if self._known is not None and (
             new := [name for name in names if name.casefold() not in self._known]
         ):
@@ -199,8 +199,8 @@ class Source:
                 "so training ignores that. To use it, put some rows that have it first."
             )
 
-    def _sample(self, has_totals: bool) -> Sample:
-        tables: list[tuple[Table, Array]] = []
+    def _sample(self, has_totals: bool) -> FirstRows:
+        tables: list[tuple[CellTable, Array]] = []
         rows = size = 0
         top = None
         for part in self.parts:
@@ -221,17 +221,17 @@ class Source:
                 if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
                     rows and size > _SAMPLE_BYTES
                 ):
-                    return Sample(top, tables, is_whole=False)
+                    return FirstRows(top, tables, is_whole=False)
         if top is None or not rows:
             raise DataError(f"{self.parts[0].name}: there are no rows")
-        return Sample(top, tables, is_whole=True)
+        return FirstRows(top, tables, is_whole=True)
 
 
-def top_rows(part: Part, header: Header) -> Table | None:
+def top_rows(part: InputPart, header: Header) -> CellTable | None:
     return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
 
 
-def widened(part: Part, header: Header, needed: Sequence[str] | None) -> Header:
+def widened(part: InputPart, header: Header, needed: Sequence[str] | None) -> Header:
     """An open header with the columns of later rows: until all the `needed` are in, or else of a sample."""
     if not header.open or (needed is not None and _has_all(header, needed)):
         return header
@@ -252,11 +252,11 @@ def _has_all(header: Header, names: Sequence[str]) -> bool:
     return all(header.find(name) is not None for name in names)
 
 
-def _bytes(block: Block) -> int:
+def _bytes(block: ParsedBlock) -> int:
     return block.nbytes if block.text is None else len(block.text)
 
 
-def _blamed(part: Part, items: Iterator[Chunk]) -> Iterator[Chunk]:
+def _blamed(part: InputPart, items: Iterator[Chunk]) -> Iterator[Chunk]:
     with blaming(part.name):
         yield from items
 
@@ -270,7 +270,7 @@ def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # 
     keys = varying_keys(list(files.values()))
     for at, file in files.items():
         if folder_values(file.path) and file.suffix != ".sql":
-            parts[at] = Partition(parts[at], file, keys)
+            parts[at] = PartitionedFile(parts[at], file, keys)
     # Spark and Hadoop leave parts of no bytes among the others.
     filled = [part for part in parts if part.size != 0] or parts
     if empty := len(parts) - len(filled):
@@ -284,11 +284,11 @@ def collected(data: Data) -> Data:
     return data.collect() if hasattr(data, "collect_schema") and hasattr(data, "collect") else data
 
 
-def _parts(data: Data, options: ReadOptions) -> list[Part]:
+def _parts(data: Data, options: ReadOptions) -> list[InputPart]:
     if isinstance(data, str | os.PathLike):
         return [_file_part(file, options) for file in find_files(data)]
     if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
-        return [Records(data)]
+        return [DictRecords(data)]
     if hasattr(data, "tocsr"):
         return [Matrix(data.tocsr())]
     if isinstance(data, list | tuple):
@@ -302,7 +302,7 @@ def _parts(data: Data, options: ReadOptions) -> list[Part]:
     elif hasattr(data, "__arrow_c_stream__"):
         import pyarrow as pa
 
-        from ctr.readers.arrow_stream import ArrowStream
+        from ctr.readers.formats.arrow_stream import ArrowStream
 
         data = data.to_arrow() if hasattr(data, "to_arrow") else data
         if not isinstance(data, pa.Table):
@@ -312,18 +312,18 @@ def _parts(data: Data, options: ReadOptions) -> list[Part]:
             "expected files, a frame, an array, an Arrow stream or a list of dicts, not "
             f"{type(data).__name__}"
         )
-    from ctr.readers.columnar import Frame
+    from ctr.readers.formats.columnar import Frame
 
     return [Frame(np.asarray(data) if isinstance(data, np.ndarray) else data)]
 
 
-def _file_part(file: File, options: ReadOptions) -> Part:
+def _file_part(file: File, options: ReadOptions) -> InputPart:
     if file.suffix == ".sql":
-        from ctr.readers.arrow_stream import Query
+        from ctr.readers.formats.arrow_stream import Query
 
         return Query(file)
     if options.format == "parquet" or (not options.format and is_parquet(file)):
-        from ctr.readers.columnar import ParquetFile
+        from ctr.readers.formats.columnar import ParquetFile
 
         return ParquetFile(file)
     return (TextWithSideFiles if has_side_files(file) else TextFile)(file, options)

@@ -16,7 +16,7 @@ from prometheus_client.exposition import choose_encoder
 
 from ctr.serving.calls import Refusal, count
 from ctr.serving.description import openapi, page
-from ctr.serving.scorer import Scorer
+from ctr.serving.scorer import ScoringService
 from ctr.serving.uploads import SMALL_BYTES, Uploads
 
 # A request within these takes a few milliseconds, and is scored on the event loop.
@@ -25,7 +25,7 @@ _SMALL_OBJECTS, _SMALL_VALUES = 1100, 24_000
 Elsewhere = Callable[[str, bytes], Awaitable[bytes]]
 
 
-def create_app(scorer: Scorer, elsewhere: Elsewhere) -> FastAPI:
+def create_app(scorer: ScoringService, elsewhere: Elsewhere) -> FastAPI:
     """Large requests are answered `elsewhere`, so that they hold up no others."""
     routes = _Routes(scorer, elsewhere)
     # Plain routes: validation by FastAPI would round long ids, and the columns change with the model.
@@ -41,7 +41,7 @@ def create_app(scorer: Scorer, elsewhere: Elsewhere) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, scorer: Scorer, elsewhere: Elsewhere) -> None:
+    def __init__(self, scorer: ScoringService, elsewhere: Elsewhere) -> None:
         self.scorer, self.elsewhere, self.uploads = scorer, elsewhere, Uploads()
         self.registry = CollectorRegistry()
         self.registry.register(self)

@@ -18,7 +18,7 @@ from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.model.stacker import sigmoid
 from ctr.readers import from_candidates, from_records
-from ctr.readers.jsonlines import DECODER, JsonObjects
+from ctr.readers.formats.jsonlines import DECODER, JsonObjects
 from ctr.readers.limits import NESTING
 
 MOST_BYTES = 16 << 20
@@ -54,7 +54,7 @@ def too_large(limit: str) -> Refusal:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredCall:
     probabilities: Array
     sample: Callable[[], Rows]
     """Gives some or all of the rows that were scored."""
@@ -67,18 +67,18 @@ class Call:
     rows: Sequence[Any]
     context: Any = None
 
-    def score(self, model: Model) -> Scored:
+    def score(self, model: Model) -> ScoredCall:
         try:
             if self.context is None:
                 rows = from_records(self.rows, model.schema, labelled=False)
                 scores = sigmoid(model.logits(rows)) if len(rows) == 1 else model.predict_rows(rows)
-                return Scored(scores, lambda: rows)
+                return ScoredCall(scores, lambda: rows)
             candidates = from_candidates(self.context, self.rows, model.schema)
         except DataError as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS.sub("", str(error))) from None
         if candidates.shared and len(candidates.shared.key) > MOST_CONTEXT_ITEMS:
             raise too_large(f"{MOST_CONTEXT_ITEMS:,} words and list items in its context")
-        return Scored(model.rank_candidates(candidates), partial(_some, candidates))
+        return ScoredCall(model.rank_candidates(candidates), partial(_some, candidates))
 
 
 def parse(route: str, body: bytes) -> Call:

@@ -8,7 +8,7 @@ import msgspec
 
 from ctr.dataset.rows import Rows
 from ctr.errors import ModelFileError
-from ctr.serving.calls import Call, Refusal, Scored, parse
+from ctr.serving.calls import Call, Refusal, ScoredCall, parse
 from ctr.serving.metrics import Tally
 from ctr.serving.published import Mapped
 
@@ -18,7 +18,7 @@ _CURRENT_SECONDS, _MOST_CALLERS = 20, 64
 _SAMPLED_CALLS, _SAMPLED_ROWS = 200, 2000
 
 
-class Scorer:
+class ScoringService:
     """A call reads `served` once, so a swap never splits one."""
 
     def __init__(self, served: Mapped, tally: Tally) -> None:
@@ -27,7 +27,7 @@ class Scorer:
         """Why the file is not the model being served."""
         self._offered: Mapped | None = None
         self._callers: dict[tuple[object, ...], tuple[float, Call]] = {}
-        self._samples: list[tuple[int, Scored]] = []
+        self._samples: list[tuple[int, ScoredCall]] = []
         self._sampled_rows, self._counting = 0, threading.Lock()
 
     def answer(self, route: str, body: bytes) -> bytes:

@@ -21,7 +21,7 @@ from ctr.model.store import blaming_file
 from ctr.serving import workers as work
 from ctr.serving.metrics import Tally, shared_figures
 from ctr.serving.published import Mapped, Published
-from ctr.serving.scorer import Scorer
+from ctr.serving.scorer import ScoringService
 
 _log = logging.getLogger("ctr")
 
@@ -107,7 +107,7 @@ class _Supervisor:
             # A pipe tells of an end only once every copy of its other side is closed.
             for each in (ours, *unused, *(child.orders for child in self.children)):
                 each.close()
-            scorer = Scorer(self.served, tally)
+            scorer = ScoringService(self.served, tally)
             scorer.problem = self.problem
             del self.served  # or the first model would outlive its replacement
             run(scorer, theirs, *arguments)

@@ -20,7 +20,7 @@ import uvicorn
 from ctr.serving.app import create_app
 from ctr.serving.calls import Refusal
 from ctr.serving.connections import IDLE_SECONDS, TimedProtocol
-from ctr.serving.scorer import Scorer
+from ctr.serving.scorer import ScoringService
 
 GRACE_SECONDS, BACKLOG = 10, 4096
 RELEASE, OFFER, SETTLE = "release", "offer", "settle"
@@ -29,7 +29,9 @@ _TICK_SECONDS = 0.25
 _SWITCH_SECONDS = 1e-4
 
 
-def answer_http(scorer: Scorer, orders: Connection, listener: socket.socket, batches: Connection) -> None:
+def answer_http(
+    scorer: ScoringService, orders: Connection, listener: socket.socket, batches: Connection
+) -> None:
     """Until SIGTERM, or until the supervisor has gone; then finish the requests under way."""
     pool = ThreadPoolExecutor(1)
 
@@ -63,7 +65,7 @@ def answer_http(scorer: Scorer, orders: Connection, listener: socket.socket, bat
     server.run([listener])
 
 
-def answer_batches(scorer: Scorer, orders: Connection, batches: Connection) -> None:
+def answer_batches(scorer: ScoringService, orders: Connection, batches: Connection) -> None:
     """Until the process that asks has gone."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -84,7 +86,7 @@ def answer_batches(scorer: Scorer, orders: Connection, batches: Connection) -> N
             batches.send(answer)
 
 
-def _follow(scorer: Scorer, orders: Connection, on_end: Callable[[], None]) -> None:
+def _follow(scorer: ScoringService, orders: Connection, on_end: Callable[[], None]) -> None:
     """Carry out the supervisor's orders on another thread. Each is answered with a problem, or `None`."""
 
     def obey() -> None:
@@ -101,7 +103,7 @@ def _follow(scorer: Scorer, orders: Connection, on_end: Callable[[], None]) -> N
     threading.Thread(target=obey, daemon=True).start()
 
 
-def _carry_out(scorer: Scorer, orders: Connection, order: str, *arguments: Any) -> str | None:
+def _carry_out(scorer: ScoringService, orders: Connection, order: str, *arguments: Any) -> str | None:
     if order == RELEASE:
         scorer.served.release()
     elif order == SETTLE:

@@ -34,7 +34,7 @@ def draw(
 ) -> tuple[dict[str, pa.Array], Array]:
     """The feature columns of these rows, and their logits before the intercept."""
     seen = _impressions(world, dice, row, turns)
-    effects = _Effects(world, turns)
+    effects = _TrueEffects(world, turns)
     logit = _categories(effects, seen) + _interactions(effects, seen) + _numbers(effects, seen)
     logit += 0.25 * np.sin(2 * np.pi * (second // 3600 % 24 / 24 + effects.phase("hour")))
     columns = {
@@ -83,7 +83,7 @@ def _impressions(world: Draws, dice: Draws, row: Array, turns: Array) -> dict[st
     }
 
 
-class _Effects:
+class _TrueEffects:
     """The world's true effects, as they stand at each row."""
 
     def __init__(self, world: Draws, turns: Array) -> None:
@@ -111,7 +111,7 @@ class _Effects:
         return np.where((value / period + self.phase(name)) % 1 < 0.5, 1.0, -1.0)
 
 
-def _categories(effects: _Effects, seen: dict[str, Array]) -> Array:
+def _categories(effects: _TrueEffects, seen: dict[str, Array]) -> Array:
     spreads = {"user": 0.3, "ad": 0.35, "campaign": 0.3, "site": 0.35, "device": 0.2, "country": 0.2}
     logit = -0.4 * np.log(seen["position"])
     for name, spread in spreads.items():
@@ -119,7 +119,7 @@ def _categories(effects: _Effects, seen: dict[str, Array]) -> Array:
     return logit
 
 
-def _interactions(effects: _Effects, seen: dict[str, Array]) -> Array:
+def _interactions(effects: _TrueEffects, seen: dict[str, Array]) -> Array:
     """Low-rank pairs, a match of interests with the campaign's topic, and one three-way effect."""
     topic = effects.world.rank("topic", seen["campaign"], len(_TOPICS), 0.5)
     logit = 0.7 * (seen["interests"] >> topic & 1)
@@ -133,7 +133,7 @@ def _interactions(effects: _Effects, seen: dict[str, Array]) -> Array:
     return logit + 0.3 * np.prod(three, axis=0)
 
 
-def _numbers(effects: _Effects, seen: dict[str, Array]) -> Array:
+def _numbers(effects: _TrueEffects, seen: dict[str, Array]) -> Array:
     """A wave and two chequerboards: work for trees, whose edges drift away from the splits they learned."""
     price, depth, age = np.log(seen["price"]), seen["scroll_depth"], seen["age"]
     wave = np.sin(2 * np.pi * (price / 3 + effects.phase("price")))

@@ -10,8 +10,8 @@ from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, suggest
 from ctr.model.model import Model
 from ctr.readers import LineParser
-from ctr.readers.block import shown
-from ctr.readers.cells import Cells
+from ctr.readers.parts import shown
+from ctr.readers.values.cells import Cells
 from ctr.schema import Column, ReadOptions
 from ctr.streaming.joiner import Events
 from ctr.streaming.settings import StreamSettings
@@ -37,7 +37,7 @@ class Decoder:
         if isinstance(head, bytes):
             parser = LineParser(self.schema, self.reading, head, name)
         else:
-            from ctr.readers.batches import BatchParser
+            from ctr.readers.rows.stream_batches import BatchParser
 
             parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}

@@ -9,7 +9,7 @@ from ctr._core.state import nest, part
 from ctr.dataset.rows import FIELD, MISSING_KEY, NUMBER, OFFSET, Array, Items, Rows, offsets_of
 from ctr.model.model import Model
 from ctr.model.store import Attachment
-from ctr.readers.reading import keys_of_numbers
+from ctr.readers.rows.column_reader import keys_of_numbers
 from ctr.schema import Schema
 
 

@@ -33,14 +33,16 @@ class Pipeline:
         withheld: Withheld, threads: int, report: Callable[[Report], None],
     ) -> None:  # fmt: skip
         self.model, self.settings, self._report = model, settings, report
-        self._pool = ThreadPoolExecutor(threads) if threads > 1 and len(model.spec.members) > 1 else None
+        self._pool = ThreadPoolExecutor(threads) if threads > 1 and len(model.settings.members) > 1 else None
         notes, arrays = saved.notes, saved.arrays
-        if settings.refresh_rows and not model.spec.batch_members:
+        if settings.refresh_rows and not model.settings.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
         if settings.start_time is not None and not (model.schema.time or settings.window):
             raise SettingError("`start` names a time, and the model has no time column; use latest")
         for ensemble in model.ensembles:
-            ensemble.spec = replace(ensemble.spec, half_life=settings.half_life or ensemble.spec.half_life)
+            ensemble.settings = replace(
+                ensemble.settings, half_life=settings.half_life or ensemble.settings.half_life
+            )
         model.fingerprint = copy.deepcopy(model.fingerprint)  # it takes in the rows that are learned
         self.total, self._recent = (Meter(**notes.get(name, {})) for name in ("total", "recent"))
         self.latest: dict[str, Any] = notes.get("latest", {})

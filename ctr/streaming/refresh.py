@@ -57,7 +57,7 @@ class Refresher:
         self._trial = [Meter(**meter) for meter in notes.get("trial", [{}, {}])]
         self._recent = Backlog(part(state, "recent"))
         copies = [
-            Ensemble.from_state(model.schema, replace(ensemble.spec, half_life=self._half_life), arrays)
+            Ensemble.from_state(model.schema, replace(ensemble.settings, half_life=self._half_life), arrays)
             for at, ensemble in enumerate(model.ensembles)
             if (arrays := part(state, f"challenger/{at}"))
         ]
@@ -101,11 +101,11 @@ class Refresher:
 
     def _copy_if_due(self) -> None:
         if self._rows == self._copy_at and (
-            self._tries_trees or self._half_life != self.model.spec.half_life
+            self._tries_trees or self._half_life != self.model.settings.half_life
         ):
             self._challenger = self.model.copy()
             for ensemble in self._challenger.ensembles:
-                ensemble.spec = replace(ensemble.spec, half_life=self._half_life)
+                ensemble.settings = replace(ensemble.settings, half_life=self._half_life)
 
     def _regrow(self, pool: Executor | None) -> None:
         assert self._challenger
@@ -137,7 +137,7 @@ class Refresher:
             self._next_cycle(has_moved=False)
             report = Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
             return report if with_trees else None
-        gain, is_other = (old.log_loss - new.log_loss) * old.rows, half_life != self.model.spec.half_life
+        gain, is_other = (old.log_loss - new.log_loss) * old.rows, half_life != self.model.settings.half_life
         # A short trial cannot show what forgetting costs in the long run, so that must win clearly.
         if swapped := gain > (_CLEAR_GAIN if is_other else 0):
             self.model.ensembles = challenger.ensembles
@@ -148,12 +148,12 @@ class Refresher:
             f"{'Swapped in' if swapped else 'Kept the model against'} {' and '.join(tried)}: on "
             f"{old.rows:,} unseen rows, log loss was {new.log_loss:.5f} against {old.log_loss:.5f}.",
             {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss}
-            | {"half_life": self.model.spec.half_life},
+            | {"half_life": self.model.settings.half_life},
         )
 
     def _next_cycle(self, has_moved: bool) -> None:
         """`has_moved` says that the half-life has changed, so the next try goes the same way."""
-        half_life = self.model.spec.half_life or _MOST_PERIOD
+        half_life = self.model.settings.half_life or _MOST_PERIOD
         if not has_moved:
             self._turn = 0 if half_life == self._longest_half_life else 1 - self._turn
         if not self.settings.refresh_rows:
@@ -162,14 +162,14 @@ class Refresher:
 
     @property
     def _tries_trees(self) -> bool:
-        due = min(_HALF_LIVES_OF_TREES * (self.model.spec.half_life or _MOST_PERIOD), _MOST_PERIOD)
+        due = min(_HALF_LIVES_OF_TREES * (self.model.settings.half_life or _MOST_PERIOD), _MOST_PERIOD)
         is_due = bool(self.settings.refresh_rows) or self._age + self.period >= due
-        return is_due and bool(self.model.spec.batch_members)
+        return is_due and bool(self.model.settings.batch_members)
 
     @property
     def _half_life(self) -> int | None:
         """The challenger's. One that is long beside the cycle would make no difference within it."""
-        own = self.model.spec.half_life
+        own = self.model.settings.half_life
         if not (own and self._longest_half_life) or self.settings.half_life or self.period < _LEAST_PERIOD:
             return own
         tried = own * _CHANGES[self._turn]
@@ -179,13 +179,13 @@ class Refresher:
 
 def _tunable_half_life(model: Model) -> int | None:
     """The model's half-life, unless the user chose it in training."""
-    half_life = model.spec.half_life
+    half_life = model.settings.half_life
     return half_life if half_life == default_half_life(model.summary.rows) else None
 
 
 def _encoded(ensemble: Ensemble, rows: Rows) -> Encoded:
     """The features that the ensemble will give these rows as it learns them, decay and all."""
-    encoder, pieces, half_life = ensemble.encoder.copy(), [], ensemble.spec.half_life or np.inf
+    encoder, pieces, half_life = ensemble.encoder.copy(), [], ensemble.settings.half_life or np.inf
     for piece in ensemble.as_sampled(rows).chunks(ensemble.maintenance_period()):
         pieces.append(replace(encoder.transform_then_update(piece), tokens={}, numbers=None))
         encoder.decay(0.5 ** (len(piece) / half_life))
@@ -194,7 +194,7 @@ def _encoded(ensemble: Ensemble, rows: Rows) -> Encoded:
 
 def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:
     """A copy with new trees. Its leaf weights are blank, so it must learn before it scores well."""
-    new, spec = old.copy(), replace(old.spec, bags=1, seed=(old.spec.seed + fold) % 2**31)
+    new, spec = old.copy(), replace(old.settings, bags=1, seed=(old.settings.seed + fold) % 2**31)
     for member in new.members.values():
         member.reset(np.arange(member.layout.leaf_slots))
     new.leaves = grow_leaves(spec, examples, threads)
@@ -215,4 +215,4 @@ def _reblend(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
 
 def _affordable_rows(model: Model) -> int:
     row_bytes = _BYTES_PER_FEATURE * max(len(model.ensembles[0].encoder.features), 1)
-    return min(max(model.spec.memory_bytes // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+    return min(max(model.settings.memory_bytes // row_bytes, _LEAST_ROWS), _MOST_ROWS)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ctr._core.checking import Checked, between
 from ctr._core.durations import seconds
 from ctr.errors import SettingError
-from ctr.readers.cells import Cells
-from ctr.readers.times import read_times
+from ctr.readers.values.cells import Cells
+from ctr.readers.values.times import read_times
 
 LEAST_REFRESH_ROWS = 1000
 _JOIN_OPTIONS = ("id", "time", "event", "max_pending", "lateness", "complete")

@@ -121,7 +121,7 @@ class _LocalPasses:
         self.orders: Iterator[Array | None] = repeat(None)
 
     def __call__(self, ensemble: Ensemble, members: tuple[str, ...], step: str) -> Ensemble:
-        log, spec = self.rehearsal.log, ensemble.spec
+        log, spec = self.rehearsal.log, ensemble.settings
         if log.in_memory and not self.kept:
             self.kept = [ensemble.with_leaves(encode_all(ensemble.encoder, self.rehearsal, spec.seed))]
             self.orders = epoch_orders(log.size, spec.seed)
@@ -135,7 +135,10 @@ class _LocalPasses:
     def _encoded(self, ensemble: Ensemble, members: tuple[str, ...]) -> Iterator[Encoded]:
         """One pass, which is kept if it will be repeated and fits."""
         taken = [ensemble.inputs[name].inputs for name in members]
-        row_bytes, kept = _KEPT_SHARE * ensemble.spec.memory_bytes / self.rehearsal.log.size, list[Encoded]()
+        row_bytes, kept = (
+            _KEPT_SHARE * ensemble.settings.memory_bytes / self.rehearsal.log.size,
+            list[Encoded](),
+        )
         for piece in in_background(encode_pass(ensemble.encoder, self.rehearsal), self.threads):
             piece = ensemble.with_leaves(piece) if any(each.leaves for each in taken) else piece
             if not any(each.matrix for each in taken):

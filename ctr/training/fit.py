@@ -10,7 +10,7 @@ from ctr.members.search_space import Density
 from ctr.model.ensemble import Ensemble, default_half_life, untrained
 from ctr.model.model import Model
 from ctr.model.spec import Spec
-from ctr.model.summary import Curve, Summary
+from ctr.model.summary import LearningCurve, Summary
 from ctr.training import encoding, race
 from ctr.training.backend import Backend, Handle
 from ctr.training.density import density_of
@@ -170,11 +170,11 @@ def _finish(
     ensemble: Ensemble, predictions: Predictions | None, trials: dict[str, Trial], loaded: Loaded
 ) -> Model:
     """Fit the stacker, and write the summary."""
-    statistics, spec = loaded.statistics, ensemble.spec
+    statistics, spec = loaded.statistics, ensemble.settings
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
     ensemble.weight_unit, ensemble.positions = statistics.weight_unit, loaded.positions
     half_life = spec.half_life or default_half_life(statistics.rows)
-    ensemble.spec = spec.resolved({"half_life": half_life}).final()
+    ensemble.settings = spec.resolved({"half_life": half_life}).final()
     summary = Summary(statistics.rows, statistics.positives, validation="too few rows", copies=loaded.copies)
     if statistics.are_counts:
         summary = replace(
@@ -183,7 +183,7 @@ def _finish(
     if predictions:
         ensemble.stacker, summary = stack(predictions, spec, ensemble.encoder.base_logit, summary)
     curves = (
-        Curve(
+        LearningCurve(
             name,
             "epochs" if name in spec.online_members else "trees",
             *map(tuple, zip(*trial.curve, strict=True)),

@@ -18,7 +18,7 @@ from ctr.model.model import Model
 from ctr.model.spec import Spec, as_spec
 from ctr.readers import Data
 from ctr.training.backend import Jobs, LocalBackend
-from ctr.training.copies import copied_classes, originals
+from ctr.training.checks.copies import copied_classes, originals
 from ctr.training.loading import Log, sample_rows
 from ctr.training.split import stratified
 from ctr.training.train import train_on

@@ -14,7 +14,7 @@ from ctr.dataset.hashing import row_hashes
 from ctr.dataset.read_once import ReadOnce
 from ctr.dataset.rows import Rows, regrouped
 from ctr.model.spec import Spec
-from ctr.training.copies import copied_classes
+from ctr.training.checks.copies import copied_classes
 from ctr.training.loading import LabelStatistics, Loaded, Log, click_rate
 from ctr.training.split import has_both_classes
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ctr.dataset.rows import Array, Rows
+from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
-from ctr.metrics.sample import Sample
 from ctr.model.spec import Metric
 
 # A change must lower the loss by this share, and by this much, or it is noise that costs time.
@@ -71,7 +71,7 @@ class Scorer:
 
     def _losses(self, logits: Array) -> Array:
         if self.metric == "auc":
-            sample, rows = Sample.of_rates(self.label, self.weight)
+            sample, rows = Outcomes.of_rates(self.label, self.weight)
             auc = Ranking(sample, logits[rows]).auc()
             if auc.influence:  # with it, a difference has DeLong's standard error
                 influence = np.bincount(rows, sample.weighted(auc.influence, slice(None)), len(logits))

@@ -16,12 +16,12 @@ from ctr.model.spec import Spec, as_spec
 from ctr.readers import Data, open_source
 from ctr.training import one_pass
 from ctr.training.backend import Backend, LocalBackend
-from ctr.training.copies import without_copies
-from ctr.training.counts import check_count_leaks, in_parts
+from ctr.training.checks.copies import without_copies
+from ctr.training.checks.counts import check_count_leaks, in_parts
+from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
+from ctr.training.checks.position import without_position_effects
 from ctr.training.fit import fit
-from ctr.training.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.loading import Loaded, Log, load_validation
-from ctr.training.position import without_position_effects
 
 _MOST_OF_A_GROUP = 0.4
 

@@ -11,8 +11,8 @@ from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.members.inputs import batches_of
 from ctr.metrics import losses
 from ctr.metrics.intervals import Statistic
+from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
-from ctr.metrics.sample import Sample
 from ctr.model.ensemble import Ensemble
 from ctr.model.spec import Spec
 from ctr.model.stacker import Stacker, sigmoid
@@ -97,7 +97,9 @@ def _on_true_scale(predictions: Predictions, spec: Spec) -> tuple[Array, Array, 
 def with_scores(summary: Summary, shares: dict[str, float], probabilities: Array, rows: Rows) -> Summary:
     """`probabilities` has a column for each member in `shares`, their weights, and one for the stack."""
     groups = None if rows.group is None else group_codes(rows.group)
-    sample, counted = Sample.of_rates(rows.labels, rows.weights, groups, are_counts=bool(summary.impressions))
+    sample, counted = Outcomes.of_rates(
+        rows.labels, rows.weights, groups, are_counts=bool(summary.impressions)
+    )
     probabilities = probabilities[counted]
     named = zip([*shares.items(), ("stack", None)], np.ascontiguousarray(probabilities.T), strict=True)
     scores = tuple(_score(name, share, own, sample) for (name, share), own in named)
@@ -107,7 +109,7 @@ def with_scores(summary: Summary, shares: dict[str, float], probabilities: Array
     return replace(summary, held_out_rows=sample.impressions, scores=scores, beats_base_rate=beats)
 
 
-def _score(name: str, share: float | None, probability: Array, sample: Sample) -> Score:
+def _score(name: str, share: float | None, probability: Array, sample: Outcomes) -> Score:
     loss = losses.log_loss(sample, probability)
     estimate = loss.estimate()
     return Score(

@@ -14,7 +14,7 @@ from ctr.dataset.rows import Rows
 from ctr.errors import DataError, SettingError
 from ctr.model.spec import as_spec
 from ctr.simulate import Simulation, frame
-from ctr.training.leaks import LeakError
+from ctr.training.checks.leaks import LeakError
 from ctr.training.loading import Log
 from ctr.training.tune import tune
 

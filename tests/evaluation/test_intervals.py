@@ -6,8 +6,8 @@ from benchmarks.evaluation import SETTINGS, tally, trial, true_metrics
 from ctr.evaluation import evaluate
 from ctr.metrics import losses
 from ctr.metrics.intervals import holm, standard_error
+from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
-from ctr.metrics.sample import Sample
 
 STATISTICS = {
     "log_loss": losses.log_loss,
@@ -24,8 +24,10 @@ def test_influence_is_the_derivative_by_a_rows_weight(name):
     rng, rows, step = np.random.default_rng(0), 60, 1e-6
     score = rng.uniform(0.05, 0.9, rows).round(2)
     label, weight = rng.random(rows) < score, rng.uniform(0.5, 2, rows)
-    at = STATISTICS[name](Sample(label, weight), score)
-    nudged = np.array([STATISTICS[name](Sample(label, weight + d), score).value for d in step * np.eye(rows)])
+    at = STATISTICS[name](Outcomes(label, weight), score)
+    nudged = np.array(
+        [STATISTICS[name](Outcomes(label, weight + d), score).value for d in step * np.eye(rows)]
+    )
     np.testing.assert_allclose(at.influence(slice(None)), (nudged - at.value) / step, atol=1e-7)
 
 
@@ -33,7 +35,7 @@ def test_auc_error_is_delongs(log):
     label, score = log.click.to_numpy(bool)[:3000], log.good.to_numpy().round(2)[:3000]
     wins = (np.sign(score[label][:, None] - score[~label]) + 1) / 2
     delong = np.sqrt(wins.mean(1).var(ddof=1) / label.sum() + wins.mean(0).var(ddof=1) / (~label).sum())
-    sample = Sample(label)
+    sample = Outcomes(label)
     error, _ = standard_error(sample, Ranking(sample, score).auc().influence)
     assert error == pytest.approx(delong, rel=0.005)
 

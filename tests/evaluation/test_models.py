@@ -11,7 +11,7 @@ import ctr
 from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.evaluation import evaluate, evaluate_model, evaluate_scores, recalibrate, replay
-from ctr.evaluation.reading import Columns
+from ctr.evaluation.reading import ExtraColumns
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.readers import open_source
 from ctr.schema import ReadOptions
@@ -75,7 +75,7 @@ def test_a_row_that_one_model_cannot_read_is_skipped_for_both(model, rival, fres
 
 def test_shards_join_into_the_whole(model, rival, files):
     source = open_source(files / "fresh.csv")
-    columns = Columns("click", "w", "timestamp", by=("country",), identities=("user_id",))
+    columns = ExtraColumns("click", "w", "timestamp", by=("country",), identities=("user_id",))
     jobs = [pickle.loads(pickle.dumps((score_source, shard, columns))) for shard in source.shards(3)]
     parts = [pickle.dumps(work(shard, [model, rival], wanted)) for work, shard, wanted in jobs]
     joined = Scores.concat([None, *map(pickle.loads, parts)])

@@ -19,7 +19,7 @@ def write(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes a small file span many blocks."""
-    monkeypatch.setattr("ctr.readers.text.BLOCK_BYTES", 2048)
+    monkeypatch.setattr("ctr.readers.io.text.BLOCK_BYTES", 2048)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 
 from ctr.dataset.rows import Rows
 from ctr.readers import open_source
-from ctr.readers.cells import Cells
+from ctr.readers.values.cells import Cells
 from ctr.schema import Column, ReadOptions, Roles, Schema
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ctr.errors import DataError
 from ctr.readers import labels_of
-from ctr.readers.cells import COMMA, TEXT, Cells
+from ctr.readers.values.cells import COMMA, TEXT, Cells
 from tests.readers.reading import keys_of
 
 

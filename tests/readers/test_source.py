@@ -15,7 +15,7 @@ import pytest
 
 from ctr.dataset.rows import Rows
 from ctr.errors import DataError
-from ctr.evaluation.reading import Columns, read_chunks
+from ctr.evaluation.reading import ExtraColumns, read_chunks
 from ctr.readers import from_records, open_source
 from ctr.schema import ReadOptions, Roles
 from tests.readers.reading import assert_same, infer, items_of, keys_of, read, schema_of
@@ -205,7 +205,9 @@ def test_named_columns_come_at_full_precision(write):
 
     def read_values(path, skip=False, **columns):
         source = open_source(path, ReadOptions(skip_bad_rows=skip))
-        return [chunk.values for chunk in read_chunks(source, [], Columns("y", scores=("p",), **columns), 1)]
+        return [
+            chunk.values for chunk in read_chunks(source, [], ExtraColumns("y", scores=("p",), **columns), 1)
+        ]
 
     [values] = read_values(write(frame.to_csv(index=False)), time="at", by=("g",))
     assert values.numbers["p"].tolist() == scores.tolist()

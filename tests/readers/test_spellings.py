@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctr.errors import DataError
-from ctr.readers import LineParser, from_records, quantities
-from ctr.readers.compound import words_of
+from ctr.readers import LineParser, from_records
+from ctr.readers.values import amounts
+from ctr.readers.values.compound import words_of
 from ctr.schema import Column, ReadOptions, Schema
 from tests.readers.reading import assert_same, infer, items_of, keys_of, read
 
@@ -208,13 +209,13 @@ def test_ages_and_matches_within_a_row():
 @given(st.timedeltas(datetime.timedelta(days=-999), datetime.timedelta(days=999)))
 def test_any_duration_as_python_and_pandas_print_it(length):
     for text in (str(length), str(pd.Timedelta(length)), pd.Timedelta(abs(length)).isoformat()):
-        assert abs(quantities.duration(text)) == pytest.approx(abs(length.total_seconds()), abs=1e-6)
-    assert quantities.duration(str(length)) == pytest.approx(length.total_seconds(), abs=1e-6)
+        assert abs(amounts.duration(text)) == pytest.approx(abs(length.total_seconds()), abs=1e-6)
+    assert amounts.duration(str(length)) == pytest.approx(length.total_seconds(), abs=1e-6)
 
 
 @given(st.integers(-(10**12), 10**12), st.sampled_from(".,"), st.sampled_from([0, 2]))
 def test_any_amount_with_either_decimal_mark(cents, mark, places):
     text = f"{cents / 100:,.{places}f} €"
     column = Column("x", "number", units=("€",), decimal=mark)
-    found = quantities.amount(text if mark == "." else text.translate(SWAPPED), column)
+    found = amounts.amount(text if mark == "." else text.translate(SWAPPED), column)
     assert found == pytest.approx(float(f"{cents / 100:.{places}f}"))

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import ctr
 from ctr.errors import DataError
-from ctr.evaluation.reading import Columns, read_chunks
+from ctr.evaluation.reading import ExtraColumns, read_chunks
 from ctr.readers import LineParser, from_records, open_source
-from ctr.readers.batches import BatchParser
-from ctr.readers.cells import Cells
-from ctr.readers.times import _LAYOUTS, read_times
+from ctr.readers.rows.stream_batches import BatchParser
+from ctr.readers.values.cells import Cells
+from ctr.readers.values.times import _LAYOUTS, read_times
 from ctr.schema import ReadOptions
 from tests.readers.reading import infer, read, schema_of
 
@@ -112,7 +112,7 @@ def _from_batch(records, schema, options):
 
 
 def _for_evaluation(records, schema, options):
-    chunks = read_chunks(open_source(records, options), [schema], Columns("click", time="time"), 1)
+    chunks = read_chunks(open_source(records, options), [schema], ExtraColumns("click", time="time"), 1)
     return next(chunks).values.times["time"]
 
 

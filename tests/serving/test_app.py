@@ -16,13 +16,13 @@ from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
 from ctr.serving.metrics import Tally, shared_figures
 from ctr.serving.published import Mapped, Published, warm_up
-from ctr.serving.scorer import Scorer
+from ctr.serving.scorer import ScoringService
 
 
 @pytest.fixture(scope="module")
 def scorer(published):
     with Published(published.folder / "old.ctr").snapshot() as snapshot:
-        return Scorer(Mapped.of(snapshot, 1, 0, is_verified=False), Tally(shared_figures(1), 0))
+        return ScoringService(Mapped.of(snapshot, 1, 0, is_verified=False), Tally(shared_figures(1), 0))
 
 
 def request(published, count):

@@ -226,7 +226,7 @@ def test_inapplicable_settings_are_refused(settings):
 
 def test_half_life_is_the_models_own_setting(stream, trained, log, csv):
     expected = ctr.load(trained)
-    expected.ensembles[0].spec = replace(expected.spec, half_life=2000)
+    expected.ensembles[0].settings = replace(expected.settings, half_life=2000)
     expected.learn(log)
     run = stream(csv, half_life=2000)
     assert_same(run.model, expected)

@@ -10,7 +10,7 @@ from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation import evaluate_model, recalibrate
 from ctr.evaluation.metrics import log_loss
 from ctr.streaming import stream
-from ctr.training.leaks import LeakError
+from ctr.training.checks.leaks import LeakError
 
 QUICK = {"members": ["gbdt", "ftrl"], "bags": 1}
 COUNTS = {"columns.impressions": "shown"}

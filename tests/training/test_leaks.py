@@ -10,7 +10,7 @@ import ctr
 from ctr.dataset.rows import Rows
 from ctr.readers import open_source
 from ctr.schema import ReadOptions, Roles
-from ctr.training.leaks import LeakError, check_leaks
+from ctr.training.checks.leaks import LeakError, check_leaks
 
 
 def read(data, roles):

@@ -10,7 +10,7 @@ from ctr.evaluation.metrics import auc, log_loss
 from ctr.members.learner import RowByRowLearner
 from ctr.simulate import Simulation, frame
 from ctr.training import one_pass
-from ctr.training.leaks import LeakError
+from ctr.training.checks.leaks import LeakError
 
 QUICK = {"members": ["gbdt", "ftrl"], "search": False, "gbdt.trees": 60}
 LINEAR = {"members": ["ftrl"], "search": False}

@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from ctr.evaluation.report.drawing import BLUE, GREY, ORANGE, importance_chart, name_rows, svg_of
 from ctr.evaluation.report.wording import printable
 from ctr.model.effects import Effects, NumberEffect, ValueEffect
-from ctr.model.summary import Curve
+from ctr.model.summary import LearningCurve
 
 _SIZE, _TALL = (3.5, 2.4), (3.5, 3.0)
 
 
-def draw_model_charts(effects: Effects, curves: tuple[Curve, ...]) -> dict[str, str]:
+def draw_model_charts(effects: Effects, curves: tuple[LearningCurve, ...]) -> dict[str, str]:
     drawn = {f"number{at}": (partial(_number, own), _SIZE) for at, own in enumerate(effects.numbers.values())}
     drawn |= {
         f"category{at}": (partial(_values, own), _TALL) for at, own in enumerate(effects.categories.values())
@@ -47,7 +47,7 @@ def _values(effects: list[ValueEffect], axes: Axes) -> None:
     axes.set(xlabel="Part of the logit")
 
 
-def _curve(curve: Curve, axes: Axes) -> None:
+def _curve(curve: LearningCurve, axes: Axes) -> None:
     axes.plot(curve.steps, curve.losses, "o-", color=BLUE)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.ticklabel_format(axis="y", useOffset=False)

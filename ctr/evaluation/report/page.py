@@ -37,7 +37,7 @@ def write_model_report(model: Model, effects: Effects, path: StrPath, name: str,
         for pair, size in field_pairs(model)[:_SHOWN_PAIRS]
     ]
     pairs, charts = (
-        wording.Table(["Columns", "Spread of the logit"], rows),
+        wording.ReportTable(["Columns", "Spread of the logit"], rows),
         draw_model_charts(effects, model.summary.curves),
     )
     _write(

@@ -42,21 +42,21 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     return Group(*parts)
 
 
-def _with_footnote(table: wording.Table) -> list[RenderableType]:
+def _with_footnote(table: wording.ReportTable) -> list[RenderableType]:
     return ["", _UncutTable(table), *([_text(table.footnote, "dim")] if table.footnote else [])]
 
 
-def _with_last_interval(table: wording.Table) -> wording.Table:
+def _with_last_interval(table: wording.ReportTable) -> wording.ReportTable:
     """A line has room for one interval: that of the metric or, in a comparison, of the difference."""
     rows = [[*row, wording.Cell(row[-1].interval, tone="muted")] for row in table.rows]
-    return wording.Table([*table.header, "95% interval"], rows, ends_in_words=True)
+    return wording.ReportTable([*table.header, "95% interval"], rows, ends_in_words=True)
 
 
 @dataclass(frozen=True)
 class _UncutTable:
     """In a narrow terminal the headings wrap. If that is not enough, lines run over: no cell is ever cut."""
 
-    source: wording.Table
+    source: wording.ReportTable
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         table, unbounded = _table(self.source), options.update_width(sys.maxsize)
@@ -68,7 +68,7 @@ class _UncutTable:
         return console.render(table, unbounded)
 
 
-def _table(source: wording.Table) -> Table:
+def _table(source: wording.ReportTable) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, title in enumerate(source.header):
         words = at == 0 or (source.ends_in_words and at == len(source.header) - 1)

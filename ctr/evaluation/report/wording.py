@@ -47,7 +47,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """The first column names the rows. The others hold numbers, but for a last one of words."""
 
     header: Sequence[str]
@@ -178,7 +178,7 @@ def metric_names(result: Evaluation) -> list[str]:
     return [name for name in METRICS if name in result.metrics and (not is_raw or needs_only_order([name]))]
 
 
-def metric_table(result: Evaluation) -> Table:
+def metric_table(result: Evaluation) -> ReportTable:
     comparison, rows = result.comparison, []
     for name in metric_names(result):
         row = [Cell(METRICS[name][0].format(k=result.k)), _estimate(result.metrics[name], name)]
@@ -187,10 +187,10 @@ def metric_table(result: Evaluation) -> Table:
             row += [_estimate(comparison.against.metrics[name], name), _difference(gap, name)]
         rows.append(row)
     others = [comparison.against.name, "Difference"] if comparison else []
-    return Table(["Metric", result.name, *others], rows)
+    return ReportTable(["Metric", result.name, *others], rows)
 
 
-def bin_table(result: Evaluation) -> Table:
+def bin_table(result: Evaluation) -> ReportTable:
     rows = [
         [
             Cell(f"{percent(one.lowest)} to {percent(one.highest)}"),
@@ -200,7 +200,7 @@ def bin_table(result: Evaluation) -> Table:
         ]
         for one in result.bins
     ]
-    return Table(["Scores", "Rows", "Clicks", "Predicted", "Observed"], rows)
+    return ReportTable(["Scores", "Rows", "Clicks", "Predicted", "Observed"], rows)
 
 
 def chosen_slices(slices: Sequence[Slice], limit: int) -> list[Slice]:
@@ -209,7 +209,7 @@ def chosen_slices(slices: Sequence[Slice], limit: int) -> list[Slice]:
     return [slices[at] for at in sorted(chosen)]
 
 
-def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
+def slice_table(title: str, slices: Sequence[Slice], limit: int) -> ReportTable:
     chosen = chosen_slices(slices, limit)
     compared = slices[0].verdict is not None
     names = ("calibration", "normalized_entropy") if compared else _MAIN
@@ -227,7 +227,7 @@ def slice_table(title: str, slices: Sequence[Slice], limit: int) -> Table:
         rows.append([Cell(one.value), *_counts(one.rows, one.positives), *numbers, finding])
     titles = [METRICS[name][0] for name in names] + ["The other model's", "Log loss difference"] * compared
     notes = [f"{len(chosen)} of {len(slices)} shown; the JSON form has all."] * (len(chosen) < len(slices))
-    return Table([title, "Rows", "Clicks", *titles, "Finding"], rows, True, " ".join(notes))
+    return ReportTable([title, "Rows", "Clicks", *titles, "Finding"], rows, True, " ".join(notes))
 
 
 def by_thinness(slices: Sequence[Slice]) -> tuple[list[Slice], list[Slice]]:
@@ -243,7 +243,7 @@ def thin_note(title: str, thin: Sequence[Slice]) -> str:
     return f"Too few to judge in {printable(title, 40)} ({reason}): {len(thin)}."
 
 
-def member_table(result: Evaluation) -> Table:
+def member_table(result: Evaluation) -> ReportTable:
     rows = [
         [
             Cell(member.name),
@@ -257,10 +257,10 @@ def member_table(result: Evaluation) -> Table:
         [Cell("stack"), Cell(""), *(_estimate(result.metrics[name], name) for name in _MAIN), Cell("")]
     )
     titles = [METRICS[name][0] for name in _MAIN]
-    return Table(["Member", "Stack weight", *titles, "Log loss above stack"], rows)
+    return ReportTable(["Member", "Stack weight", *titles, "Log loss above stack"], rows)
 
 
-def shift_table(result: Evaluation, limit: int) -> Table:
+def shift_table(result: Evaluation, limit: int) -> ReportTable:
     rows = [
         [
             Cell(one.column),
@@ -274,7 +274,7 @@ def shift_table(result: Evaluation, limit: int) -> Table:
     ]
     header = ["Column", "Unseen here", "Unseen in training", "Missing here", "Missing in training", "Finding"]
     note = f"{limit} of {len(result.shift)} columns, by rise in unseen values or change in missing ones."
-    return Table(header, rows, True, note * (len(result.shift) > limit))
+    return ReportTable(header, rows, True, note * (len(result.shift) > limit))
 
 
 def percent(share: float) -> str:

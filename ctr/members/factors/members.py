@@ -12,11 +12,11 @@ import numpy as np
 from ctr._core.checking import between
 from ctr.dataset.rows import NO_FIELD, NUMBER, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
-from ctr.members.factors import ffm_table, meetings, passes
+from ctr.members.factors import ffm_table, interactions, passes
 from ctr.members.factors.passes import FACTOR_SUM, LANES, WEIGHT, WEIGHT_SUM
 from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
-from ctr.members.mixing import Part
+from ctr.members.mixing import WeightGroup
 from ctr.members.parts import Explainer, Parts, linear_explainer, mean_embeddings
 from ctr.members.search_space import Density, Dimension, Search
 
@@ -85,7 +85,7 @@ class _Factorization(RowByRowLearner):
         """Shape (groups, width): what a token of each field meets among all of these tokens."""
         groups, factors = self._groups(self.layout), self.tables["factors"]
         sums = np.zeros((groups, factors.shape[1]), NUMBER)
-        meetings.add_met(
+        interactions.add_met(
             batch.field, batch.slot, batch.value, factors, round_up(self.settings.factors, 4), sums
         )
         return sums
@@ -93,7 +93,7 @@ class _Factorization(RowByRowLearner):
     def _with_context(self, shared: Batch, own: Batch) -> Array:
         """The logit of the `shared` tokens, plus what each row's own add by meeting them."""
         logits = np.full(len(own), self.predict(shared)[0])
-        meetings.add_meetings(
+        interactions.add_meetings(
             own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.met(shared), logits
         )
         return logits
@@ -113,7 +113,7 @@ class _Factorization(RowByRowLearner):
         )
         means, fields = mean_embeddings(factors, usual), usual.field[usual.offsets[:-1]]
         mean_sums, ones = np.zeros((groups, factors.shape[1]), NUMBER), np.ones(len(usual), NUMBER)
-        meetings.add_met(fields, np.arange(len(usual), dtype=SLOT), ones, means, k, mean_sums)
+        interactions.add_met(fields, np.arange(len(usual), dtype=SLOT), ones, means, k, mean_sums)
         group, interacts = fields % groups, fields != NO_FIELD
         own_lanes = np.take_along_axis(means, group[:, None] * k + np.arange(k), axis=1)
         selves, met = (
@@ -123,7 +123,7 @@ class _Factorization(RowByRowLearner):
 
         def explain(batch: Batch, column: Array) -> Parts:
             parts, doubled = linear(batch, column), np.tile(selves.astype(np.float64), (len(batch), 1))
-            meetings.add_doubled_parts(
+            interactions.add_doubled_parts(
                 batch.offsets,
                 column,
                 batch.field,
@@ -158,7 +158,7 @@ class _Factorization(RowByRowLearner):
         s = self.settings
         self.settings = replace(s, step=s.step * boost, linear_step=s.linear_step * boost)
 
-    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+    def _parts(self, crowd: float) -> Iterator[tuple[str, WeightGroup]]:
         linear, s = self.tables["linear"], self.settings
         for name, table in (("intercept", self.intercept), ("linear", linear)):
             yield name, AdaGrad(table[:, :1], table[:, WEIGHT_SUM], crowd, s.linear_step)
@@ -253,7 +253,7 @@ class FFM(_Factorization):
         if np.diff(own.offsets).max() > self.layout.fields:
             return super().rank(shared, own)
         logits = self._with_context(shared, own)
-        meetings.add_own(
+        interactions.add_own(
             own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.tables["linear"],
             round_up(self.settings.factors, 4), logits,
         )  # fmt: skip

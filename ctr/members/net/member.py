@@ -16,7 +16,7 @@ from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
 from ctr.members.learner import Learner, LearnerSettings, round_up
 from ctr.members.member import DivergedError, Inputs, Layout, register_member
-from ctr.members.mixing import Change, Mixing, Part, mean_change, take_mean_change
+from ctr.members.mixing import Change, Mixing, WeightGroup, mean_change, take_mean_change
 from ctr.members.net import embeddings, layers, numbers
 from ctr.members.net.embeddings import CLOCK_PERIOD, FACTOR_SUM, LAST_SEEN, WEIGHT, WEIGHT_SUM
 from ctr.members.parts import Explainer, Parts, by_column, linear_explainer, mean_embeddings, row_of_tokens
@@ -259,7 +259,7 @@ class Net(Learner):
     def _boost(self, mixing: Mixing) -> int:
         return 1
 
-    def _parts(self, crowd: float) -> Iterator[tuple[str, Part]]:
+    def _parts(self, crowd: float) -> Iterator[tuple[str, WeightGroup]]:
         linear, s = self.tables["linear"], self.settings
         for name, table in (("intercept", self.intercept), ("linear", linear)):
             yield name, AdaGrad(table[:, :1], table[:, WEIGHT_SUM], crowd, s.linear_step)

@@ -17,7 +17,7 @@ _MOST_NUMBER = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class Examples:
+class TreeTrainingSet:
     """With groups, a group's rows are adjacent and `sizes` counts them."""
 
     X: Any
@@ -26,7 +26,7 @@ class Examples:
     sizes: np.ndarray | None
 
 
-def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: Any = None) -> Examples:
+def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: Any = None) -> TreeTrainingSet:
     X = as_matrix(X)
     if 0 in X.shape:
         raise DataError(f"trees need at least one row and one feature, but X has the shape {X.shape}")
@@ -40,12 +40,12 @@ def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: A
     if objective not in RANKING:
         if groups is not None:
             raise SettingError(f"groups are for the objectives gbrank and lambdarank, not for {objective}")
-        return Examples(X, y, weight, None)
+        return TreeTrainingSet(X, y, weight, None)
     order, sizes = _gather(groups, len(y), objective)
-    return Examples(X[order], y[order], None if weight is None else weight[order], sizes)
+    return TreeTrainingSet(X[order], y[order], None if weight is None else weight[order], sizes)
 
 
-def check_stopping(train: Examples, held_out: Examples) -> None:
+def check_stopping(train: TreeTrainingSet, held_out: TreeTrainingSet) -> None:
     """Check what stopping early needs of the two sets together."""
     if held_out.X.shape[1] != train.X.shape[1]:
         raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")

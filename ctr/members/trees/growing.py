@@ -14,7 +14,7 @@ from ctr._core import progress
 from ctr._core.threads import stop_if_abandoned
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.members.trees import objectives
-from ctr.members.trees.examples import RANKING, Examples, check_stopping, examples
+from ctr.members.trees.examples import RANKING, TreeTrainingSet, check_stopping, examples
 from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.from_lightgbm import from_lightgbm
 from ctr.members.trees.objectives import Loss
@@ -112,7 +112,7 @@ def _check_choices(settings: TreeSettings, objective: str, stops_early: bool) ->
         raise SettingError(f"{settings.kind} cannot take the objective {objective}; use the kind gbdt")
 
 
-def _count_classes(train: Examples, held_out: Examples | None) -> int:
+def _count_classes(train: TreeTrainingSet, held_out: TreeTrainingSet | None) -> int:
     classes = int(max(train.y.max(), held_out.y.max() if held_out else 0, 1)) + 1
     # Each class costs a tree a round, and a cross-validation fold may well lack a few.
     if classes > 2 * len(np.unique(train.y)) + 10:
@@ -120,7 +120,9 @@ def _count_classes(train: Examples, held_out: Examples | None) -> int:
     return classes
 
 
-def _own_loss(settings: TreeSettings, objective: Objective, train: Examples, classes: int) -> Loss | None:
+def _own_loss(
+    settings: TreeSettings, objective: Objective, train: TreeTrainingSet, classes: int
+) -> Loss | None:
     weight = np.ones(len(train.y)) if train.weight is None else train.weight
     if objective == "gbrank" and train.sizes is not None:
         return objectives.gbrank(train.y, weight, train.sizes)
@@ -132,7 +134,7 @@ def _own_loss(settings: TreeSettings, objective: Objective, train: Examples, cla
     return objectives.bagging(targets, weight, Link.NONE if objective == "squared" else Link.SHARES)
 
 
-def _parameters(settings: TreeSettings, train: Examples, seed: int, threads: int) -> dict[str, Any]:
+def _parameters(settings: TreeSettings, train: TreeTrainingSet, seed: int, threads: int) -> dict[str, Any]:
     bagged = settings.kind == "forest"
     row_sample = _BOOTSTRAP if bagged and settings.row_sample == 1 else settings.row_sample
     parameters = {
@@ -167,10 +169,10 @@ def _parameters(settings: TreeSettings, train: Examples, seed: int, threads: int
     }
 
 
-def _booster(parameters: dict[str, Any], train: Examples, held_out: Examples | None) -> Any:
+def _booster(parameters: dict[str, Any], train: TreeTrainingSet, held_out: TreeTrainingSet | None) -> Any:
     lightgbm = _import_lightgbm()
 
-    def dataset(rows: Examples, reference: Any = None) -> Any:
+    def dataset(rows: TreeTrainingSet, reference: Any = None) -> Any:
         return lightgbm.Dataset(
             rows.X, rows.y, reference=reference, weight=rows.weight, group=rows.sizes, params=parameters
         )

@@ -8,7 +8,7 @@ from scipy.special import logit
 from ctr._core.state import State, restore
 from ctr.dataset.rows import FIELD, KEY, NUMBER, SLOT, Array, Batch, offsets_of
 from ctr.features.bins import find_bins
-from ctr.features.columns import Columns
+from ctr.features.columns import ColumnsBlock
 from ctr.members import Layout
 from ctr.members.ftrl import FTRL
 from ctr.streaming.guard.faults import Fault, Stretch
@@ -62,9 +62,9 @@ def _values(stretch: Stretch) -> Array:
     return np.concatenate([keys, bins, coarse[:, left] * KEY(0x2545F491) + coarse[:, right]], axis=1)
 
 
-def _columns_block(stretch: Stretch) -> Columns | None:
-    block = stretch.model.ensembles[0].encoder.blocks.get(Columns.name)
-    return block if isinstance(block, Columns) else None
+def _columns_block(stretch: Stretch) -> ColumnsBlock | None:
+    block = stretch.model.ensembles[0].encoder.blocks.get(ColumnsBlock.name)
+    return block if isinstance(block, ColumnsBlock) else None
 
 
 def grown_values(stretch: Stretch) -> dict[str, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from ctr._core.jit import kernel
 from ctr.dataset.rows import KEY, MISSING_KEY, Array, Rows
 from ctr.features.bins import find_bins
-from ctr.features.columns import Columns
+from ctr.features.columns import ColumnsBlock
 from ctr.model.model import Model
 
 BUCKETS = 1024
@@ -35,9 +35,9 @@ class Buckets:
 
     @cached_property
     def codes(self) -> Array:
-        rows, block = self.rows, self.model.ensembles[0].encoder.blocks.get(Columns.name)
+        rows, block = self.rows, self.model.ensembles[0].encoder.blocks.get(ColumnsBlock.name)
         parts = [rows.keys[:, : self.keys]]
-        if isinstance(block, Columns) and len(self._numbers):
+        if isinstance(block, ColumnsBlock) and len(self._numbers):
             # Training's bins, cut again by size: a column that was always 0 has only one.
             numbers = rows.numbers.take(self._numbers, axis=1)
             bins = find_bins(numbers, block.edges[self._numbers])

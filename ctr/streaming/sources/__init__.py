@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ctr.errors import SettingError
-from ctr.readers.files import STDIN
+from ctr.readers.io.files import STDIN
 from ctr.streaming.settings import StreamSettings
-from ctr.streaming.sources.base import MakeParser, Records, Source
+from ctr.streaming.sources.base import EventSource, MakeParser, Records
 from ctr.streaming.sources.files import Files
 from ctr.streaming.sources.kafka import Kafka
 from ctr.streaming.sources.pipe import Pipe
 from ctr.streaming.sources.redis import Redis
 
-__all__ = ["Records", "Source", "open_stream"]
+__all__ = ["EventSource", "Records", "open_stream"]
 
 
 def open_stream(
@@ -23,12 +23,12 @@ def open_stream(
     make_parser: MakeParser,
     bookmark: dict[str, Any] | None,
     state: Path,
-) -> Source:
+) -> EventSource:
     """The source that `where` names, set to go on from `bookmark`. `state` is the stream's own folder."""
     scheme = where.partition("://")[0] if "://" in where else None
     if settings.kafka_config and scheme != "kafka":
         raise SettingError("`kafka_config` applies to a kafka:// source")
-    source: Source
+    source: EventSource
     if scheme == "kafka":
         source = Kafka(where, settings, make_parser)
     elif scheme in ("redis", "rediss"):

@@ -17,7 +17,7 @@ from ctr.streaming.settings import StreamSettings
 if TYPE_CHECKING:
     from pyarrow import RecordBatch
 
-    from ctr.readers.batches import BatchParser
+    from ctr.readers.rows.stream_batches import BatchParser
 
 Faults = list[tuple[int, str]]  # the index and reason of each bad record
 POLL_SECONDS = 0.2
@@ -54,7 +54,7 @@ class Records:
         return Records(len(records), partial(parser.parse, records), places, records.__getitem__)
 
 
-class Source(ABC):
+class EventSource(ABC):
     """`name` tells one source from another, and holds no password. `position` is plain data."""
 
     name: str
@@ -121,7 +121,7 @@ class Source(ABC):
         return True
 
 
-class Broker(Source):
+class Broker(EventSource):
     """A source of messages, each of which is one record."""
 
     _parser: LineParser | None = None

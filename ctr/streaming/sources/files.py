@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ctr.errors import DamagedFileError, DataError
-from ctr.readers.files import File, find_files
+from ctr.readers.io.files import File, find_files
 from ctr.readers.source import is_parquet
 from ctr.streaming.folder import OWN_NAMES
 from ctr.streaming.settings import StreamSettings

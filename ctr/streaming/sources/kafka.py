@@ -36,7 +36,7 @@ _REQUIRED = {
 
 
 @dataclass
-class _Partition:
+class _KafkaPartition:
     topic: str
     number: int
     next_fetch: int = 0
@@ -66,7 +66,7 @@ class Kafka(Broker):
         self.name, self._topics = url, sorted(set(topics.split(",")))
         own = _properties(settings.kafka_config) if settings.kafka_config else {}
         self._config = _DEFAULTS | own | _REQUIRED | {"bootstrap.servers": servers, "error_cb": self._note}
-        self._partitions: dict[tuple[str, int], _Partition] = {}
+        self._partitions: dict[tuple[str, int], _KafkaPartition] = {}
         self._trouble: Any = None
         self._is_unsure = False
         """Whether something has gone wrong since the partitions were last asked."""
@@ -125,13 +125,13 @@ class Kafka(Broker):
             _log.warning(f"{self.name}: {error.str()}")
         self._trouble, self._is_unsure = error, True
 
-    def _listed(self) -> list[_Partition]:
+    def _listed(self) -> list[_KafkaPartition]:
         for topic in self._topics:
             found = self._consumer.list_topics(topic, timeout=_TIMEOUT_SECONDS).topics[topic]
             if found.error:
                 raise self._kafka.KafkaException(found.error)
             for number in sorted(found.partitions):
-                self._partitions.setdefault((topic, number), _Partition(topic, number))
+                self._partitions.setdefault((topic, number), _KafkaPartition(topic, number))
         return list(self._partitions.values())
 
     def _discover(self) -> None:
@@ -194,7 +194,7 @@ class Kafka(Broker):
                 self._note(error)
         return heard
 
-    def _assign(self, partition: _Partition, low: int, high: int) -> None:
+    def _assign(self, partition: _KafkaPartition, low: int, high: int) -> None:
         """Go on where the partition was left, if it still holds the messages that were read."""
         where, marks = f"{self.name}: {partition.key}", self.notes.get("marks", {}).get(partition.key, [])
         held = [mark for mark in marks if low <= mark[0] < high]
@@ -218,7 +218,7 @@ class Kafka(Broker):
         self._consumer.incremental_assign([self._address(partition)])
         self.position[partition.key], partition.is_assigned = partition.next_fetch, True
 
-    def _checksum_at(self, partition: _Partition, offset: int) -> int | None:
+    def _checksum_at(self, partition: _KafkaPartition, offset: int) -> int | None:
         """`None` if compaction has removed that message."""
         config = {name: value for name, value in self._config.items() if name != "error_cb"}
         with closing(self._kafka.Consumer(config | {"fetch.wait.max.ms": 10})) as consumer:
@@ -231,7 +231,7 @@ class Kafka(Broker):
                     return None
         raise self._kafka.KafkaException(self._kafka.KafkaError(self._kafka.KafkaError._TIMED_OUT))
 
-    def _may_bring_more(self, partition: _Partition) -> bool:
+    def _may_bring_more(self, partition: _KafkaPartition) -> bool:
         """Joining waits for a partition that is away, since it may hold the clicks of the others'
         impressions."""
         return bool(self.settings.window) if partition.is_away else partition.end is None
@@ -283,10 +283,10 @@ class Kafka(Broker):
     def _place(self, message: Any) -> str:
         return f"topic {message.topic()}, partition {message.partition()}, offset {message.offset()}"
 
-    def _address(self, partition: _Partition) -> Any:
+    def _address(self, partition: _KafkaPartition) -> Any:
         return self._kafka.TopicPartition(partition.topic, partition.number, partition.next_fetch)
 
-    def _watermarks(self, partition: _Partition, timeout: float) -> tuple[int, int]:
+    def _watermarks(self, partition: _KafkaPartition, timeout: float) -> tuple[int, int]:
         found = self._consumer.get_watermark_offsets(self._address(partition), timeout=timeout)
         if found is None:
             raise self._kafka.KafkaException(self._kafka.KafkaError(self._kafka.KafkaError._TIMED_OUT))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ctr.readers.files import File
+from ctr.readers.io.files import File
 from ctr.streaming.sources.base import Records
 
 TAIL_BYTES = 4096

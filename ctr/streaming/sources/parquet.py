@@ -16,9 +16,9 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from ctr.readers.block import blaming
-from ctr.readers.columnar import ParquetFile, as_text, plain
-from ctr.readers.files import File
+from ctr.readers.formats.columnar import ParquetFile, as_text, plain
+from ctr.readers.io.files import File
+from ctr.readers.parts import blaming
 from ctr.streaming.sources.base import MakeParser, Records
 from ctr.streaming.sources.logfile import TAIL_BYTES, LogFile, Mark
 

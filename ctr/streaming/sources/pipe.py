@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from ctr.readers.files import STDIN
+from ctr.readers.io.files import STDIN
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
 from ctr.streaming.sources.text import HEAD_BYTES, READ_BYTES, Cutter, TextSource

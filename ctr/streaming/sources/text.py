@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ctr.readers import LineParser
-from ctr.streaming.sources.base import Records, Source
+from ctr.streaming.sources.base import EventSource, Records
 
 # How much of an input's start decides its format, and how much is read at a time.
 HEAD_BYTES = 1 << 20
@@ -33,7 +33,7 @@ class Cutter:
             yield Records.of_text(batch, self.parser, places), used
 
 
-class TextSource(Source):
+class TextSource(EventSource):
     """A source of text, which may be cut anywhere."""
 
     def _shows_format(self, head: bytes, name: str) -> bool:

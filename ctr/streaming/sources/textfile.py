@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import chain
 
 from ctr.readers import LineParser
-from ctr.readers.block import blaming
-from ctr.readers.files import File
+from ctr.readers.io.files import File
+from ctr.readers.parts import blaming
 from ctr.streaming.sources.base import Records
 from ctr.streaming.sources.logfile import TAIL_BYTES, LogFile, Mark
 from ctr.streaming.sources.text import HEAD_BYTES, READ_BYTES, Cutter

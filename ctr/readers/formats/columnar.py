@@ -1,0 +1,290 @@
+"""Parquet files, frames and arrays, read column by column through Arrow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from ctr.dataset.rows import KEY, NUMBER, Array, offsets_of
+from ctr.errors import DamagedFileError, DataError
+from ctr.readers.io.files import File
+from ctr.readers.parts import Header, InputPart, ParsedBlock, Piece, block_rows, column_names, runs
+from ctr.readers.values.cells import (
+    CODE,
+    EMPTY,
+    FIRST,
+    FRACTION,
+    POSITION,
+    WHOLE,
+    Cells,
+    CellTable,
+    ParsedNumbers,
+    padded,
+)
+from ctr.readers.values.lists import ITEM, LIST
+from ctr.readers.values.python_values import spell
+from ctr.schema import Schema
+
+_TEXT = pa.large_string()
+
+
+class ArrowTable(CellTable):
+    """A table whose Arrow columns are fetched only if they are read."""
+
+    def __init__(self, rows: int, fetch: Callable[[int], Any], as_stored: bool = False) -> None:
+        stored = self._stored = cache(lambda position: plain(fetch(int(position))))
+        self.rows, self.array = rows, stored if as_stored else cache(lambda at: _printed(stored(at)))
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def take(self, rows: Array) -> "ArrowTable":
+        return ArrowTable(len(rows), lambda position: self.array(position).take(rows))
+
+    def as_in_version_1(self) -> "ArrowTable":
+        return ArrowTable(self.rows, self._stored, as_stored=True)
+
+    def number_lists(self, position: int) -> tuple[Array, Array] | None:
+        array = self.array(position)
+        if not (_is_list(array.type) and types.is_floating(array.type.value_type)):
+            return None
+        return _list_offsets(array), array.flatten().to_numpy(zero_copy_only=False)
+
+    def column(self, position: int) -> Cells:
+        array = as_text(self.array(position)).fill_null("")
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + self.rows + 1]
+        if bounds[-1] - bounds[0] > np.iinfo(POSITION).max:
+            raise DataError(f"column {position + 1} holds over 2 GB in {self.rows:,} rows")
+        text = padded(memoryview(data or b"")[bounds[0] : bounds[-1]])
+        bounds = (bounds - bounds[0]).astype(POSITION)[:, None]
+        return Cells(text, bounds[:-1], bounds[1:])
+
+    def keys(self, columns: Array) -> Array:
+        keys = np.empty((len(columns), self.rows), KEY)
+        for out, position in enumerate(columns):
+            keys[out] = self.column(position).keys()[:, 0]
+        return np.ascontiguousarray(keys.T)
+
+    def numbers(self, columns: Array) -> ParsedNumbers:
+        double = np.empty((len(columns), self.rows))
+        form = np.empty(double.shape, np.uint8)
+        for out, position in enumerate(columns):
+            array = self.array(position)
+            if types.is_integer(array.type) or types.is_floating(array.type):
+                double[out] = values = array.to_numpy(zero_copy_only=False) + 0.0
+                whole = np.isfinite(values) & (values == np.floor(values))
+                form[out] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
+            else:
+                read = self.column(position).numbers(FIRST)
+                double[out], form[out] = read.double[:, 0], read.form[:, 0]
+        with np.errstate(over="ignore"):
+            single = np.ascontiguousarray(double.T, NUMBER)
+        return ParsedNumbers(single, double.T, form.T, bool((form > CODE).any()))
+
+
+def plain(array: Any) -> Any:
+    """An array in one chunk, with no dictionary."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+
+
+def _printed(array: Any) -> Any:
+    """Durations, periods and intervals as text. What Arrow stores of them means nothing without the type."""
+    kind = array.type
+    if types.is_duration(kind):
+        ticks = array.cast(pa.int64()).cast(_TEXT)
+        return pc.binary_join_element_wise(ticks, pa.scalar(kind.unit, _TEXT), pa.scalar("", _TEXT))
+    if getattr(kind, "extension_name", "").startswith("pandas."):
+        missing = array.is_null().to_numpy(zero_copy_only=False)
+        return pa.array(list(map(str, array.to_pandas())), _TEXT, mask=missing)
+    return array
+
+
+def _is_list(kind: Any) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def _list_offsets(array: Any) -> Array:
+    return offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+
+
+def as_text(array: Any) -> Any:
+    """Each value as Python would write it, so that a frame and its CSV file give the same keys."""
+    kind = array.type
+    if types.is_floating(kind):
+        values = array.to_numpy(zero_copy_only=False)
+        wide = values.astype(np.float64)
+        whole = (np.abs(wide) < 1e16) & (wide == np.floor(wide))
+        text = pa.array(np.where(whole, wide, 0).astype(np.int64), mask=~whole).cast(_TEXT)
+        rest = ~whole & ~np.isnan(wide)
+        distinct, index = np.unique(values[rest], return_inverse=True)
+        return pc.replace_with_mask(text, rest, pa.array(map(str, distinct), _TEXT).take(index))
+    if _is_list(kind):
+        if not types.is_nested(kind.value_type):
+            texts = as_text(plain(array.flatten())).fill_null("")
+            items = pa.LargeListArray.from_arrays(_list_offsets(array), texts)
+            joined = pc.binary_join(items, pa.scalar(ITEM, _TEXT))
+            return pc.binary_join_element_wise(pa.scalar(LIST, _TEXT), joined, pa.scalar("", _TEXT))
+    elif types.is_map(kind):
+        return pa.array([spell(pairs and dict(pairs)) for pairs in array.to_pylist()], _TEXT)
+    try:
+        return array.cast(_TEXT)
+    except pa.ArrowException:
+        return pa.array(map(spell, array.to_pylist()), _TEXT)
+
+
+def _to_arrow(values: Any) -> Any:
+    """A pandas column or a numpy vector. Python objects are spelt one by one unless all are text."""
+    try:
+        return pa.array(values, _TEXT if values.dtype == object else None, from_pandas=True)
+    except (pa.ArrowException, UnicodeError, TypeError):
+        return pa.array([spell(value).encode(errors="replace") for value in values], _TEXT)
+
+
+def _block(rows: int, fetch: Callable[[int], Any]) -> ParsedBlock:
+    return ParsedBlock(ArrowTable(rows, fetch), np.arange(rows))
+
+
+def batch_block(batch: pa.RecordBatch) -> ParsedBlock:
+    return replace(_block(len(batch), batch.column), nbytes=batch.nbytes)
+
+
+def cells_a_row(data: Any) -> float:
+    """About how many cells and list items a row of a frame, an Arrow table or batch, or an array has."""
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        lists = (column for column in data.columns if _is_list(column.type))
+        items = sum(pc.sum(pc.list_value_length(column)).as_py() or 0 for column in lists)
+        return data.num_columns + items / max(len(data), 1)
+    some = slice(None, None, len(data) // 16 + 1)
+    if _is_pandas(data):
+        top = data.iloc[some, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy()
+    else:
+        top = data[some] if data.dtype == object else data[:0]
+    items = sum(len(cell) for cell in top.ravel() if isinstance(cell, list | tuple | np.ndarray))
+    return data.shape[1] + items / max(len(top), 1)
+
+
+@dataclass
+class Frame(InputPart):
+    """A pandas frame, an Arrow table or a 2-D array."""
+
+    data: Any
+    first: int = 1
+    name = "the data"
+
+    def header(self, schema: Schema | None = None) -> Header:
+        if isinstance(self.data, np.ndarray):
+            return Header(tuple(f"x{position}" for position in range(self.data.shape[1])))
+        return Header(
+            column_names(self.data.schema.names if isinstance(self.data, pa.Table) else self.data.columns)
+        )
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        step = block_rows(cells_a_row(self.data)) if len(self.data) > 4 else 4
+        for start in range(0, len(self.data), step):
+            rows = self._slice(start, start + step)
+            yield Piece(partial(_block, len(rows), partial(_column_of, rows)), self.first + start)
+
+    def cut(self, count: int) -> list[InputPart]:
+        return [
+            Frame(self._slice(run.start, run.stop), self.first + run.start)
+            for run in runs(len(self.data), count)
+        ]
+
+    def _slice(self, start: int, stop: int) -> Any:
+        return (self.data.iloc if _is_pandas(self.data) else self.data)[start:stop]
+
+
+def _is_pandas(data: Any) -> bool:
+    return hasattr(data, "iloc")
+
+
+def _column_of(data: Any, position: int) -> Any:
+    if isinstance(data, pa.Table):
+        return data.column(position)
+    return _to_arrow((data.iloc if _is_pandas(data) else data)[:, position])
+
+
+@dataclass
+class ParquetFile(InputPart):
+    file: File
+    groups: range | None = None
+    size: int | None = None
+    first: int = 1
+
+    def __post_init__(self) -> None:
+        self.name = self.file.name
+        if self.groups is None:
+            self.size = self.file.size
+
+    def header(self, schema: Schema | None = None) -> Header:
+        with self._open() as parquet:
+            return Header(column_names(parquet.schema_arrow.names))
+
+    def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
+        with self._open() as parquet:
+            groups = range(parquet.num_row_groups) if peek or self.groups is None else self.groups
+            total = sum(parquet.metadata.row_group(group).num_rows for group in groups)
+            done, size = 0, self.size or 0
+            for batch in _batches(parquet, groups):
+                share = size * (done + len(batch)) // total - size * done // total
+                yield Piece(partial(batch_block, batch), self.first + done, share)
+                done += len(batch)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows of the whole file, in order."""
+        with self._open() as parquet:
+            yield from _batches(parquet, range(parquet.num_row_groups))
+
+    def cut(self, count: int) -> list[InputPart]:
+        with self._open() as parquet:
+            rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        if self.groups is not None or not sum(rows):
+            return [self]
+        share, groups = (self.size or 0) / sum(rows), range(len(rows))
+        return [
+            replace(
+                self, groups=groups[run], first=1 + sum(rows[: run.start]), size=round(share * sum(rows[run]))
+            )
+            for run in runs(len(rows), count)
+        ]
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        from pyarrow import parquet
+
+        try:
+            with self.file.open() as stream:
+                opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+                if _has_unknown_pandas_types(opened.schema_arrow):
+                    import pandas as pd
+
+                    pa.array(pd.period_range("2000", periods=1))  # registers them with Arrow
+                    opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+                yield opened
+        except (OSError, pa.ArrowException) as error:
+            raise DamagedFileError(f"it cannot be read as Parquet: {error}") from error
+
+
+def _has_unknown_pandas_types(schema: pa.Schema) -> bool:
+    return any(
+        (each.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.") for each in schema
+    )
+
+
+def _batches(parquet: Any, groups: range) -> Iterator[pa.RecordBatch]:
+    # One group at a time, since Arrow reads ahead through all that it is given.
+    for group in groups:
+        about = parquet.metadata.row_group(group)
+        cells = sum(about.column(at).num_values for at in range(about.num_columns))
+        yield from parquet.iter_batches(
+            block_rows(cells / max(about.num_rows, 1)), [group], use_threads=False
+        )

@@ -1,0 +1,1 @@
+"""Finding files, opening them, and reading their bytes in blocks."""

@@ -1,0 +1,1 @@
+"""From cells of text to keys, numbers, times, labels, lists and vectors."""

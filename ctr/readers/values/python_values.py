@@ -1,0 +1,61 @@
+"""Python values as the text of cells."""
+
+from collections.abc import Iterator, Mapping
+from numbers import Number
+
+import numpy as np
+
+from ctr.errors import DataError
+from ctr.readers import limits
+from ctr.readers.values.lists import ITEM, LIST, MAPPING
+
+_SEQUENCES = (list, tuple, np.ndarray)
+
+
+def spell(value: object) -> str:
+    """A value as a file would hold it."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, Mapping):
+        return MAPPING + ITEM.join(_features(value, "", 1))
+    if isinstance(value, set | frozenset):
+        return LIST + ITEM.join(sorted(_items(list(value), 1)))
+    if isinstance(value, _SEQUENCES) and getattr(value, "shape", None) != ():
+        return LIST + ITEM.join(_items(value, 1))
+    return str(value)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > limits.NESTING:
+        raise DataError(f"a value is nested deeper than the limit of {limits.NESTING}")
+
+
+def _items(value: object, depth: int) -> Iterator[str]:
+    """The leaves of nested lists. Those inside a mapping are `name=leaf`."""
+    _check_depth(depth)
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from (f"{name}={item}" for item in _items(inner, depth + 1))
+    elif isinstance(value, _SEQUENCES):
+        for inner in value:
+            yield from _items(inner, depth + 1)
+    elif value is not None:
+        yield spell(value).replace(ITEM, " ")
+
+
+def _features(mapping: Mapping[object, object], prefix: str, depth: int) -> Iterator[str]:
+    """Names and values in turn. Anything but a number is the feature `name=text`, of value 1."""
+    _check_depth(depth)
+    for key, value in mapping.items():
+        name = f"{prefix}{key}".replace(ITEM, " ")
+        if isinstance(value, Mapping):
+            yield from _features(value, f"{name}.", depth + 1)
+        elif isinstance(value, Number):
+            yield from (name, str(value))
+        else:
+            for item in _items(value, depth):
+                yield from (f"{name}={item}", "1")

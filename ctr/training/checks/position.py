@@ -1,0 +1,87 @@
+"""Estimates the effect of each slot apart from all else, and takes it out of the training rows."""
+
+import logging
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from ctr.dataset.base import thinned
+from ctr.dataset.rows import Array, Rows
+from ctr.errors import DataError
+from ctr.features.bins import find_bins, fit_edges
+from ctr.metrics.outcomes import Outcomes
+from ctr.model.position import LARGEST_EFFECT, PositionEffects
+from ctr.readers.values.cells import Cells
+from ctr.training.loading import Loaded
+
+_MOST_SLOTS, _MOST_CELLS, _BINS = 1000, 4_000_000, 16
+# Prior variances in logits. That of a slot is wide, so that nothing else is credited with it.
+_ID_VARIANCE, _SLOT_VARIANCE = 0.3, 4.0
+_SLOTS_SHOWN = 10
+
+
+def without_position_effects(loaded: Loaded) -> Loaded:
+    sample = loaded.data.sample
+    assert sample.position is not None
+    if (slots := len(np.unique(sample.position))) > _MOST_SLOTS:
+        raise DataError(
+            f"the position column {loaded.schema.position!r} has {slots:,} values, and the limit is "
+            f"{_MOST_SLOTS:,}; it should name the slot in which an ad was shown"
+        )
+    positions = fit_effects(thinned(sample, _MOST_CELLS * 4 / sample.nbytes), loaded.base_rate)
+    _report(positions)
+    return replace(loaded.with_rows(loaded.data.reordered(positions.removed)), positions=positions)
+
+
+def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:
+    """By a logistic regression on the slot and every column together.
+
+    A slot's own click rate would overstate its effect, since a ranker puts good ads on top.
+    """
+    from scipy import optimize, sparse, special
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    assert rows.position is not None
+    keys, slot = np.unique(rows.position, return_inverse=True)
+    scale, row = (_SLOT_VARIANCE / _ID_VARIANCE) ** 0.5, np.arange(len(rows))
+    blocks = [sparse.csr_array((np.full(len(rows), scale), (row, slot)))]
+    for codes in (*rows.keys.T, *find_bins(rows.numbers, fit_edges(rows.numbers, _BINS)).T):
+        blocks.append(sparse.csr_array((np.ones(len(rows)), (row, _numbered(codes)))))
+    if (items := rows.items) and len(items.key):
+        codes = _numbered(items.key.astype(np.int64) << 16 | items.column)
+        lengths = np.diff(items.offsets)
+        blocks.append(sparse.csr_array((np.repeat(lengths, lengths) ** -0.5, codes, items.offsets)))
+    sample, source = Outcomes.of_rates(rows.labels, rows.weights)
+    if sample.label.all() or not sample.label.any():
+        return PositionEffects(keys, np.zeros(len(keys)), base_rate)
+    matrix = sparse.hstack(blocks, "csr")[source]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fitted = LogisticRegression(C=_ID_VARIANCE, solver="newton-cg", tol=1e-6, max_iter=30)
+        fitted.fit(matrix, sample.label, sample_weight=sample.weight)
+    effects = scale * fitted.coef_[0, : len(keys)]
+    rest = fitted.decision_function(matrix) - effects[slot[source]]
+
+    def surplus(effect: float) -> float:
+        """The click rate if all rows had this one effect, less the real one."""
+        return np.average(special.expit(rest + effect), weights=sample.weight) - sample.click_rate
+
+    average = optimize.brentq(surplus, -50, 50)
+    return PositionEffects(
+        keys, np.clip(effects - average, -LARGEST_EFFECT, LARGEST_EFFECT).round(6), base_rate
+    )
+
+
+def _numbered(codes: Array) -> Array:
+    return np.unique(codes, return_inverse=True)[1]
+
+
+def _report(positions: PositionEffects) -> None:
+    """Only slots that are small numbers can be named, since rows keep no text."""
+    keys = Cells.of(list(map(str, range(_SLOTS_SHOWN + 1)))).keys()[:, 0]
+    odds = zip(np.exp(positions.of(keys)), np.isin(keys, positions.keys), strict=True)
+    if named := [f"{slot}: {own:.2f}" for slot, (own, is_known) in enumerate(odds) if is_known]:
+        logging.getLogger("ctr").info(
+            f"Odds of a click by position, against the average: {', '.join(named)}."
+        )
