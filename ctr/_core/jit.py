@@ -1,7 +1,8 @@
-"""The decorator for compiled kernels, and where their machine code is cached.
+"""The decorators that compile kernels with numba, and the folder that caches their machine code.
 
-numba checks a cached kernel against its own source file alone. So a kernel calls only kernels of
-the same file and the intrinsics of `ctr._core.simd`, whose text is part of the cache folder's name.
+numba recompiles a cached kernel only when the file that defines it changes. A kernel may therefore call
+only kernels of the same file and the intrinsics of `ctr._core.simd`. The intrinsics are safe because the
+cache folder's name holds a checksum of that module and of this one: editing either starts a new cache.
 """
 
 import logging
@@ -26,32 +27,34 @@ _FAST_MATH = {"reassoc", "contract", "arcp", "nsz", "afn"}
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first call, with exact IEEE arithmetic, no GIL and no bounds checks."""
+    """Compile a function on its first call, with exact IEEE arithmetic, no GIL and no bounds checks."""
     return _compile(function, fastmath=False)
 
 
 def fast_kernel(function: Function) -> Function:
-    """Like `kernel`, with the freedom to vectorise floating-point sums."""
+    """Compile a function as `kernel` does, but let the compiler reorder and vectorise floating-point sums."""
     return _compile(function, fastmath=_FAST_MATH)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper that is pasted into its callers, which spares the reference counting of its arrays."""
+    """Compile a helper into each kernel that calls it, which avoids reference counting on its arrays."""
     return numba.njit(inline="always", error_model="numpy")(function)
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:
     folder = cache_folder()
-    # numba reads the folder when it decorates; other users of numba keep their own.
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    # numba reads this global setting when it decorates. Restore it, so other users of numba are unaffected.
+    previous_folder = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
         compiler = numba.njit(cache=folder is not None, nogil=True, fastmath=fastmath, error_model="numpy")
         return cast(Function, compiler(function))
     finally:
-        numba.config.CACHE_DIR = usual
+        numba.config.CACHE_DIR = previous_folder
 
 
 def _cache_roots() -> Iterator[Path]:
+    """Yield the folders under which the cache may be kept, in order of preference."""
     if numba.config.CACHE_DIR:
         yield Path(numba.config.CACHE_DIR)
     yield _PACKAGE / "__pycache__"
@@ -68,8 +71,9 @@ def _cache_roots() -> Iterator[Path]:
 
 @cache
 def cache_folder() -> Path | None:
-    shared = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "simd.py"))
-    name = f"kernels-{zlib.crc32(shared):08x}" + ("-checked" if numba.config.BOUNDSCHECK else "")
+    """Return the first writable cache folder, creating it if needed, or None if there is none."""
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "simd.py"))
+    name = f"kernels-{zlib.crc32(sources):08x}" + ("-checked" if numba.config.BOUNDSCHECK else "")
     for root in _cache_roots():
         with suppress(OSError):
             (root / name).mkdir(parents=True, exist_ok=True)
@@ -79,11 +83,13 @@ def cache_folder() -> Path | None:
 
 
 class _CompileNotice(event.Listener):
-    said = False
+    """Logs one message when the first of our kernels starts to compile, to explain the wait."""
+
+    logged = False
 
     def on_start(self, started: event.Event) -> None:
-        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("ctr."):
-            self.said = True
+        if not self.logged and started.data["dispatcher"].py_func.__module__.startswith("ctr."):
+            self.logged = True
             logging.getLogger("ctr").info("Compiling kernels for this machine; later runs reuse them.")
 
     def on_end(self, ended: event.Event) -> None:

@@ -15,11 +15,14 @@ from numba.extending import models, overload, register_model
 # Callers leave out the first parameter of an intrinsic, which a type checker cannot know.
 intrinsic: Callable[..., Any] = extending.intrinsic
 
-_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I8 = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_F32 = ir.FloatType()
 
 
 class Floats(types.Type):
-    """A fixed number of float32 lanes, with `+`, `+=`, `-` and `*`."""
+    """The numba type of a vector with a fixed number of float32 lanes. It supports `+`, `+=`, `-` and `*`."""
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
@@ -33,19 +36,22 @@ class _FloatsModel(models.PrimitiveModel):
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any) -> Any:
-    """A pointer to element `args[1]` of the array `args[0]`."""
+    """Return a pointer to element `args[1]` of the array `args[0]`."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     position = context.cast(builder, args[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(data, [position]), pointee.as_pointer())
 
 
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    """Return a vector with `scalar` in every lane."""
     blank = ir.Constant(ir.VectorType(scalar.type, lanes), None)
     first = builder.insert_element(blank, scalar, _I32(0))
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, lanes), None))
 
 
-def _loader(lanes: int) -> Any:
+def _make_load(lanes: int) -> Any:
+    """Return an intrinsic `load(array, position)` that reads `lanes` consecutive floats as a vector."""
+
     def load(typing: Any, array: Any, position: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             vector = ir.VectorType(_F32, lanes)
@@ -56,7 +62,9 @@ def _loader(lanes: int) -> Any:
     return intrinsic(load)
 
 
-def _splatter(lanes: int) -> Any:
+def _make_splat(lanes: int) -> Any:
+    """Return an intrinsic `splat(value)` that makes a vector of `lanes` copies of one value."""
+
     def splat(typing: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             return _broadcast(builder, context.cast(builder, args[0], value, types.float32), lanes)
@@ -67,12 +75,14 @@ def _splatter(lanes: int) -> Any:
 
 
 WIDE = 32 if binding.get_host_cpu_features().get("avx512f") else 16
-"""As many lanes as let a kernel keep six vectors in this processor's registers."""
-load4, load8, load16, load_wide = map(_loader, (4, 8, 16, WIDE))
-splat4, splat8, splat16, splat_wide = map(_splatter, (4, 8, 16, WIDE))
+"""The number of lanes in a wide vector, chosen so that six such vectors fit in this processor's registers."""
+load4, load8, load16, load_wide = map(_make_load, (4, 8, 16, WIDE))
+splat4, splat8, splat16, splat_wide = map(_make_splat, (4, 8, 16, WIDE))
 
 
-def _half_joiner(second: bool) -> Any:
+def _make_halves(second: bool) -> Any:
+    """Return an intrinsic `halves(left, right)` that concatenates the same half of two vectors."""
+
     def halves(typing: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             half = left.lanes // 2
@@ -84,13 +94,15 @@ def _half_joiner(second: bool) -> Any:
     return intrinsic(halves)
 
 
-first_halves, second_halves = _half_joiner(False), _half_joiner(True)
-"""The first, or the second, half of one vector, followed by that of another."""
+first_halves = _make_halves(second=False)
+"""Return the first half of one vector followed by the first half of another."""
+second_halves = _make_halves(second=True)
+"""Return the second half of one vector followed by the second half of another."""
 
 
 @intrinsic
 def store(typing: Any, array: Any, position: Any, vector: Any) -> Any:
-    """Write a vector's lanes from `position` on."""
+    """Write a vector's lanes to `array`, starting at `position`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)
@@ -100,13 +112,14 @@ def store(typing: Any, array: Any, position: Any, vector: Any) -> Any:
 
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
-    """The sum of a vector's lanes, added in halves, so in the same order on every machine."""
+    """Return the sum of a vector's lanes. They are added half to half, in the same order on every machine."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, lanes = args[0], vector.lanes
+        value = args[0]
+        lanes = vector.lanes
         while lanes > 1:
             lanes //= 2
-            halves = (ir.VectorType(_I32, lanes)(list(range(at, at + lanes))) for at in (0, lanes))
+            halves = (ir.VectorType(_I32, lanes)(list(range(start, start + lanes))) for start in (0, lanes))
             value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in halves))
         return builder.extract_element(value, _I32(0))
 
@@ -114,6 +127,8 @@ def total(typing: Any, vector: Any) -> Any:
 
 
 def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    """Make a Python operator apply an LLVM instruction, lane by lane, to two `Floats` of equal width."""
+
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -136,12 +151,13 @@ _define_operator(operator.mul, "fmul")
 
 @intrinsic
 def prefetch(typing: Any, array: Any, position: Any) -> Any:
-    """Ask for the cache line of an element. Harmless at any position."""
+    """Hint that an element will soon be read. A position outside the array is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = _address(context, builder, signature, args, _I8)
-        shape = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        function_type = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        # The constants mean: for reading, into every level of cache, as data rather than instructions.
         builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
 
     return types.void(array, position), emit
@@ -149,7 +165,7 @@ def prefetch(typing: Any, array: Any, position: Any) -> Any:
 
 @intrinsic
 def load_word(typing: Any, text: Any, position: Any) -> Any:
-    """Eight bytes as a little-endian uint64. The array must extend that far."""
+    """Return the eight bytes at `position` as a little-endian uint64. All must lie within the array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args, _I64), align=1)
@@ -159,7 +175,10 @@ def load_word(typing: Any, text: Any, position: Any) -> Any:
 
 @intrinsic
 def match64(typing: Any, text: Any, position: Any, byte: Any) -> Any:
-    """A uint64 with bit i set where `text[position + i] == byte`. The array must extend 64 bytes."""
+    """Return a uint64 in which bit i is set if `text[position + i] == byte`.
+
+    The array must hold at least 64 bytes from `position` on.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         block = builder.load(_address(context, builder, signature, args, ir.VectorType(_I8, 64)), align=1)
@@ -171,7 +190,7 @@ def match64(typing: Any, text: Any, position: Any, byte: Any) -> Any:
 
 @intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
-    """The position of an integer's lowest set bit; its width if none is set."""
+    """Return the position of an integer's lowest set bit, or its width in bits if none is set."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.cast(builder, builder.cttz(args[0], cgutils.false_bit), bits, types.int64)
@@ -181,7 +200,7 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
 
 @intrinsic
 def count_bits(typing: Any, bits: Any) -> Any:
-    """How many bits of an integer are set."""
+    """Return the number of set bits in an integer."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.cast(builder, builder.ctpop(args[0]), bits, types.int64)
