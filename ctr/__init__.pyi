@@ -22,6 +22,6 @@ from .model.store import save as save
 from .schema import ReadOptions as ReadOptions
 from .training import train as train
 from .training import train_folds as train_folds
-from .training.leaks import LeakWarning as LeakWarning
+from .training.checks.leaks import LeakWarning as LeakWarning
 
 __version__: str
