@@ -3,39 +3,106 @@
 import json
 import shutil
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
 
 import ctr
-from ctr.streaming import StreamSettings, stream
+from ctr.errors import ScoringOnlyError
+from ctr.streaming import StreamSettings, rollback, stream
 
-FILES = Path(__file__).with_name("v1")
-EXPECTED = json.loads((FILES / "expected.json").read_text())
+V1 = Path(__file__).with_name("v1")
+V2 = Path(__file__).with_name("v2")
+EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in (V1, V2)}
 # Kernels sum float32 in the order that suits the processor, and learning compounds the rounding.
-SCORING, LEARNING = 1e-5, 1e-3
+SCORING = 1e-5
+LEARNING = 1e-3
+PASSES = {V1: 25, V2: 50}
+
+MODELS = [
+    pytest.param(folder, name, id=f"{folder.name}-{name}")
+    for folder, expected in EXPECTED.items()
+    for name in expected["models"]
+]
+V2_RUNS = [(name, run) for name, expected in EXPECTED[V2]["streams"].items() for run in expected["runs"]]
 
 
-@pytest.mark.parametrize("name", EXPECTED["models"])
+def assert_scores(model, rows, expected, tolerance):
+    np.testing.assert_allclose(model.predict(rows)[:50], expected, rtol=tolerance)
+
+
+def save_again(first, source, state, settings):
+    """Have the present code write a folder's checkpoint again, without reading an event."""
+    stop = Event()
+    stop.set()
+    reports = []
+    summary = stream(first, source, state, settings, threads=1, report=reports.append, stop=stop)
+    assert summary.figures["new_events"] == 0
+    return reports
+
+
+@pytest.mark.parametrize(("folder", "name"), MODELS)
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_a_model_scores_and_learns_as_it_did(name, saved_again, tmp_path):
-    model, expected = ctr.load(FILES / f"{name}.ctr"), EXPECTED["models"][name]
+def test_a_model_scores_and_learns_as_it_did(folder, name, saved_again, tmp_path):
+    expected = EXPECTED[folder]["models"][name]
+    path = folder / f"{name}.ctr"
     if saved_again:
-        ctr.save(model, tmp_path / "model.ctr")
-        model = ctr.load(tmp_path / "model.ctr")
-    rows = FILES / expected["rows"]
-    np.testing.assert_allclose(model.predict(rows)[:50], expected["scores"], rtol=SCORING)
-    model.learn([rows] * 25)
-    np.testing.assert_allclose(model.predict(rows)[:50], expected["after_learning"], rtol=LEARNING)
+        ctr.save(ctr.load(path), tmp_path / "model.ctr")
+        path = tmp_path / "model.ctr"
+    rows = folder / expected["rows"]
+    assert_scores(ctr.load(path, scoring_only=True), rows, expected["scores"], SCORING)
+    model = ctr.load(path)
+    assert_scores(model, rows, expected["scores"], SCORING)
+    if "after_learning" in expected:
+        model.learn([rows] * PASSES[folder])
+        assert_scores(model, rows, expected["after_learning"], LEARNING)
+    else:
+        with pytest.raises(ScoringOnlyError):
+            model.learn(rows)
 
 
-@pytest.mark.parametrize("name", EXPECTED["streams"])
-def test_a_stream_goes_on_where_it_stopped(name, tmp_path):
-    expected, state = EXPECTED["streams"][name], shutil.copytree(FILES / name, tmp_path / "state")
-    first = FILES / ("down-sampled.ctr" if name == "parquet" else "every-member.ctr")
+@pytest.mark.parametrize("name", EXPECTED[V1]["streams"])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_version_1_stream_goes_on_where_it_stopped(name, saved_again, tmp_path):
+    expected = EXPECTED[V1]["streams"][name]
+    state = shutil.copytree(V1 / name, tmp_path / "state")
+    first = V1 / ("down-sampled.ctr" if name == "parquet" else "every-member.ctr")
+    source = V1 / expected["source"]
     # The source has moved, and is recognised by its contents.
     settings = StreamSettings(**expected["settings"], new_source=True, complete=name == "joining")
-    summary = stream(first, FILES / expected["source"], state, settings, threads=1)
+    if saved_again:
+        save_again(first, source, state, settings)
+    summary = stream(first, source, state, settings, threads=1)
     assert summary.figures["rows"] == expected["rows"]
-    scores = ctr.load(state / "model.ctr").predict(FILES / "ads.csv")[:50]
-    np.testing.assert_allclose(scores, expected["scores"], rtol=LEARNING)
+    assert_scores(ctr.load(state / "model.ctr"), V1 / "ads.csv", expected["scores"], LEARNING)
+
+
+@pytest.mark.parametrize(("name", "run"), V2_RUNS)
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_version_2_stream_goes_on_where_it_stopped(name, run, saved_again, tmp_path):
+    expected = EXPECTED[V2]["streams"][name]["runs"][run]
+    state = tmp_path / "state"
+    shutil.unpack_archive(V2 / f"{name}.tar.xz", state, filter="data")
+    first = V2 / "first.ctr"
+    source = V2 / EXPECTED[V2]["streams"][name]["source"]
+    settings = StreamSettings(**expected["settings"], new_source=True)
+
+    reports = save_again(first, source, state, settings) if saved_again else []
+    if "roll_back_to" in expected:
+        rollback(state, expected["roll_back_to"])
+        assert_scores(ctr.load(state / "model.ctr"), V2 / "ads.csv", expected["served"], SCORING)
+    summary = stream(first, source, state, settings, threads=1, report=reports.append)
+
+    assert [report.event for report in reports] == [report["event"] for report in expected["reports"]]
+    for report, figures in zip(reports, expected["reports"], strict=True):
+        assert_figures({"event": report.event, **report.figures}, figures)
+    assert_figures(summary.figures, expected["summary"])
+    assert_scores(ctr.load(state / "model.ctr"), V2 / "ads.csv", expected["scores"], LEARNING)
+
+
+def assert_figures(figures, expected):
+    """Counts must be exact. A later release may add figures."""
+    for name, value in expected.items():
+        wanted = pytest.approx(value, rel=LEARNING) if isinstance(value, float) else value
+        assert figures[name] == wanted, name
