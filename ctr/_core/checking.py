@@ -1,4 +1,4 @@
-"""Frozen dataclasses of settings, whose fields msgspec checks."""
+"""Type and range checks for frozen dataclasses of settings. msgspec checks and converts the types."""
 
 import sys
 from collections.abc import Mapping
@@ -11,15 +11,23 @@ from ctr.errors import SettingError, suggest
 
 Record = TypeVar("Record")
 _LARGEST = sys.float_info.max
+# How an error message describes each expected type.
+_TYPE_DESCRIPTIONS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    bool: "true or false",
+    tuple: "a list of names",
+}
 
 
 def between(default: Any, low: float, high: float = _LARGEST) -> Any:
-    """A field that must be a finite number in this range."""
+    """Declare a field of a `Checked` dataclass that must be a finite number from `low` to `high`."""
     return field(default=default, metadata={"range": (low, high)})
 
 
 class Checked:
-    """Checks the type and range of each field of a dataclass when it is made."""
+    """A base for dataclasses of settings, which checks each field's type and range on construction."""
 
     def __post_init__(self: Any) -> None:
         for setting in fields(self):
@@ -32,19 +40,23 @@ class Checked:
 
 
 def changed(record: Record, values: Mapping[str, Any], prefix: str = "") -> Record:
-    """A copy of a dataclass with these values. Unknown names and wrong types are errors."""
+    """Return a copy of a dataclass with the fields named in `values` replaced.
+
+    An unknown name or a bad value raises a `SettingError`, in which `prefix` precedes the field's name.
+    """
     types = {setting.name: setting.type for setting in fields(record)}  # type: ignore[arg-type]
     for name in values:
         if name not in types:
             raise SettingError(f"unknown setting '{prefix}{name}'; {suggest(name, types)}")
     try:
-        return replace(record, **{name: converted(values[name], types[name], name) for name in values})  # type: ignore[type-var]
+        new_values = {name: converted(value, types[name], name) for name, value in values.items()}
+        return replace(record, **new_values)  # type: ignore[type-var]
     except SettingError as error:
         raise SettingError(f"{prefix}{error}") from None
 
 
 def converted(value: Any, kind: Any, name: str) -> Any:
-    """`value`, as TOML, JSON or numpy holds it, in the type `kind`."""
+    """Convert a value from TOML, JSON or numpy to the type `kind`, or raise a `SettingError` about `name`."""
     plain = value.tolist() if hasattr(value, "tolist") else value
     try:
         return msgspec.convert(plain, kind)
@@ -52,21 +64,13 @@ def converted(value: Any, kind: Any, name: str) -> Any:
         choices = _choices(kind)
         if choices:
             raise SettingError(f"{name} cannot be {value!r}; {suggest(str(value), choices)}") from None
-        wanted = _WORDS.get(get_origin(kind)) or _WORDS.get((*get_args(kind), kind)[0])
+        first_type = get_args(kind)[0] if get_args(kind) else kind  # `int` for both `int | None` and `int`
+        wanted = _TYPE_DESCRIPTIONS.get(get_origin(kind)) or _TYPE_DESCRIPTIONS.get(first_type)
         reason = f"must be {wanted}" if wanted else f"is of the wrong type ({error})".replace("`", "")
         raise SettingError(f"{name} {reason}, not {value!r}") from None
 
 
-_WORDS: dict[Any, str] = {
-    int: "a whole number",
-    float: "a finite number",
-    str: "text",
-    bool: "true or false",
-    tuple: "a list of names",
-}
-
-
 def _choices(kind: Any) -> list[str]:
-    """The values of a `Literal`, which may be optional."""
-    options = (get_args(each) if get_args(each) else [each] for each in get_args(kind))
+    """Return the strings that a `Literal[...]` or `Literal[...] | None` allows; for other types, none."""
+    options = (get_args(argument) or [argument] for argument in get_args(kind))
     return [value for values in options for value in values if isinstance(value, str)]

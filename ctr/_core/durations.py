@@ -1,21 +1,26 @@
-"""Lengths of time as users type them."""
+"""Parsing of durations as users type them, such as 30m or 2w."""
 
 import math
 from datetime import timedelta
 
 from ctr.errors import SettingError
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def seconds(text: str | float | timedelta) -> float:
-    """The length of '90s', '30m', '1.5h' or '2w'. A number is seconds; text other than '0' needs a unit."""
+    """Return a duration such as '90s', '30m', '1.5h' or '2w' in seconds.
+
+    A number is taken as seconds already. Text other than '0' needs a unit.
+    """
     try:
         if isinstance(text, str):
             typed = text.strip().lower()
-            length = 0.0 if typed == "0" else float(typed[:-1]) * _UNITS[typed[-1]]
+            length = 0.0 if typed == "0" else float(typed[:-1]) * _SECONDS_PER_UNIT[typed[-1]]
+        elif isinstance(text, timedelta):
+            length = text.total_seconds()
         else:
-            length = text.total_seconds() if isinstance(text, timedelta) else float(text)
+            length = float(text)
     except (KeyError, TypeError, ValueError):
         length = math.nan
     if not 0 <= length < math.inf:

@@ -1,4 +1,4 @@
-"""Output files that appear whole or not at all."""
+"""Safe file output: checks on an output's path, atomic writes, and errors about temporary files."""
 
 import os
 import secrets
@@ -21,9 +21,9 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise CTRError(f"{target}: the output is a folder; name a file")
     if not target.parent.is_dir():
         raise CTRError(f"{target}: the folder {target.parent} does not exist")
-    if (target.is_file() or not target.exists()) and not os.access(
-        Path(os.path.realpath(path)).parent, os.W_OK
-    ):
+    # A pipe or device is written in place. Anything else needs a temporary file beside it.
+    needs_folder = target.is_file() or not target.exists()
+    if needs_folder and not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
         raise CTRError(f"{target}: its folder cannot be written to")
     if target.is_file() and any(os.path.exists(source) and target.samefile(source) for source in inputs):
         raise CTRError(f"{target}: the output is also an input; choose another name")
@@ -31,7 +31,10 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
 
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename. On any failure the old file stays and nothing is left behind."""
+    """Yield a temporary file beside `path`, and rename it to `path` when the block ends.
+
+    On any failure, the old file stays as it was and the temporary one is removed.
+    """
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device must not be replaced
         with open(path, "wb") as file:
             yield file
@@ -56,7 +59,10 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
 
 @contextmanager
 def scratch_space(folder: StrPath | None = None, setting: str = "TMPDIR") -> Iterator[None]:
-    """Explain a failure to write rows to a temporary file in `folder`, which `setting` chooses."""
+    """Turn a failure to write temporary rows in `folder` into a `CTRError` that suggests a fix.
+
+    `setting` names the option or environment variable that chooses the folder.
+    """
     try:
         yield
     except OSError as error:

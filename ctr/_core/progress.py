@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[float], None]
+"""A function that reports a further amount of work done."""
 Display = Callable[[str, float | None], AbstractContextManager[Advance]]
+"""A function that shows a step, given the step's name and its total amount of work, if known."""
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 def step(name: str, total: float | None = None) -> AbstractContextManager[Advance]:
-    """Open a step; call what it yields with each amount of work done."""
+    """Return a context manager for one long step. It yields a function to call with each amount done."""
     display = _display.get()
     return display(name, total) if display else nullcontext(lambda amount: None)
 

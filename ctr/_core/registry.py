@@ -1,4 +1,4 @@
-"""Classes by name, to which other packages may add their own."""
+"""Look-up of classes by name, including those that installed plug-ins add."""
 
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -10,13 +10,17 @@ _ENTRY_POINTS = "ctr.plugins"
 
 
 class Registry(Generic[Entry]):
-    """Installed plug-ins are imported only when a name is unknown, so they cost other runs nothing."""
+    """A mapping from names to classes. `noun` is what error messages call an entry, such as "member".
+
+    Installed plug-ins are imported only when a name is unknown, so they cost other runs nothing.
+    """
 
     def __init__(self, noun: str) -> None:
         self._noun = noun
         self._entries: dict[str, Entry] = {}
 
     def add(self, name: str, entry: Entry) -> None:
+        """Register `entry` under `name`, or raise a `SettingError` if a different entry has that name."""
         if self._entries.setdefault(name, entry) is not entry:
             raise SettingError(f"there is already a {self._noun} named {name!r}")
 

@@ -12,23 +12,28 @@ State = dict[str, NDArray[Any]]
 
 
 def nest(parts: Mapping[str, State]) -> State:
-    """One state from several, with names like `part/array`."""
+    """Combine several states into one, naming each array `prefix/name` after its key in `parts`."""
     return {f"{prefix}/{name}": array for prefix, state in parts.items() for name, array in state.items()}
 
 
 def part(state: State, prefix: str) -> State:
-    """What `nest` filed under this prefix."""
+    """Return the state that `nest` stored under `prefix`, with the prefix removed from its names."""
     start = f"{prefix}/"
     return {name.removeprefix(start): array for name, array in state.items() if name.startswith(start)}
 
 
 def checked(state: State, name: str, dtype: Any, *shape: int | None) -> NDArray[Any]:
-    """A stored array of this type and shape (`None` is any length), with only finite values."""
+    """Return `state[name]`, after checking its type and shape and that all its values are finite.
+
+    `None` in `shape` allows any length. A missing or unfit array raises a `ModelFileError`.
+    """
     array = state.get(name)
-    ensure(array is not None, f"the array {name!r} is missing")
-    assert array is not None
-    fits = array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
-    ensure(array.dtype == dtype and fits, f"the array {name!r} has the wrong type or shape")
+    if array is None:
+        raise ModelFileError(f"the array {name!r} is missing")
+    has_shape = array.ndim == len(shape) and all(
+        expected in (None, actual) for expected, actual in zip(shape, array.shape, strict=True)
+    )
+    ensure(array.dtype == dtype and has_shape, f"the array {name!r} has the wrong type or shape")
     ensure(is_finite(array), f"the array {name!r} holds values that are not finite")
     return array
 
@@ -40,11 +45,17 @@ def restore(live: State, stored: State) -> None:
 
 
 def is_finite(array: NDArray[Any]) -> bool:
-    """Whether an array is free of NaN and infinity, found without a temporary of its size."""
-    return array.dtype.kind != "f" or not array.size or bool(np.isfinite([array.min(), array.max()]).all())
+    """Return whether an array is free of NaN and infinity."""
+    if array.dtype.kind != "f" or not array.size:
+        return True
+    # Any NaN or infinity shows in the extremes, and finding those needs no temporary of the array's size.
+    return bool(np.isfinite([array.min(), array.max()]).all())
 
 
 def ensure(holds: Any, fault: str) -> None:
-    """Refuse stored state that kernels, which check no bounds, could not run on."""
+    """Raise a `ModelFileError` with the message `fault` unless the condition `holds`.
+
+    Kernels check no bounds, so stored state is validated with this before it reaches them.
+    """
     if not holds:
         raise ModelFileError(fault)

@@ -4,7 +4,9 @@ import math
 
 
 def binomial_tail(successes: int, trials: int, chance: float) -> float:
-    """Chernoff's upper bound on the probability of this many successes or more. It is exact if all succeed.
+    """Return Chernoff's upper bound on the probability of at least `successes` in `trials`.
+
+    Each trial succeeds with probability `chance`. The bound is exact if all of them succeed.
 
     >>> round(binomial_tail(10, 10, 0.5) * 1024, 6)
     1.0

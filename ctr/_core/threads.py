@@ -1,4 +1,7 @@
-"""Ordered work on threads. Kernels release the GIL, and no result depends on the thread count."""
+"""Thread pools that return results in order, so that no result depends on the number of threads.
+
+Kernels release the GIL, so these threads do run in parallel.
+"""
 
 import threading
 from collections import deque
@@ -11,33 +14,39 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Each thread holds a chunk or two in flight, so more would cost memory for little gain.
-_MOST_BY_DEFAULT = 16
+_MAX_DEFAULT_THREADS = 16
 # One event for each pool that this thread works for, set when its results are no longer wanted.
-_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+_stop_events: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 
 def stop_if_abandoned() -> None:
-    """Long jobs call this often, so that Ctrl-C or an error elsewhere need not wait for them."""
-    if any(stop.is_set() for stop in _stops.get()):
+    """Raise `CancelledError` if the results of the current thread's pool are no longer wanted.
+
+    Long jobs call this often, so that Ctrl-C or an error elsewhere need not wait for them to finish.
+    """
+    if any(stop.is_set() for stop in _stop_events.get()):
         raise CancelledError
 
 
 def default_threads() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Return the number of cores that this process may use, within a container's quota and our own cap."""
     from joblib import cpu_count
 
-    return min(cpu_count(), _MOST_BY_DEFAULT)
+    return min(cpu_count(), _MAX_DEFAULT_THREADS)
 
 
 def ordered_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int | None = None
 ) -> Iterator[Result]:
-    """Like `map`, on `threads` threads, at most `ahead` items ahead of the consumer (two a thread)."""
+    """Yield `work(item)` for each item in order, computed on `threads` threads.
+
+    The work runs at most `ahead` items ahead of the consumer; by default, two for each thread.
+    """
     if threads <= 1:
         yield from map(work, items)
         return
     stop = threading.Event()
-    pool = ThreadPoolExecutor(threads, initializer=_stops.set, initargs=((*_stops.get(), stop),))
+    pool = ThreadPoolExecutor(threads, initializer=_stop_events.set, initargs=((*_stop_events.get(), stop),))
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -54,13 +63,16 @@ def ordered_map(
 def share_threads(
     work: Callable[[Item, int], Result], items: Iterable[Item], count: int, threads: int
 ) -> list[Result]:
-    """Run `count` jobs side by side, telling each how many threads are its share."""
-    each = max(threads // count, 1)
-    return list(ordered_map(lambda item: work(item, each), items, min(threads, count)))
+    """Run `work(item, its share of the threads)` on `count` items side by side, and list the results."""
+    threads_per_job = max(threads // count, 1)
+    return list(ordered_map(lambda item: work(item, threads_per_job), items, min(threads, count)))
 
 
 def in_background(items: Iterable[Item], threads: int) -> Iterator[Item]:
-    """Produce the next item on another thread while the consumer works on this one."""
+    """Yield `items`, producing the next one on another thread while the consumer uses the current one.
+
+    No item may be `None`, which marks the end.
+    """
     if threads <= 1:
         yield from items
         return
