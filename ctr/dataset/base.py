@@ -1,4 +1,4 @@
-"""What training needs of its rows, wherever they are kept."""
+"""The `Dataset` interface, through which training reads its rows wherever they are kept."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -17,53 +17,58 @@ class Dataset(ABC):
 
     size: int
     sample: Rows
-    """An even sample, in order. It is all the rows, if they are few."""
+    """A uniform sample of the rows, in rank order. A small dataset's sample is all of its rows."""
     rereadable = True
+    """Whether the rows can be read more than once."""
 
     @property
     def in_memory(self) -> bool:
+        """Whether `sample` holds every row."""
         return len(self.sample) == self.size
 
     @abstractmethod
     def chunks(self) -> Iterator[Rows]:
-        """All the rows, in order."""
+        """Yield all the rows in rank order, a chunk at a time."""
 
     @abstractmethod
     def split(self, rank: float) -> tuple["Dataset", "Dataset"]:
-        """The rows before about this rank, and the rest."""
+        """Return two datasets: the rows ranked below about `rank`, and the rest."""
 
     @abstractmethod
     def reordered(self, change: Callable[[Rows], Rows]) -> "Dataset":
-        """The rows that `change` makes of each chunk, which may have other ranks or be fewer."""
+        """Return a dataset of `change(chunk)` for each chunk. `change` may give new ranks or drop rows."""
 
     def map(self, function: Callable[[Rows], Result]) -> Iterator[Result]:
-        """`function` of each chunk, called where the chunk is kept."""
+        """Yield `function(chunk)` for each chunk. The function runs on the machine that holds the chunk."""
         return map(function, self.chunks())
 
     def draw(self, rows: int) -> Rows:
-        """An even sample of about this many rows, or all of them if there are no more."""
+        """Return an evenly spaced sample of about `rows` rows, or all the rows if there are fewer."""
         return Rows.concat(list(self.map(partial(thinned, share=min(rows / self.size, 1)))))
 
 
 def thinned(rows: Rows, share: float) -> Rows:
-    """This share of some rows, evenly spaced; at least one."""
+    """Return the given share of `rows`, evenly spaced. At least one row is kept, if there is one."""
     size = max(round(share * len(rows)), 1)
     return rows if size >= len(rows) else rows.take(np.arange(size) * len(rows) // size)
 
 
 class Cursor:
-    """Reads ordered chunks a stretch at a time."""
+    """A reader of rank-ordered chunks that advances to a given rank on each call."""
 
     def __init__(self, chunks: Iterable[Rows]) -> None:
         self._chunks = iter(chunks)
-        self._rows, self._start = next(self._chunks, None), 0
+        self._chunk = next(self._chunks, None)
+        self._rows_read = 0
 
     def before(self, rank: float) -> Iterator[Rows]:
-        """The rows of lower rank that have not been read yet."""
-        while self._rows is not None:
-            start, self._start = self._start, max(int(self._rows.ranks.searchsorted(rank)), self._start)
-            if start < self._start:
-                yield self._rows.span(start, self._start)
-            if self._start < len(self._rows):
+        """Yield the rows ranked below `rank` that have not been read yet."""
+        while self._chunk is not None:
+            start = self._rows_read
+            self._rows_read = max(int(self._chunk.ranks.searchsorted(rank)), start)
+            if start < self._rows_read:
+                yield self._chunk.span(start, self._rows_read)
+            if self._rows_read < len(self._chunk):
                 return
-            self._rows, self._start = next(self._chunks, None), 0
+            self._chunk = next(self._chunks, None)
+            self._rows_read = 0

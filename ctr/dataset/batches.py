@@ -13,30 +13,37 @@ from ctr.dataset.stored import Budget, StoredDataset
 
 
 def in_learning_order(chunks: Iterable[Rows], memory: int, seed: int) -> tuple[Iterable[Rows], Array | slice]:
-    """Read all of `chunks`. Return them in the order to learn them, and each row's place in that order."""
-    held, spill, labels, room = [], Spill(), [np.empty(0, bool)], Budget.for_sorting(memory).block_bytes
+    """Read all of `chunks`, and return them in learning order, with each row's place in that order.
+
+    Rows keep their given order unless it is sorted by label. Then they are put in order of time, or
+    shuffled if they have no time. Rows beyond a share of `memory` bytes wait on disk.
+    """
+    in_memory = []
+    spill = Spill()
+    clicked = [np.empty(0, bool)]
+    bytes_left = Budget.for_sorting(memory).block_bytes
     for rows in chunks:
-        labels.append(rows.labels > 0)
-        room -= rows.nbytes
-        if room > 0:
-            held.append(rows)
+        clicked.append(rows.labels > 0)
+        bytes_left -= rows.nbytes
+        if bytes_left > 0:
+            in_memory.append(rows)
         else:
             spill.append(rows)
-    if not sorted_by_label(np.concatenate(labels)):
-        return chain(held, spill), slice(None)
+    if not sorted_by_label(np.concatenate(clicked)):
+        return chain(in_memory, spill), slice(None)
     random = np.random.default_rng(seed)
-    ranks = np.concatenate([ranked(rows, random.random(len(rows))).ranks for rows in chain(held, spill)])
+    ranks = np.concatenate([ranked(rows, random.random(len(rows))).ranks for rows in chain(in_memory, spill)])
     places = np.argsort(np.argsort(ranks, kind="stable"))
-    return at_places(chain(held, spill), places, memory).chunks(), places
+    return at_places(chain(in_memory, spill), places, memory).chunks(), places
 
 
 def at_places(chunks: Iterable[Rows], places: Array, memory: int) -> StoredDataset:
-    """A dataset in which each row's rank is its entry in `places`."""
+    """Return a dataset of the rows of `chunks`, in which row i has the rank `places[i]`."""
 
-    def placed() -> Iterator[Rows]:
-        done = 0
+    def ranked_chunks() -> Iterator[Rows]:
+        start = 0
         for rows in chunks:
-            yield replace(rows, rank=places[done : done + len(rows)].astype(np.float64))
-            done += len(rows)
+            yield replace(rows, rank=places[start : start + len(rows)].astype(np.float64))
+            start += len(rows)
 
-    return StoredDataset.build(placed(), Budget.for_sorting(memory))
+    return StoredDataset.build(ranked_chunks(), Budget.for_sorting(memory))

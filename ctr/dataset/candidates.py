@@ -1,4 +1,4 @@
-"""Rows that share a context."""
+"""The rows of a ranking request: several candidate ads that share one context."""
 
 from dataclasses import dataclass, replace
 
@@ -9,25 +9,32 @@ from ctr.dataset.rows import Items, Rows
 
 @dataclass(frozen=True)
 class Candidates:
+    """Candidates to score in one context, such as the ads that could be shown to one user.
+
+    Attributes:
+        rows: One row for each candidate. It includes the context's keys and numbers, but not the context's
+            items, because a user's history may have thousands.
+        shared: The context's items as a single row, or None if there are none.
+    """
+
     rows: Rows
-    """With the context's keys and numbers, but not its items, of which a history may have thousands."""
     shared: Items | None = None
-    """The context's items, as one row."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def span(self, start: int, stop: int) -> "Candidates":
+        """Return a view of consecutive candidates, in the same context."""
         return Candidates(self.rows.span(start, stop), self.shared)
 
     def whole(self) -> Rows:
-        """As if each had been sent with the context's columns."""
+        """Return ordinary rows, with the context's items copied into each candidate's row."""
         if not (self.shared and self.rows.items):
             return self.rows
-        parts = self.rows.items, self.shared.take(np.zeros(len(self), np.int64))
-        both, row = Items.concat(parts), np.tile(np.arange(len(self)), 2)
-        order = np.lexsort((both.column, row.repeat(np.diff(both.offsets))))
-        offsets = parts[0].offsets + parts[1].offsets
-        return replace(
-            self.rows, items=Items(offsets, both.column[order], both.key[order], both.value[order])
-        )
+        context_items = self.shared.take(np.zeros(len(self), np.int64))
+        items = Items.concat([self.rows.items, context_items])
+        row_of_item = np.tile(np.arange(len(self)), 2).repeat(np.diff(items.offsets))
+        order = np.lexsort((items.column, row_of_item))
+        offsets = self.rows.items.offsets + context_items.offsets
+        merged = Items(offsets, items.column[order], items.key[order], items.value[order])
+        return replace(self.rows, items=merged)

@@ -1,4 +1,4 @@
-"""A hash of each row's features. Model files hold these, so a change needs a new format version."""
+"""Hashes of rows' features, and of runs of rows. Model files hold them, so a change needs a new version."""
 
 import numpy as np
 
@@ -7,20 +7,28 @@ from ctr.dataset.rows import Array, Rows
 
 # The constants of splitmix64.
 _SEED = np.uint64(0x9E3779B97F4A7C15)
-_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-_HALF, _TILE = np.uint64(32), 32
-_NAN, _INFINITY, _UNSIGNED = np.uint64(0x7FC00000), np.uint64(0x7F800000), np.uint64(0x7FFFFFFF)
+_ABSORB_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)
+_FINISH_MULTIPLIER = np.uint64(0x94D049BB133111EB)
+
+# Bit patterns of a float32.
+_NAN = np.uint64(0x7FC00000)
+_INFINITY = np.uint64(0x7F800000)
+_WITHOUT_SIGN = np.uint64(0x7FFFFFFF)
+
+_HALF_WORD = np.uint64(32)
+_TILE_ROWS = 32
 
 
 def row_hashes(rows: Rows) -> Array:
-    """A uniform uint64 for each row, from its keys, numbers, items and time, and not its label or weight.
+    """Return a uniform uint64 hash of each row's keys, numbers, items and time, but not its label or weight.
 
-    All NaNs are alike, as are 0.0 and -0.0. The order of a row's items does not count. A time counts to the
-    microsecond, and a missing one is the same as none.
+    All NaNs hash alike, as do 0.0 and -0.0. The order of a row's items makes no difference. Times are rounded
+    to the microsecond, and a missing time hashes as if the log had no time column.
     """
     hashes = np.empty(len(rows), np.uint64)
     _hash_cells(rows.keys, rows.numbers.view(np.uint32), hashes)
-    if items := rows.items:
+    items = rows.items
+    if items:
         _add_items(items.offsets, items.column, items.key, items.value.view(np.uint32), hashes)
     if rows.time is not None:
         _add_times(rows.time, hashes)
@@ -28,37 +36,41 @@ def row_hashes(rows: Rows) -> Array:
 
 
 def run_hashes(hashes: Array, length: int, least_changes: int) -> Array:
-    """A hash of each run of `length` rows in which at least so many rows differ from the one before."""
+    """Return a hash of each run of `length` consecutive rows, given the rows' `hashes`.
+
+    Runs overlap. A run is left out unless at least `least_changes` of its rows differ from the row before.
+    """
     runs = np.empty(len(hashes), np.uint64)
     return runs[: _hash_runs(hashes, length, least_changes, runs)]
 
 
 @inline
 def _absorb(state: np.uint64, word: np.uint64) -> np.uint64:
-    state = (state ^ word) * _FIRST
-    return state ^ (state >> _HALF)
+    """Mix one more word into a running hash."""
+    state = (state ^ word) * _ABSORB_MULTIPLIER
+    return state ^ (state >> _HALF_WORD)
 
 
 @inline
 def _finish(state: np.uint64) -> np.uint64:
-    state *= _SECOND
-    return state ^ (state >> _HALF)
+    state *= _FINISH_MULTIPLIER
+    return state ^ (state >> _HALF_WORD)
 
 
 @inline
 def _canonical(bits: np.uint32) -> np.uint64:
-    """The bits of a float32, with one NaN and one zero."""
+    """Return the bits of a float32, mapping every NaN to one pattern and -0.0 to 0.0."""
     word = np.uint64(bits)
-    magnitude = word & _UNSIGNED
+    magnitude = word & _WITHOUT_SIGN
     word = word if magnitude else magnitude
     return _NAN if magnitude > _INFINITY else word
 
 
 @kernel
 def _hash_cells(keys: Array, numbers: Array, hashes: Array) -> None:
-    # A column of a tile at a time, so that no multiplication waits for the one before.
-    for start in range(0, len(hashes), _TILE):
-        tile = range(np.uint64(start), np.uint64(min(start + _TILE, len(hashes))))
+    # Work down each column of a tile of rows, so that no multiplication waits for the one before.
+    for start in range(0, len(hashes), _TILE_ROWS):
+        tile = range(np.uint64(start), np.uint64(min(start + _TILE_ROWS, len(hashes))))
         for row in tile:
             hashes[row] = _SEED
         for column in range(keys.shape[1]):
@@ -73,29 +85,33 @@ def _hash_cells(keys: Array, numbers: Array, hashes: Array) -> None:
 
 @kernel
 def _hash_runs(hashes: Array, length: int, least_changes: int, runs: Array) -> int:
-    # A rolling polynomial hash: `oldest` is the factor of the row that leaves the run.
-    oldest, state, changes, found = np.uint64(1), np.uint64(0), 0, 0
+    """Fill `runs` using a rolling polynomial hash, and return how many hashes were written."""
+    oldest_factor = np.uint64(1)  # becomes the coefficient of the row that leaves the run
+    state = np.uint64(0)
+    changes = 0
+    written = 0
     for _ in range(length):
-        oldest *= _SEED
+        oldest_factor *= _SEED
     for row in range(len(hashes)):
         state = state * _SEED + hashes[row]
         changes += row > 0 and hashes[row] != hashes[row - 1]
         if row >= length:
-            state -= oldest * hashes[row - length]
+            state -= oldest_factor * hashes[row - length]
             changes -= hashes[row - length + 1] != hashes[row - length]
         if row >= length - 1 and changes >= least_changes:
-            runs[found] = _finish(state)
-            found += 1
-    return found
+            runs[written] = _finish(state)
+            written += 1
+    return written
 
 
 @kernel
 def _add_items(offsets: Array, column: Array, key: Array, value: Array, hashes: Array) -> None:
+    """Mix each row's items into its hash. The items' hashes are summed, so their order does not matter."""
     for row in range(len(hashes)):
         total = np.uint64(0)
-        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            item = _absorb(_SEED, np.uint64(column[at]) << _HALF | np.uint64(key[at]))
-            total += _finish(_absorb(item, _canonical(value[at])))
+        for item in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            item_hash = _absorb(_SEED, np.uint64(column[item]) << _HALF_WORD | np.uint64(key[item]))
+            total += _finish(_absorb(item_hash, _canonical(value[item])))
         hashes[row] = _finish(_absorb(hashes[row], total))
 
 

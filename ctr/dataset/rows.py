@@ -1,4 +1,4 @@
-"""The two shapes that data takes: `Rows` as parsed, and `Batch` as a member sees it."""
+"""The two forms that data takes: `Rows` as the readers parse it, and `Batch` as a member receives it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,32 +12,44 @@ from ctr._core.simd import prefetch
 
 Array = NDArray[Any]
 
-KEY = np.uint32
+KEY = np.uint32  # the hash of a category's or an item's text
 NUMBER = np.float32
-OFFSET = np.int64
-FIELD = np.int32
-SLOT = np.int32
+OFFSET = np.int64  # a position in a ragged array
+FIELD = np.int32  # the number of a column, or of a factor model's field
+SLOT = np.int32  # a row of a learner's table of weights
 MISSING_KEY = 0
 NO_FIELD = -1
 
 
 @dataclass(frozen=True)
 class Items:
-    """The ragged part of rows: list items and sparse features. Row i owns `offsets[i]:offsets[i + 1]`."""
+    """The ragged part of rows: their list items and sparse features.
 
-    offsets: Array  # (rows + 1,) OFFSET, from 0
-    column: Array  # (items,) FIELD, a position in Schema.item_names
-    key: Array  # (items,) KEY, never MISSING_KEY
-    value: Array  # (items,) NUMBER, never NaN; 1 for a list item
+    The items of row i are at `offsets[i]:offsets[i + 1]` in the other arrays.
+
+    Attributes:
+        offsets: Shape (rows + 1,), `OFFSET`, starting at 0.
+        column: Shape (items,), `FIELD`: the position of each item's column in `Schema.item_names`.
+        key: Shape (items,), `KEY`: each item's hash, which is never `MISSING_KEY`.
+        value: Shape (items,), `NUMBER`: each item's value, which is never NaN, and is 1 for a list item.
+    """
+
+    offsets: Array
+    column: Array
+    key: Array
+    value: Array
 
     def take(self, index: Array) -> "Items":
+        """Return a copy of the items of the rows at the integer positions `index`."""
         return Items(*_take_ragged(index, self.offsets, self.column, self.key, self.value))
 
     def span(self, start: int, stop: int) -> "Items":
+        """Return a view of the items of the rows from `start` up to `stop`."""
         return Items(*_span_ragged(start, stop, self.offsets, self.column, self.key, self.value))
 
     @staticmethod
     def concat(parts: Sequence["Items"]) -> "Items":
+        """Return the items of the rows of all `parts`, end to end."""
         lengths = np.concatenate([np.diff(part.offsets) for part in parts])
         return Items(
             offsets_of(lengths),
@@ -49,46 +61,65 @@ class Items:
 
 @dataclass(frozen=True)
 class Rows:
-    """Parsed rows, laid out by a `Schema`. They hold no fitted state. All arrays are C-contiguous."""
+    """Parsed rows, with their columns laid out by a `Schema`.
 
-    keys: Array  # (rows, len(Schema.key_names)) KEY: stable hashes; MISSING_KEY where empty
-    numbers: Array  # (rows, len(Schema.number_names)) NUMBER: NaN where empty; may be infinite
-    items: Items | None = None  # present exactly when the schema has item_names
-    label: Array | None = None  # (rows,) NUMBER, 0 or 1; of counted impressions, their click rate
-    weight: Array | None = None  # (rows,) NUMBER, finite and not negative; None means all 1
-    time: Array | None = None  # (rows,) float64 epoch seconds of Schema.time; NaN where empty
-    text: dict[str, Array] = field(default_factory=dict)  # columns kept as written: object arrays of str
-    group: Array | None = None  # (rows,) KEY of Schema.group, in training
-    rank: Array | None = None  # (rows,) float64: the row's place in a `Dataset`
-    position: Array | None = None  # (rows,) KEY of Schema.position, if the input has it
+    Rows hold no fitted state. All arrays are C-contiguous.
+
+    Attributes:
+        keys: Shape (rows, len(Schema.key_names)), `KEY`: a stable hash of each category, or `MISSING_KEY`
+            where the cell is empty.
+        numbers: Shape (rows, len(Schema.number_names)), `NUMBER`: NaN where the cell is empty. Numbers may
+            be infinite.
+        items: The list items and sparse features. Present exactly when the schema has `item_names`.
+        label: Shape (rows,), `NUMBER`: 0 or 1, or the click rate if a row stands for several impressions.
+            None if the rows are unlabelled.
+        weight: Shape (rows,), `NUMBER`, finite and not negative. None means that every weight is 1.
+        time: Shape (rows,), float64: the `Schema.time` column in epoch seconds, NaN where it is empty.
+        text: Columns that are kept as they were written, by name, as object arrays of `str`.
+        group: Shape (rows,), `KEY`: the `Schema.group` column. Only training reads it.
+        rank: Shape (rows,), float64: the key by which a `Dataset` orders its rows.
+        position: Shape (rows,), `KEY`: the `Schema.position` column, if the input has it.
+    """
+
+    keys: Array
+    numbers: Array
+    items: Items | None = None
+    label: Array | None = None
+    weight: Array | None = None
+    time: Array | None = None
+    text: dict[str, Array] = field(default_factory=dict)
+    group: Array | None = None
+    rank: Array | None = None
+    position: Array | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
     def labels(self) -> Array:
-        """The labels of rows that are known to have them."""
+        """The `label` array, for use where the rows are known to be labelled."""
         assert self.label is not None
         return self.label
 
     @property
     def ranks(self) -> Array:
-        """The ranks of rows that come from a `Dataset`."""
+        """The `rank` array, for use where the rows are known to be ranked, as those of a `Dataset` are."""
         assert self.rank is not None
         return self.rank
 
     @property
     def weights(self) -> Array:
-        """A weight for every row."""
+        """The `weight` array, or ones if the rows have no weights."""
         return np.ones(len(self), NUMBER) if self.weight is None else self.weight
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes of all the arrays, apart from `text`."""
         ragged = vars(self.items).values() if self.items else ()
         return sum(array.nbytes for array in (*self._dense().values(), *ragged))
 
     def take(self, index: Array) -> "Rows":
-        """A copy of the rows at these integer positions."""
+        """Return a copy of the rows at the integer positions `index`."""
         return Rows(
             items=self.items and self.items.take(index),
             text={name: values[index] for name, values in self.text.items()},
@@ -96,11 +127,11 @@ class Rows:
         )
 
     def where(self, chosen: Array) -> "Rows":
-        """The rows for which this boolean array is true."""
+        """Return the rows for which the boolean array `chosen` is true; `self` if it is true for all."""
         return self if chosen.all() else self.take(np.flatnonzero(chosen))
 
     def span(self, start: int, stop: int) -> "Rows":
-        """A view of consecutive rows."""
+        """Return a view of the rows from `start` up to `stop`."""
         return Rows(
             items=self.items and self.items.span(start, stop),
             text={name: values[start:stop] for name, values in self.text.items()},
@@ -108,17 +139,17 @@ class Rows:
         )
 
     def chunks(self, size: int) -> Iterator["Rows"]:
-        """Views of at most `size` rows each."""
+        """Yield consecutive views of at most `size` rows each."""
         return (self.span(start, start + size) for start in range(0, len(self), size))
 
     @staticmethod
     def concat(parts: Sequence["Rows"]) -> "Rows":
-        """One or more parts, laid out alike, end to end."""
+        """Return the rows of one or more `parts` with the same layout, end to end."""
         if len(parts) == 1:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [replace(part, weight=part.weights) for part in parts]
-        # Rows from a checkpoint of format version 1 have no time, and rows to score need no position.
+        # Times and positions are optional, so each is kept only if every part has it.
         for name in ("time", "position"):
             if len({getattr(part, name) is None for part in parts}) > 1:
                 parts = [replace(part, **{name: None}) for part in parts]  # type: ignore[arg-type]
@@ -131,10 +162,13 @@ class Rows:
 
     @staticmethod
     def in_rank_order(parts: Sequence["Rows"]) -> "Rows":
-        """`concat`, then a stable sort by rank, in one copy instead of two."""
+        """Return the rows of all `parts`, stably sorted by rank.
+
+        This equals `concat` followed by a sort, but copies rows of plain columns once instead of twice.
+        """
         rank = np.concatenate([part.ranks for part in parts])
         order = np.argsort(rank)
-        if not np.diff(rank[order]).all():  # the quick sort's order of ties depends on the processor
+        if not np.diff(rank[order]).all():  # the faster sort orders ties differently on different processors
             order = np.argsort(rank, kind="stable")
         first = parts[0]
         if first.items or first.text or len({part.weight is None for part in parts}) > 1:
@@ -142,53 +176,75 @@ class Rows:
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
         merged: dict[str, Any] = {}
-        for name, like in first._dense().items():
-            merged[name], done = np.empty((len(order), *like.shape[1:]), like.dtype), 0
+        for name, template in first._dense().items():
+            merged[name] = np.empty((len(order), *template.shape[1:]), template.dtype)
+            start = 0
             for part in filter(len, parts):
-                _scatter(_words(getattr(part, name)), places[done : done + len(part)], _words(merged[name]))
-                done += len(part)
+                _scatter(_words(getattr(part, name)), places[start : start + len(part)], _words(merged[name]))
+                start += len(part)
         return Rows(**merged)
 
     def state(self) -> dict[str, Array]:
-        """Everything but `text` as named arrays, for caches and checkpoints."""
+        """Return everything but `text` as named arrays, for caches and checkpoints."""
         ragged = vars(self.items).items() if self.items else ()
         return self._dense() | {f"items.{name}": array for name, array in ragged}
 
     @staticmethod
     def from_state(state: dict[str, Array]) -> "Rows":
-        ragged = {name.removeprefix("items."): a for name, a in state.items() if name.startswith("items.")}
-        dense: dict[str, Any] = {name: a for name, a in state.items() if not name.startswith("items.")}
+        """Return the rows whose `state` this is."""
+        ragged = {}
+        dense: dict[str, Any] = {}
+        for name, array in state.items():
+            if name.startswith("items."):
+                ragged[name.removeprefix("items.")] = array
+            else:
+                dense[name] = array
         return Rows(items=Items(**ragged) if ragged else None, **dense)
 
     def _dense(self) -> dict[str, Any]:
+        """Return the fields that are arrays with one entry for each row, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
 
 @dataclass(slots=True)
 class Batch:
-    """Rows as one member takes them: (field, slot, value) tokens. Row i owns `offsets[i]:offsets[i + 1]`."""
+    """Rows as one member receives them. Each row is a list of (field, slot, value) tokens.
 
-    offsets: Array  # (rows + 1,) OFFSET, from 0
-    field: Array  # (tokens,) FIELD; NO_FIELD for a token that interacts with no other
-    slot: Array  # (tokens,) SLOT, a row of the learner's table
-    value: Array  # (tokens,) NUMBER, finite
-    label: Array | None = None  # (rows,) NUMBER, from 0 to 1
-    weight: Array | None = None  # (rows,) NUMBER; None means all 1
-    matrix: Array | None = None  # (rows, features) NUMBER, for a member that takes the encoder's matrix
-    numbers: Array | None = None  # as `Rows.numbers`, for a member that takes them
-    width: int = 0  # if not 0, every row has this many tokens, and the same fields and values
+    The tokens of row i are at `offsets[i]:offsets[i + 1]` in `field`, `slot` and `value`.
+
+    Attributes:
+        offsets: Shape (rows + 1,), `OFFSET`, starting at 0.
+        field: Shape (tokens,), `FIELD`: each token's field, or `NO_FIELD` if it interacts with no other.
+        slot: Shape (tokens,), `SLOT`: each token's row in the learner's table.
+        value: Shape (tokens,), `NUMBER`: each token's value, which is finite.
+        label: Shape (rows,), `NUMBER`, from 0 to 1. None if the rows are unlabelled.
+        weight: Shape (rows,), `NUMBER`. None means that every weight is 1.
+        matrix: Shape (rows, features), `NUMBER`: the encoder's matrix, if the member takes it.
+        numbers: The rows' `Rows.numbers`, if the member takes them.
+        width: If not 0, every row has this many tokens, and rows differ only in their tokens' slots.
+    """
+
+    offsets: Array
+    field: Array
+    slot: Array
+    value: Array
+    label: Array | None = None
+    weight: Array | None = None
+    matrix: Array | None = None
+    numbers: Array | None = None
+    width: int = 0
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @property
     def weights(self) -> Array:
-        """A weight for every row."""
+        """The `weight` array, or ones if the rows have no weights."""
         return np.ones(len(self), NUMBER) if self.weight is None else self.weight
 
     @staticmethod
     def concat(parts: Sequence["Batch"]) -> "Batch":
-        """A copy of batches that are laid out alike, end to end."""
+        """Return a copy of the rows of `parts`, which have the same layout, end to end."""
         names = ("field", "slot", "value", "label", "weight", "matrix", "numbers")
         present = [name for name in names if getattr(parts[0], name) is not None]
         joined: dict[str, Any] = {
@@ -197,31 +253,35 @@ class Batch:
         return Batch(offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])), **joined)
 
     def take(self, index: Array) -> "Batch":
-        """A copy of the rows at these integer positions."""
+        """Return the rows at the integer positions `index`."""
         if not self.width or len(index) > len(self):
             return self._select(_take_ragged(index, self.offsets, self.field, self.slot, self.value), index)
-        offsets, size = self.offsets[: len(index) + 1], len(index) * self.width
+        # Rows differ only in their slots, so the offsets, fields and values can be views of the first rows.
+        offsets = self.offsets[: len(index) + 1]
+        size = len(index) * self.width
         slot = np.empty(size, SLOT)
         _copy_runs(self.slot.view(np.uint32), self.offsets[:-1][index], offsets, slot.view(np.uint32))
         return self._select([offsets, self.field[:size], slot, self.value[:size]], index)
 
     def span(self, start: int, stop: int) -> "Batch":
-        """A view of consecutive rows."""
+        """Return a view of the rows from `start` up to `stop`."""
         tokens = _span_ragged(start, stop, self.offsets, self.field, self.slot, self.value)
         return self._select(tokens, slice(start, stop))
 
     def after(self, first: "Batch") -> "Batch":
-        """A copy in which each row begins with the tokens of the one row `first`."""
+        """Return these rows with the tokens of the one-row batch `first` put at the start of each."""
         if not len(first.slot):
             return self
-        places, names = self.offsets[:-1].repeat(len(first.slot)), ("field", "slot", "value")
+        places = self.offsets[:-1].repeat(len(first.slot))
         tokens = [
-            np.insert(getattr(self, name), places, np.tile(getattr(first, name), len(self))) for name in names
+            np.insert(getattr(self, name), places, np.tile(getattr(first, name), len(self)))
+            for name in ("field", "slot", "value")
         ]
         offsets = self.offsets + len(first.slot) * np.arange(len(self) + 1)
         return replace(self._select([offsets, *tokens], slice(None)), width=0)
 
     def _select(self, tokens: list[Array], rows: Array | slice) -> "Batch":
+        """Return a batch of `tokens` (offsets, fields, slots, values), with the other arrays of `rows`."""
         label, weight, matrix, numbers = (
             None if array is None else array[rows]
             for array in (self.label, self.weight, self.matrix, self.numbers)
@@ -230,48 +290,57 @@ class Batch:
 
 
 def offsets_of(lengths: Array) -> Array:
-    """Where each of these consecutive runs starts, and where the last one ends."""
+    """Return where each of consecutive runs of these `lengths` starts, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, OFFSET)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def regrouped(chunks: Iterable[Rows], size: int, measure: Callable[[Rows], int] = len) -> Iterator[Rows]:
-    """The same rows, with consecutive chunks joined until each but the last measures at least `size`."""
-    parts, total = [], 0
+    """Yield the same rows in larger chunks: every chunk but the last has a `measure` of at least `size`."""
+    parts = []
+    total = 0
     for rows in chunks:
         parts.append(rows)
         total += measure(rows)
         if total >= size:
             yield Rows.concat(parts)
-            parts, total = [], 0
+            parts = []
+            total = 0
     if parts:
         yield Rows.concat(parts)
 
 
 def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:
-    part = offsets[start : stop + 1]
-    return [part - part[0], *(array[part[0] : part[-1]] for array in arrays)]
+    """Return new offsets for the rows from `start` up to `stop`, then a view of their part of each array."""
+    bounds = offsets[start : stop + 1]
+    return [bounds - bounds[0], *(array[bounds[0] : bounds[-1]] for array in arrays)]
 
 
 def _take_ragged(index: Array, offsets: Array, *arrays: Array) -> list[Array]:
-    """New offsets, then these rows' part of each array. The arrays have elements of four bytes."""
+    """Return new offsets for the rows at `index`, then a copy of their part of each array.
+
+    The arrays must have four-byte elements, so that one compiled kernel serves them all.
+    """
     assert all(array.itemsize == 4 for array in arrays)
     starts = offsets[:-1][index]
-    taken = offsets_of(offsets[1:][index] - starts)
-    copies = [np.empty(taken[-1], array.dtype) for array in arrays]
+    new_offsets = offsets_of(offsets[1:][index] - starts)
+    copies = [np.empty(new_offsets[-1], array.dtype) for array in arrays]
     for array, copy in zip(arrays, copies, strict=True):
-        _copy_runs(array.view(np.uint32), starts, taken, copy.view(np.uint32))
-    return [taken, *copies]
+        _copy_runs(array.view(np.uint32), starts, new_offsets, copy.view(np.uint32))
+    return [new_offsets, *copies]
 
 
 def _words(array: Array) -> Array:
+    """View an array of any type as uint32 words, with shape (rows, words in a row)."""
     return array.reshape(len(array), array.size // len(array)).view(np.uint32)
 
 
 @kernel
 def _scatter(source: Array, places: Array, target: Array) -> None:
-    width, last = source.shape[1], len(places) - 1
+    """Set `target[places] = source`, prefetching the rows that are about to be written."""
+    width = source.shape[1]
+    last = len(places) - 1
     for row in range(len(places)):
         for word in range(0, width + 15, 16):
             prefetch(target, places[np.uint64(min(row + 12, last))] * width + word)
@@ -282,10 +351,12 @@ def _scatter(source: Array, places: Array, target: Array) -> None:
 
 @kernel
 def _copy_runs(source: Array, starts: Array, offsets: Array, target: Array) -> None:
+    """Fill each `target[offsets[i]:offsets[i + 1]]` with the run of `source` that begins at `starts[i]`."""
     last = len(starts) - 1
     for row in range(len(starts)):
         for word in range(0, 80, 16):
             prefetch(source, starts[np.uint64(min(row + 8, last))] + word)
-        first, place = np.uint64(starts[row]), np.uint64(offsets[row])
-        for at in range(np.uint64(offsets[row + 1] - offsets[row])):
-            target[place + at] = source[first + at]
+        first = np.uint64(starts[row])
+        place = np.uint64(offsets[row])
+        for step in range(np.uint64(offsets[row + 1] - offsets[row])):
+            target[place + step] = source[first + step]

@@ -1,4 +1,4 @@
-"""Parsed rows on disk."""
+"""A temporary file for parsed rows that do not fit in memory."""
 
 import math
 import tempfile
@@ -25,9 +25,10 @@ class _Extent(NamedTuple):
 
 
 class Spill:
-    """A list of blocks of rows, in a file with no name, so that not even a killed process leaves it behind.
+    """A list of blocks of rows, kept in a temporary file.
 
-    Threads may append and read at the same time.
+    The file has no name, so not even a killed process leaves it behind. Threads may append and read at the
+    same time. `Rows.text` is not kept.
     """
 
     def __init__(self) -> None:
@@ -52,27 +53,30 @@ class Spill:
         return map(self.read, range(len(self._blocks)))
 
     def read(self, block: int, start: int = 0, stop: int | None = None) -> Rows:
-        """Consecutive rows of one block; by default, all."""
+        """Return the rows from `start` up to `stop` of one block; by default, the whole block."""
         extents = self._blocks[block]
         stop = extents["keys"].shape[0] if stop is None else stop
-        state, first_item, end_item = {}, 0, 0
+        state = {}
+        item_range = (0, 0)
         with self._lock, self._opened() as file:
             if _OFFSETS in extents:
                 offsets = _read(file, extents[_OFFSETS], start, stop + 1)
-                state[_OFFSETS], first_item, end_item = offsets - offsets[0], offsets[0], offsets[-1]
+                state[_OFFSETS] = offsets - offsets[0]
+                item_range = (offsets[0], offsets[-1])
             for name in extents.keys() - {_OFFSETS}:
-                part = (first_item, end_item) if name.startswith("items.") else (start, stop)
-                state[name] = _read(file, extents[name], *part)
+                bounds = item_range if name.startswith("items.") else (start, stop)
+                state[name] = _read(file, extents[name], *bounds)
         return Rows.from_state(state)
 
     def ranks(self, block: int) -> Array:
-        """`read(block).ranks`, without reading the rest."""
+        """Return the ranks of a block's rows, without reading its other arrays."""
         extent = self._blocks[block]["rank"]
         with self._lock, self._opened() as file:
             return _read(file, extent, 0, extent.shape[0])
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
+        """Yield the file, creating it on first use. A disk error inside the block becomes a `CTRError`."""
         with scratch_space():
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it lasts as long as this object
@@ -81,6 +85,7 @@ class Spill:
 
 
 def _read(file: BinaryIO, extent: _Extent, start: int, stop: int) -> Array:
+    """Read `array[start:stop]` of the array that is stored at `extent`."""
     array = np.empty((stop - start, *extent.shape[1:]), extent.dtype)
     file.seek(extent.start + start * array.itemsize * math.prod(extent.shape[1:]))
     file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]

@@ -1,11 +1,11 @@
-"""A dataset on this machine: in memory as far as its budget goes, and beyond that on disk.
+"""A dataset on this machine, kept in memory as far as its budget allows and on disk beyond that.
 
-Blocks of rows are sorted by rank as they arrive. A range of ranks is then one slice of every block.
+This is an external sort. Rows are gathered into blocks as they arrive, and each block is sorted by rank.
+A range of ranks is then one slice of every block, and merging those slices gives a chunk.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -14,12 +14,19 @@ from ctr.dataset.base import Dataset, Result
 from ctr.dataset.rows import Array, Rows
 from ctr.dataset.spill import Spill
 
-_BLOCKS_IN_MEMORY, _MANY_BLOCKS = 16, 64
+_BLOCKS_IN_MEMORY = 16  # the number of blocks into which the memory budget is divided
+_MANY_BLOCKS = 64  # beyond this number, each new block is larger than the last
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What a dataset may hold in memory."""
+    """The memory and threads that a `StoredDataset` may use.
+
+    Attributes:
+        block_bytes: The total size of the blocks that may stay in memory. Further blocks go to disk.
+        sample_rows: The most rows in the dataset's sample.
+        threads: The threads available for sorting and reading blocks.
+    """
 
     block_bytes: int
     sample_rows: int
@@ -27,45 +34,68 @@ class Budget:
 
     @staticmethod
     def for_sorting(memory: int, threads: int = 1) -> "Budget":
-        """For rows that are only to be read back in another order, beside a model of this `memory`."""
+        """Return a budget for rows that are only being reordered, beside a model of `memory` bytes."""
         return Budget(memory // 10, 10_000, threads)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredDataset(Dataset):
+    """A dataset of sorted blocks, each in memory or on disk. Make one with `build` or `of`.
+
+    Attributes:
+        size: The number of rows.
+        sample: A uniform sample of the rows, in rank order.
+        budget: The memory and threads that the dataset may use.
+        blocks: For each block, its rows or its number in `spill`. Empty if `sample` holds every row.
+        spill: The file of the blocks that are not in memory.
+        low: The lowest rank that belongs to this dataset. The two halves of a `split` share their blocks.
+        high: The rank at which this dataset ends, exclusive.
+        on_reading: A function that is applied to rows whenever they are read from a block.
+    """
+
     size: int
     sample: Rows
     budget: Budget = Budget(0, 0)
     blocks: tuple[Rows | int, ...] = ()
-    """Each is in memory, or is a number in `spill`. There are none if the sample is all the rows."""
     spill: Spill | None = field(default=None, repr=False)
     low: float = -np.inf
     high: float = np.inf
-    """The blocks' rows from rank `low` up to `high` belong to this dataset."""
     on_reading: Callable[[Rows], Rows] | None = None
 
     @staticmethod
     def of(rows: Rows) -> "StoredDataset":
-        """Rows that are already in memory and in order."""
+        """Return a dataset of rows that are already in memory and in rank order."""
         return StoredDataset(len(rows), rows)
 
     @staticmethod
-    def build(chunks: Iterable[Rows], budget: Budget, held: int = 0) -> "StoredDataset":
-        """Take in rows that have ranks; there must be some. `held` bytes of the budget are already used."""
-        sampler, spill = _BottomK(budget.sample_rows), Spill()
+    def build(chunks: Iterable[Rows], budget: Budget, used_bytes: int = 0) -> "StoredDataset":
+        """Return a dataset of `chunks`, which must have ranks and hold at least one row.
+
+        `used_bytes` is the part of the budget that is already taken.
+        """
+        sampler = _BottomK(budget.sample_rows)
+        spill = Spill()
 
         def gather() -> Iterator[tuple[list[Rows], bool]]:
-            parts, size, blocks, total = [], 0, 0, held
+            """Yield the chunks of each block, and whether that block fits in memory."""
+            parts = []
+            pending_bytes = 0
+            total_bytes = used_bytes
+            block_count = 0
             for rows in filter(len, chunks):
                 sampler.add(rows)
                 parts.append(rows)
-                size, total = size + rows.nbytes, total + rows.nbytes
+                pending_bytes += rows.nbytes
+                total_bytes += rows.nbytes
                 # A pass reads a slice of each block for each chunk, so later blocks grow to keep them few.
-                if size >= budget.block_bytes // _BLOCKS_IN_MEMORY * max(blocks / _MANY_BLOCKS, 1):
-                    yield parts, total <= budget.block_bytes
-                    parts, size, blocks = [], 0, blocks + 1
+                growth = max(block_count / _MANY_BLOCKS, 1)
+                if pending_bytes >= budget.block_bytes // _BLOCKS_IN_MEMORY * growth:
+                    yield parts, total_bytes <= budget.block_bytes
+                    parts = []
+                    pending_bytes = 0
+                    block_count += 1
             if parts and sampler.seen > budget.sample_rows:
-                yield parts, total <= budget.block_bytes
+                yield parts, total_bytes <= budget.block_bytes
 
         def store(block: tuple[list[Rows], bool]) -> Rows | int:
             parts, stays_in_memory = block
@@ -79,86 +109,92 @@ class StoredDataset(Dataset):
         return StoredDataset(sampler.seen, sample, budget, blocks, spill)
 
     def mapped(self, change: Callable[[Rows], Rows]) -> "StoredDataset":
-        """The same rows, each chunk of which passes through `change` when it is read."""
+        """Return a dataset of the same rows that passes each chunk through `change` as it is read."""
         assert self.on_reading is None
         return replace(self, sample=change(self.sample), on_reading=change)
 
     def chunks(self) -> Iterator[Rows]:
         if not self.blocks:
             return iter([self.sample])
-        # Chunks are of about a block's size, or half that.
-        blocks = len(self.blocks) + min(len(self.blocks), _MANY_BLOCKS)
-        count = max(blocks * len(self.sample) // self.budget.sample_rows, 1)
-        inner = self.sample.ranks[np.arange(1, count) * len(self.sample) // count]
-        cuts = self._cuts([self.low, *inner, self.high])
+        # Chunks hold from half a block to a block. After a split, the sample shows how much of each is left.
+        chunks_if_unsplit = len(self.blocks) + min(len(self.blocks), _MANY_BLOCKS)
+        chunk_count = max(chunks_if_unsplit * len(self.sample) // self.budget.sample_rows, 1)
+        quantiles = self.sample.ranks[np.arange(1, chunk_count) * len(self.sample) // chunk_count]
+        cuts = self._cuts([self.low, *quantiles, self.high])
 
-        def load(part: tuple[int, int]) -> Rows:
-            low, high = part
-            filled = [at for at, cut in enumerate(cuts) if cut[low] < cut[high]] or [0]
-            return Rows.in_rank_order([self._read(at, cuts[at][low], cuts[at][high]) for at in filled])
+        def load(chunk: int) -> Rows:
+            slices = [(block, cut[chunk], cut[chunk + 1]) for block, cut in enumerate(cuts)]
+            nonempty = [(block, start, stop) for block, start, stop in slices if start < stop]
+            # If all are empty, one is still read, because merging needs at least one part.
+            return Rows.in_rank_order([self._read(*block_slice) for block_slice in nonempty or slices[:1]])
 
-        parts = pairwise(range(count + 1))
-        return filter(len, ordered_map(load, parts, min(self.budget.threads, 2), ahead=1))
+        return filter(len, ordered_map(load, range(chunk_count), min(self.budget.threads, 2), ahead=1))
 
     def map(self, function: Callable[[Rows], Result]) -> Iterator[Result]:
-        """Block by block, which saves sorting."""
+        """Yield `function(block)` for each block rather than each chunk, which saves merging them."""
         if not self.blocks:
             return super().map(function)
         cuts = enumerate(self._cuts([self.low, self.high]))
-        blocks = (self._read(at, start, stop) for at, (start, stop) in cuts if start < stop)
+        blocks = (self._read(block, start, stop) for block, (start, stop) in cuts if start < stop)
         return map(function, in_background(blocks, self.budget.threads))
 
     def split(self, rank: float) -> tuple["StoredDataset", "StoredDataset"]:
         cut = int(self.sample.ranks.searchsorted(rank))
         size = sum(int(stop - start) for start, stop in self._cuts([self.low, rank])) if self.blocks else cut
-        before, after = self.sample.span(0, cut), self.sample.span(cut, len(self.sample))
-        return (
-            replace(self, size=size, sample=before, high=rank),
-            replace(self, size=self.size - size, sample=after, low=rank),
-        )
+        before = replace(self, size=size, sample=self.sample.span(0, cut), high=rank)
+        after = replace(self, size=self.size - size, sample=self.sample.span(cut, len(self.sample)), low=rank)
+        return before, after
 
     def reordered(self, change: Callable[[Rows], Rows]) -> "StoredDataset":
         if not self.blocks:
             return StoredDataset.of(Rows.in_rank_order([change(self.sample)]))
-        held = sum(block.nbytes for block in self.blocks if isinstance(block, Rows))
-        return StoredDataset.build(map(change, self.chunks()), self.budget, held)
+        used_bytes = sum(block.nbytes for block in self.blocks if isinstance(block, Rows))
+        return StoredDataset.build(map(change, self.chunks()), self.budget, used_bytes)
 
     def _cuts(self, ranks: list[float]) -> list[Array]:
-        """For each block, where each of these ranks would stand in it."""
+        """Return, for each block, the number of its rows that are ranked below each of `ranks`."""
         assert self.spill
-        own = (b.ranks if isinstance(b, Rows) else self.spill.ranks(b) for b in self.blocks)
-        return [each.searchsorted(ranks) for each in own]
+        cuts = []
+        for block in self.blocks:
+            block_ranks = block.ranks if isinstance(block, Rows) else self.spill.ranks(block)
+            cuts.append(block_ranks.searchsorted(ranks))
+        return cuts
 
-    def _read(self, at: int, start: int, stop: int) -> Rows:
+    def _read(self, index: int, start: int, stop: int) -> Rows:
         assert self.spill
-        block = self.blocks[at]
+        block = self.blocks[index]
         rows = block.span(start, stop) if isinstance(block, Rows) else self.spill.read(block, start, stop)
         return self.on_reading(rows) if self.on_reading else rows
 
 
 class _BottomK:
-    """A bottom-k sample: each row draws a random ticket, and the rows with the lowest are kept."""
+    """A uniform sample of `size` rows: each row draws a random ticket, and the lowest tickets are kept."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.seen = size, 0
-        self._random = np.random.default_rng(0x5A3B1E)  # not a seed that ranks are drawn with
+        self.size = size
+        self.seen = 0
+        self._random = np.random.default_rng(0x5A3B1E)  # must differ from the seeds that draw ranks
         self._kept: list[tuple[Rows, Array]] = []
         self._kept_rows = 0
 
     def add(self, rows: Rows) -> None:
         self.seen += len(rows)
-        chance = (self.size + 8 * self.size**0.5) / self.seen  # eight deviations above the k-th ticket
-        self._kept.append(_below(rows, self._random.random(len(rows)), chance))
+        # Keep the rows that may end in the sample: up to eight standard deviations above its last ticket.
+        limit = (self.size + 8 * self.size**0.5) / self.seen
+        self._kept.append(_below(rows, self._random.random(len(rows)), limit))
         self._kept_rows += len(self._kept[-1][0])
         if self._kept_rows > 4 * self.size:
-            self._kept = [_below(*each, chance) for each in self._kept]
-            self._kept_rows = sum(len(rows) for rows, _ in self._kept)
+            self._kept = [_below(kept, tickets, limit) for kept, tickets in self._kept]
+            self._kept_rows = sum(len(kept) for kept, _ in self._kept)
 
     def sample(self) -> Rows:
-        tickets = np.sort(np.concatenate([*(tickets for _, tickets in self._kept), [1.0]]))
-        cut = tickets[min(self.size, len(tickets) - 1)]
-        return Rows.in_rank_order([_below(*each, cut)[0] for each in self._kept])
+        """Return the sampled rows in rank order."""
+        # The extra ticket of 1 is above all the others, so it keeps every row when there are too few.
+        all_tickets = np.sort(np.concatenate([*(tickets for _, tickets in self._kept), [1.0]]))
+        limit = all_tickets[min(self.size, len(all_tickets) - 1)]
+        return Rows.in_rank_order([_below(kept, tickets, limit)[0] for kept, tickets in self._kept])
 
 
 def _below(rows: Rows, tickets: Array, limit: float) -> tuple[Rows, Array]:
+    """Return the rows whose tickets are below `limit`, and those tickets."""
     return rows.where(tickets < limit), tickets[tickets < limit]

@@ -16,7 +16,7 @@ def of_keys(keys, seed):
 
 
 def make_rows(rows, seed, values=2**32):
-    """A log in which each row is one of so many equally likely ones."""
+    """Return a log in which each row is drawn uniformly from `values` possible rows."""
     return of_keys(np.random.default_rng(seed).integers(values, size=rows), seed)
 
 
@@ -30,15 +30,15 @@ def unlabelled(rows):
 
 def fingerprint_of(rows, chunk=50_000):
     fingerprint = Fingerprint()
-    for each in rows.chunks(chunk):
-        fingerprint.add(each)
+    for part in rows.chunks(chunk):
+        fingerprint.add(part)
     return fingerprint
 
 
 def overlap(trained, rows, chunk=50_000):
     matcher = fingerprint_of(trained).matcher()
-    for each in rows.chunks(chunk):
-        matcher.add(each)
+    for part in rows.chunks(chunk):
+        matcher.add(part)
     return matcher.overlap()
 
 
@@ -47,7 +47,9 @@ def assert_same(one, other, prefix=""):
         assert not name.startswith(prefix) or np.array_equal(array, other.state()[name]), name
 
 
-TRAIN, NEW = make_rows(6000, 0), make_rows(20_000, 1)
+TRAIN = make_rows(6000, 0)
+NEW = make_rows(20_000, 1)
+# For each case: the rows to compare with TRAIN, and the expected share, coverage and verdict.
 CASES = {
     "all": (TRAIN, 1, 1, "most"),
     "sorted by label": (TRAIN.take(np.argsort(TRAIN.labels)), 1, 1, "most"),
@@ -141,7 +143,8 @@ def test_chunks_make_no_difference(rows, chunk, values):
 
 def test_merged_shards_lose_only_the_runs_between_them():
     rows = make_rows(60_000, 0, 100_000)
-    merged, whole = fingerprint_of(rows.span(0, 25_000)), fingerprint_of(rows)
+    whole = fingerprint_of(rows)
+    merged = fingerprint_of(rows.span(0, 25_000))
     merged.merge(fingerprint_of(rows.span(25_000, 60_000)))
     assert_same(merged, whole, "rows/")
     assert len(np.setdiff1d(whole.state()["runs/hashes"], merged.state()["runs/hashes"])) < 32
@@ -186,7 +189,7 @@ def test_damaged_state_is_refused(name, damage):
 def test_real_logs(datasets, name, roles):
     sources = [open_source(datasets / name / file, ReadOptions()) for file in ("train.csv", "test.csv")]
     schema = sources[0].infer(roles)
-    train, test = (Rows.concat(list(each.rows(schema, labelled=True, threads=1))) for each in sources)
+    train, test = (Rows.concat(list(source.rows(schema, labelled=True, threads=1))) for source in sources)
     assert overlap(train, unlabelled(test)) == Overlap()
     assert overlap(train, shuffled(train)).verdict == "most"
     assert overlap(train, Rows.concat([train.span(0, 1000), test])).verdict == "some"

@@ -18,7 +18,7 @@ def test_the_hash_is_a_stored_format():
     assert row_hashes(row()).tolist() == [6038667478830639582]
 
 
-def test_every_feature_counts():
+def test_every_feature_changes_the_hash():
     rows = [row(), row(keys=(2, 1)), row(numbers=(0, 0.5)), row(numbers=(-0.5, 0)), row(items=())]
     rows += [row(numbers=(0.5, odd)) for odd in (np.nan, np.inf, -np.inf)]
     rows += [row(items=((0, 7, 1), last)) for last in ((0, 8, 2), (1, 9, 2), (1, 8, 3), (0, 7, 1))]
@@ -37,7 +37,7 @@ def test_every_feature_counts():
         (row(), replace(row(), label=np.ones(1, "f4"), weight=np.full(1, 3, "f4"))),
     ],
 )
-def test_nothing_else_does(one, other):
+def test_equivalent_rows_have_the_same_hash(one, other):
     assert row_hashes(one) == row_hashes(other)
 
 

@@ -14,7 +14,7 @@ SIZE = 3000
 
 
 def numbered_rows(timed, ragged):
-    """Each row's key is its number, and so is each of its items."""
+    """Return rows in which the key, and the key of every item, is the row's number."""
     number = np.arange(SIZE)
     lengths = number % 4
     keys = np.repeat(number, lengths).astype(KEY)
@@ -80,7 +80,8 @@ def test_reordering_keeps_rows_of_equal_rank_in_one_chunk():
 @given(st.lists(st.floats(-0.1, 1.1), max_size=8))
 def test_a_cursor_gives_each_row_once_and_none_early(ranks):
     rows = stored(numbered_rows(timed=False, ragged=False), 10**9).sample
-    cursor, read = Cursor(rows.chunks(30)), []
+    cursor = Cursor(rows.chunks(30))
+    read = []
     for at, rank in enumerate(ranks):
         read += [rank for part in cursor.before(rank) for rank in part.ranks]
         assert read == rows.ranks[rows.ranks < max(ranks[: at + 1])].tolist()
