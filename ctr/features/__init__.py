@@ -1,4 +1,4 @@
-"""From `Rows` to what the members learn from: tokens for the learners, a matrix for the trees."""
+"""Feature encoding, which turns `Rows` into tokens for the learners and a matrix for the trees."""
 
 from ctr.features.block import Block, Context, register_block
 from ctr.features.encoder import Encoded, Encoder

@@ -16,108 +16,230 @@ from ctr.features.tokens import Tokens
 from ctr.schema import Schema
 
 Feature = tuple[str, str]
-"""The input column, and the statistic of it, behind one column of the matrix."""
+"""The name of one column of the matrix, as (input column, statistic), such as ("user_id", "rate")."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """What every block of an encoder is built with."""
+    """The facts about a model that every block of its encoder is built with.
+
+    Attributes:
+        schema: The model's input columns, which fix the layout of `Rows`.
+        settings: The `[features]` settings.
+        has_matrix: Whether any member takes the matrix. If not, blocks need give only tokens.
+        base_rate: The click rate of the training rows, strictly between 0 and 1.
+        scoring_only: Whether the blocks will never be updated, so that they may load in a smaller form.
+    """
 
     schema: Schema
     settings: FeatureSettings
     has_matrix: bool
-    """Whether any member takes numbers. If not, blocks give only tokens."""
     base_rate: float
     scoring_only: bool = False
-    """Whether the blocks will never be updated."""
 
 
 class Block(ABC):
-    """Makes some of a row's features: columns of the matrix, tokens, or both.
+    """The base class of feature blocks. A block makes columns of the trees' matrix, tokens, or both.
 
-    A block that keeps statistics of rows also defines `update`, `reset`, `merge` and `decay`. Training
-    decides which rows it has been updated with when a row is transformed, so those leak no label.
+    The simplest block sets `name` and `features`, defines `transform`, and is decorated with
+    `register_block`. A block that gives tokens also sets `token_columns` and `slots`. An encoder leaves out
+    a block that has neither features nor token columns.
 
-    `counted` means that the rows were among those of a first pass, so label-free statistics have them
-    already: `transform` should leave each row out of its own, and `update` should add only labels.
+    A block that keeps statistics of rows also defines `update`, `reset`, `merge`, `decay` and `state`. It
+    need not guard against label leakage: training chooses which rows the block has been updated with at the
+    time that each row is transformed.
+
+    Several methods take a flag named `counted`. Training may begin with a counting pass, which calls
+    `update` on every row, and then call `reset(counted=True)` to forget the labels alone. When the same rows
+    come again with `counted=True`, they are already in the label-free statistics, such as counts of ids. So
+    `transform` should subtract each row from those statistics, and `update` should add only its label. A
+    block with no label-free statistics can ignore the flag.
+
+    Args:
+        context: The schema, settings and base rate of the model.
+        earlier: The features of the blocks before this one. They are the matrix's first columns, and
+            `transform` may read them.
+
+    Attributes:
+        name: The name by which `features.blocks` selects the block, and under which its state is saved.
+        is_cross: Whether the tokens are crosses of columns. Factor models learn such interactions
+            themselves, so these tokens go only to the members that ask for crosses.
+        features: An (input column, statistic) pair for each column that the block adds to the matrix.
+        token_columns: The name of each column of the block's tokens. Each becomes a field in the learners.
+        context: The `context` that the block was built with.
     """
 
     name: ClassVar[str]
     is_cross: ClassVar[bool] = False
-    """Whether the tokens join columns, which factor models do for themselves."""
     features: tuple[Feature, ...] = ()
     token_columns: tuple[str, ...] = ()
-    """The names of the block's fields."""
 
     def __init__(self, context: Context, earlier: tuple[Feature, ...]) -> None:
-        """`earlier` are the features of the blocks before this one, which `transform` may read."""
         self.context = context
 
     @property
     def slots(self) -> int:
-        """Tokens are numbered from 0 up to this."""
+        """The number of distinct tokens. Each token's slot is at least 0 and less than this."""
         return 0
 
     def fit(self, sample: Rows, size: int) -> None:  # noqa: B027
-        """Settle what stays fixed, such as bin edges, from a sample of `size` rows. Use no labels."""
+        """Choose whatever stays fixed from now on, such as bin edges.
+
+        This is called once, before any `update`. It is not called when a model is loaded, so whatever it
+        chooses belongs in `state`.
+
+        Args:
+            sample: A sample of the training rows. Their labels must not be used.
+            size: The number of training rows, which may be an estimate.
+        """
 
     def settle(self, least_count: int) -> None:  # noqa: B027
-        """After a first pass of `update`, settle features that depend on ids seen this often."""
+        """Choose the features that depend on which ids are common. This is called after the counting pass.
+
+        Args:
+            least_count: How many times an id must have been seen to get a feature of its own.
+        """
 
     @abstractmethod
     def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> Tokens | None:
-        """Write `features` into `matrix` from column `start`, and return the tokens. Changes nothing."""
+        """Write the block's features into `matrix`, and return its tokens. This must not change the block.
+
+        Args:
+            rows: The rows to encode. They need not have labels.
+            matrix: The encoder's float32 matrix, of shape (rows, features of all blocks). The block must
+                fill every cell of `matrix[:, start : start + len(self.features)]`, and change no other.
+            start: The block's first column in `matrix`.
+            counted: Whether the rows are already in the label-free statistics.
+
+        Returns:
+            The rows' tokens, or None if the block has no `token_columns`.
+        """
 
     def update(self, rows: Rows, counted: bool) -> None:  # noqa: B027
-        """Add labelled rows to the statistics."""
+        """Add rows to the block's statistics.
+
+        Args:
+            rows: Labelled rows.
+            counted: Whether the rows are already in the label-free statistics, so that only their labels
+                should be added.
+        """
 
     def transform_then_update(self, rows: Rows, matrix: Array, start: int, counted: bool) -> Tokens | None:
-        """Both, for one row after another. A block may override this with something quicker."""
-        if type(self).update is Block.update or not len(rows):
+        """Call `transform` and then `update` on each row in turn, so that a row sees only earlier labels.
+
+        A block may override this loop with faster code that gives the same result.
+
+        Args:
+            rows: Labelled rows, in the order in which to learn them.
+            matrix: The encoder's matrix, to be filled as in `transform`.
+            start: The block's first column in `matrix`.
+            counted: Whether the rows are already in the label-free statistics.
+
+        Returns:
+            The rows' tokens, or None if the block has no `token_columns`.
+        """
+        keeps_no_statistics = type(self).update is Block.update
+        if keeps_no_statistics or not len(rows):
             return self.transform(rows, matrix, start, counted)
-        tokens = []
-        for at, row in enumerate(rows.chunks(1)):
-            tokens.append(self.transform(row, matrix[at : at + 1], start, counted))
+        parts = []
+        for index, row in enumerate(rows.chunks(1)):
+            parts.append(self.transform(row, matrix[index : index + 1], start, counted))
             self.update(row, counted)
-        return Tokens.concat([each for each in tokens if each]) if self.token_columns else None
+        return Tokens.concat([tokens for tokens in parts if tokens]) if self.token_columns else None
 
     def reset(self, counted: bool) -> None:  # noqa: B027
-        """Forget the labels, and unless `counted` the label-free statistics too."""
+        """Forget the statistics that `update` has added, but not what `fit` and `settle` chose.
+
+        Args:
+            counted: If true, keep the label-free statistics, and forget only those that depend on labels.
+        """
 
     def blank(self) -> Self:
-        """A copy that has no statistics. On a cluster, each shard updates one."""
+        """Return a copy with no statistics. On a cluster, each shard updates one, and `merge` adds them up.
+
+        Returns:
+            A block with the same features. By default it is a deep copy that has been `reset`.
+        """
         blank = copy.deepcopy(self)
         blank.reset(counted=False)
         return blank
 
     def merge(self, change: State, counted: bool) -> None:  # noqa: B027
-        """`update` with the rows of a `blank` copy, whose `state` is `change`."""
+        """Add the statistics of a `blank` copy, as if this block had been updated with that copy's rows.
+
+        Args:
+            change: The `state` of the copy, after its updates.
+            counted: Whether the copy's rows are already in this block's label-free statistics.
+        """
 
     def decay(self, keep: float) -> None:  # noqa: B027
-        """Keep this share of every statistic."""
+        """Scale the statistics down, so that old rows count for less as a model goes on learning.
+
+        Args:
+            keep: The share of every statistic to keep, from 0 to 1.
+        """
 
     def reclaim(self) -> Array:
-        """Make room for new ids, and return the slots that have lost their owner."""
+        """Free some slots for new ids. This is called at intervals as a model goes on learning.
+
+        Returns:
+            The slots that were taken from their ids, as an int32 array. The learners reset these slots.
+        """
         return np.empty(0, SLOT)
 
     def state(self) -> State:
-        """Every array that the features depend on, besides the context."""
+        """Return every array that the features depend on, apart from the context.
+
+        Returns:
+            The arrays by name. Their values must be finite. The default `load` writes into them, so they
+            should be the block's live arrays, not copies.
+        """
         return {}
 
     def load(self, state: State) -> None:
-        """The inverse of `state`. Kernels check no bounds, so this must refuse what they could not run on."""
+        """Restore a newly built block from a saved `state`.
+
+        The default copies each saved array into the live one of the same name, type and shape. Override it
+        if shapes depend on the training rows. Kernels check no bounds, so an override must refuse any
+        state that the block's kernels could not safely run on.
+
+        Args:
+            state: The arrays that `state` returned, as read from a model file.
+
+        Raises:
+            ModelFileError: If an array is missing, has the wrong type or shape, or is not finite.
+        """
         restore(self.state(), state)
 
     def coverage(self, rows: Rows) -> dict[str, tuple[int, int]]:
-        """For each input column: how many of these rows have a value that is new, and how many have none."""
+        """Count the unseen and missing values in some rows, for reports and warnings about drift.
+
+        Args:
+            rows: The rows to examine. They need not have labels.
+
+        Returns:
+            For each input column that the block reports on: the number of rows with a value that the block
+            has not seen, and the number of rows with no value.
+        """
         return {}
 
     def slot_counts(self) -> Iterator[tuple[Array, Array]]:
-        """For each of `token_columns`, its slots and about how many rows had each, if that is known."""
+        """Yield how often each slot has been used. By default nothing is yielded: all count as equal.
+
+        Yields:
+            For each of `token_columns`: an array of its slots, and an array of about how many rows had each.
+        """
         return iter(())
 
     def sources(self, name: str) -> tuple[str, ...]:
-        """The input columns behind one of this block's features or fields."""
+        """Return the input columns behind a feature or a token column, so that explanations can credit them.
+
+        Args:
+            name: The first part of one of `features`, or one of `token_columns`.
+
+        Returns:
+            The names of the columns. By default this is `name` alone.
+        """
         return (name,)
 
 
@@ -126,6 +248,16 @@ BlockClass = TypeVar("BlockClass", bound=type[Block])
 
 
 def register_block(block: BlockClass) -> BlockClass:
-    """A class decorator, after which `features.blocks` may name the block."""
+    """Register a feature block, so that `features.blocks` may name it. Use this as a class decorator.
+
+    Args:
+        block: A subclass of `Block`, which is registered under its `name`.
+
+    Returns:
+        The same class.
+
+    Raises:
+        SettingError: If a different block already has that name.
+    """
     BLOCKS.add(block.name, block)
     return block

@@ -1,4 +1,4 @@
-"""The blocks of a row's plain columns: its numbers, its categories, and statistics over its ids."""
+"""The blocks for a row's plain columns: its numbers, its categories, and statistics over all of its ids."""
 
 import numpy as np
 
@@ -13,19 +13,19 @@ from ctr.features.vocabulary import NO_SLOT, Ids
 from ctr.schema import Schema
 
 WHOLE_ROW = ""
-"""The column of a feature that sums up all of a row's ids."""
-_RARE_ROWS = 100.0
-_SHARE_ROWS = 10_000
+"""What stands for the input column in the name of a feature that summarises all of a row's ids."""
+_RARE_ROWS = 100.0  # an id with a lower count contributes to the "rare ids' evidence" feature
+_MAX_BIN_COUNT_ROWS = 10_000  # the most rows that are sampled to count `ColumnsBlock.bin_rows`
 
 
 def column_names(schema: Schema) -> tuple[str, ...]:
-    """The columns that give one token a row: those with keys, then the plain numbers."""
+    """Return the columns that give one token in each row: those with keys, then the remaining numbers."""
     return tuple(dict.fromkeys((*schema.key_names, *schema.number_names)))
 
 
 @register_block
 class NumbersBlock(Block):
-    """Numbers as they are, for the trees."""
+    """The block that copies a row's numbers into the trees' matrix unchanged."""
 
     name = "numbers"
 
@@ -39,10 +39,14 @@ class NumbersBlock(Block):
 
 @register_block
 class ColumnsBlock(DenseIdBlock):
-    """A token for each category or number, and a count and a click rate for each category.
+    """The block with a token for each category or number, and a count and a click rate for each category.
 
-    A number's token is its bin. An id with no slot gets its column's rare token, or if it is an integer
+    A number's token is its bin. An id with no slot gets its column's rare token or, in an `integer` column,
     its bin.
+
+    Attributes:
+        edges: The bin edges of each number column.
+        bin_rows: For each pooled slot, how many rows of a sample would have it if no id had its own slot.
     """
 
     name = "columns"
@@ -53,59 +57,68 @@ class ColumnsBlock(DenseIdBlock):
         self._name_ids(context.schema.key_names)
 
     def fit(self, sample: Rows, size: int) -> None:
-        self._arrange(fit_edges(sample.numbers, self.context.settings.bins))
-        some = sample.take(np.arange(0, len(sample), len(sample) // _SHARE_ROWS + 1))
-        pooled = self._tokens(some, np.full(some.keys.shape, NO_SLOT, SLOT)).slot
-        self.bin_rows = np.bincount(pooled.ravel(), minlength=self._first_id)
-        """How many of a sample's rows would have each pooled slot, if no id had its own."""
+        self._lay_out_slots(fit_edges(sample.numbers, self.context.settings.bins))
+        subsample = sample.take(np.arange(0, len(sample), len(sample) // _MAX_BIN_COUNT_ROWS + 1))
+        pooled = self._tokens(subsample, np.full(subsample.keys.shape, NO_SLOT, SLOT)).slot
+        self.bin_rows = np.bincount(pooled.ravel(), minlength=self._first_id_slot)
         super().fit(sample, size)
 
     def ids(self, rows: Rows) -> Ids:
         return Ids.dense(rows.keys)
 
     def coverage(self, rows: Rows) -> dict[str, tuple[int, int]]:
-        absent = np.isnan(rows.numbers).sum(axis=0).tolist()
-        schema, found = self.context.schema, dict[str, tuple[int, int]]()
-        for name, count in zip(schema.number_names, absent, strict=True):
+        schema = self.context.schema
+        number_coverage: dict[str, tuple[int, int]] = {}
+        missing_numbers = np.isnan(rows.numbers).sum(axis=0).tolist()
+        for name, count in zip(schema.number_names, missing_numbers, strict=True):
             sources = schema.sources(name)
-            if len(sources) == 1:  # the first number of a vector stands for it
-                found.setdefault(name if name in schema.key_names else sources[0], (0, count))
+            if len(sources) == 1:  # a vector is reported once, by its first number
+                number_coverage.setdefault(name if name in schema.key_names else sources[0], (0, count))
         missing = rows.keys == MISSING_KEY
         unseen = ~self.vocabulary.knows(self.ids(rows)).reshape(missing.shape) & ~missing
         counts = zip(unseen.sum(axis=0).tolist(), missing.sum(axis=0).tolist(), strict=True)
-        return found | dict(zip(self.id_columns, counts, strict=True))
+        return number_coverage | dict(zip(self.id_columns, counts, strict=True))
 
     def state(self) -> State:
         return super().state() | edges_state(self.edges) | {"bin_rows": self.bin_rows}
 
     def load(self, state: State) -> None:
-        self._arrange(load_edges(state, len(self.context.schema.number_names)))
-        self.bin_rows = np.ones(self._first_id, np.int64)  # format version 1 did not count them
+        self._lay_out_slots(load_edges(state, len(self.context.schema.number_names)))
         if "bin_rows" in state:
-            self.bin_rows = np.maximum(checked(state, "bin_rows", np.int64, self._first_id), 0)
+            self.bin_rows = np.maximum(checked(state, "bin_rows", np.int64, self._first_id_slot), 0)
+        else:  # the array is optional; without it, all bins count as equally common
+            self.bin_rows = np.ones(self._first_id_slot, np.int64)
         super().load(state)
 
-    def _pooled_shares(self, start: int, end: int) -> Array:
+    def pooled_shares(self, start: int, end: int) -> Array:
         rows = self.bin_rows[start:end] + 1e-9
         return rows / rows.sum()
 
-    def _arrange(self, edges: Array) -> None:
-        numbers = {name: at for at, name in enumerate(self.context.schema.number_names)}
-        number = np.array([numbers.get(name, -1) for name in self.token_columns], np.int64)
-        key = np.arange(len(number))
-        key[len(self.id_columns) :] = -1
-        # At position -1, a column that is no number finds its one rare token.
-        self.edges, self.pooled_starts = edges, offsets_of(np.append(bin_counts(edges), 1)[number])
-        self._sources = np.column_stack((key, number, self.pooled_starts[:-1]))
-        self._first_id = int(self.pooled_starts[-1])
+    def _lay_out_slots(self, edges: Array) -> None:
+        """Give each column its pooled slots: one for each bin if it is a number, and else one rare token."""
+        self.edges = edges
+        # Each token column's position in `Rows.numbers` and in `Rows.keys`, or -1 if it is not there.
+        positions = {name: position for position, name in enumerate(self.context.schema.number_names)}
+        number_column = np.array([positions.get(name, -1) for name in self.token_columns], np.int64)
+        key_column = np.arange(len(number_column))
+        key_column[len(self.id_columns) :] = -1
+        # Position -1 picks the appended 1, which is the rare token of a column that is not a number.
+        self.pooled_starts = offsets_of(np.append(bin_counts(edges), 1)[number_column])
+        self._sources = np.column_stack((key_column, number_column, self.pooled_starts[:-1]))
+        self._first_id_slot = int(self.pooled_starts[-1])
 
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
-        return Tokens(column_slots(slots, find_bins(rows.numbers, self.edges), self._sources, self._first_id))
+        bins = find_bins(rows.numbers, self.edges)
+        return Tokens(column_slots(slots, bins, self._sources, self._first_id_slot))
 
 
 @register_block
 class RowStatistics(Block):
-    """Sums over the counts and click rates just before it. Trees are poor at adding up many weak signals."""
+    """The block that summarises the counts and click rates of all of a row's ids.
+
+    Trees are poor at adding up many weak signals, so these features do it for them. The block reads the
+    columns of the matrix just before its own, so it must follow the blocks that write them.
+    """
 
     name = "row_statistics"
 
@@ -116,8 +129,9 @@ class RowStatistics(Block):
         self.rare_rows = np.array([_RARE_ROWS])
 
     def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> None:
-        base_rate, rare = self.context.base_rate, self.rare_rows.item()
-        target_encoding.write_row_statistics(matrix, start - self._width, start, base_rate, rare)
+        target_encoding.write_row_statistics(
+            matrix, start - self._width, start, self.context.base_rate, self.rare_rows.item()
+        )
 
     def state(self) -> State:
         return {"rare_rows": self.rare_rows}

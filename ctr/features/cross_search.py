@@ -9,28 +9,37 @@ from ctr._core.jit import fast_kernel
 from ctr.dataset.rows import NUMBER, Array
 from ctr.features.dependence import is_redundant
 
-_MOST_CHOSEN_PARTS = 3
-_CELL_BITS = 18
-_SHRINK = 4.0  # the precision of the prior on a cell's correction
-_APPLIED = 0.5  # the share of a chosen cross's correction that is applied
-_LEAST_GAIN = 0.5  # in nats, over all rows
-# Rows times candidates that the first round may cost: about half a second.
+_MAX_CHOSEN_COLUMNS = 3  # the most columns in a cross that the search chooses
+_CELL_BITS = 18  # a cross's combinations of values are hashed into a table of 2 ** _CELL_BITS cells
+_PRIOR_PRECISION = 4.0  # of the prior that shrinks a cell's correction toward 0
+_APPLIED_SHARE = 0.5  # the share of a chosen cross's correction that is applied
+_MIN_GAIN = 0.5  # in nats, over all rows
+# The most that the first round may cost, in rows times candidates. This takes about half a second.
 _BUDGET = 150_000_000
 
 
 def choose_crosses(
     codes: Array, label: Array, weight: Array, logits: Array, most: int
 ) -> list[tuple[int, ...]]:
-    """Crosses that explain what `logits`, scored before each row was learned, leave unexplained.
+    """Return up to `most` crosses that explain a linear model's errors, as tuples of column positions.
 
-    A candidate's gain is the loss that it saves when each of its cells corrects the next row by a
-    shrunk Newton step from the rows before. The best is applied, so that near copies of it lose their
-    gain, and it is then offered one more column. Gains only fall, so most need not be measured again.
-    A cross in which one column follows from the others is applied, but not chosen.
+    `codes` has shape (rows, columns), and holds each cell's key or bin. `logits` are the linear model's
+    scores, each made before the model learned that row.
+
+    A *cell* of a cross is one combination of its columns' values. A candidate's gain is the loss that it
+    saves when each row's logit is corrected by a shrunk Newton step, fitted to the earlier rows of the same
+    cell. The best candidate's corrections are applied to the logits, so that near copies of it lose their
+    gain, and its extensions by one more column become candidates. A cross in which one column follows from
+    the others is applied, but not chosen.
+
+    The search is lazy: it takes gains only to fall, so it measures again only the candidate at the top of
+    the queue.
     """
     columns = np.array(codes.T, order="C")
-    cells, steps = np.empty((1 << _CELL_BITS, 2), NUMBER), np.empty(len(codes), NUMBER)
     logits = logits.astype(NUMBER)
+    # Each call of `_gain` overwrites these two.
+    cells = np.empty((1 << _CELL_BITS, 2), NUMBER)
+    steps = np.empty(len(codes), NUMBER)
 
     def derivatives() -> tuple[Array, Array]:
         p = 1 / (1 + np.exp(-np.clip(logits, -30, 30)))
@@ -39,31 +48,34 @@ def choose_crosses(
     def gain(cross: tuple[int, ...]) -> float:
         return _gain(columns, np.array(cross), residual, hessian, cells, steps)
 
-    residual, hessian = derivatives()
     varied = [column for column, values in enumerate(columns) if values.min() != values.max()]
-    widest = int((2 * _BUDGET / len(codes)) ** 0.5)
-    if len(varied) > widest:  # keep the columns that say most alone
-        mean = np.average(label, weights=weight)
-        alone = (weight * (label - mean)).astype(NUMBER), (weight * mean * (1 - mean)).astype(NUMBER)
-        varied.sort(key=lambda column: -_gain(columns, np.array([column]), *alone, cells, steps))
-        varied = sorted(varied[:widest])
-    # Single columns compete too, or a cross would win by standing in for one that is underfitted.
+    max_columns = int((2 * _BUDGET / len(codes)) ** 0.5)
+    if len(varied) > max_columns:
+        # There are too many pairs, so keep the columns that gain most by themselves over a constant rate.
+        rate = np.average(label, weights=weight)
+        residual = (weight * (label - rate)).astype(NUMBER)
+        hessian = (weight * rate * (1 - rate)).astype(NUMBER)
+        varied.sort(key=lambda column: -gain((column,)))
+        varied = sorted(varied[:max_columns])
+
+    residual, hessian = derivatives()
+    # Single columns compete too, or a cross would win by standing in for a column that is underfitted.
     offered: set[tuple[int, ...]] = {*combinations(varied, 1), *combinations(varied, 2)}
-    queue = [(-gain(pair), pair) for pair in sorted(offered)]
+    queue = [(-gain(candidate), candidate) for candidate in sorted(offered)]
     heapq.heapify(queue)
     chosen: list[tuple[int, ...]] = []
-    while queue and len(chosen) < most and -queue[0][0] > _LEAST_GAIN:
+    while queue and len(chosen) < most and -queue[0][0] > _MIN_GAIN:
         _, cross = heapq.heappop(queue)
-        now = gain(cross)
-        if now <= _LEAST_GAIN or (queue and now < -queue[0][0]):
-            heapq.heappush(queue, (-now, cross))
+        current_gain = gain(cross)
+        if current_gain <= _MIN_GAIN or (queue and current_gain < -queue[0][0]):
+            heapq.heappush(queue, (-current_gain, cross))
             continue
-        is_new = len(cross) > 1 and not is_redundant(columns[list(cross)])
-        if is_new:
+        is_chosen = len(cross) > 1 and not is_redundant(columns[list(cross)])
+        if is_chosen:
             chosen.append(cross)
-        logits += _APPLIED * steps
+        logits += _APPLIED_SHARE * steps
         residual, hessian = derivatives()
-        if is_new and len(cross) < _MOST_CHOSEN_PARTS:
+        if is_chosen and len(cross) < _MAX_CHOSEN_COLUMNS:
             longer = {tuple(sorted({*cross, column})) for column in varied} - offered
             offered |= longer
             for candidate in sorted(longer):
@@ -73,19 +85,24 @@ def choose_crosses(
 
 @fast_kernel
 def _gain(columns: Array, cross: Array, residual: Array, hessian: Array, cells: Array, steps: Array) -> float:
-    place = steps.view(np.uint32)  # each row's cell, until its step overwrites it
-    for row in range(len(place)):
-        place[row] = 0
+    """Return the loss that a cross saves, to second order, and leave each row's correction in `steps`.
+
+    `cells` is working space for the sums of each cell's residuals and hessians.
+    """
+    row_cell = steps.view(np.uint32)  # each row's cell, until its step overwrites it
+    for row in range(len(row_cell)):
+        row_cell[row] = 0
     for column in cross:
-        for row in range(len(place)):
-            mixed = np.uint32((place[row] ^ columns[column, row]) * np.uint32(0x9E3779B1))
-            place[row] = np.uint32((mixed ^ mixed >> np.uint32(15)) * np.uint32(0x85EBCA6B))
-    for row in range(len(place)):
-        place[row] >>= np.uint32(32 - _CELL_BITS)
-        cells[place[row], 0], cells[place[row], 1] = 0, _SHRINK
+        for row in range(len(row_cell)):
+            mixed = np.uint32((row_cell[row] ^ columns[column, row]) * np.uint32(0x9E3779B1))
+            row_cell[row] = np.uint32((mixed ^ mixed >> np.uint32(15)) * np.uint32(0x85EBCA6B))
+    for row in range(len(row_cell)):
+        row_cell[row] >>= np.uint32(32 - _CELL_BITS)
+        cells[row_cell[row], 0] = 0
+        cells[row_cell[row], 1] = _PRIOR_PRECISION
     saved = 0.0
-    for row in range(len(place)):
-        cell = place[row]
+    for row in range(len(row_cell)):
+        cell = row_cell[row]
         steps[row] = step = cells[cell, 0] / cells[cell, 1]
         saved += step * (residual[row] - NUMBER(0.5) * hessian[row] * step)
         cells[cell, 0] += residual[row]

@@ -14,21 +14,31 @@ from ctr.features.tokens import Tokens, column_slots
 from ctr.features.vocabulary import Ids
 from ctr.schema import Schema
 
-_MOST_PARTS = 4
-_UNUSED = -1
+_MAX_PARTS = 4  # the most columns in one cross
+_UNUSED = -1  # pads the columns of a shorter cross
 _NO_BINS = np.empty((0, 0), KEY)
 
 
 @register_block
 class Crosses(DenseIdBlock):
-    """A token, a count and a click rate for each cross. A plain number takes part by its bin."""
+    """The block with a token, a count and a click rate for each cross.
 
-    name, is_cross = "crosses", True
+    A cross is an id made by hashing its columns' keys together. A number with no key contributes its bin.
+
+    Attributes:
+        parts: Shape (crosses, 4): the positions of each cross's columns in `column_names`, padded with -1.
+        edges: The bin edges of each number column.
+    """
+
+    name = "crosses"
+    is_cross = True
 
     def fit(self, sample: Rows, size: int) -> None:
-        schema, settings = self.context.schema, self.context.settings
-        padded = [(*_positions(cross, schema), *[_UNUSED] * _MOST_PARTS) for cross in settings.crosses]
-        self._arrange(np.array([cross[:_MOST_PARTS] for cross in padded], np.int64).reshape(-1, _MOST_PARTS))
+        settings = self.context.settings
+        parts = np.full((len(settings.crosses), _MAX_PARTS), _UNUSED, np.int64)
+        for index, cross in enumerate(settings.crosses):
+            parts[index, : len(cross)] = _positions(cross, self.context.schema)
+        self._set_parts(parts)
         if self.id_columns:
             self.edges = fit_edges(sample.numbers, settings.bins)
             super().fit(sample, size)
@@ -38,32 +48,33 @@ class Crosses(DenseIdBlock):
         if self._has_numbers:
             codes = column_codes(rows, self.edges, self._plain_numbers)
         keys = np.empty((len(rows), len(self.parts)), KEY)
-        _cross(codes, self.parts, keys)
+        _hash_crosses(codes, self.parts, keys)
         return Ids.dense(keys)
 
     def sources(self, name: str) -> tuple[str, ...]:
-        names = column_names(self.context.schema)
-        return tuple(names[at] for at in self.parts[self.id_columns.index(name)] if at != _UNUSED)
+        return _part_names(self.parts[self.id_columns.index(name)], column_names(self.context.schema))
 
     def state(self) -> State:
         return super().state() | edges_state(self.edges) | {"parts": self.parts}
 
     def load(self, state: State) -> None:
-        schema, parts = self.context.schema, checked(state, "parts", np.int64, None, _MOST_PARTS)
+        schema = self.context.schema
+        parts = checked(state, "parts", np.int64, None, _MAX_PARTS)
         ensure(((parts >= _UNUSED) & (parts < len(column_names(schema)))).all(), "a cross names no column")
-        self._arrange(parts)
+        self._set_parts(parts)
         self.edges = load_edges(state, len(schema.number_names))
         super().load(state)
 
-    def _arrange(self, parts: Array) -> None:
-        """`parts` has a row for each cross: positions in `column_names`, padded with -1."""
+    def _set_parts(self, parts: Array) -> None:
+        """Set `parts`, and the names and slots that follow from it. Each cross has one pooled slot."""
         schema = self.context.schema
         names = column_names(schema)
-        self.parts, self._plain_numbers = parts, plain_numbers(schema)
+        self.parts = parts
+        self._plain_numbers = plain_numbers(schema)
         self._has_numbers = bool((parts >= len(schema.key_names)).any())
-        self.token_columns = tuple(" x ".join(names[at] for at in cross if at != _UNUSED) for cross in parts)
+        self.token_columns = tuple(" x ".join(_part_names(cross, names)) for cross in parts)
         self._name_ids(self.token_columns)
-        self._sources = np.array([(at, -1, at) for at in range(len(parts))], np.int64).reshape(-1, 3)
+        self._sources = np.array([(index, -1, index) for index in range(len(parts))], np.int64).reshape(-1, 3)
         self.pooled_starts = np.arange(len(parts) + 1)
 
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
@@ -71,19 +82,28 @@ class Crosses(DenseIdBlock):
 
 
 def plain_numbers(schema: Schema) -> Array:
-    """The positions in `Rows.numbers` of the columns that have no key."""
+    """Return the positions in `Rows.numbers` of the columns that have no key."""
     return np.flatnonzero([name not in schema.key_names for name in schema.number_names])
 
 
 def column_codes(rows: Rows, edges: Array, plain: Array) -> Array:
-    """Shape (rows, len(column_names)): each column's key, or for the `plain` numbers their bin."""
+    """Return the values that crosses are made of, of shape (rows, len(column_names)).
+
+    Each is a column's key or, for the number columns at the positions `plain`, its bin.
+    """
     return np.concatenate((rows.keys, find_bins(rows.numbers, edges).take(plain, axis=1)), axis=1)
 
 
+def _part_names(cross: Array, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the names of the columns in one row of `Crosses.parts`."""
+    return tuple(names[position] for position in cross if position != _UNUSED)
+
+
 def _positions(cross: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
+    """Check a cross from the settings, and return the positions of its columns in `column_names`."""
     names = column_names(schema)
-    if not 2 <= len(set(cross)) == len(cross) <= _MOST_PARTS:
-        raise SettingError(f"a cross joins 2 to {_MOST_PARTS} different columns, not {list(cross)}")
+    if not 2 <= len(set(cross)) == len(cross) <= _MAX_PARTS:
+        raise SettingError(f"a cross joins 2 to {_MAX_PARTS} different columns, not {list(cross)}")
     for name in cross:
         if name not in names:
             raise SettingError(f"{name!r} is not a category or number to cross; {suggest(name, names)}")
@@ -91,11 +111,12 @@ def _positions(cross: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
 
 
 @kernel
-def _cross(codes: Array, parts: Array, keys: Array) -> None:
+def _hash_crosses(codes: Array, parts: Array, keys: Array) -> None:
+    """Fill `keys` with each row's key for each cross. The model file's version fixes this hash."""
     for row in range(len(codes)):
         for cross in range(len(parts)):
             mixed = np.uint64(0)
-            for place in range(_MOST_PARTS):
+            for place in range(_MAX_PARTS):
                 if parts[cross, place] == _UNUSED:
                     break
                 mixed = (mixed ^ codes[row, np.uint64(parts[cross, place])]) * np.uint64(0x9E3779B97F4A7C15)

@@ -1,24 +1,28 @@
-"""Finds columns that others determine, as a user's id determines their age."""
+"""Detection of columns that other columns determine, as a user's id determines their age."""
 
 import numpy as np
 
 from ctr.dataset.rows import Array
 
-_TOLERANCE = 0.01  # users do have birthdays
+_TOLERANCE = 0.01  # allows for occasional changes, such as a user's age on their birthday
 
 
 def determined(by: Array, columns: Array) -> Array:
-    """For each of `columns`, of shape (columns, rows): whether rows that agree on all of `by` agree on it.
+    """Return, for each of `columns`, whether rows that agree on all the columns of `by` also agree on it.
 
-    They may differ in a small share of the cases in which any two rows would.
+    Both arrays have shape (columns, rows). Such rows may still differ on a column, at up to `_TOLERANCE`
+    times the rate at which two random rows do.
     """
     order = np.lexsort(by)
-    alike = np.flatnonzero((np.diff(by[:, order]) == 0).all(axis=0))
-    differing = (columns[:, order[alike]] != columns[:, order[alike + 1]]).sum(axis=1)
+    tied = np.flatnonzero((np.diff(by[:, order]) == 0).all(axis=0))
+    differing = (columns[:, order[tied]] != columns[:, order[tied + 1]]).sum(axis=1)
     shuffled = columns[:, np.random.default_rng(0).permutation(len(order))]
-    return differing <= _TOLERANCE * len(alike) * (columns != shuffled).mean(axis=1)
+    return differing <= _TOLERANCE * len(tied) * (columns != shuffled).mean(axis=1)
 
 
 def is_redundant(cross: Array) -> bool:
-    """Whether a cross of these columns, of shape (columns, rows), says no more than some of them do."""
-    return any(determined(np.delete(cross, at, axis=0), cross[at : at + 1])[0] for at in range(len(cross)))
+    """Return whether any column of a cross is determined by the others. `cross` has shape (columns, rows)."""
+    return any(
+        determined(np.delete(cross, column, axis=0), cross[column : column + 1])[0]
+        for column in range(len(cross))
+    )

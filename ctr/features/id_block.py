@@ -1,4 +1,4 @@
-"""What the blocks of ids share: a vocabulary, which gives tokens and target and count encodings."""
+"""The base classes of the blocks that look ids up in a vocabulary, for tokens, counts and click rates."""
 
 import copy
 from abc import abstractmethod
@@ -17,30 +17,46 @@ from ctr.features.packed import PackedVocabulary
 from ctr.features.tokens import Tokens
 from ctr.features.vocabulary import Ids, Vocabulary
 
+# Positions in `IdBlock.rows_counted`.
 _TRAINED, _DECAYED, _FRESH = range(3)
 
 
 class IdBlock(Block):
-    """Pooled slots come first, which ids without one of their own share; then those of the vocabulary."""
+    """A block whose tokens and features come from a vocabulary of ids.
+
+    The block's first slots are *pooled*: they are the bins and rare tokens, which the ids without a slot of
+    their own share. The vocabulary's slots follow them.
+
+    Attributes:
+        id_columns: The names of the vocabulary's columns.
+        pooled_starts: Shape (token columns + 1,): where each column's pooled slots begin, and then where the
+            vocabulary's slots begin.
+        vocabulary: The ids' counts, clicks and slots. Training allocates it after `fit`, when it can divide
+            the memory budget among all the blocks.
+        expected_ids: An estimate, made by `fit`, of the number of distinct ids in each of `id_columns`.
+        rows_counted: Three numbers of rows: the training rows; the rows counted up to the last decay,
+            themselves decayed; and the rows counted since. The vocabulary's counts are out of the sum of the
+            last two, and are rescaled to the first for the trees.
+    """
 
     id_columns: tuple[str, ...] = ()
     pooled_starts: Array
-    """Shape (token columns + 1,): where each column's pooled slots begin."""
     vocabulary: Vocabulary
-    """Training allocates it, once it knows what every block would like."""
     expected_ids: Array
-    """After `fit`: about how many distinct ids each of `id_columns` has."""
     rows_counted: Array
-    """The rows that the trees' counts were of; those counted since, as of the last decay; and after it."""
 
     @abstractmethod
-    def ids(self, rows: Rows) -> Ids: ...
+    def ids(self, rows: Rows) -> Ids:
+        """Return the ids that this block looks up for `rows`."""
 
     @abstractmethod
     def _encode(
         self, rows: Rows, slots: Array, statistics: Array, scale: Array, matrix: Array, start: int
     ) -> Tokens:
-        """Write the features and make the tokens, from what the vocabulary knows of each id."""
+        """Write the features into `matrix` and return the tokens.
+
+        `slots` and `statistics` are the result of `Vocabulary.look_up`, and `scale` that of `_count_scale`.
+        """
 
     @property
     def slots(self) -> int:
@@ -53,17 +69,21 @@ class IdBlock(Block):
 
     def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> Tokens:
         slots, statistics = self.vocabulary.look_up(self.ids(rows), counted)
-        return self._encode(rows, slots, statistics, self._count_scale(len(rows), False), matrix, start)
+        scale = self._count_scale(len(rows), advancing=False)
+        return self._encode(rows, slots, statistics, scale, matrix, start)
 
     def update(self, rows: Rows, counted: bool) -> None:
         self.vocabulary.update(self.ids(rows), rows.labels, rows.weights, counted)
-        self.rows_counted[_FRESH] += 0 if counted else len(rows)
+        if not counted:
+            self.rows_counted[_FRESH] += len(rows)
 
     def transform_then_update(self, rows: Rows, matrix: Array, start: int, counted: bool) -> Tokens:
-        found = self.vocabulary.look_up_then_update(self.ids(rows), rows.labels, rows.weights, counted)
-        scale = self._count_scale(len(rows), not counted)
-        self.rows_counted[_FRESH] += 0 if counted else len(rows)
-        return self._encode(rows, *found, scale, matrix, start)
+        ids = self.ids(rows)
+        slots, statistics = self.vocabulary.look_up_then_update(ids, rows.labels, rows.weights, counted)
+        scale = self._count_scale(len(rows), advancing=not counted)
+        if not counted:
+            self.rows_counted[_FRESH] += len(rows)
+        return self._encode(rows, slots, statistics, scale, matrix, start)
 
     def reset(self, counted: bool) -> None:
         self.vocabulary.reset(counted)
@@ -72,10 +92,12 @@ class IdBlock(Block):
 
     def merge(self, change: State, counted: bool) -> None:
         self.vocabulary.merge(part(change, "vocabulary"), counted)
-        self.rows_counted[_FRESH] += 0 if counted else change["rows_counted"][_FRESH]
+        if not counted:
+            self.rows_counted[_FRESH] += change["rows_counted"][_FRESH]
 
     def decay(self, keep: float) -> None:
-        self.rows_counted[_DECAYED:] = self.rows_counted[_DECAYED:].sum() * keep, 0
+        self.rows_counted[_DECAYED] = self.rows_counted[_DECAYED:].sum() * keep
+        self.rows_counted[_FRESH] = 0
         self.vocabulary.decay(keep)
 
     def reclaim(self) -> Array:
@@ -83,10 +105,13 @@ class IdBlock(Block):
 
     def slot_counts(self) -> Iterator[tuple[Array, Array]]:
         for column, (start, end) in enumerate(pairwise(self.pooled_starts)):
-            slots, counts, rest = np.empty(0, SLOT), np.empty(0), 1.0
             if column < len(self.id_columns):
-                slots, counts, rest = self.vocabulary.slot_counts(column)
-            pooled = rest * self._pooled_shares(start, end)
+                slots, counts, pooled_total = self.vocabulary.slot_counts(column)
+            else:  # a number column has only bins, whose counts are given as shares
+                slots = np.empty(0, SLOT)
+                counts = np.empty(0)
+                pooled_total = 1.0
+            pooled = pooled_total * self.pooled_shares(start, end)
             yield np.append(np.arange(start, end), slots + self.pooled_starts[-1]), np.append(pooled, counts)
 
     def state(self) -> State:
@@ -101,15 +126,20 @@ class IdBlock(Block):
 
     def blank(self) -> Self:
         blank = copy.copy(self)
-        blank.vocabulary, blank.rows_counted = self.vocabulary.blank(), np.zeros(3)
+        blank.vocabulary = self.vocabulary.blank()
+        blank.rows_counted = np.zeros(3)
         return blank
 
-    def _pooled_shares(self, start: int, end: int) -> Array:
-        """How a column's rows that have no slot of their own fall among its pooled ones."""
+    def pooled_shares(self, start: int, end: int) -> Array:
+        """Return how a column's pooled rows are shared among its pooled slots, from `start` up to `end`."""
         return np.ones(1)
 
     def _count_scale(self, rows: int, advancing: bool) -> Array:
-        """What keeps each row's counts in the range that the trees saw, however long a stream runs."""
+        """Return a factor for each row that rescales its ids' counts to the number of training rows.
+
+        This keeps counts in the range that the trees saw, however long a stream runs. `advancing` says that
+        each row is counted before the next is looked up, so that the factor falls from row to row.
+        """
         trained, decayed, fresh = self.rows_counted.tolist()
         if not (advancing and self.context.has_matrix):
             return _constant(trained / max(decayed + fresh, 1), rows)
@@ -117,19 +147,26 @@ class IdBlock(Block):
 
 
 class DenseIdBlock(IdBlock):
-    """A block in which every row has one id for each column."""
+    """An `IdBlock` in which every row has exactly one id in each column.
+
+    Attributes:
+        excluded: The positions in `id_columns` of the columns whose ids the trees always see as unseen.
+            Training excludes none, but a loaded model may.
+    """
 
     excluded: Array = np.empty(0, np.int64)
-    """Columns that show the trees an unseen id in every row. Only models of format version 1 have any."""
 
     @abstractmethod
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
-        """From each id's slot in the vocabulary, of shape (rows, id columns)."""
+        """Return the rows' tokens, given each id's slot in the vocabulary, of shape (rows, id columns)."""
 
     def _name_ids(self, columns: tuple[str, ...]) -> None:
+        """Set `id_columns`, and name each column's features if there is a matrix."""
         self.id_columns = columns
         if self.context.has_matrix:
-            self.features = tuple((name, each) for name in columns for each in target_encoding.ID_STATISTICS)
+            self.features = tuple(
+                (name, statistic) for name in columns for statistic in target_encoding.ID_STATISTICS
+            )
 
     def state(self) -> State:
         return super().state() | {"excluded": self.excluded}
@@ -154,12 +191,15 @@ class DenseIdBlock(IdBlock):
 
 @lru_cache(maxsize=8)
 def _constant(value: float, rows: int) -> Array:
-    """Kept, since each block of each served row asks for the same."""
+    """Return `rows` copies of `value`. It is cached, because every block of every served row asks for it."""
     return np.full(rows, value, NUMBER)
 
 
 def expected_distinct(keys: Array, growth: float) -> float:
-    """Distinct ids among `growth` times as many rows, by Heaps' law with the Good-Turing slope."""
+    """Estimate the number of distinct ids in `growth` times as many rows as `keys` came from.
+
+    This uses Heaps' law. Its exponent is the Good-Turing estimate: the share of distinct ids seen only once.
+    """
     if not len(keys):
         return 0
     _, counts = np.unique(keys, return_counts=True)

@@ -1,6 +1,7 @@
 """The block of list items and sparse features."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from ctr.features.vocabulary import NO_SLOT, Ids
 
 @register_block
 class ItemsBlock(IdBlock):
-    """A token for each item. The trees get a summary of each column, and the values of the pinned items."""
+    """The block with a token for each list item or sparse feature.
+
+    The trees get a summary of each column's items. The commonest items are also *pinned*: they keep their
+    slots for good, and each has a column of the matrix that holds its value.
+    """
 
     name = "items"
 
@@ -34,19 +39,20 @@ class ItemsBlock(IdBlock):
         return Ids(rows.items.offsets, rows.items.key, rows.items.column)
 
     def settle(self, least_count: int) -> None:
-        """Make the commonest items features of the trees."""
+        """Pin the commonest items, and add their columns to the matrix."""
         if self.context.has_matrix:
             self.vocabulary.pin(self.context.settings.item_columns, least_count)
             self._name_features(self.vocabulary.pinned_columns())
 
     def coverage(self, rows: Rows) -> dict[str, tuple[int, int]]:
-        """A row counts once: as unseen if any of its items is."""
-        ids, columns = self.ids(rows), len(self.id_columns)
-        cell = np.repeat(np.arange(len(rows)), np.diff(ids.offsets)) * columns + np.asarray(ids.column)
-        filled, unseen = (
-            np.bincount(np.unique(cells) % columns, minlength=columns)
-            for cells in (cell, cell[~self.vocabulary.knows(ids)])
-        )
+        """Count rows, not items: a row is unseen in a column if any of its items in that column is."""
+        ids = self.ids(rows)
+        columns = len(self.id_columns)
+        # Number each (row, column) cell, and find the cell of each item.
+        cells = np.repeat(np.arange(len(rows)), np.diff(ids.offsets)) * columns + np.asarray(ids.column)
+        unseen_cells = cells[~self.vocabulary.knows(ids)]
+        filled = np.bincount(np.unique(cells) % columns, minlength=columns)
+        unseen = np.bincount(np.unique(unseen_cells) % columns, minlength=columns)
         counts = zip(unseen.tolist(), (len(rows) - filled).tolist(), strict=True)
         return dict(zip(self.id_columns, counts, strict=True))
 
@@ -55,22 +61,25 @@ class ItemsBlock(IdBlock):
         self._name_features(self.vocabulary.pinned_columns())
 
     def _name_features(self, pinned_columns: Array) -> None:
+        """Name each column's summary features, then a feature for each pinned item, after its column."""
         if self.context.has_matrix:
-            self.features = (
-                *((name, each) for name in self.id_columns for each in target_encoding.ITEM_STATISTICS),
-                *((self.id_columns[at], "item") for at in pinned_columns),
-            )
+            summaries = product(self.id_columns, target_encoding.ITEM_STATISTICS)
+            pinned = ((self.id_columns[column], "item") for column in pinned_columns)
+            self.features = (*summaries, *pinned)
 
     def _encode(
         self, rows: Rows, slots: Array, statistics: Array, scale: Array, matrix: Array, start: int
     ) -> Tokens:
-        items, context, columns = rows.items, self.context, len(self.id_columns)
+        items = rows.items
         assert items
+        context = self.context
+        columns = len(self.id_columns)
         if self.features:
             matrix[:, start : start + len(self.features)] = 0
             target_encoding.write_items(
                 items.offsets, items.column, items.value, slots, statistics, scale, context.base_rate,
                 context.settings.prior, columns, self.vocabulary.pinned, matrix, start,
             )  # fmt: skip
+        # Each column has one pooled slot, its rare token, which has the same number as the column.
         slots = np.where(slots == NO_SLOT, items.column, slots + SLOT(columns))
         return Tokens(slots, replace(items, value=item_values(items, columns)))

@@ -7,7 +7,29 @@ from ctr._core.checking import Checked, between
 
 @dataclass(frozen=True)
 class FeatureSettings(Checked):
-    """How columns become tokens for the learners and numbers for the trees."""
+    """Settings for how columns become tokens for the learners and numbers for the trees.
+
+    Training may adjust a default to suit the log or the memory budget.
+
+    Attributes:
+        min_count: How many times an id must be seen to get its own slot in the learners. Rarer ids share
+            their column's rare token. At least 1.
+        bins: The most quantile bins for each number, from 2 to 1,024. Missing values have a further bin.
+        prior: The smoothing of a target encoding, as a weight of rows at the base rate. An id's rate is
+            `(clicks + prior * base rate) / (weight + prior)`. At least 1e-6.
+        crosses: The crosses to add, each a tuple of two to four names of categories or numbers.
+        auto_crosses: The most crosses that training may choose in addition, from 0 to 1,024.
+        item_columns: How many of the commonest list items or sparse features get their own column in the
+            trees' matrix, from 0 to 100,000.
+        headroom: The spare slots for ids that arrive after training, as a share of the slots in use, from 0
+            to 1,000.
+        lag: In a timed log, the most seconds by which a training row's counts and rates are out of date.
+            None lets training choose it.
+        blocks: The names of registered feature blocks to add after the built-in ones.
+
+    Raises:
+        SettingError: If a value has the wrong type or is out of range.
+    """
 
     min_count: int = between(2, 1)
     bins: int = between(16, 2, 1024)
@@ -17,6 +39,4 @@ class FeatureSettings(Checked):
     item_columns: int = between(256, 0, 100_000)
     headroom: float = between(0.25, 0, 1000)
     lag: float | None = between(None, 0)
-    """In a timed log, the most seconds by which a training row's counts and rates are out of date."""
     blocks: tuple[str, ...] = ()
-    """Registered feature blocks to add to the built-in ones."""

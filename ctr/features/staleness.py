@@ -13,29 +13,36 @@ from ctr.features.block import Block, Context, Feature, register_block
 
 @register_block
 class Staleness(Block):
-    """The seconds between a row's time and that of the last row that the encoder has taken in."""
+    """The block whose one feature is the seconds between a row and the last row that the encoder has added.
+
+    The feature is capped at `features.lag`, the most that training rows were out of date.
+    """
 
     name = "staleness"
 
     def __init__(self, context: Context, earlier: tuple[Feature, ...]) -> None:
         super().__init__(context, earlier)
-        schema, self.lag = context.schema, context.settings.lag or 0.0
-        # A time that only orders the rows need not be there when they are scored.
+        schema = context.schema
+        self.lag = context.settings.lag or 0.0
+        # The time must be an input column. One that only orders the training rows may be absent in scoring.
         if context.has_matrix and self.lag and schema.time in schema.names("time"):
             self.features = ((str(schema.time), "staleness"),)
         self.last_time = np.empty(0)  # empty before the first row
 
     def transform(self, rows: Rows, matrix: Array, start: int, counted: bool) -> None:
-        self._write(_times(rows) - (self.last_time if len(self.last_time) else np.nan), matrix[:, start])
+        last_time = self.last_time if len(self.last_time) else np.nan
+        self._write(_times(rows) - last_time, matrix[:, start])
 
     def update(self, rows: Rows, counted: bool) -> None:
         times = _times(rows)
         self.last_time = np.append(self.last_time, times[np.isfinite(times)][-1:])[-1:]
 
     def transform_then_update(self, rows: Rows, matrix: Array, start: int, counted: bool) -> None:
+        # Compare each time with the last known one before it. The leading NaN serves where there is none.
         times = np.concatenate(([np.nan], self.last_time, _times(rows)))
         last_known = np.maximum.accumulate(np.arange(len(times)) * np.isfinite(times))
-        self._write((times[1:] - times[last_known[:-1]])[len(self.last_time) :], matrix[:, start])
+        gaps = times[1:] - times[last_known[:-1]]
+        self._write(gaps[len(self.last_time) :], matrix[:, start])
         self.update(rows, counted)
 
     def reset(self, counted: bool) -> None:
@@ -51,7 +58,7 @@ class Staleness(Block):
         self.last_time = checked(state, "last_time", np.float64, None)[-1:]
 
     def _write(self, gaps: Array, feature: Array) -> None:
-        """Beyond training's longest lag, and where a time is unknown, rows are as stale as it has seen."""
+        """Write the absolute `gaps` into `feature`. One that is unknown or too long becomes the lag."""
         feature[:] = np.fmin(np.abs(gaps), self.lag)
 
 

@@ -1,4 +1,4 @@
-"""Tokens for the learners: made from slots and bins, and joined into one batch."""
+"""The learners' tokens: how a block makes them from slots and bins, and how blocks are joined in a batch."""
 
 import math
 from collections.abc import Sequence
@@ -12,69 +12,107 @@ from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Items
 
 @dataclass(slots=True)
 class Tokens:
-    """The tokens of one block, numbered from 0."""
+    """The tokens that one block gives for some rows.
 
-    slot: Array  # SLOT: (rows, columns) where every row has one token a column; else flat, beside `items`
+    Tokens are dense if every row has one for each of the block's `token_columns`, and otherwise ragged.
+
+    Attributes:
+        slot: Each token's slot, as int32, from 0 up to the block's `slots`. Dense tokens have shape
+            (rows, token columns). Ragged tokens have shape (items,), in the order of `items`.
+        items: For ragged tokens, the rows' offsets and each token's column and value. None for dense tokens.
+    """
+
+    slot: Array
     items: Items | None = None
 
     @staticmethod
     def concat(parts: Sequence["Tokens"]) -> "Tokens":
+        """Join tokens end to end.
+
+        Args:
+            parts: One or more sets of tokens from the same block.
+
+        Returns:
+            A copy of the tokens of all the parts' rows.
+        """
         items = parts[0].items and Items.concat([part.items for part in parts if part.items])
         return Tokens(np.concatenate([part.slot for part in parts]), items)
 
 
 Parted = tuple[tuple[Tokens, Array | slice] | None, tuple[Tokens, Array | slice]]
-"""Two sets of a block's tokens, each with the block's columns that it has."""
+"""A block's shared tokens, if any, and its other tokens. Each comes with an index of the columns it holds."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a block's tokens go in a member's input."""
+    """Where a block's tokens go in a member's input.
+
+    Attributes:
+        first_slot: The row of the member's table at which the block's slots begin.
+        fields: The field of each of the block's token columns.
+        value: The factor by which the tokens' values are multiplied. A dense token's own value is 1.
+    """
 
     first_slot: int
-    fields: Array  # the field of each of the block's columns
+    fields: Array
     value: float = 1.0
 
 
-def column_slots(id_slots: Array, bins: Array, sources: Array, first_id: int) -> Array:
-    """One slot for each column of `sources`: (key column or -1, number column or -1, first own slot).
+def column_slots(id_slots: Array, bins: Array, sources: Array, first_id_slot: int) -> Array:
+    """Return the slots of a block's dense tokens, of shape (rows, token columns).
 
-    An id without a slot falls back on its column's bin, if it is an integer, or on its rare token.
+    `sources` has a row for each token column: its column in `id_slots` or -1, its column in `bins` or -1, and
+    its first pooled slot. An id that has a slot in the vocabulary gets that slot plus `first_id_slot`. Any
+    other value gets a pooled slot: its bin if the column has bins, and otherwise the column's rare token.
     """
     slots = np.empty((len(id_slots), len(sources)), SLOT)
-    _column_slots(id_slots, bins, sources, first_id, slots)
+    _column_slots(id_slots, bins, sources, first_id_slot, slots)
     return slots
 
 
 def item_values(items: Items, columns: int) -> Array:
-    """Values with a bounded effect: large ones grow as a logarithm, and each column has length at most 1."""
+    """Return the items' values, compressed so that their effect on a learner is bounded.
+
+    A size beyond 1 becomes `1 + log(size)`. Then each column of each row is scaled to a length of at most 1.
+    """
     values = np.empty(len(items.value), NUMBER)
     _item_values(items.offsets, items.column, items.value, np.zeros(columns), values)
     return values
 
 
 def parted(tokens: Tokens, shared: Tokens | None) -> Parted:
-    """A block's tokens that all rows have, as one row, and the others. `shared` are the context's items."""
+    """Split a block's tokens into one row of those that all rows share, and the rest.
+
+    Dense tokens are shared in the columns where every row has the same slot. For ragged tokens, the shared
+    ones are given as `shared`: the tokens of the context's items, if it has any.
+    """
     if tokens.items:
-        return (shared, slice(None)) if shared else None, (tokens, slice(None))
+        every_column = slice(None)
+        shared_part = (shared, every_column) if shared else None
+        return shared_part, (tokens, every_column)
     differences = np.zeros(tokens.slot.shape[1], SLOT)
     _add_differences(tokens.slot, differences)
-    same, own = np.flatnonzero(differences == 0), np.flatnonzero(differences)
-    return (Tokens(tokens.slot[:1].take(same, axis=1)), same), (Tokens(tokens.slot.take(own, axis=1)), own)
+    constant = np.flatnonzero(differences == 0)
+    varying = np.flatnonzero(differences)
+    constant_tokens = Tokens(tokens.slot[:1].take(constant, axis=1))
+    varying_tokens = Tokens(tokens.slot.take(varying, axis=1))
+    return (constant_tokens, constant), (varying_tokens, varying)
 
 
 def join(
     blocks: Sequence[Tokens], placements: Sequence[Placement], rows: int
 ) -> tuple[Array, Array, Array, Array]:
-    """Each row's tokens from every block, side by side: a `Batch`'s offsets, fields, slots and values."""
+    """Join each row's tokens from all blocks, and return a `Batch`'s offsets, fields, slots and values."""
     width = sum(block.slot.shape[1] for block in blocks if not block.items)
     offsets = np.arange(rows + 1, dtype=OFFSET) * width
     for block in blocks:
         if block.items:
             offsets += block.items.offsets
     size = offsets[-1]
-    field, slot, value = np.empty(size, FIELD), np.empty(size, SLOT), np.empty(size, NUMBER)
-    ends = offsets[:-1].copy()
+    field = np.empty(size, FIELD)
+    slot = np.empty(size, SLOT)
+    value = np.empty(size, NUMBER)
+    ends = offsets[:-1].copy()  # where each row's next token goes; the kernels advance it
     for block, place in zip(blocks, placements, strict=True):
         target = (place.first_slot, place.fields, place.value, ends, field, slot, value)
         if block.items:
@@ -85,19 +123,22 @@ def join(
 
 
 @kernel
-def _column_slots(id_slots: Array, bins: Array, sources: Array, first_id: int, slots: Array) -> None:
+def _column_slots(id_slots: Array, bins: Array, sources: Array, first_id_slot: int, slots: Array) -> None:
     for start in range(0, len(slots), 64):
         rows = range(np.uint64(start), np.uint64(min(start + 64, len(slots))))
         for column in range(len(sources)):
-            key, number, own = sources[column, 0], sources[column, 1], sources[column, 2]
+            key = sources[column, 0]
+            number = sources[column, 1]
+            first_pooled = sources[column, 2]
             for row in rows:
-                pooled = own + (np.int64(bins[row, np.uint64(number)]) if number >= 0 else 0)
-                found = id_slots[row, np.uint64(key)] if key >= 0 else -1
-                slots[row, column] = pooled + (found >= 0) * (first_id + found - pooled)
+                pooled = first_pooled + (np.int64(bins[row, np.uint64(number)]) if number >= 0 else 0)
+                id_slot = id_slots[row, np.uint64(key)] if key >= 0 else -1
+                slots[row, column] = pooled + (id_slot >= 0) * (first_id_slot + id_slot - pooled)
 
 
 @kernel
 def _add_differences(slots: Array, differences: Array) -> None:
+    """Make `differences` non-zero for each column in which any row's slot differs from the first row's."""
     for row in range(len(slots)):
         for column in range(slots.shape[1]):
             differences[column] |= slots[row, column] ^ slots[0, column]
@@ -133,11 +174,13 @@ def _append_dense(
 
 @kernel
 def _append_ragged(
-    offsets: Array, column: Array, source: Array, size: Array, first_slot: int, fields: Array, scale: float,
-    ends: Array, field: Array, slot: Array, value: Array,
+    offsets: Array, column: Array, source: Array, item_value: Array, first_slot: int, fields: Array,
+    scale: float, ends: Array, field: Array, slot: Array, value: Array,
 ) -> None:  # fmt: skip
     for row in range(len(ends)):
         for t in range(offsets[row], offsets[row + 1]):
-            at = ends[row]
-            field[at], slot[at], value[at] = fields[column[t]], source[t] + first_slot, size[t] * scale
+            place = ends[row]
+            field[place] = fields[column[t]]
+            slot[place] = source[t] + first_slot
+            value[place] = item_value[t] * scale
             ends[row] += 1

@@ -18,8 +18,9 @@ def ids_of(keys):
 
 
 def of_keys(keys, size, label=0, weight=1):
-    vocabulary, rows = Vocabulary.empty(np.array([size]), True, 2), np.ones(len(keys), NUMBER)
-    vocabulary.update(ids_of(keys), rows * NUMBER(label), rows * NUMBER(weight))
+    vocabulary = Vocabulary.empty(np.array([size]), has_sums=True, min_count=2)
+    ones = np.ones(len(keys), NUMBER)
+    vocabulary.update(ids_of(keys), ones * NUMBER(label), ones * NUMBER(weight))
     return vocabulary
 
 
@@ -28,7 +29,8 @@ def test_shards_merge_exactly(shards, counted_first):
     def pairs(rows):
         return Ids.dense(np.array([row[:2] for row in rows], KEY).reshape(-1, 2))
 
-    whole, rows = Vocabulary.empty(np.array([200, 200]), True, 2), [row for shard in shards for row in shard]
+    whole = Vocabulary.empty(np.array([200, 200]), has_sums=True, min_count=2)
+    rows = [row for shard in shards for row in shard]
     parts = [whole.blank() for _ in shards]
     for part, shard in zip(parts, shards, strict=True):
         part.update(pairs(shard), np.array([row[2] for row in shard], NUMBER), np.full(len(shard), 2, NUMBER))
@@ -61,9 +63,11 @@ def test_merging_into_a_full_table_keeps_the_commoner_ids():
 def test_a_common_ids_rate_follows_its_later_rows_alike_by_row_and_by_shard():
     """Past the precision of float32: 3 million rows at a rate of 0.05, then 9 million at 0.25."""
     by_row, by_shard = of_keys([], 4), of_keys([], 4)
-    ids, weight = ids_of(np.ones(500_000)), np.ones(500_000, NUMBER)
+    ids = ids_of(np.ones(500_000))
+    weight = np.ones(500_000, NUMBER)
     for every in [20] * 6 + [4] * 18:
-        label, shard = (np.arange(500_000) % every == 0).astype(NUMBER), by_shard.blank()
+        label = (np.arange(500_000) % every == 0).astype(NUMBER)
+        shard = by_shard.blank()
         by_row.update(ids, label, weight)
         shard.update(ids, label, weight)
         by_shard.merge(shard.state())
