@@ -27,7 +27,7 @@ def table(simulation, size=10_000):
 
 
 def agreement(first, second, column):
-    """The correlation, between two logs, of the true click rates of a column's common values."""
+    """Return the correlation between two logs' true click rates for a column's common values."""
     rates = [log.groupby(column).true_probability.agg(["mean", "size"]) for log in (first, second)]
     left, right = (rate["mean"][rate["size"] >= 50] for rate in rates)
     return left.corr(right)
@@ -119,7 +119,7 @@ def test_trees_learn_the_numbers_and_drift_makes_them_stale(shape, numbers):
 
 
 def read(path):
-    """With other readers than the writer's."""
+    """Read a simulated file with pandas and the standard library, as an independent check."""
     opener = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(path.suffix.lower(), pa.input_stream)
     if path.suffix == ".parquet":
         return pd.read_parquet(path)
@@ -167,7 +167,8 @@ def test_events_join_back_into_the_log(tmp_path, monkeypatch, delay):
     write_events(simulation, tmp_path / "cut.jsonl")
     assert (tmp_path / "cut.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 
-    events, log = read(tmp_path / "cut.jsonl"), frame(simulation)
+    events = read(tmp_path / "cut.jsonl")
+    log = frame(simulation)
     assert events.timestamp.is_monotonic_increasing
     assert (events.drop_duplicates("id").event == "impression").all()
     shown, clicks = (events[events.event == kind].set_index("id") for kind in ("impression", "click"))

@@ -16,40 +16,45 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Draws:
-    """One family of independent streams, each known by a name."""
+    """A family of independent random streams, each known by a name.
+
+    Each method returns one draw for every element of `index`. The same family, name and index always give the
+    same draw.
+    """
 
     family: str
 
     def salt(self, name: str) -> np.uint64:
+        """Return the seed of the stream `name`."""
         digest = blake2b(f"{self.family}/{name}".encode(), digest_size=8).digest()
         return np.uint64(int.from_bytes(digest, "little"))
 
     def bits(self, name: str, index: Array) -> Array:
-        """SplitMix64's output at each index."""
+        """Return 64 random bits for each index, by SplitMix64."""
         bits = index.astype(np.uint64) * _GOLDEN + self.salt(name)
         bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
         bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
         return bits ^ bits >> 31
 
     def uniform(self, name: str, index: Array) -> Array:
-        """Strictly between 0 and 1."""
+        """Return uniform draws that lie strictly between 0 and 1."""
         return ((self.bits(name, index) >> 12).astype(np.int64) + 0.5) / 2**52
 
-    def bell(self, name: str, index: Array) -> Array:
-        """Mean 0, variance 1 and nearly normal: the sum of four uniform draws."""
+    def near_normal(self, name: str, index: Array) -> Array:
+        """Return nearly normal draws with mean 0 and variance 1, each a scaled sum of four uniform draws."""
         parts = self.bits(name, index).view(np.int16).reshape(-1, 4)
         return (parts[:, 0] + 2.0 + parts[:, 1] + parts[:, 2] + parts[:, 3]) * (3**0.5 / 2**16)
 
     def rank(self, name: str, index: Array, count: int, skew: float) -> Array:
-        """Long-tailed whole numbers below `count`."""
+        """Return whole numbers below `count` from a power law, in which 0 is the commonest."""
         return np.minimum(power_law(self.uniform(name, index), count, skew).astype(np.int64), count - 1)
 
     def choice(self, name: str, index: Array, shares: tuple[float, ...]) -> Array:
-        """Positions in `shares`, each as often as its share says."""
+        """Return positions in `shares`, each drawn with the probability that its share gives."""
         return np.searchsorted(np.cumsum(shares[:-1]), self.uniform(name, index))
 
 
 def power_law(quantile: Array, count: int, skew: float) -> Array:
-    """The quantiles of a density proportional to (1 + x) ** -skew on [0, count]. `skew` is not 1."""
+    """Return quantiles of the density proportional to `(1 + x) ** -skew` on [0, count], for `skew` != 1."""
     power = 1 - skew
     return (1 + quantile * ((count + 1) ** power - 1)) ** (1 / power) - 1

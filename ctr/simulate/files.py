@@ -1,4 +1,4 @@
-"""A simulation's rows as files: tables, or impressions and clicks as separate events."""
+"""Writing a simulation to a file, either as a table or as separate impression and click events."""
 
 import bz2
 import gzip
@@ -28,7 +28,7 @@ Compress = Callable[[Any], Any]
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _JSON_LINES = (".jsonl", ".ndjson")
-# Each of these formats allows compressed pieces end to end, so chunks are compressed on threads.
+# Each of these formats allows compressed pieces to be concatenated, so chunks can be compressed in parallel.
 _COMPRESSORS: dict[str, Compress] = {
     ".gz": partial(gzip.compress, compresslevel=6, mtime=0),
     ".bz2": bz2.compress,
@@ -39,41 +39,75 @@ _COMPRESSORS: dict[str, Compress] = {
 
 
 def write(simulation: Simulation, path: StrPath, threads: int | None = None) -> None:
-    """Write one row an impression, in the format that the name ends in. "-" is CSV on standard output."""
-    suffix, compress = _format(path, (*_SEPARATORS, *_JSON_LINES, ".parquet"))
+    """Write a simulated log to a file, with one row for each impression.
+
+    The rows are drawn a chunk at a time, so memory stays bounded. A file appears only once it is complete.
+
+    Args:
+        simulation: The log to write.
+        path: The output, whose suffix chooses the format: `.csv`, `.tsv` or `.txt` (both tab-separated),
+            `.jsonl` or `.ndjson`, or `.parquet`. A text format may add `.gz`, `.bz2`, `.xz`, `.zst` or
+            `.lz4`. A name with no suffix gets CSV, and "-" writes CSV to standard output.
+        threads: The threads that draw and compress a text format; by default, one for each core, up to 16.
+            The output is the same for any number.
+
+    Raises:
+        SettingError: If the suffix is not one of those above.
+        CTRError: If the file cannot be written.
+    """
+    suffix, compress = _output_format(path, (*_SEPARATORS, *_JSON_LINES, ".parquet"))
     threads = threads or default_threads()
     with _open(path) as file:
         if suffix == ".parquet":
             _write_parquet(simulation, file)
         elif suffix in _JSON_LINES:
-            file.writelines(map_chunks(lambda table: compress(_joined(_json(table))), simulation, threads))
+            pieces = map_chunks(lambda table: compress(_joined(_json_lines(table))), simulation, threads)
+            file.writelines(pieces)
         else:
             separator = _SEPARATORS[suffix]
             names = next(chunks(simulation, size=1)).column_names
             file.write(compress(f"{separator.join(names)}\n".encode()))
-            spell = criteo.delimited if simulation.shape == "criteo" and not simulation.truth else _csv
-            file.writelines(map_chunks(lambda table: compress(spell(table, separator)), simulation, threads))
+            to_text = (
+                criteo.delimited if simulation.shape == "criteo" and not simulation.truth else _delimited
+            )
+            file.writelines(
+                map_chunks(lambda table: compress(to_text(table, separator)), simulation, threads)
+            )
         file.flush()
 
 
 def write_events(simulation: Simulation, path: StrPath, threads: int | None = None) -> None:
-    """Write impressions and their delayed clicks as JSON Lines, in order of time.
+    """Write a simulated log as a stream of impressions and delayed clicks, in JSON Lines, in order of time.
 
-    Every event has `event` ("impression" or "click"), `id` and `timestamp`; impressions have the features.
+    Every event has the fields `event` ("impression" or "click"), `id` and `timestamp`. An impression also has
+    the features. A click has its impression's `id`, and follows it by `simulation.click_delay` on average.
+
+    Args:
+        simulation: The log to write. Its shape must be "ads".
+        path: The output. Its suffix must be `.jsonl`, `.ndjson` or absent, and may be followed by `.gz`,
+            `.bz2`, `.xz`, `.zst` or `.lz4`. "-" writes to standard output.
+        threads: The threads that compress the output; by default, one for each core, up to 16.
+
+    Raises:
+        SettingError: If the shape is not "ads", or the suffix is not one of those above.
+        CTRError: If the file cannot be written.
     """
     if simulation.shape != "ads":
         raise SettingError(
             f"events need ids and times, which the {simulation.shape!r} shape lacks; use 'ads'"
         )
-    _, compress = _format(path, _JSON_LINES)
+    _, compress = _output_format(path, _JSON_LINES)
     with _open(path) as file:
         texts = map(_joined, _events(simulation))
         file.writelines(ordered_map(compress, texts, threads or default_threads()))
         file.flush()
 
 
-def _format(path: StrPath, known: tuple[str, ...]) -> tuple[str, Compress]:
-    """The format's suffix and the compressor. A name with no suffix, such as a pipe's, gets the first."""
+def _output_format(path: StrPath, known: tuple[str, ...]) -> tuple[str, Compress]:
+    """Return the suffix that names the output's format, and the function that compresses it.
+
+    A name with no suffix, such as a pipe's, gets the first of the `known` formats.
+    """
     name = Path(Path(path).name.lower())
     compress = _COMPRESSORS.get(name.suffix)
     suffix = (name.with_suffix("") if compress else name).suffix or known[0]
@@ -100,41 +134,50 @@ def _write_parquet(simulation: Simulation, file: BinaryIO) -> None:
             writer.write_table(table)
 
 
-def _csv(table: pa.Table, separator: str) -> pa.Buffer:
+def _delimited(table: pa.Table, separator: str) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style="none")
     pyarrow.csv.write_csv(table, sink, options)
     return sink.getvalue()
 
 
-def _json(table: pa.Table, opening: str = "{") -> pa.Array:
-    """A line for each row. No simulated text needs escaping."""
+def _json_lines(table: pa.Table, opening: str = "{") -> pa.Array:
+    """Return a JSON object for each row, as a line that begins with `opening`.
+
+    No simulated text needs escaping, so the lines are simply concatenated from their parts.
+    """
     parts: list[str | pa.Array] = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         text = column.combine_chunks().cast(pa.string())
         if column.type == pa.string():
             text = pc.binary_join_element_wise('"', text, '"', "")
-        parts += [f'{"," if parts else opening}"{name}":', text.fill_null("null")]
+        prefix = "," if parts else opening
+        parts += [f'{prefix}"{name}":', text.fill_null("null")]
     return pc.binary_join_element_wise(*parts, "}\n", "")
 
 
 def _joined(lines: pa.Array) -> pa.Buffer:
+    """Concatenate an array of strings into one buffer."""
     return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
 
 
 def _events(simulation: Simulation) -> Iterator[pa.Array]:
-    """Lines in order of time. Only the clicks that are still on their way are held between chunks."""
-    held_lines, held_seconds = pa.array([], pa.string()), np.empty(0, np.int64)
+    """Yield arrays of event lines in order of time. Only the clicks still to come are held between chunks."""
+    held_lines = pa.array([], pa.string())
+    held_seconds = np.empty(0, np.int64)
     for table in chunks(simulation):
-        row, clicked = table["id"].to_numpy(), table["click"].to_numpy() == 1
-        shown, arrives = event_seconds(simulation, row)
-        clicks = pa.table({"id": row[clicked], "timestamp": timestamps(arrives[clicked])})
-        impressions = _json(table.drop_columns("click"), '{"event":"impression",')
-        # Within one second the stable sort puts impressions first, so no click precedes its own.
-        lines = pa.concat_arrays([impressions, held_lines, _json(clicks, '{"event":"click",')])
-        second = np.concatenate([shown, held_seconds, arrives[clicked]])
+        row = table["id"].to_numpy()
+        clicked = table["click"].to_numpy() == 1
+        shown_at, clicked_at = event_seconds(simulation, row)
+        clicks = pa.table({"id": row[clicked], "timestamp": timestamps(clicked_at[clicked])})
+        impressions = _json_lines(table.drop_columns("click"), '{"event":"impression",')
+        # Within one second the stable sort puts impressions first, so no click precedes its impression.
+        lines = pa.concat_arrays([impressions, held_lines, _json_lines(clicks, '{"event":"click",')])
+        second = np.concatenate([shown_at, held_seconds, clicked_at[clicked]])
         order = np.argsort(second, kind="stable")
+        # Clicks after this chunk's last impression must wait, because the next chunk's rows may come first.
         due, later = np.split(order, np.flatnonzero(order == len(row) - 1) + 1)
         yield lines.take(due)
-        held_lines, held_seconds = lines.take(later), second[later]
+        held_lines = lines.take(later)
+        held_seconds = second[later]
     yield held_lines

@@ -1,9 +1,15 @@
-"""A simulation's rows as tables."""
+"""Drawing a simulation's rows as Arrow tables or a pandas frame.
+
+Legend, here and in the modules of the two shapes:
+    world: The random draws behind the true effects, which depend on `Simulation.world`.
+    row_draws: The random draws behind the rows, which depend on `Simulation.seed`.
+    row: The number of each row in the endless log.
+    turns: For each row, how many times drift has replaced the effects and ids since row 0, as a float.
+"""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,28 +28,47 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 CHUNK_ROWS = 32_768
-_PILOT_ROWS = 50_000
+_PILOT_ROWS = 50_000  # the rows on which the intercept is fitted
 
 
 def chunks(simulation: Simulation, size: int = CHUNK_ROWS) -> Iterator[pa.Table]:
-    """The log as Arrow tables of at most `size` rows. The rows are the same for any size."""
+    """Draw a simulated log a chunk at a time, so that it need not fit in memory.
+
+    Args:
+        simulation: The log to draw.
+        size: The most rows in each chunk. The rows are the same for any size.
+
+    Returns:
+        An iterator over Arrow tables of consecutive rows, with the columns that `frame` describes.
+
+    Raises:
+        SettingError: If `size` is less than 1.
+    """
     if size < 1:
         raise SettingError(f"size must be at least 1, not {size!r}")
     return map_chunks(lambda table: table, simulation, threads=1, size=size)
 
 
 def frame(simulation: Simulation) -> "pd.DataFrame":
-    """The whole log in memory."""
+    """Draw a whole simulated log into memory.
+
+    Args:
+        simulation: The log to draw.
+
+    Returns:
+        A frame with one row for each impression. Its columns are `id` and `timestamp` (for the "ads" shape
+        only), the label `click`, the features, and `true_probability` if `simulation.truth` is set.
+    """
     return pa.concat_tables(chunks(simulation)).to_pandas()
 
 
 def map_chunks(
     finish: Callable[[pa.Table], Result], simulation: Simulation, threads: int, size: int = CHUNK_ROWS
 ) -> Iterator[Result]:
-    """Draw each chunk and pass it through `finish`, on threads and in order."""
+    """Yield `finish(table)` for each chunk of the log, in order. Drawing and `finish` both run on threads."""
     stop = simulation.start + simulation.rows
     starts = range(simulation.start, stop, size)
-    intercept = _intercept(Simulation(shape=simulation.shape, world=simulation.world), simulation.click_rate)
+    intercept = _intercept(simulation.shape, simulation.world, simulation.click_rate)
 
     def work(start: int) -> Result:
         return finish(_table(simulation, np.arange(start, min(start + size, stop)), intercept))
@@ -55,41 +80,52 @@ def map_chunks(
 
 
 def event_seconds(simulation: Simulation, row: Array) -> tuple[Array, Array]:
-    """When each of these "ads" rows is shown, and when its click, if it has one, arrives."""
-    dice = _dice(simulation)
-    shown = ads.seconds(dice, row, simulation.rows_per_day)
-    return shown, shown - (simulation.click_delay * np.log(dice.uniform("delay", row))).astype(np.int64)
+    """Return the epoch second at which each "ads" row is shown, and that at which its click would arrive."""
+    row_draws = _row_draws(simulation)
+    shown_at = ads.seconds(row_draws, row, simulation.rows_per_day)
+    delay = -simulation.click_delay * np.log(row_draws.uniform("delay", row))
+    return shown_at, shown_at + delay.astype(np.int64)
 
 
-def _dice(simulation: Simulation) -> Draws:
+def _row_draws(simulation: Simulation) -> Draws:
     return Draws(f"rows {simulation.seed}")
 
 
 def _table(simulation: Simulation, row: Array, intercept: float) -> pa.Table:
-    dice = _dice(simulation)
-    columns, logit = _draw(simulation, dice, row)
+    """Return these rows of the log, with their labels."""
+    row_draws = _row_draws(simulation)
+    columns, logit = _draw(simulation, row_draws, row)
     probability = _sigmoid(logit + intercept)
-    click = (dice.uniform("click", row) < probability).astype(np.int8)
+    click = (row_draws.uniform("click", row) < probability).astype(np.int8)
     leading = {name: columns[name] for name in ("id", "timestamp") if name in columns}
     truth = {"true_probability": probability} if simulation.truth else {}
     return pa.table(leading | {"click": click} | columns | truth)
 
 
-def _draw(simulation: Simulation, dice: Draws, row: Array) -> tuple[dict[str, pa.Array], Array]:
-    world, turns = Draws(f"world {simulation.world}"), row * (simulation.drift / DRIFT_ROWS)
+def _draw(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[dict[str, pa.Array], Array]:
+    """Return the feature columns of these rows, and their true logits without the intercept."""
+    world = Draws(f"world {simulation.world}")
+    turns = row * (simulation.drift / DRIFT_ROWS)
     if simulation.shape == "criteo":
-        return criteo.draw(world, dice, row, turns)
-    return ads.draw(world, dice, row, turns, ads.seconds(dice, row, simulation.rows_per_day))
+        return criteo.draw(world, row_draws, row, turns)
+    return ads.draw(world, row_draws, row, turns, ads.seconds(row_draws, row, simulation.rows_per_day))
 
 
 @lru_cache(maxsize=64)
-def _intercept(still: Simulation, click_rate: float) -> float:
-    """The intercept that gives this click rate, by bisection on a day of rows that no seed changes."""
-    _, logit = _draw(replace(still, rows_per_day=_PILOT_ROWS), Draws("pilot"), np.arange(_PILOT_ROWS))
+def _intercept(shape: Literal["ads", "criteo"], world: int, click_rate: float) -> float:
+    """Return the intercept that gives `click_rate`.
+
+    It is found by bisection on one day of pilot rows, which have no drift and are the same for every seed.
+    """
+    pilot = Simulation(shape=shape, world=world, rows_per_day=_PILOT_ROWS)
+    _, logit = _draw(pilot, Draws("pilot"), np.arange(_PILOT_ROWS))
     low, high = -20.0, 20.0
     while high - low > 1e-4:
         middle = (low + high) / 2
-        low, high = (middle, high) if _sigmoid(logit + middle).mean() < click_rate else (low, middle)
+        if _sigmoid(logit + middle).mean() < click_rate:
+            low = middle
+        else:
+            high = middle
     return low
 
 

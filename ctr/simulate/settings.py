@@ -1,4 +1,4 @@
-"""What to simulate."""
+"""The settings of a simulated log."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,27 +6,45 @@ from typing import Literal
 from ctr._core.checking import Checked, between
 
 DRIFT_ROWS = 100_000
+"""The number of rows over which `Simulation.drift` is measured."""
 
 
 @dataclass(frozen=True)
 class Simulation(Checked):
-    """A stretch of an endless log. A row depends on its number and these settings, never on `rows`."""
+    """The settings of a synthetic click log.
+
+    A simulation is a stretch of an endless log. Each row depends only on its number and the other settings,
+    not on `rows` or `start`, so a log is the same however it is cut up.
+
+    Attributes:
+        rows: The number of rows, from 1 to 10 billion.
+        seed: The seed that draws the rows. Logs that differ only in seed have the same true effects, so
+            they make a matching training and test set.
+        shape: The kind of log. "ads" has readable ids, timestamps, numbers and a list column. "criteo" has
+            13 counts and 26 hashed categories, distributed like those of Criteo's 2014 log.
+        click_rate: The mean true probability at the start of the endless log, from 0.0001 to 0.99. Under
+            drift, the mean wanders from there.
+        drift: How many times the true effects and the ids are replaced in every 100,000 rows, from 0 to 100.
+            The change is gradual.
+        truth: Whether to add the column `true_probability`, which gives the best possible loss.
+        world: The seed that draws the true effects.
+        start: The number of the first row. Set it to continue where another log ended.
+        rows_per_day: How many rows fall in each day of the "ads" shape's timestamps, from 10,000 to 100
+            million.
+        click_delay: The mean delay from an impression to its click in `write_events`, in seconds, up to a
+            day. Delays are exponentially distributed.
+
+    Raises:
+        SettingError: If a value has the wrong type or is out of range.
+    """
 
     rows: int = between(10_000, 1, 10**10)
     seed: int = between(0, 0, 2**31 - 1)
-    """Picks the rows. Logs that differ in seed alone make a matching training and test set."""
     shape: Literal["ads", "criteo"] = "ads"
     click_rate: float = between(0.2, 1e-4, 0.99)
-    """The mean true probability at row 0. Under drift it wanders from there."""
     drift: float = between(0.0, 0, 100)
-    """How many times the world turns over, in effects and ids, every 100,000 rows."""
     truth: bool = False
-    """Add the column `true_probability`, which gives the best possible loss."""
     world: int = between(0, 0, 2**31 - 1)
-    """Picks the true effects."""
     start: int = between(0, 0, 10**10)
-    """The number of the first row, to go on where another log ended."""
     rows_per_day: int = between(20_000, 10_000, 10**8)
-    """The pace of the "ads" shape's timestamps."""
     click_delay: float = between(300.0, 0, 86_400)
-    """The mean of the exponential delay, in seconds, from impression to click in `write_events`."""
