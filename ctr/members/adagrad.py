@@ -1,4 +1,4 @@
-"""How weights that were learned by AdaGrad are mixed."""
+"""The rule for mixing copies of weights that were learned by AdaGrad. See `ctr.members.mixing`."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from ctr.members.mixing import WeightGroup
 
 @dataclass
 class AdaGrad(WeightGroup):
-    """Linear weights or factors. Their evidence is the sum of their squared gradients."""
+    """Linear weights or factors, whose evidence is the sum of their squared gradients."""
 
     step: float
 
@@ -21,7 +21,9 @@ class AdaGrad(WeightGroup):
         return self.sums[slots].astype(np.float64)
 
     def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
+        # The integral of AdaGrad's rate, step / sqrt(1 + G), as G grows from `evidence` by `added`.
         return 2 * self.step * added / (np.sqrt(1 + evidence + added) + np.sqrt(1 + evidence))
 
     def write(self, slots: Array, weights: Array, evidence: Array) -> None:
-        self.table[slots], self.sums[slots] = weights, evidence
+        self.table[slots] = weights
+        self.sums[slots] = evidence

@@ -1,9 +1,8 @@
-"""Which tokens each member is given, and where they lie in its tables."""
+"""Builds each member's batches: which tokens the member is given, and their slots in its tables."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -17,18 +16,19 @@ from ctr.members.trees.forest import Forest
 from ctr.members.trees.settings import TreeSettings
 
 LEAVES = "leaves"
-"""The name of the leaf tokens, beside those of the encoder's blocks."""
+"""The key of the leaf tokens in `Encoded.tokens`, whose other keys are the names of the encoder's blocks."""
 
 
 @dataclass(frozen=True)
 class TokenRules:
-    """How tokens get their fields and values. Scores depend on these, so they are saved with a model."""
+    """The rules that give tokens their fields and values. Scores depend on them, so a model stores them."""
 
     most_fields: int = 48
     """FFM's cost grows with the square of its fields, so beyond this many, columns share them."""
     leaf_fields: int = 2
+    """The number of fields that all the leaf tokens share."""
     usual_tokens: int = 64
-    """Rows with more tokens than this have them scaled down, so that the same steps suit any width."""
+    """In rows with more tokens than this, values are scaled down, so that one step size suits any width."""
 
     def state(self) -> State:
         return {"token_rules": np.array(astuple(self), np.int64)}
@@ -42,94 +42,127 @@ class TokenRules:
 
 
 class MemberInputs:
-    """Joins encoded rows into the batches of one member. `leaves` are the leaf trees' settings."""
+    """Turns encoded rows into the batches of one member.
+
+    The member's slots are numbered block by block: first the leaves, then the encoder's blocks, with
+    crosses last. The constructor's `leaves` are the settings of the trees that give the leaf tokens.
+
+    Attributes:
+        inputs: What the member asked for.
+        placements: The first slot, the fields and the token value of each block that the member takes.
+        taken: A hashable summary of the inputs. Members of one ensemble with equal summaries share batches.
+        layout: The sizes that the member's tables need.
+    """
 
     def __init__(self, inputs: Inputs, encoder: Encoder, leaves: TreeSettings, rules: TokenRules) -> None:
         self.inputs = inputs
         self.placements: dict[str, Placement] = {}
-        self._row_of_zeros: Batch | None = None
+        self._template: Batch | None = None
+
         slots = fields = 0
         if inputs.leaves:
             self.placements[LEAVES] = Placement(0, np.arange(leaves.trees, dtype=FIELD) % rules.leaf_fields)
-            slots, fields = leaves.trees * leaves.leaves, rules.leaf_fields
+            slots = leaves.trees * leaves.leaves
+            fields = rules.leaf_fields
         leaf_slots = slots
+
         blocks = [
             block
             for block in sorted(encoder.blocks.values(), key=lambda block: block.is_cross)
             if block.token_columns and (inputs.crosses if block.is_cross else inputs.tokens)
         ]
-        width = sum(len(block.token_columns) for block in blocks)
-        value = math.sqrt(rules.usual_tokens / max(width, rules.usual_tokens))
         columns = [name for block in blocks for name in block.token_columns]
         for name in inputs.interacting:
             if name not in columns:
                 raise SettingError(f"{name!r} is not a column that can interact; {suggest(name, columns)}")
+        token_value = math.sqrt(rules.usual_tokens / max(len(columns), rules.usual_tokens))
         for block in blocks:
             has_field = np.array(
                 [not inputs.interacting or name in inputs.interacting for name in block.token_columns]
             )
-            own_fields = np.where(has_field, (fields + has_field.cumsum() - 1) % rules.most_fields, NO_FIELD)
-            self.placements[block.name] = Placement(slots, own_fields.astype(FIELD), value)
-            slots, fields = slots + block.slots, fields + int(has_field.sum())
+            next_fields = (fields + has_field.cumsum() - 1) % rules.most_fields
+            block_fields = np.where(has_field, next_fields, NO_FIELD).astype(FIELD)
+            self.placements[block.name] = Placement(slots, block_fields, token_value)
+            slots += block.slots
+            fields += int(has_field.sum())
+
         self.taken = (inputs.matrix, inputs.numbers, inputs.interacting, *self.placements)
-        base = Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit)
-        numbers = len(encoder.context.schema.number_names) if inputs.numbers else 0
-        fields = min(fields, rules.most_fields)
-        self.layout = replace(base, slots=slots, fields=fields, leaf_slots=leaf_slots, numbers=numbers)
-
-    def batch(self, encoded: Encoded) -> Batch:
-        blocks, matrix = [encoded.tokens[name] for name in self.placements], encoded.matrix
-        numbers = encoded.numbers if self.inputs.numbers else None
-        dense = encoded.label, encoded.weight, matrix if self.inputs.matrix else None, numbers
-        if len(matrix) == 1 and (zeros := self._row_of_zeros or self._single_row(blocks)) is not None:
-            slots = zeros.slot
-            if blocks:
-                slots = slots + np.concatenate([block.slot for block in blocks], axis=1)[0]
-            return Batch(zeros.offsets, zeros.field, slots, zeros.value, *dense, len(slots))
-        width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
-        return Batch(*join(blocks, list(self.placements.values()), len(matrix)), *dense, width)
-
-    def split(self, encoded: Encoded, parted: Mapping[str, Parted]) -> tuple[Batch, Batch]:
-        """One row of the tokens that all rows have, and the rows without them."""
-        shared, own = (
-            [(parted[name][side], place) for name, place in self.placements.items() if parted[name][side]]
-            for side in range(2)
+        self.layout = replace(
+            Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit),
+            slots=slots,
+            fields=min(fields, rules.most_fields),
+            leaf_slots=leaf_slots,
+            numbers=len(encoder.context.schema.number_names) if inputs.numbers else 0,
         )
 
-        def joined(parts: list[Any], rows: int) -> tuple[Array, Array, Array, Array]:
-            places = [
-                Placement(place.first_slot, place.fields[columns], place.value)
-                for (_, columns), place in parts
-            ]
-            return join([tokens for (tokens, _), _ in parts], places, rows)
+    def batch(self, encoded: Encoded) -> Batch:
+        """Return the member's batch for these encoded rows."""
+        blocks = [encoded.tokens[name] for name in self.placements]
+        rows = len(encoded.matrix)
+        matrix = encoded.matrix if self.inputs.matrix else None
+        numbers = encoded.numbers if self.inputs.numbers else None
+        dense = encoded.label, encoded.weight, matrix, numbers
+        if rows == 1:
+            template = self._template or self._make_template(blocks)
+            if template is not None:
+                slots = template.slot
+                if blocks:
+                    slots = slots + np.concatenate([block.slot for block in blocks], axis=1)[0]
+                return Batch(template.offsets, template.field, slots, template.value, *dense, len(slots))
+        width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
+        return Batch(*join(blocks, list(self.placements.values()), rows), *dense, width)
+
+    def split(self, encoded: Encoded, parted: Mapping[str, Parted]) -> tuple[Batch, Batch]:
+        """Return the two batches that `Member.rank` takes.
+
+        The first is a single row of the tokens that all rows share. The second has the rest of each row.
+        """
+
+        def joined(side: int, rows: int) -> tuple[Array, Array, Array, Array]:
+            blocks, placements = [], []
+            for name, place in self.placements.items():
+                if part := parted[name][side]:
+                    tokens, columns = part
+                    blocks.append(tokens)
+                    placements.append(Placement(place.first_slot, place.fields[columns], place.value))
+            return join(blocks, placements, rows)
 
         matrix = encoded.matrix if self.inputs.matrix else None
         numbers = encoded.numbers if self.inputs.numbers else None
-        return Batch(*joined(shared, 1)), Batch(*joined(own, len(encoded)), matrix=matrix, numbers=numbers)
+        shared = Batch(*joined(side=0, rows=1))
+        return shared, Batch(*joined(side=1, rows=len(encoded)), matrix=matrix, numbers=numbers)
 
-    def _single_row(self, blocks: list[Tokens]) -> Batch | None:
-        """A served row spends its time on calls. Without items, it differs from this only in its slots."""
+    def _make_template(self, blocks: list[Tokens]) -> Batch | None:
+        """Cache and return a one-row batch with every token at its block's first slot.
+
+        Scoring a single row costs mostly call overhead. Rows without list items differ only in their slots,
+        so adding those to the template saves a `join`. Rows with list items have no template.
+        """
         if not any(block.items for block in blocks):
             blank = [Tokens(np.zeros_like(block.slot)) for block in blocks]
-            self._row_of_zeros = Batch(*join(blank, list(self.placements.values()), 1))
-        return self._row_of_zeros
+            self._template = Batch(*join(blank, list(self.placements.values()), 1))
+        return self._template
 
 
 def batches_of(inputs: Mapping[str, MemberInputs], encoded: Encoded) -> dict[str, Batch]:
-    """A batch for each member of one ensemble; those that take the same tokens share one."""
-    made, batches = {}, {}
-    for name, own in inputs.items():
-        if own.taken not in made:
-            made[own.taken] = own.batch(encoded)
-        batches[name] = made[own.taken]
+    """Return a batch for each member of one ensemble. Members that take the same inputs share one batch."""
+    by_inputs, batches = {}, {}
+    for name, member_inputs in inputs.items():
+        if member_inputs.taken not in by_inputs:
+            by_inputs[member_inputs.taken] = member_inputs.batch(encoded)
+        batches[name] = by_inputs[member_inputs.taken]
     return batches
 
 
 def with_leaves(encoded: Encoded, forest: Forest | None, settings: TreeSettings) -> Encoded:
-    """Add leaf tokens. Each tree has room for its most leaves, so that regrown trees fit the same slots."""
+    """Return the encoded rows with a token added for the leaf that they reach in each tree.
+
+    Every tree gets `settings.leaves` slots, even if it has fewer leaves, so that regrown trees fit the
+    same slots.
+    """
     if forest is None:
         return encoded
-    slots, room = forest.leaves(encoded.matrix), settings.leaves
-    slots += np.arange(0, slots.shape[1] * room, room, dtype=SLOT)
+    slots = forest.leaves(encoded.matrix)
+    slots += np.arange(0, slots.shape[1] * settings.leaves, settings.leaves, dtype=SLOT)
     tokens = encoded.tokens | {LEAVES: Tokens(slots)}
     return Encoded(tokens, encoded.matrix, encoded.label, encoded.weight, encoded.numbers)

@@ -1,6 +1,6 @@
-"""Kernels that multiply a factorization machine's tokens by sums that were worked out beforehand.
+"""FM and FFM kernels for ranking and explaining, which multiply tokens by precomputed `sums`.
 
-The legend is that of `passes.py`. `sums` has a row for each field, or for FM only one.
+`passes.py` has the legend. `sums` has a row for each group: FFM has a group for each field, and FM has one.
 """
 
 import numpy as np
@@ -9,18 +9,20 @@ from ctr._core.jit import fast_kernel, inline
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, Array
 
-_AHEAD = 8  # tokens
+_AHEAD = 8  # how many tokens ahead to prefetch
 
 
 @fast_kernel
 def add_met(field: Array, slot: Array, value: Array, factors: Array, k: int, sums: Array) -> None:
+    """Add these tokens' x v to `sums`, whose row g holds all that a token of group g interacts with."""
     groups, width = sums.shape
     for t in range(len(slot)):
         if field[t] != NO_FIELD:
-            x, own = splat4(value[t]), field[t] % groups * k
+            x = splat4(value[t])
+            group_start = field[t] % groups * k
             for g in range(groups):
                 for lane in range(0, k, 4):
-                    place = g * width + own + lane
+                    place = g * width + group_start + lane
                     store(
                         sums, place, load4(sums, place) + x * load4(factors, slot[t] * width + g * k + lane)
                     )
@@ -30,18 +32,22 @@ def add_met(field: Array, slot: Array, value: Array, factors: Array, k: int, sum
 def add_meetings(
     offsets: Array, field: Array, slot: Array, value: Array, factors: Array, sums: Array, logits: Array
 ) -> None:
-    (groups, width), last = sums.shape, len(slot) - 1
+    """Add to each row's logit the interactions of its tokens with those that were summed into `sums`."""
+    groups, width = sums.shape
+    last = len(slot) - 1
     for row in range(len(logits)):
-        met = splat16(0)
+        pairs = splat16(0)
         for t in range(offsets[row], offsets[row + 1]):
             if field[t] != NO_FIELD:
-                start, own = np.int64(slot[t]) * width, field[t] * width if groups > 1 else 0
-                upcoming, dot = np.int64(slot[min(t + _AHEAD, last)]) * width, splat16(0)
+                start = np.int64(slot[t]) * width
+                sums_start = field[t] * width if groups > 1 else 0
+                upcoming = np.int64(slot[min(t + _AHEAD, last)]) * width
+                dot = splat16(0)
                 for lane in range(0, width, 16):
                     prefetch(factors, upcoming + lane)
-                    dot += load16(factors, start + lane) * load16(sums, own + lane)
-                met += splat16(value[t]) * dot
-        logits[row] += total(met)
+                    dot += load16(factors, start + lane) * load16(sums, sums_start + lane)
+                pairs += splat16(value[t]) * dot
+        logits[row] += total(pairs)
 
 
 @fast_kernel
@@ -55,10 +61,11 @@ def add_own(
     k: int,
     logits: Array,
 ) -> None:
-    """FFM's linear weights, and each pair of a row's tokens."""
+    """Add to each row's FFM logit its tokens' linear weights and their interactions, one pair at a time."""
     width = factors.shape[1]
     for row in range(len(logits)):
-        first, pairs = np.uint64(offsets[row]), splat4(0)
+        first = np.uint64(offsets[row])
+        pairs = splat4(0)
         for t in range(first, np.uint64(offsets[row + 1])):
             logits[row] += linear[np.uint32(slot[t]), 0] * value[t]
             for u in range(first, t if field[t] != NO_FIELD else first):
@@ -78,7 +85,11 @@ def add_doubled_parts(
     offsets: Array, column: Array, field: Array, slot: Array, value: Array, factors: Array, k: int,
     means: Array, mean_fields: Array, mean_sums: Array, parts: Array,
 ) -> None:  # fmt: skip
-    """Add (a column's tokens - its mean) times (the row's `sums` + `mean_sums`), less each token's self."""
+    """Add to `parts`, of shape (rows, columns), twice each column's share of the row's interactions.
+
+    That is (the column's x v - its mean embedding) . (the row's `sums` + `mean_sums`), less each token's
+    product with itself. The caller corrects for each mean embedding's product with itself.
+    """
     groups, width = mean_sums.shape
     sums = np.empty((groups, width), np.float32)
     for row in range(len(parts)):
@@ -88,14 +99,18 @@ def add_doubled_parts(
         add_met(field[first:end], slot[first:end], value[first:end], factors, k, sums)
         for t in range(first, end):
             if field[t] != NO_FIELD:
-                start, group, itself = np.int64(slot[t]) * width, field[t] % groups, splat4(0)
+                start = np.int64(slot[t]) * width
+                group = field[t] % groups
+                self_pair = splat4(0)
                 for lane in range(start + group * k, start + group * k + k, 4):
-                    itself += load4(factors, lane) * load4(factors, lane)
-                met = _dot(factors, start, sums, group * width, width)
-                parts[row, column[t]] += value[t] * (met - value[t] * total(itself))
-        for at in range(len(means)):
-            if mean_fields[at] != NO_FIELD:
-                parts[row, at] -= _dot(means, at * width, sums, mean_fields[at] % groups * width, width)
+                    self_pair += load4(factors, lane) * load4(factors, lane)
+                pairs = _dot(factors, start, sums, group * width, width)
+                parts[row, column[t]] += value[t] * (pairs - value[t] * total(self_pair))
+        for mean_column in range(len(means)):
+            if mean_fields[mean_column] != NO_FIELD:
+                parts[row, mean_column] -= _dot(
+                    means, mean_column * width, sums, mean_fields[mean_column] % groups * width, width
+                )
 
 
 @inline

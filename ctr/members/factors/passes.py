@@ -1,9 +1,20 @@
-"""The kernels that score and learn rows of any shape, for FM and FFM.
+"""The general FM and FFM kernels, which score rows with any number of tokens and learn from them.
 
-Legend: x a token's value; v its factors; f its field; g any field; k factors a field; e the
-derivative of the row's loss by its logit. For FM, `sums` is the sum of x v over the row. For FFM,
-`sums[f, g]` is the sum of x v[f] over the tokens of field g: all that a token of field f meets,
-laid out like its own row of the table, so that scoring and updating are contiguous loops.
+Legend:
+    t      a token's index in the batch
+    x      a token's value
+    v      a token's factors (its embedding)
+    f, g   the token's field, and any field
+    k      the number of factors for each field
+    e      the derivative of the row's loss with respect to its logit; `ex` is e x
+    keep   the share of v that is left after L2 decay
+    move   the multiplier of the gradient step on v
+
+For FM, `sums` is the sum of x v over the row. For FFM, `sums[f, g]` is the sum of x v[f] over the tokens of
+field g. So `sums[f]` holds everything that a token of field f interacts with, laid out like the token's row
+of `factors`, which makes scoring and updating contiguous loops.
+
+`rates` is (step, linear_step, l2). If `label` is empty, a kernel only scores.
 """
 
 import math
@@ -14,14 +25,19 @@ from ctr._core.jit import fast_kernel, inline, kernel
 from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, NUMBER, Array
 
+# The columns of `linear`: a slot's weight, and AdaGrad's sums of squared gradients for the weight and
+# for the slot's factors.
 WEIGHT, WEIGHT_SUM, FACTOR_SUM = range(3)
-LANES = 16
-_AHEAD = 24  # tokens
+LANES = 16  # floats in one SIMD vector
+_AHEAD = 24  # FM prefetches twice this many tokens ahead
 
 
 @kernel
 def draw(factors: Array, slots: Array, groups: int, k: int, spread: float, seed: int) -> None:
-    """Uniform factors of deviation `spread`: a function of seed and slot alone (SplitMix64)."""
+    """Fill the factors of `slots` with uniform random values of mean 0 and standard deviation `spread`.
+
+    The generator is SplitMix64, and a slot's values depend only on the seed and the slot.
+    """
     stride = (k + 3) // 4 * 4
     for slot in slots:
         state = (np.uint64(seed) << np.uint64(32) | np.uint64(slot)) * np.uint64(0xD1342543DE82EF95)
@@ -36,19 +52,20 @@ def draw(factors: Array, slots: Array, groups: int, k: int, spread: float, seed:
 
 @inline
 def _error(logit: float, label: float, weight: float) -> float:
+    """Return e, the derivative of the weighted log loss with respect to the logit."""
     return NUMBER(weight * (1 / (1 + math.exp(min(-logit, 50.0))) - label))
 
 
 @inline
-def _adagrad(linear: Array, at: int, column: int, squared: float, step: float) -> float:
-    """Add a squared gradient to its sum, and return the rate."""
-    linear[at, column] += squared
-    return step / math.sqrt(NUMBER(1) + linear[at, column])
+def _adagrad(linear: Array, slot: int, column: int, squared: float, step: float) -> float:
+    """Add a squared gradient to its running sum, and return AdaGrad's learning rate."""
+    linear[slot, column] += squared
+    return step / math.sqrt(NUMBER(1) + linear[slot, column])
 
 
 @inline
-def _learn_weight(linear: Array, at: int, gradient: float, step: float) -> None:
-    linear[at, WEIGHT] -= gradient * _adagrad(linear, at, WEIGHT_SUM, gradient * gradient, step)
+def _learn_weight(linear: Array, slot: int, gradient: float, step: float) -> None:
+    linear[slot, WEIGHT] -= gradient * _adagrad(linear, slot, WEIGHT_SUM, gradient * gradient, step)
 
 
 @fast_kernel
@@ -56,8 +73,10 @@ def fm(
     offsets: Array, field: Array, slot: Array, value: Array, label: Array, weight: Array, factors: Array,
     linear: Array, intercept: Array, rates: tuple[float, ...], sums: Array, logits: Array,
 ) -> None:  # fmt: skip
+    """Write each row's FM logit to `logits`, and then learn from the row. `sums` is scratch space."""
     step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
-    width, last = factors.shape[1], len(slot) - 1
+    width = factors.shape[1]
+    last = len(slot) - 1
     for row in range(len(logits)):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
         logit = np.float64(intercept[0, WEIGHT])
@@ -81,16 +100,20 @@ def fm(
         e = _error(logit, label[row], weight[row])
         _learn_weight(intercept, 0, e, linear_step)
         for t in range(first, end):
-            at, x, ex, start = np.uint32(slot[t]), splat16(value[t]), e * value[t], slot[t] * width
-            _learn_weight(linear, at, ex, linear_step)
+            token_slot = np.uint32(slot[t])
+            x = splat16(value[t])
+            ex = e * value[t]
+            start = slot[t] * width
+            _learn_weight(linear, token_slot, ex, linear_step)
             if field[t] == NO_FIELD:
                 continue
             norm = splat16(0)
             for lane in range(0, width, LANES):
                 others = load16(sums, lane) - x * load16(factors, start + lane)
                 norm += others * others
-            rate = _adagrad(linear, at, FACTOR_SUM, ex * ex * total(norm), step)
-            keep, move = splat16(max(1 - rate * l2 * weight[row], 0)), splat16(rate * ex)
+            rate = _adagrad(linear, token_slot, FACTOR_SUM, ex * ex * total(norm), step)
+            keep = splat16(max(1 - rate * l2 * weight[row], 0))
+            move = splat16(rate * ex)
             for lane in range(0, width, LANES):
                 v = load16(factors, start + lane)
                 store(factors, start + lane, keep * v - move * (load16(sums, lane) - x * v))
@@ -102,17 +125,26 @@ def ffm(
     linear: Array, intercept: Array, rates: tuple[float, ...], k: int, memory: Array, filled: Array,
     logits: Array,
 ) -> None:  # fmt: skip
+    """Write each row's FFM logit to `logits`, and then learn from the row.
+
+    `memory` is scratch space for `sums`, and `filled` for a flag that says which fields the row has.
+    """
     step, linear_step, l2 = NUMBER(rates[0]), NUMBER(rates[1]), NUMBER(rates[2])
-    fields, width, last = len(filled), factors.shape[1], len(slot) - 1
-    sums = memory[-np.int64(memory.ctypes.data) % 64 // 4 :]  # from a cache line's start
+    fields = len(filled)
+    width = factors.shape[1]
+    last = len(slot) - 1
+    sums = memory[-np.int64(memory.ctypes.data) % 64 // 4 :]  # aligned to a cache line
     for row in range(len(logits)):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
+        # Build `sums`. A field's first token overwrites what the previous row left.
         for f in range(fields):
             filled[f] = False
         for t in range(first, end):
             if field[t] == NO_FIELD:
                 continue
-            f, x4, start = np.uint32(field[t]), splat4(value[t]), slot[t] * width
+            f = np.uint32(field[t])
+            x4 = splat4(value[t])
+            start = slot[t] * width
             for lane in range(0, k, 4):
                 source, target = start + lane, f * k + lane
                 if filled[f]:
@@ -129,9 +161,13 @@ def ffm(
                     for g in range(fields):
                         store(sums, g * width + f * k + lane, splat4(0))
 
-        logit, pairs, selves = np.float64(intercept[0, WEIGHT]), splat16(0), splat4(0)
+        # Score. The dot products count every pair twice, and pair each token with itself once.
+        logit = np.float64(intercept[0, WEIGHT])
+        pairs = splat16(0)
+        self_pairs = splat4(0)
         for t in range(first, end):
-            f, start = np.uint32(field[t]), slot[t] * width
+            f = np.uint32(field[t])
+            start = slot[t] * width
             upcoming = np.int64(slot[np.uint64(min(np.int64(t + end - first), last))])
             prefetch(linear, upcoming * 3)
             logit += linear[np.uint32(slot[t]), WEIGHT] * value[t]
@@ -143,34 +179,42 @@ def ffm(
                 dot += load16(factors, start + lane) * load16(sums, f * width + lane)
             pairs += splat16(value[t]) * dot
             for lane in range(0, k, 4):  # `sums` includes the token itself
-                own = splat4(value[t]) * load4(factors, start + f * k + lane)
-                selves += own * own
-        logits[row] = logit = logit + 0.5 * (total(pairs) - total(selves))
+                self_term = splat4(value[t]) * load4(factors, start + f * k + lane)
+                self_pairs += self_term * self_term
+        logits[row] = logit = logit + 0.5 * (total(pairs) - total(self_pairs))
         if len(label) == 0 or weight[row] == 0:
             continue
 
         e = _error(logit, label[row], weight[row])
         _learn_weight(intercept, 0, e, linear_step)
         for t in range(first, end):
-            at, f, ex, start = np.uint32(slot[t]), np.uint32(field[t]), e * value[t], slot[t] * width
-            _learn_weight(linear, at, ex, linear_step)
+            token_slot = np.uint32(slot[t])
+            f = np.uint32(field[t])
+            ex = e * value[t]
+            start = slot[t] * width
+            _learn_weight(linear, token_slot, ex, linear_step)
             if field[t] == NO_FIELD:
                 continue
-            norm, excess = splat16(0), splat4(0)
+            # The gradient's squared length is that of `sums[f]`, less the excess due to the token itself.
+            norm = splat16(0)
+            excess = splat4(0)
             for lane in range(0, width, LANES):
-                met = load16(sums, f * width + lane)
-                norm += met * met
+                partners = load16(sums, f * width + lane)
+                norm += partners * partners
             for lane in range(f * k, f * k + k, 4):
-                own, met4 = splat4(value[t]) * load4(factors, start + lane), load4(sums, f * width + lane)
-                excess += own * (met4 + met4 - own)
-                store(sums, fields * width + lane - f * k, own)  # a spare row keeps it for below
+                self_term = splat4(value[t]) * load4(factors, start + lane)
+                partners4 = load4(sums, f * width + lane)
+                excess += self_term * (partners4 + partners4 - self_term)
+                store(sums, fields * width + lane - f * k, self_term)  # kept in a spare row for below
             squared = max(total(norm) - total(excess), NUMBER(0))
-            rate = _adagrad(linear, at, FACTOR_SUM, ex * ex * squared, step)
+            rate = _adagrad(linear, token_slot, FACTOR_SUM, ex * ex * squared, step)
             keep = NUMBER(max(1 - rate * l2 * weight[row], 0))
-            keep16, move = splat16(keep), splat16(rate * ex)
+            keep16 = splat16(keep)
+            move = splat16(rate * ex)
             for lane in range(0, width, LANES):
                 v = load16(factors, start + lane)
                 store(factors, start + lane, keep16 * v - move * load16(sums, f * width + lane))
-            for lane in range(0, k, 4):  # a token does not meet itself
-                own, place = load4(sums, fields * width + lane), start + f * k + lane
-                store(factors, place, load4(factors, place) + splat4(rate * ex) * own)
+            for lane in range(0, k, 4):  # undo the part of the step that paired the token with itself
+                self_term = load4(sums, fields * width + lane)
+                place = start + f * k + lane
+                store(factors, place, load4(factors, place) + splat4(rate * ex) * self_term)

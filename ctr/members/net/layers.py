@@ -1,9 +1,11 @@
-"""The dense layers: a linear one, gated residual blocks, and the output. Forward, backward and Adam.
+"""The network's dense layers (linear, gated residual blocks, output), with backpropagation and Adam.
 
     h = x W + b;  for each block, h += relu(h A + a) * (1 + h B + c);  logit = h . u
 
 The product of two maps of `h` is what lets embeddings interact, as in DCN's cross layers. The matrix product
-is a kernel of our own, because BLAS rounds a row differently in each size of batch and number of threads.
+is a kernel of our own, because BLAS rounds a row differently for each batch size and number of threads.
+
+A name such as `by_hidden` means the gradient with respect to `hidden`.
 """
 
 import math
@@ -18,22 +20,25 @@ from ctr.dataset.rows import NUMBER, Array
 
 UNIT = 32
 """The width of every layer is a multiple of this."""
-_MOMENTUM, _SQUARES_MOMENTUM, _EPSILON = 0.9, 0.999, 1e-6
+# Adam's beta 1, beta 2 and epsilon.
+_MOMENTUM = 0.9
+_SQUARES_MOMENTUM = 0.999
+_EPSILON = 1e-6
 
 
 def shapes(inputs: int, hidden: int, blocks: int) -> list[tuple[int, int]]:
-    """Of each layer's weights, whose last row is its bias; then of the output's, which has none."""
+    """Return the shape of each layer's matrix. Its last row is the bias, except that the output has none."""
     return [(inputs + 1, hidden), *[(hidden + 1, 2 * hidden)] * blocks, (1, hidden)]
 
 
 def views(flat: Array, of: list[tuple[int, int]]) -> list[Array]:
-    """One array of all the weights, or of their gradients, as a matrix for each layer."""
+    """Return views of a flat array of weights or gradients: one matrix for each of the shapes in `of`."""
     ends = list(accumulate(map(math.prod, of)))
     return [flat[end - math.prod(shape) : end].reshape(shape) for shape, end in zip(of, ends, strict=True)]
 
 
 def initialise(layers: list[Array], seed: int) -> None:
-    """Weights that keep the scale of their inputs."""
+    """Draw random weights, with a variance of 1 / inputs so that each layer keeps the scale of its inputs."""
     random = np.random.default_rng(seed)
     for layer in layers[:-1]:
         layer[:-1] = random.normal(0, (len(layer) - 1) ** -0.5, layer[:-1].shape)
@@ -42,7 +47,7 @@ def initialise(layers: list[Array], seed: int) -> None:
 
 @dataclass(slots=True)
 class Activations:
-    """What a forward pass leaves for the backward one."""
+    """The values from a forward pass that the backward pass needs."""
 
     inputs: Array  # (rows, inputs)
     hidden: list[Array]  # (rows, hidden): before each block, and after the last
@@ -51,20 +56,22 @@ class Activations:
 
 
 def forward(layers: list[Array], inputs: Array) -> Activations:
+    """Run the network on `inputs`, of shape (rows, inputs)."""
     return _from_hidden(layers, inputs, _linear(inputs, layers[0]))
 
 
 def path_gradient(layers: list[Array], start: Array, inputs: Array, steps: int) -> Array:
-    """The logit's mean gradient by the inputs, along the line from the one row `start` to each of them."""
-    origin, end, mean = (
-        _linear(start, layers[0]),
-        _linear(inputs, layers[0]),
-        np.zeros((len(inputs), layers[-1].size), NUMBER),
-    )
+    """Return the logit's mean gradient with respect to the inputs along a line, for integrated gradients.
+
+    Each row's line runs from the single row `start` to its inputs, and is sampled at `steps` midpoints.
+    """
+    origin = _linear(start, layers[0])
+    end = _linear(inputs, layers[0])
+    mean = np.zeros((len(inputs), layers[-1].size), NUMBER)
     for step in range(steps):  # the first layer is linear, so its outputs follow a line too
-        seen = _from_hidden(layers, inputs, origin + NUMBER((step + 0.5) / steps) * (end - origin))
+        activations = _from_hidden(layers, inputs, origin + NUMBER((step + 0.5) / steps) * (end - origin))
         by_hidden = layers[-1].repeat(len(inputs), axis=0) / NUMBER(steps)
-        for gates, block in reversed(list(zip(seen.gates, layers[1:], strict=False))):
+        for gates, block in reversed(list(zip(activations.gates, layers[1:], strict=False))):
             by_gates = np.empty_like(gates)
             _gate_gradient(gates, by_hidden, by_gates)
             _add_product(by_gates, block[:-1].T.copy(), by_hidden)
@@ -74,9 +81,12 @@ def path_gradient(layers: list[Array], start: Array, inputs: Array, steps: int) 
     return by_inputs
 
 
-def _from_hidden(layers: list[Array], inputs: Array, first: Array) -> Activations:
+def _from_hidden(layers: list[Array], inputs: Array, first_hidden: Array) -> Activations:
+    """Finish a forward pass, given the output of the first layer."""
     _, *blocks, output = layers
-    hidden, gates, logits = [first], [], np.empty(len(inputs))
+    hidden = [first_hidden]
+    gates = []
+    logits = np.empty(len(inputs))
     for block in blocks:
         gates.append(_linear(hidden[-1], block))
         hidden.append(np.empty_like(hidden[-1]))
@@ -85,21 +95,28 @@ def _from_hidden(layers: list[Array], inputs: Array, first: Array) -> Activation
     return Activations(inputs, hidden, gates, logits)
 
 
-def backward(layers: list[Array], seen: Activations, error: Array, gradients: list[Array]) -> Array:
-    """Add to the `gradients`, and return those of the inputs. `error` is the gradient of each logit."""
-    _add_product(error[None], seen.hidden[-1], gradients[-1])
+def backward(layers: list[Array], activations: Activations, error: Array, gradients: list[Array]) -> Array:
+    """Backpropagate `error`, the loss's gradient with respect to each logit.
+
+    Add each layer's gradient to `gradients`, and return the gradient with respect to the inputs.
+    """
+    _add_product(error[None], activations.hidden[-1], gradients[-1])
     by_hidden = error[:, None] * layers[-1]
-    for block in reversed(range(len(seen.gates))):
-        by_gates = np.empty_like(seen.gates[block])
-        _gate_gradient(seen.gates[block], by_hidden, by_gates)
-        _linear_gradient(seen.hidden[block], layers[1 + block], by_gates, gradients[1 + block], by_hidden)
-    by_inputs = np.zeros_like(seen.inputs)
-    _linear_gradient(seen.inputs, layers[0], by_hidden, gradients[0], by_inputs)
+    for block in reversed(range(len(activations.gates))):
+        by_gates = np.empty_like(activations.gates[block])
+        _gate_gradient(activations.gates[block], by_hidden, by_gates)
+        block_input = activations.hidden[block]
+        _linear_gradient(block_input, layers[1 + block], by_gates, gradients[1 + block], by_hidden)
+    by_inputs = np.zeros_like(activations.inputs)
+    _linear_gradient(activations.inputs, layers[0], by_hidden, gradients[0], by_inputs)
     return by_inputs
 
 
 def adam(weights: Array, moments: Array, gradient: Array, rate: float, steps: int) -> None:
-    """Adam's update number `steps`. `moments` has a row for the gradient's mean, and one for its square's."""
+    """Apply one Adam update in place. `steps` counts the updates so far, this one included.
+
+    `moments` has two rows: the running means of the gradient and of its square.
+    """
     _adam(weights, moments[0], moments[1], gradient, rate, 1 / (1 - _SQUARES_MOMENTUM**steps))
 
 
@@ -112,6 +129,7 @@ def _linear(inputs: Array, layer: Array) -> Array:
 def _linear_gradient(
     inputs: Array, layer: Array, by_outputs: Array, by_layer: Array, by_inputs: Array
 ) -> None:
+    """Backpropagate through a linear layer, adding to `by_layer` and `by_inputs`."""
     _add_product(inputs.T, by_outputs, by_layer[:-1])
     by_layer[-1] += by_outputs.sum(axis=0)
     _add_product(by_outputs, layer[:-1].T.copy(), by_inputs)
@@ -119,8 +137,9 @@ def _linear_gradient(
 
 @fast_kernel
 def _add_product(left: Array, right: Array, out: Array) -> None:
-    """`out += left @ right`, six rows at a time. A last tile with fewer repeats the last row."""
-    width, last = np.uint64(out.shape[1]), len(out) - 1
+    """Compute `out += left @ right`, six rows at a time. A last tile with fewer rows repeats the last row."""
+    width = np.uint64(out.shape[1])
+    last = len(out) - 1
     for column in range(np.uint64(0), width, np.uint64(WIDE)):
         for row in range(0, len(out), 6):
             r0, r1, r2 = np.uint64(row), np.uint64(min(row + 1, last)), np.uint64(min(row + 2, last))
@@ -176,9 +195,9 @@ def _dot(hidden: Array, output: Array, logits: Array) -> None:
 
 @fast_kernel
 def _adam(weights: Array, mean: Array, square: Array, gradient: Array, rate: float, unbias: float) -> None:
-    for at in range(len(weights)):
+    for i in range(len(weights)):
         # The floor keeps the moments of a unit with no gradient from decaying into slow denormal numbers.
-        own = gradient[at] + NUMBER(1e-15)
-        mean[at] += NUMBER(1 - _MOMENTUM) * (own - mean[at])
-        square[at] += NUMBER(1 - _SQUARES_MOMENTUM) * (own * own - square[at])
-        weights[at] -= NUMBER(rate) * mean[at] / (np.sqrt(square[at] * NUMBER(unbias)) + NUMBER(_EPSILON))
+        floored = gradient[i] + NUMBER(1e-15)
+        mean[i] += NUMBER(1 - _MOMENTUM) * (floored - mean[i])
+        square[i] += NUMBER(1 - _SQUARES_MOMENTUM) * (floored * floored - square[i])
+        weights[i] -= NUMBER(rate) * mean[i] / (np.sqrt(square[i] * NUMBER(unbias)) + NUMBER(_EPSILON))

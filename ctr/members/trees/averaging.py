@@ -1,4 +1,4 @@
-"""Several boosted forests as one."""
+"""Averages several forests into one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from ctr.members.trees.forest import Forest
 
 
 def average(forests: Sequence[Forest]) -> Forest:
-    """The forest whose raw score is the mean of these. They must have only numeric splits."""
+    """Return a forest whose raw score is the mean of these forests'. They must have only numeric splits."""
     assert not any(len(forest.categories) for forest in forests)
     names = ("values", "node_ids", "cover", "feature", "threshold", "rule", "children")
     joined: dict[str, Any] = {name: np.concatenate([getattr(f, name) for f in forests]) for name in names}

@@ -1,4 +1,4 @@
-"""The rows that trees learn from, checked against the objective."""
+"""Validates the rows, labels, weights and groups that trees are grown on."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from ctr.members.trees.forest import as_matrix
 from ctr.members.trees.settings import Objective
 
 RANKING = ("gbrank", "lambdarank")
-# LightGBM's limits. A group's pairs grow with the square of its size, so GBRank keeps the second too.
+# LightGBM's limits for ranking. GBRank has the same limit on a group's rows, since its cost is their square.
 _MOST_GRADE = 30
 _MOST_GROUP_ROWS = 10_000
 _MOST_NUMBER = float(np.finfo(np.float32).max)
@@ -18,7 +18,7 @@ _MOST_NUMBER = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class TreeTrainingSet:
-    """With groups, a group's rows are adjacent and `sizes` counts them."""
+    """Validated rows. For ranking, each group's rows are adjacent, and `sizes` has the size of each group."""
 
     X: Any
     y: np.ndarray
@@ -26,27 +26,30 @@ class TreeTrainingSet:
     sizes: np.ndarray | None
 
 
-def examples(objective: Objective, X: Any, y: Any, weight: Any = None, groups: Any = None) -> TreeTrainingSet:
+def training_set(
+    objective: Objective, X: Any, y: Any, weight: Any = None, groups: Any = None
+) -> TreeTrainingSet:
+    """Check the data against the objective, and return it in the form that LightGBM takes."""
     X = as_matrix(X)
     if 0 in X.shape:
         raise DataError(f"trees need at least one row and one feature, but X has the shape {X.shape}")
-    y = _numbers(y, "label", X.shape[0])
+    y = _checked_numbers(y, "label", X.shape[0])
     _check_labels(y, objective)
     if weight is not None:
-        weight = _numbers(weight, "weight", len(y))
-        _refuse(weight, weight < 0, "weights cannot be negative")
+        weight = _checked_numbers(weight, "weight", len(y))
+        _refuse_rows(weight, weight < 0, "weights cannot be negative")
         if not weight.any():
             raise DataError("all the weights are zero")
     if objective not in RANKING:
         if groups is not None:
             raise SettingError(f"groups are for the objectives gbrank and lambdarank, not for {objective}")
         return TreeTrainingSet(X, y, weight, None)
-    order, sizes = _gather(groups, len(y), objective)
+    order, sizes = _order_by_group(groups, len(y), objective)
     return TreeTrainingSet(X[order], y[order], None if weight is None else weight[order], sizes)
 
 
-def check_stopping(train: TreeTrainingSet, held_out: TreeTrainingSet) -> None:
-    """Check what stopping early needs of the two sets together."""
+def check_early_stopping(train: TreeTrainingSet, held_out: TreeTrainingSet) -> None:
+    """Check that the training and validation rows can be used together for early stopping."""
     if held_out.X.shape[1] != train.X.shape[1]:
         raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
     if train.sizes is not None:
@@ -54,38 +57,45 @@ def check_stopping(train: TreeTrainingSet, held_out: TreeTrainingSet) -> None:
             _check_grades(rows.y, "stopping early by NDCG")
 
 
-def _numbers(values: Any, name: str, rows: int) -> np.ndarray:
+def _checked_numbers(values: Any, name: str, rows: int) -> np.ndarray:
+    """Return `values` as float64, checking that there is one for each row and that float32 can hold them."""
     try:
         numbers = np.array(values, np.float64)
     except (TypeError, ValueError) as error:
         raise DataError(f"{name}s must be numbers: {error}") from None
     if numbers.shape != (rows,):
         raise DataError(f"expected one {name} for each of {rows} rows, not the shape {numbers.shape}")
-    _refuse(numbers, ~(np.abs(numbers) <= _MOST_NUMBER), f"{name}s must be finite in float32")
+    _refuse_rows(numbers, ~(np.abs(numbers) <= _MOST_NUMBER), f"{name}s must be finite in float32")
     return numbers
 
 
-def _refuse(values: np.ndarray, wrong: np.ndarray, rule: str) -> None:
+def _refuse_rows(values: np.ndarray, wrong: np.ndarray, rule: str) -> None:
+    """If any row is marked `wrong`, raise an error that states the rule and names the first such row."""
     if wrong.any():
         raise DataError(f"{rule}, but row {wrong.argmax() + 1} has {values[wrong.argmax()]:g}")
 
 
 def _check_labels(y: np.ndarray, objective: Objective) -> None:
     if objective == "logistic":
-        _refuse(y, (y < 0) | (y > 1), "the logistic objective needs labels 0 and 1, or click rates between")
+        _refuse_rows(
+            y, (y < 0) | (y > 1), "the logistic objective needs labels 0 and 1, or click rates between"
+        )
     elif objective == "multiclass":
-        _refuse(y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ...")
+        _refuse_rows(
+            y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ..."
+        )
     elif objective == "lambdarank":
         _check_grades(y, "lambdarank, unlike gbrank,")
 
 
-def _check_grades(y: np.ndarray, user: str) -> None:
-    if len(wrong := y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]):
-        raise DataError(f"{user} needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}")
+def _check_grades(y: np.ndarray, needed_by: str) -> None:
+    wrong = y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]
+    if len(wrong):
+        raise DataError(f"{needed_by} needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}")
 
 
-def _gather(groups: Any, rows: int, objective: Objective) -> tuple[np.ndarray, np.ndarray]:
-    """The order that brings each group's rows together, and the groups' sizes."""
+def _order_by_group(groups: Any, rows: int, objective: Objective) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row order that makes each group's rows adjacent, and the groups' sizes."""
     if groups is None or np.shape(groups) != (rows,):
         raise DataError(
             f"{objective} needs groups: the id of the query or request of each of the {rows} rows"

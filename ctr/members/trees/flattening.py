@@ -9,10 +9,23 @@ from ctr.members.trees.from_lightgbm import from_lightgbm
 
 
 def flatten(fitted: Any) -> Forest:
-    """The same leaves and probabilities as a LightGBM model or a scikit-learn tree ensemble gives.
+    """Convert a fitted LightGBM model or scikit-learn tree ensemble to a `Forest`.
 
-    Of two classes, the second in `classes_` is the positive one. Categorical columns are given
-    to the forest as numbers: for a LightGBM model fitted on pandas categories, their codes.
+    The forest gives the same leaves and probabilities as the original. Of two classes, the second in
+    `classes_` is the positive one. The forest takes categorical columns as numbers: for a LightGBM model
+    fitted on pandas categories, pass their codes.
+
+    Args:
+        fitted: A LightGBM booster or estimator; or scikit-learn's RandomForest, ExtraTrees, GradientBoosting
+            or HistGradientBoosting classifier or regressor, or its AdaBoostClassifier.
+
+    Returns:
+        The same trees as flat arrays.
+
+    Raises:
+        SettingError: If the model is of another kind, or uses something that a `Forest` cannot reproduce,
+            such as linear trees or text categories.
+        sklearn.exceptions.NotFittedError: If the estimator has not been fitted.
     """
     if hasattr(fitted, "model_to_string"):
         return from_lightgbm(fitted)

@@ -1,4 +1,4 @@
-"""A tree ensemble of any origin, as flat arrays."""
+"""`Forest`: a tree ensemble from any library, stored as flat arrays, with the checks for loading one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,20 +13,21 @@ from ctr.errors import DataError, SettingError
 from ctr.members.trees import traversal
 from ctr.members.trees.traversal import CATEGORICAL, MISSING_RIGHT, SPLIT, LeafMasks
 
-# Leaves and densified values are held for this many cells at a time.
+# Rows are scored in blocks, whose leaves or densified values take at most this many cells.
 _BLOCK_CELLS = 1 << 20
-# Below this many rows, walking beats filling a tile.
+# For fewer rows than this, walking the trees is quicker than `LeafMasks`.
 _MASK_ROWS = 16
-# A unanimous forest still gets a finite logit.
+# Probabilities are kept this far from 0 and 1, so that a unanimous random forest has a finite logit.
 _LEAST_SHARE = 1e-6
 
+# Every field of `Forest` is annotated with its dtype and its number of dimensions; `_LAYOUT` collects them.
 Floats = Annotated[np.ndarray, np.float64, 1]
 Offsets = Annotated[np.ndarray, np.int64, 1]
 Indices = Annotated[np.ndarray, np.int32, 1]
 
 
 class Link(IntEnum):
-    """What the sums of leaf values mean."""
+    """The link function, which says what the sum of a row's leaf values means."""
 
     NONE = 0  # a predicted amount or a ranking score
     SIGMOID = 1  # a logit for each output
@@ -43,25 +44,38 @@ class Link(IntEnum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forest:
-    """Trees that give each row its leaves and its score.
+    """An immutable tree ensemble, which finds each row's leaves and scores it.
 
-    A tree of n leaves has n - 1 splits, the root first and parents before children. The arrays
-    hold one tree after another. `ctr.members.trees.traversal` explains the rules of splits.
+    A tree of n leaves has n - 1 splits, with the root first and parents before children. Each array holds
+    one tree after another. Methods that take `X` accept a dense or sparse matrix of shape (rows, features).
+
+    Attributes:
+        n_features: The number of columns that `X` must have.
+        link: The `Link`, as an integer.
+        start: Shape (outputs,). Each output's sum before any tree.
+        leaf_offsets: Shape (trees + 1,). Tree i has the leaves `leaf_offsets[i]:leaf_offsets[i + 1]`.
+        values: Shape (leaves, outputs), or (leaves, 1) if tree i adds only to output `i % outputs`.
+        node_ids: Shape (leaves,). Each leaf's number in the library that grew it.
+        cover: Shape (leaves,). The number, or weight, of the training rows that reached each leaf.
+        feature: Shape (splits,). The column that each split tests.
+        threshold: Shape (splits,). Larger values go right. For a categorical split, the index of its set.
+        rule: Shape (splits,). Flags for missing values and categories; see `ctr.members.trees.traversal`.
+        children: Shape (splits, 2). The left and right child: a split's number within its tree, or `~leaf`.
+        set_offsets: Set i of categories is `categories[set_offsets[i]:set_offsets[i + 1]]`.
+        categories: The values in all the sets, ascending within each.
     """
 
-    n_features: Annotated[int, np.int64, 0]  # each field gives its dtype and its number of dimensions
+    n_features: Annotated[int, np.int64, 0]
     link: Annotated[int, np.int64, 0]
-    start: Floats  # (outputs,) the sums before any tree
-    leaf_offsets: Offsets  # (trees + 1,)
-    # (leaves, outputs), or (leaves, 1) where trees serve the outputs in turns
+    start: Floats
+    leaf_offsets: Offsets
     values: Annotated[np.ndarray, np.float64, 2]
-    node_ids: Indices  # (leaves,) each leaf's number in the source library
-    cover: Floats  # (leaves,) the training rows that reached each
-    feature: Indices  # (splits,), like the next two
+    node_ids: Indices
+    cover: Floats
+    feature: Indices
     threshold: Floats
     rule: Annotated[np.ndarray, np.uint8, 1]
-    children: Annotated[np.ndarray, np.int32, 2]  # (splits, 2): a split of the same tree, or ~leaf
-    # Set i of the categorical splits is categories[set_offsets[i]:set_offsets[i + 1]], ascending.
+    children: Annotated[np.ndarray, np.int32, 2]
     set_offsets: Offsets
     categories: Floats
 
@@ -72,7 +86,7 @@ class Forest:
 
     @classmethod
     def constant(cls, n_features: int, link: Link, start: np.ndarray) -> "Forest":
-        """One tree of one leaf, which scores every row `start`."""
+        """Return a forest of a single leaf, in which every row's sum is `start`."""
         parts: dict[str, Any] = {name: [] for name in _LAYOUT}
         parts |= {"leaf_offsets": [0, 1], "values": [[0]], "node_ids": [0], "cover": [1], "set_offsets": [0]}
         parts |= {"n_features": n_features, "link": link, "start": start, "children": np.zeros((0, 2))}
@@ -92,7 +106,7 @@ class Forest:
         return len(self.values)
 
     def leaves(self, X: Any) -> np.ndarray:
-        """The leaf that each row reaches, numbered within its tree: int32 (rows, trees).
+        """Return the leaf that each row reaches, numbered within its tree, as int32 of shape (rows, trees).
 
         `node_ids[leaf_offsets[:-1] + leaves]` is what scikit-learn's `apply` gives.
         """
@@ -102,24 +116,27 @@ class Forest:
         return np.concatenate(list(self._leaf_blocks(X)))
 
     def score(self, X: Any) -> np.ndarray:
-        """Raw scores: (rows,), or (rows, classes) for several classes. A classifier's are finite logits."""
+        """Return raw scores of shape (rows,), or (rows, classes). A classifier's scores are finite logits."""
         scores = self.linked(self._sums(X))
         return scores[:, 0] if len(self.start) == 1 else scores
 
     def linked(self, sums: Any) -> np.ndarray:
-        """Raw scores from sums of leaf values."""
+        """Convert sums of leaf values to raw scores. Only a random forest's change: they become logits."""
         if self.link != Link.SHARES:
             return sums
         shares = np.clip(sums, _LEAST_SHARE, 1 - _LEAST_SHARE)
         return np.log(shares / (1 - shares) if len(self.start) == 1 else shares)
 
     def staged_scores(self, X: Any, stages: np.ndarray) -> np.ndarray:
-        """Shape (rows, stages): a forest of one output's raw scores after these numbers of trees."""
+        """Return the raw scores after each number of trees in `stages`, of shape (rows, stages).
+
+        The forest must have a single output.
+        """
         values = self.values[self.leaf_offsets[:-1] + self.leaves(X), 0]
         return self.linked(self.start[0] + values.cumsum(axis=1)[:, stages - 1])
 
     def predictions(self, X: Any) -> np.ndarray:
-        """What the trees' own library predicts: an amount, a ranking score or `probabilities`."""
+        """Return what the trees' original library predicts: amounts, ranking scores or `probabilities`."""
         if Link(self.link).gives_probabilities:
             return self.probabilities(X)
         score = self.score(X)
@@ -130,7 +147,7 @@ class Forest:
         return np.exp(score) if self.link == Link.LOG else score
 
     def probabilities(self, X: Any) -> np.ndarray:
-        """The positive class's probability (rows,), or each class's (rows, classes) if there are several."""
+        """Return the positive class's probability, of shape (rows,), or each class's, (rows, classes)."""
         if not Link(self.link).gives_probabilities:
             raise SettingError("these trees predict amounts or ranks, not probabilities; use their score")
         sums = self._sums(X)
@@ -139,17 +156,22 @@ class Forest:
         elif self.link == Link.SOFTMAX:
             shares = np.exp(sums - sums.max(1, keepdims=True))
         else:
-            shares = sums.clip(np.finfo(np.float64).tiny, 1)  # trees that serve one class each may all say 0
+            # If each class has trees of its own, they may all give 0, which could not be normalised.
+            shares = sums.clip(np.finfo(np.float64).tiny, 1)
         if self.link != Link.SIGMOID and shares.shape[1] > 1:
             shares /= shares.sum(1, keepdims=True)
         return shares[:, 0] if shares.shape[1] == 1 else shares
 
     def state(self) -> dict[str, np.ndarray]:
+        """Return every field as an array, by name."""
         return {name: np.asarray(getattr(self, name), dtype) for name, (dtype, _) in _LAYOUT.items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, np.ndarray]) -> "Forest":
-        """The inverse of `state`. Kernels check no bounds, so all that they rely on is checked here."""
+        """Rebuild a forest from its `state`, or raise `ModelFileError` if that is damaged.
+
+        Kernels check no bounds, so everything that they rely on is checked here.
+        """
         arrays: dict[str, Any] = {name: state.get(name) for name in _LAYOUT}
         for name, array in arrays.items():
             _require(
@@ -181,14 +203,19 @@ class Forest:
         return leaves
 
     def _leaf_blocks(self, X: Any) -> Iterator[np.ndarray]:
-        dense = isinstance(X, np.ndarray)
-        forest, X = (self, X) if dense else (self._narrowed, X[:, np.unique(self.feature)])
+        """Yield the leaves of one block of rows after another, to bound the memory in use."""
+        is_dense = isinstance(X, np.ndarray)
+        forest = self
+        if not is_dense:
+            forest = self._narrowed
+            X = X[:, np.unique(self.feature)]
         rows = max(_BLOCK_CELLS // max(len(self), X.shape[1]), 1)
         for first in range(0, max(X.shape[0], 1), rows):
             block = X[first : first + rows]
-            yield forest._dense_leaves(block if dense else block.toarray(order="C"))
+            yield forest._dense_leaves(block if is_dense else block.toarray(order="C"))
 
     def _sums(self, X: Any) -> np.ndarray:
+        """Return `start` plus the values of each row's leaves, of shape (rows, outputs)."""
         X = self._checked(X)
         if isinstance(X, np.ndarray) and len(X) < _MASK_ROWS:
             return self._add_values(self._dense_leaves(X))
@@ -209,18 +236,23 @@ class Forest:
 
     @cached_property
     def _roots(self) -> np.ndarray:
+        """Each tree's first split, or `~0` for a tree that is a single leaf."""
         return np.where(np.diff(self._split_offsets) > 0, self._split_offsets[:-1], ~0).astype(np.int32)
 
     @cached_property
     def _splits(self) -> np.ndarray:
+        """The splits as `traversal.SPLIT` records, which number child splits across the whole forest."""
         splits = np.empty(len(self.feature), SPLIT)
-        splits["threshold"], splits["feature"], splits["rule"] = self.threshold, self.feature, self.rule
+        splits["threshold"] = self.threshold
+        splits["feature"] = self.feature
+        splits["rule"] = self.rule
         roots = np.repeat(self._roots, np.diff(self._split_offsets))[:, None]
         splits["children"] = np.where(self.children < 0, self.children, self.children + roots)
         return splits
 
     @cached_property
     def _plain(self) -> bool:
+        """Whether every split is numeric and treats only NaN as missing."""
         return bool((self.rule <= MISSING_RIGHT).all())
 
     @cached_property
@@ -231,7 +263,7 @@ class Forest:
 
     @cached_property
     def _narrowed(self) -> "Forest":
-        """The same trees over only the features that they use: all that a sparse matrix must spell out."""
+        """The same trees over only the features that they use, so that fewer sparse columns are densified."""
         used, feature = np.unique(self.feature, return_inverse=True)
         return replace(self, n_features=len(used), feature=feature)
 
@@ -240,7 +272,7 @@ _LAYOUT = {name: kind.__metadata__ for name, kind in Forest.__annotations__.item
 
 
 def as_matrix(X: Any) -> Any:
-    """`X` as a C-ordered array or a CSR matrix, of float32 if it came so and otherwise of float64."""
+    """Return `X` as a C-ordered array or a CSR matrix. float32 is kept, and other types become float64."""
     if hasattr(X, "tocsr"):
         X = X.tocsr()
         X = X if X.dtype == np.float32 else X.astype(np.float64, copy=False)
@@ -256,8 +288,8 @@ def as_matrix(X: Any) -> Any:
     return X
 
 
-def _require(holds: Any, fault: str) -> None:
-    ensure(holds, f"the model's trees are damaged: {fault}")
+def _require(condition: Any, fault: str) -> None:
+    ensure(condition, f"the model's trees are damaged: {fault}")
 
 
 def _are_offsets(offsets: np.ndarray, end: int) -> bool:
@@ -298,15 +330,17 @@ def _check_splits(forest: Forest) -> None:
 
 
 def _check_branches(forest: Forest) -> None:
+    """Check that the children form trees, so that every walk ends at a leaf of its own tree."""
     sizes = np.diff(forest._split_offsets)
     tree = np.repeat(np.arange(len(forest)), sizes)[:, None]
-    own = np.arange(len(tree))[:, None] - forest._split_offsets[tree]
-    children, size = forest.children, sizes[tree]
+    split_number = np.arange(len(tree))[:, None] - forest._split_offsets[tree]
+    children = forest.children
+    size = sizes[tree]
     # Children come after their parents, so there is no cycle.
     _require(
-        np.where(children < 0, ~children <= size, (own < children) & (children < size)).all(),
+        np.where(children < 0, ~children <= size, (split_number < children) & (children < size)).all(),
         "a branch leaves its tree or turns back",
     )
-    _require(
-        np.diff(np.sort((2 * forest.leaf_offsets[tree] + size + 1 + children).ravel())).all(), "branches meet"
-    )
+    # No node has two parents. Each tree's children are shifted to a range of their own, to compare them all.
+    shifted = 2 * forest.leaf_offsets[tree] + size + 1 + children
+    _require(np.diff(np.sort(shifted.ravel())).all(), "branches meet")

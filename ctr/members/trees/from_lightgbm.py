@@ -1,4 +1,7 @@
-"""Reads LightGBM's text model, which is several times quicker to get than its JSON dump."""
+"""Converts a LightGBM booster to a `Forest`.
+
+It parses LightGBM's text model, which is several times quicker to get than the JSON dump.
+"""
 
 import re
 from typing import Any
@@ -19,13 +22,16 @@ _LINKS = {
     "gamma": Link.LOG,
     "tweedie": Link.LOG,
 }
-# LightGBM's decision_type: two flags, then two bits that say which values are missing.
-_IS_CATEGORICAL, _DEFAULT_LEFT = 1, 2
-_NONE_MISSING, _ZERO_MISSING = 0, 1
+# The two lowest bits of LightGBM's decision_type are flags.
+_IS_CATEGORICAL = 1
+_DEFAULT_LEFT = 2
+# The next two bits hold a number that says which values count as missing.
+_NONE_MISSING = 0
+_ZERO_MISSING = 1
 
 
 def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
-    """The trees of the first `rounds` rounds; by default those that the booster predicts with."""
+    """Return the trees of the first `rounds` rounds; by default, all that the booster predicts with."""
     text = booster.model_to_string(num_iteration=rounds).partition("\nend of trees")[0]
     header, _, trees = text.partition("\nTree=")
     if not trees:
@@ -60,26 +66,29 @@ def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
 
 
 def _lines(text: str, key: str) -> list[str]:
+    """Return the value of every `key=value` line that has this key."""
     return re.findall(f"\n{key}=(.*)", text)
 
 
 def _numbers(text: str, key: str, dtype: type = np.float64) -> np.ndarray:
+    """Return the numbers on all lines that have this key, as one array."""
     return np.array(" ".join(_lines(text, key)).split(), dtype)
 
 
 def _rules(threshold: np.ndarray, decision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    missing = decision >> 2
+    """Translate LightGBM's thresholds and decision types to the thresholds and rules of `traversal`."""
+    missing_type = decision >> 2
     # Where nothing was missing in training, NaN is taken for 0.
-    missing_right = np.where(missing == _NONE_MISSING, threshold < 0, (decision & _DEFAULT_LEFT) == 0)
-    rule = MISSING_RIGHT * missing_right + ZERO_IS_MISSING * (missing == _ZERO_MISSING)
+    missing_right = np.where(missing_type == _NONE_MISSING, threshold < 0, (decision & _DEFAULT_LEFT) == 0)
+    rule = MISSING_RIGHT * missing_right + ZERO_IS_MISSING * (missing_type == _ZERO_MISSING)
     rule[(decision & _IS_CATEGORICAL) > 0] = CATEGORICAL | TRUNCATED | MISSING_RIGHT
-    # LightGBM makes values within ZERO of 0 into 0; moving thresholds out of that band does the same.
-    beside = np.where(threshold < 0, np.nextafter(-ZERO, -1), ZERO)
-    return np.where(np.abs(threshold) <= ZERO, beside, threshold), rule
+    # LightGBM rounds values within ZERO of 0 to 0. Moving thresholds out of that band has the same effect.
+    outside_band = np.where(threshold < 0, np.nextafter(-ZERO, -1), ZERO)
+    return np.where(np.abs(threshold) <= ZERO, outside_band, threshold), rule
 
 
 def _category_sets(trees: str) -> list[np.ndarray]:
-    """The categories that go left at each categorical split, in the order of the splits."""
+    """Return the categories that go left at each categorical split, in the order of the splits."""
     sets = []
     for bounds, words in zip(_lines(trees, "cat_boundaries"), _lines(trees, "cat_threshold"), strict=True):
         for bitset in np.split(np.array(words.split(), "<u4"), np.array(bounds.split()[1:-1], np.int64)):

@@ -1,4 +1,4 @@
-"""Reads scikit-learn's tree ensembles."""
+"""Converts scikit-learn's fitted tree ensembles to a `Forest`."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,25 +25,25 @@ class _Tree:
 
 
 def from_bagging(fitted: Any) -> Forest:
-    """A random forest or extra trees: the mean of the trees."""
+    """Convert a random forest or extra trees, whose prediction is the mean of the trees'."""
     if fitted.n_outputs_ > 1:
         raise SettingError(f"a {type(fitted).__name__} with several targets cannot be flattened")
     classes = _count_classes(fitted)
-    kept = slice(1, 2) if classes == 2 else slice(None)
-    trees = [_cart(tree.tree_) for tree in fitted.estimators_]
+    kept = slice(1, 2) if classes == 2 else slice(None)  # of two classes, only the positive one
+    trees = [_decision_tree(tree.tree_) for tree in fitted.estimators_]
     trees = [replace(tree, values=tree.values[:, kept] / len(trees)) for tree in trees]
     return _join(fitted, trees, Link.SHARES if classes else Link.NONE, np.zeros(trees[0].values.shape[1]))
 
 
 def from_adaboost(fitted: Any) -> Forest:
-    """SAMME: each tree's weighted vote for one class, scaled as `predict_proba` scales it."""
+    """Convert SAMME AdaBoost. A leaf holds its tree's weighted vote, scaled as `predict_proba` scales it."""
     if not hasattr(fitted.estimators_[0], "tree_"):
         raise SettingError(f"AdaBoost over {type(fitted.estimators_[0]).__name__} has no trees to flatten")
     classes = _count_classes(fitted)
     votes = np.where(np.eye(classes), 1, -1 / (classes - 1)) / (classes - 1)
     votes = 2 * votes[:, 1:] if classes == 2 else votes
     shares = fitted.estimator_weights_ / fitted.estimator_weights_.sum()
-    trees = [_cart(tree.tree_) for tree in fitted.estimators_]
+    trees = [_decision_tree(tree.tree_) for tree in fitted.estimators_]
     trees = [
         replace(tree, values=share * votes[tree.values.argmax(1)])
         for tree, share in zip(trees, shares, strict=False)  # boosting may have stopped early
@@ -52,17 +52,20 @@ def from_adaboost(fitted: Any) -> Forest:
 
 
 def from_boosting(fitted: Any) -> Forest:
+    """Convert a GradientBoostingClassifier or GradientBoostingRegressor."""
     if fitted.init not in (None, "zero"):
         raise SettingError("gradient boosting that starts from another estimator (init) cannot be flattened")
     scale = 2 if fitted.loss == "exponential" else 1  # that loss fits half the logit
-    trees = [_cart(tree.tree_) for tree in fitted.estimators_.ravel()]
+    trees = [_decision_tree(tree.tree_) for tree in fitted.estimators_.ravel()]
     trees = [replace(tree, values=scale * fitted.learning_rate * tree.values) for tree in trees]
     start = fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), np.float32))[0]
     return _join(fitted, trees, _link(fitted), scale * start)
 
 
 def from_histogram_boosting(fitted: Any) -> Forest:
-    columns, categories = np.arange(fitted.n_features_in_), []
+    """Convert a HistGradientBoostingClassifier or HistGradientBoostingRegressor."""
+    columns = np.arange(fitted.n_features_in_)
+    categories = []
     if fitted.is_categorical_ is not None:
         # The trees see the categorical columns first, each coded by the rank of its value.
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
@@ -74,6 +77,7 @@ def from_histogram_boosting(fitted: Any) -> Forest:
 
 
 def _count_classes(fitted: Any) -> int:
+    """Return the number of classes, which is 0 for a regressor."""
     classes = len(getattr(fitted, "classes_", ()))
     if classes == 1:
         raise SettingError(f"this {type(fitted).__name__} was fitted on one class; it needs at least two")
@@ -86,21 +90,25 @@ def _link(fitted: Any) -> Link:
     return {0: Link.NONE, 2: Link.SIGMOID}.get(_count_classes(fitted), Link.SOFTMAX)
 
 
-def _cart(tree: Any) -> _Tree:
+def _decision_tree(tree: Any) -> _Tree:
+    """Read the `tree_` of a scikit-learn decision tree."""
     children = np.column_stack([tree.children_left, tree.children_right])
     return _Tree(
         is_leaf=tree.children_left < 0,
         children=children,
         feature=tree.feature,
-        threshold=_before_rounding(tree.threshold),
+        threshold=_float64_threshold(tree.threshold),
         rule=MISSING_RIGHT * (tree.missing_go_to_left == 0),
         values=tree.value[:, 0],
         cover=tree.weighted_n_node_samples,
     )
 
 
-def _before_rounding(threshold: np.ndarray) -> np.ndarray:
-    """These trees round a value to float32 first. Give the largest value that then still goes left."""
+def _float64_threshold(threshold: np.ndarray) -> np.ndarray:
+    """Return the largest float64 that goes left at each threshold.
+
+    scikit-learn's decision trees round a value to float32 before they compare it, and a `Forest` does not.
+    """
     below = round_down(threshold)
     with np.errstate(over="ignore"):
         middle = (below.astype(np.float64) + np.nextafter(below, np.float32(np.inf))) / 2
@@ -108,11 +116,14 @@ def _before_rounding(threshold: np.ndarray) -> np.ndarray:
 
 
 def _histogram_tree(tree: Any, columns: np.ndarray, categories: list[np.ndarray]) -> _Tree:
-    nodes, sets = tree.nodes, []
-    for node in nodes[nodes["is_categorical"] > nodes["is_leaf"]]:
+    """Read one tree of histogram boosting. `columns` maps its feature numbers to the input's columns."""
+    nodes = tree.nodes
+    sets = []
+    for node in nodes[(nodes["is_categorical"] > 0) & (nodes["is_leaf"] == 0)]:
         known = categories[node["feature_idx"]].astype(np.float64)
         codes = np.arange(len(known))
         goes_left = tree.raw_left_cat_bitsets[node["bitset_idx"], codes // 32] >> (codes % 32) & 1
+        # A set lists the categories that go the other way from a missing value.
         sets.append(np.sort(known[(goes_left != node["missing_go_to_left"]) & ~np.isnan(known)]))
     return _Tree(
         is_leaf=nodes["is_leaf"] > 0,
@@ -127,7 +138,7 @@ def _histogram_tree(tree: Any, columns: np.ndarray, categories: list[np.ndarray]
 
 
 def _join(fitted: Any, trees: list[_Tree], link: Link, start: np.ndarray) -> Forest:
-    """Number the leaves and the splits apart, each in the order of the nodes."""
+    """Join trees into a `Forest`, which numbers leaves and splits separately, each in node order."""
 
     def of_splits(name: str) -> np.ndarray:
         return np.concatenate([getattr(tree, name)[~tree.is_leaf] for tree in trees])
@@ -136,7 +147,8 @@ def _join(fitted: Any, trees: list[_Tree], link: Link, start: np.ndarray) -> For
         numbers = np.where(tree.is_leaf, -tree.is_leaf.cumsum(), (~tree.is_leaf).cumsum() - 1)
         return numbers[tree.children[~tree.is_leaf]]
 
-    threshold, rule = of_splits("threshold"), of_splits("rule")
+    threshold = of_splits("threshold")
+    rule = of_splits("rule")
     sets = [listed for tree in trees for listed in tree.sets]
     threshold[(rule & CATEGORICAL) > 0] = np.arange(len(sets))
     return Forest(

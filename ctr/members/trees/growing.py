@@ -14,14 +14,14 @@ from ctr._core import progress
 from ctr._core.threads import stop_if_abandoned
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.members.trees import objectives
-from ctr.members.trees.examples import RANKING, TreeTrainingSet, check_stopping, examples
+from ctr.members.trees.examples import RANKING, TreeTrainingSet, check_early_stopping, training_set
 from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.from_lightgbm import from_lightgbm
 from ctr.members.trees.objectives import Loss
 from ctr.members.trees.settings import Objective, TreeSettings
 
 # LightGBM's name for each objective, and the metric that stops it early.
-_NATIVE = {
+_LIGHTGBM_NAMES = {
     "logistic": ("binary", "binary_logloss"),
     "squared": ("regression", "l2"),
     "multiclass": ("multiclass", "multi_logloss"),
@@ -30,10 +30,11 @@ _NATIVE = {
 }
 # The share of distinct rows in a bootstrap sample. LightGBM draws without replacement.
 _BOOTSTRAP = 1 - 1 / math.e
-# Growing stops when the learning rates of the rounds since the best one add up to this.
+# Early stopping waits _PATIENCE / learning_rate rounds for a new best, and at least _LEAST_PATIENCE rounds.
 _PATIENCE = 1.5
 _LEAST_PATIENCE = 10
-# Within that time, a caller's own loss must fall by this share. Trees can creep on for ever in a blend.
+# A caller's `valid_loss` must fall by this share to count as a new best, because the loss of a blend can
+# keep falling by tiny amounts for ever.
 _LEAST_GAIN = 5e-5
 # Bin edges come from a sample, since sorting every column is most of the cost of a Dataset.
 _SAMPLE_PER_BIN = 64
@@ -54,26 +55,45 @@ def grow(
     seed: int = 0,
     threads: int = 1,
 ) -> Forest:
-    """Grow an ensemble on a dense or sparse matrix. The result is the same for any number of threads.
+    """Grow a tree ensemble. The result is the same for any number of threads.
 
-    Labels are 0 and 1, amounts, classes numbered from 0, or grades, as the objective requires.
-    `groups` holds each row's query id, in any order. `valid` is `(X, y, weight)`, and for ranking
-    `(X, y, weight, groups)`; with it, boosting stops early and keeps its best number of trees.
-    For the logistic objective, `valid_loss` may judge the logits of those rows in place of log loss.
-    The score never falls as a feature listed in `monotone` grows.
+    Args:
+        X: A dense or sparse matrix of shape (rows, features). NaN is a missing value.
+        y: Each row's label: 0, 1 or a click rate for "logistic"; an amount for "squared"; a class numbered
+            from 0 for "multiclass"; a relevance grade for "gbrank" and "lambdarank".
+        settings: The kind of ensemble and its hyperparameters.
+        objective: The loss to minimise.
+        weight: Each row's weight. By default all rows count alike.
+        groups: Each row's query id, for the ranking objectives. A query's rows need not be adjacent.
+        valid: Validation rows as `(X, y, weight)`, or for ranking `(X, y, weight, groups)`. If given,
+            boosting stops early and keeps its best number of trees.
+        valid_loss: For the logistic objective, a function of the validation rows' logits that early
+            stopping minimises in place of log loss.
+        monotone: The indices of features whose increase may never lower the score.
+        seed: The seed for sampling rows, features and thresholds.
+        threads: The number of threads. A sparse matrix always uses one.
+
+    Returns:
+        The trees as flat arrays.
+
+    Raises:
+        DataError: If the data is malformed or does not suit the objective.
+        SettingError: If the arguments do not go together, or the trees diverge.
+        CTRError: If LightGBM cannot load the OpenMP runtime.
 
     >>> forest = grow([[1], [2], [3], [4]], [0, 0, 1, 1], TreeSettings(trees=2, min_rows=1))
     >>> forest.leaves([[0], [9]]).tolist()
     [[0, 0], [1, 1]]
     """
     _check_choices(settings, objective, valid is not None)
-    train = examples(objective, X, y, weight, groups)
-    held_out = examples(objective, *valid) if valid is not None else None
+    train = training_set(objective, X, y, weight, groups)
+    held_out = training_set(objective, *valid) if valid is not None else None
     if held_out:
-        check_stopping(train, held_out)
+        check_early_stopping(train, held_out)
+
     classes = _count_classes(train, held_out) if objective == "multiclass" else 1
-    loss = _own_loss(settings, objective, train, classes)
-    native, metric = _NATIVE[objective]
+    loss = _custom_loss(settings, objective, train, classes)
+    native, metric = _LIGHTGBM_NAMES[objective]
     if objective == "logistic" and any((rows.y % 1).any() for rows in (train, held_out) if rows):
         native = metric = "cross_entropy"  # the same loss, for click rates
     parameters = _parameters(settings, train, seed, threads) | {
@@ -82,15 +102,17 @@ def grow(
         "num_class": classes,
     }
     if monotone:
-        parameters["monotone_constraints"] = (
-            np.isin(np.arange(train.X.shape[1]), monotone).astype(int).tolist()
-        )
+        is_monotone = np.isin(np.arange(train.X.shape[1]), monotone)
+        parameters["monotone_constraints"] = is_monotone.astype(int).tolist()
+
     booster = _booster(parameters, train, held_out)
     if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
-        # With a loss from outside, LightGBM fails if every feature is constant.
+        # With a custom loss, LightGBM fails if every feature is constant.
         return Forest.constant(train.X.shape[1], loss.link, loss.start)
-    forest = from_lightgbm(booster, _boost(booster, loss, settings, held_out is not None, valid_loss))
+    rounds = _boost(booster, loss, settings, held_out is not None, valid_loss)
+    forest = from_lightgbm(booster, rounds)
     if loss:
+        # A random forest averages its rounds, where boosting adds them up.
         scale = classes / len(forest) if settings.kind == "forest" else 1
         forest = replace(forest, link=loss.link, start=loss.start, values=scale * forest.values)
     if not np.isfinite(forest.values).all():
@@ -99,30 +121,29 @@ def grow(
 
 
 def _check_choices(settings: TreeSettings, objective: str, stops_early: bool) -> None:
-    if objective not in _NATIVE:
+    if objective not in _LIGHTGBM_NAMES:
         raise SettingError(
             f"objective cannot be {objective!r}; {suggest(str(objective), get_args(Objective))}"
         )
     if settings.kind != "gbdt" and stops_early:
         raise SettingError(f"only gbdt stops early; {settings.kind} takes no validation rows")
-    if (settings.kind != "gbdt" and objective in RANKING) or (settings.kind, objective) == (
-        "adaboost",
-        "squared",
-    ):
+    ranks_without_gbdt = settings.kind != "gbdt" and objective in RANKING
+    if ranks_without_gbdt or (settings.kind == "adaboost" and objective == "squared"):
         raise SettingError(f"{settings.kind} cannot take the objective {objective}; use the kind gbdt")
 
 
 def _count_classes(train: TreeTrainingSet, held_out: TreeTrainingSet | None) -> int:
     classes = int(max(train.y.max(), held_out.y.max() if held_out else 0, 1)) + 1
-    # Each class costs a tree a round, and a cross-validation fold may well lack a few.
+    # Even an absent class costs a tree in each round. A few gaps are allowed, since a fold may lack classes.
     if classes > 2 * len(np.unique(train.y)) + 10:
         raise DataError(f"the labels reach {classes - 1} with many gaps; number the classes 0, 1, 2, ...")
     return classes
 
 
-def _own_loss(
+def _custom_loss(
     settings: TreeSettings, objective: Objective, train: TreeTrainingSet, classes: int
 ) -> Loss | None:
+    """Return the loss to give LightGBM, or None if one of its built-in objectives will do."""
     weight = np.ones(len(train.y)) if train.weight is None else train.weight
     if objective == "gbrank" and train.sizes is not None:
         return objectives.gbrank(train.y, weight, train.sizes)
@@ -135,6 +156,7 @@ def _own_loss(
 
 
 def _parameters(settings: TreeSettings, train: TreeTrainingSet, seed: int, threads: int) -> dict[str, Any]:
+    """Translate the settings to LightGBM's parameters."""
     bagged = settings.kind == "forest"
     row_sample = _BOOTSTRAP if bagged and settings.row_sample == 1 else settings.row_sample
     parameters = {
@@ -158,7 +180,7 @@ def _parameters(settings: TreeSettings, train: TreeTrainingSet, seed: int, threa
         "force_col_wise": True,
         "verbosity": -1,
     }
-    # LightGBM sums sparse columns in one block a thread, so their rounding depends on the thread count.
+    # LightGBM sums sparse columns in one block per thread, so their rounding depends on the thread count.
     if not isinstance(train.X, np.ndarray):
         return parameters | {"num_threads": 1}
     return parameters | {
@@ -190,28 +212,32 @@ def _boost(
     stops_early: bool,
     valid_loss: Callable[[np.ndarray], float] | None,
 ) -> int:
-    """Add trees; return the number of rounds to keep."""
+    """Add trees to the booster, and return the number of rounds to keep."""
 
     def derivatives(scores: np.ndarray, _: Any) -> Any:
         assert loss
         return [part.reshape(scores.shape) for part in loss.derivatives(scores.reshape(len(scores), -1))]
 
-    def judged(probability: np.ndarray, _: Any) -> tuple[str, float, bool]:
+    def custom_metric(probability: np.ndarray, _: Any) -> tuple[str, float, bool]:
         assert valid_loss
         probability = probability.clip(1e-15, 1 - 1e-15)
         return "loss", valid_loss(np.log(probability / (1 - probability))), False
 
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
-    best_error, best_round, margin = math.inf, 1, _LEAST_GAIN if valid_loss else 0
+    margin = _LEAST_GAIN if valid_loss else 0
+    best_error = math.inf
+    best_round = 1
     with progress.step("Growing trees", settings.trees) as advance:
         for done in range(1, settings.trees + 1):
             stop_if_abandoned()
             booster.update(fobj=derivatives if loss else None)
             advance(1)
             if stops_early:
-                _, _, value, higher_is_better = booster.eval_valid(valid_loss and judged)[0][:4]
-                if (error := -value if higher_is_better else value) * (1 + margin) < best_error:
-                    best_error, best_round = error, booster.current_iteration()
+                _, _, value, higher_is_better = booster.eval_valid(valid_loss and custom_metric)[0][:4]
+                error = -value if higher_is_better else value
+                if error * (1 + margin) < best_error:
+                    best_error = error
+                    best_round = booster.current_iteration()
                 elif done - best_round >= patience:
                     break
     return best_round if stops_early else settings.trees
@@ -223,11 +249,10 @@ def _import_lightgbm() -> ModuleType:
     try:
         import lightgbm
     except OSError as error:
-        fix = (
-            "brew install libomp"
-            if sys.platform == "darwin"
-            else "apt-get install libgomp1 (or dnf install libgomp)"
-        )
+        if sys.platform == "darwin":
+            fix = "brew install libomp"
+        else:
+            fix = "apt-get install libgomp1 (or dnf install libgomp)"
         raise CTRError(
             f"LightGBM, which grows the trees, needs the OpenMP runtime ({error}). Run: {fix}"
         ) from error

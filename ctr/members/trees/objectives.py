@@ -1,4 +1,4 @@
-"""The losses that LightGBM lacks. Each maps the rows' scores to gradients and second derivatives."""
+"""The losses that LightGBM lacks: those of a random forest, AdaBoost and GBRank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,14 @@ _MOST_EXPONENT = 30.0
 
 @dataclass(frozen=True)
 class Loss:
-    """`derivatives` takes and gives arrays of (rows, outputs). Its scores do not include `start`."""
+    """A custom objective for LightGBM.
+
+    Attributes:
+        derivatives: Maps the rows' scores, which do not include `start`, to the loss's first and second
+            derivatives. All three arrays have shape (rows, outputs).
+        start: Each output's score before any tree.
+        link: What the scores mean.
+    """
 
     derivatives: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
     start: np.ndarray
@@ -24,7 +31,10 @@ class Loss:
 
 
 def bagging(targets: np.ndarray, weight: np.ndarray, link: Link) -> Loss:
-    """Every tree fits the targets themselves by least squares, which for classes is the Gini criterion."""
+    """Return a random forest's loss, whose derivatives ignore the scores so far.
+
+    Every tree thus fits the targets themselves by least squares, which for classes is the Gini criterion.
+    """
     start = np.average(targets, 0, weight)
     curvature = np.broadcast_to(weight[:, None], targets.shape).astype(np.float32)
     gradient = ((start - targets) * curvature).astype(np.float32)
@@ -32,36 +42,41 @@ def bagging(targets: np.ndarray, weight: np.ndarray, link: Link) -> Loss:
 
 
 def exponential(targets: np.ndarray, weight: np.ndarray) -> Loss:
-    """Gentle AdaBoost (Friedman, Hastie and Tibshirani 2000), scaled so that scores are logits.
+    """Return the loss of Gentle AdaBoost (Friedman, Hastie and Tibshirani 2000), scaled to give logits.
 
-    Several classes take the exponential loss of Zhu et al. 2009.
+    With several classes it is the exponential loss of Zhu et al. 2009.
     """
     classes = max(targets.shape[1], 2)
-    code = targets - 1 / classes
+    centred_targets = targets - 1 / classes
     shares = np.average(targets, 0, weight).clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
-    single = targets.shape[1] == 1
-    start = np.log(shares / (1 - shares) if single else shares)
+    is_binary = targets.shape[1] == 1
+    start = np.log(shares / (1 - shares) if is_binary else shares)
     # The classes' trees step at once, so each takes its whole row of the Hessian as its curvature.
-    curvature = np.abs(code) * np.abs(code).sum(1, keepdims=True)
+    curvature = np.abs(centred_targets) * np.abs(centred_targets).sum(1, keepdims=True)
 
-    def of_rates(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        half = np.exp(np.clip((start + scores) / 2, -_MOST_EXPONENT, _MOST_EXPONENT))
-        clicks, others = weight[:, None] * targets / half, weight[:, None] * (1 - targets) * half
+    def derivatives_for_rates(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        root_odds = np.exp(np.clip((start + scores) / 2, -_MOST_EXPONENT, _MOST_EXPONENT))
+        # A row whose label is a click rate counts partly as a click and partly as a non-click.
+        clicks = weight[:, None] * targets / root_odds
+        others = weight[:, None] * (1 - targets) * root_odds
         return (others - clicks) / 2, (others + clicks) / 4
 
-    if single and (targets % 1).any():
-        return Loss(of_rates, start, Link.SIGMOID)
+    if is_binary and (targets % 1).any():
+        return Loss(derivatives_for_rates, start, Link.SIGMOID)
 
     def derivatives(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        margin = (code * (start + scores)).sum(1)
-        emphasis = (weight * np.exp(np.minimum(-margin, _MOST_EXPONENT)))[:, None]
-        return -code * emphasis, curvature * emphasis
+        margin = (centred_targets * (start + scores)).sum(1)
+        row_weight = (weight * np.exp(np.minimum(-margin, _MOST_EXPONENT)))[:, None]
+        return -centred_targets * row_weight, curvature * row_weight
 
-    return Loss(derivatives, start, Link.SIGMOID if single else Link.SOFTMAX)
+    return Loss(derivatives, start, Link.SIGMOID if is_binary else Link.SOFTMAX)
 
 
 def gbrank(grades: np.ndarray, weight: np.ndarray, sizes: np.ndarray) -> Loss:
-    """The squared hinge of Zheng et al. 2007: a row should lead a worse one by their difference in grade."""
+    """Return the pairwise squared hinge loss of Zheng et al. 2007.
+
+    Within a group, a row's score should exceed that of a worse row by their difference in grade.
+    """
     offsets = np.append(0, sizes.cumsum())
 
     def derivatives(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,14 +96,15 @@ def _add_pairs(
     gradient: np.ndarray,
     curvature: np.ndarray,
 ) -> None:
+    """Add the derivatives of every pair whose better row does not yet lead by enough."""
     for query in range(len(offsets) - 1):
         for better in range(offsets[query], offsets[query + 1]):
             for worse in range(offsets[query], offsets[query + 1]):
                 shortfall = residuals[better] - residuals[worse]
                 if grades[better] > grades[worse] and shortfall > 0:
-                    pair = np.sqrt(weight[better] * weight[worse])
-                    gradient[better] -= pair * shortfall
-                    gradient[worse] += pair * shortfall
+                    pair_weight = np.sqrt(weight[better] * weight[worse])
+                    gradient[better] -= pair_weight * shortfall
+                    gradient[worse] += pair_weight * shortfall
                     # Both rows move, so each closes half of the gap.
-                    curvature[better] += 2 * pair
-                    curvature[worse] += 2 * pair
+                    curvature[better] += 2 * pair_weight
+                    curvature[worse] += 2 * pair_weight

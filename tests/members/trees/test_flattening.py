@@ -22,7 +22,10 @@ CODES = 2  # the column that may be taken as categories
 
 
 def table(random, classes, missing):
-    """Columns: a number, a number that is often 0, codes, and a number whose absence matters."""
+    """Return rows and their labels, which are amounts if `classes` is 0.
+
+    The columns are a number, a number that is often 0, codes, and a number whose absence matters.
+    """
     X = random.normal(size=(300, 4))
     X[:, 1] *= random.random(300) < 0.5
     X[:, CODES] = random.integers(0, 40, 300)
@@ -35,7 +38,7 @@ def table(random, classes, missing):
 
 
 def probes(random, X, thresholds, dtype, extremes):
-    """Training rows with cells replaced by thresholds, their neighbours in both widths, and extremes."""
+    """Return training rows with some cells replaced by thresholds, their nearest floats, and extremes."""
     edges = np.array([*thresholds[np.abs(thresholds) < 1e30], 0, ZERO, -ZERO])
     single = edges.astype(np.float32)
     around = [single, np.nextafter(single, np.float32(np.inf)), np.nextafter(single, np.float32(-np.inf))]
@@ -54,7 +57,7 @@ def restored(fitted):
 
 
 def walked(forest, rows):
-    """Leaves by way of batches that are too small for masks."""
+    """Return the leaves found in batches too small for `LeafMasks`, so that the trees are walked."""
     return np.concatenate([forest.leaves(batch) for batch in rows.reshape(-1, 5, rows.shape[1])])
 
 
@@ -88,8 +91,8 @@ def test_lightgbm(classes, options, seed, dtype, leaves, missing, categorical):
         "num_threads": 1,
         "verbosity": -1,
     }
-    rows = lightgbm.Dataset(X, y, categorical_feature=[CODES] * categorical)
-    booster = lightgbm.train(task | small | options | {"num_leaves": leaves}, rows, 4)
+    dataset = lightgbm.Dataset(X, y, categorical_feature=[CODES] if categorical else [])
+    booster = lightgbm.train(task | small | options | {"num_leaves": leaves}, dataset, 4)
     forest = restored(booster)
     rows = probes(random, X, forest.threshold, dtype, [np.nan, np.inf, -np.inf, 1e305])
 
@@ -107,7 +110,8 @@ def test_lightgbm(classes, options, seed, dtype, leaves, missing, categorical):
 SMALL = {"n_estimators": 4, "max_leaf_nodes": 12}
 HISTOGRAM = {"max_iter": 4, "min_samples_leaf": 3}
 DEEPER = DecisionTreeClassifier(max_depth=3)
-MISSING, ANYTHING = [np.nan], [np.nan, np.inf, -np.inf]
+MISSING = [np.nan]
+ANYTHING = [np.nan, np.inf, -np.inf]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +138,10 @@ MISSING, ANYTHING = [np.nan], [np.nan, np.inf, -np.inf]
 @given(SEEDS, DTYPES, st.sampled_from([2, 3]), st.booleans())
 def test_scikit_learn(kind, options, extremes, seed, dtype, classes, missing):
     random = np.random.default_rng(seed)
-    classes = 0 if "Regressor" in kind.__name__ else 2 if "loss" in options else classes
+    if "Regressor" in kind.__name__:
+        classes = 0
+    elif "loss" in options:  # the exponential loss is only for two classes
+        classes = 2
     X, y = table(random, classes, missing and extremes)
     X[:, CODES] = 1.5 * X[:, CODES] - 3  # categories need not be whole or positive here
     fitted = kind(**options, random_state=seed).fit(X, y)

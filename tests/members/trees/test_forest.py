@@ -1,3 +1,5 @@
+"""`Forest` gives the same scores for any batch or layout, and refuses damaged state."""
+
 import pickle
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Growing trees, against textbook examples, reference implementations and known probabilities."""
+
 import builtins
 from dataclasses import replace
 
@@ -83,7 +85,8 @@ def test_adaboost_is_the_gentle_adaboost_of_the_paper():
     random = np.random.default_rng(0)
     X = random.integers(0, 2, (400, 4))
     y = random.random(400) < expit(X @ [2, -1, 1, 0.5] - 2)
-    signs, half_logit = 2 * y - 1, np.full(400, np.log(y.mean() / (1 - y.mean())) / 2)
+    signs = 2 * y - 1
+    half_logit = np.full(400, np.log(y.mean() / (1 - y.mean())) / 2)
     for _ in range(6):
         weight = np.exp(-signs * half_logit)
         stumps = [(np.bincount(side, weight * signs) / np.bincount(side, weight))[side] for side in X.T]
@@ -94,11 +97,9 @@ def test_adaboost_is_the_gentle_adaboost_of_the_paper():
 
 def test_gbrank_follows_the_slope_of_the_pairwise_loss():
     random = np.random.default_rng(0)
-    grades, scores, weight = (
-        random.integers(0, 4, 12).astype(float),
-        random.normal(size=12),
-        random.random(12),
-    )
+    grades = random.integers(0, 4, 12).astype(float)
+    scores = random.normal(size=12)
+    weight = random.random(12)
     query = np.repeat([0, 1, 2], [5, 1, 6])
     pairs = [(i, j) for i in range(12) for j in range(12) if query[i] == query[j] and grades[i] > grades[j]]
 
@@ -123,15 +124,19 @@ def test_ranks_real_queries(datasets, objective):
     X, grades, query = read("rank.train")
     forest = grow(X, grades, TreeSettings(), objective=objective, groups=query)
     X, grades, query = read("rank.test")
-    gains, scores = 2**grades - 1, forest.score(X)
+    gains = 2**grades - 1
+    scores = forest.score(X)
     assert np.mean([ndcg_score([gains[query == q]], [scores[query == q]], k=10) for q in set(query)]) >= 0.73
 
 
 @pytest.mark.parametrize("objective", ["gbrank", "lambdarank"])
 def test_ranking_compares_rows_of_one_group_wherever_they_stand(objective):
     """Across groups a higher x goes with a higher grade; within each, with a lower one."""
-    level, better = np.tile(np.arange(200) % 4, 2), np.repeat([0, 1], 200)
-    X, grades, groups = (2 * level - better)[:, None], 2 * level + better, [f"q{n % 200}" for n in range(400)]
+    level = np.tile(np.arange(200) % 4, 2)
+    better = np.repeat([0, 1], 200)
+    X = (2 * level - better)[:, None]
+    grades = 2 * level + better
+    groups = [f"q{n % 200}" for n in range(400)]
     forest = grow(
         X, grades, TreeSettings(), objective=objective, groups=groups, valid=(X, grades, None, groups)
     )
@@ -141,7 +146,8 @@ def test_ranking_compares_rows_of_one_group_wherever_they_stand(objective):
 
 def test_stops_early_at_the_best_number_of_trees():
     (X, y, _), (held_X, held_y, _) = clicks(1000), clicks(1000, seed=1)
-    settings, weight = TreeSettings(trees=80, learning_rate=0.1), np.linspace(0, 2, 1000)
+    settings = TreeSettings(trees=80, learning_rate=0.1)
+    weight = np.linspace(0, 2, 1000)
     whole, stopped = grow(X, y, settings), grow(X, y, settings, valid=(held_X, held_y, weight))
     staged = whole.values[whole.leaf_offsets[:-1] + whole.leaves(held_X), 0].cumsum(1)
     best = np.argmin(weight @ (np.logaddexp(0, staged) - held_y[:, None] * staged))
