@@ -1,4 +1,4 @@
-"""A model's encoded features as text, for users who keep their own learner."""
+"""Exports a model's encoded features as libffm, libsvm or Vowpal Wabbit text, for use in other learners."""
 
 from ctr.export.history import History
 from ctr.export.text import Format

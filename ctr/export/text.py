@@ -1,4 +1,4 @@
-"""Batches of tokens as lines of libffm, libsvm or Vowpal Wabbit text."""
+"""Formats batches of tokens as lines of libffm, libsvm or Vowpal Wabbit text."""
 
 from dataclasses import replace
 from typing import Literal
@@ -15,27 +15,39 @@ _TOKEN_BYTES = 25  # two numbers of ten digits, the marks between them, and a va
 
 
 def as_text(batch: Batch, format: Format) -> memoryview:
-    """One line a row, with indices from 1. For Vowpal Wabbit, each field is the letter of a namespace."""
-    batch = _ascending(batch) if format == "libsvm" else batch
-    heads, values = _heads(batch, format), _strings(batch.value[batch.value != 1])
-    text = np.empty(len(heads[1]) + len(values[1]) + _TOKEN_BYTES * (len(batch) + len(batch.slot)), np.uint8)
-    tokens = (batch.offsets, batch.field, batch.slot, batch.value)
-    return text[: _write_lines(*tokens, *heads, *values, format == "libffm", format == "vw", text)].data
+    """Return one line for each row, with feature indices counted from 1.
+
+    For Vowpal Wabbit, each token's field must be the character code of its namespace's letter.
+    """
+    if format == "libsvm":
+        batch = _sorted_by_slot(batch)
+    prefix_offsets, prefixes = _line_prefixes(batch, format)
+    value_offsets, values = _strings(batch.value[batch.value != 1])
+    text = np.empty(len(prefixes) + len(values) + _TOKEN_BYTES * (len(batch) + len(batch.slot)), np.uint8)
+    size = _write_lines(
+        batch.offsets, batch.field, batch.slot, batch.value, prefix_offsets, prefixes, value_offsets, values,
+        format == "libffm", format == "vw", text,
+    )  # fmt: skip
+    return text[:size].data
 
 
-def _ascending(batch: Batch) -> Batch:
-    """Each row's slots in order and once each, as libsvm demands."""
+def _sorted_by_slot(batch: Batch) -> Batch:
+    """Return the batch with each row's slots ascending and repeated slots summed, as libsvm demands."""
     from scipy.sparse import csr_array
 
     shape = len(batch), int(batch.slot.max(initial=0)) + 1
     matrix = csr_array((batch.value, batch.slot, batch.offsets), shape, copy=True)
     matrix.sum_duplicates()
-    slots, offsets = matrix.indices.astype(SLOT), matrix.indptr.astype(OFFSET)
-    return replace(batch, offsets=offsets, slot=slots, value=matrix.data)
+    return replace(
+        batch, offsets=matrix.indptr.astype(OFFSET), slot=matrix.indices.astype(SLOT), value=matrix.data
+    )
 
 
-def _heads(batch: Batch, format: Format) -> tuple[Array, Array]:
-    """What stands before each row's features. libffm and libsvm want a label even where none is known."""
+def _line_prefixes(batch: Batch, format: Format) -> tuple[Array, Array]:
+    """Return the text before each row's features, as `_strings`: the label, and for Vowpal Wabbit any weight.
+
+    libffm and libsvm need a label even where none is known, so they get 0.
+    """
     if format != "vw":
         return _strings(np.zeros(len(batch), NUMBER) if batch.label is None else batch.label)
     if batch.label is None:
@@ -45,7 +57,7 @@ def _heads(batch: Batch, format: Format) -> tuple[Array, Array]:
 
 
 def _strings(*columns: Array) -> tuple[Array, Array]:
-    """The offsets and bytes of each row's values, in their shortest spelling and with spaces between."""
+    """Return the offsets and bytes of each row's values, in their shortest form and with spaces between."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -55,52 +67,62 @@ def _strings(*columns: Array) -> tuple[Array, Array]:
 
 
 @inline
-def _put_number(text: Array, at: int, number: int) -> int:
-    rest, digits = np.uint32(number), 1
+def _put_number(text: Array, position: int, number: int) -> int:
+    """Write a non-negative integer in decimal at `position`, and return the position after it."""
+    rest = np.uint32(number)
+    digits = 1
     for power in (10, 100, 1000, 10**4, 10**5, 10**6, 10**7, 10**8, 10**9):
         digits += number >= power
     for place in range(digits):
-        text[np.uint64(at + digits - 1 - place)] = _ZERO + rest % np.uint32(10)
+        text[np.uint64(position + digits - 1 - place)] = _ZERO + rest % np.uint32(10)
         rest = np.uint32(rest // np.uint32(10))
-    return at + digits
+    return position + digits
 
 
 @inline
-def _put_string(text: Array, at: int, offsets: Array, strings: Array, which: int) -> int:
-    for source in range(offsets[which], offsets[which + 1]):
-        text[at] = strings[source]
-        at += 1
-    return at
+def _put_string(text: Array, position: int, offsets: Array, strings: Array, index: int) -> int:
+    """Copy string number `index` to `position`, and return the position after it."""
+    for source in range(offsets[index], offsets[index + 1]):
+        text[position] = strings[source]
+        position += 1
+    return position
 
 
 @kernel
 def _write_lines(
-    offsets: Array, field: Array, slot: Array, value: Array, head_offsets: Array, heads: Array,
+    offsets: Array, field: Array, slot: Array, value: Array, prefix_offsets: Array, prefixes: Array,
     value_offsets: Array, values: Array, fields: bool, namespaces: bool, text: Array,
 ) -> int:  # fmt: skip
-    at = spelt = 0
+    """Write the rows into `text`, and return the number of bytes written.
+
+    `values` holds the text of each value other than 1, in order. `fields` asks for libffm's `field:` before
+    each index, and `namespaces` for Vowpal Wabbit's `|letter` before each run of tokens of one field.
+    """
+    end = next_value = 0
     for row in range(len(offsets) - 1):
-        at, namespace = _put_string(text, at, head_offsets, heads, row), -1
+        end = _put_string(text, end, prefix_offsets, prefixes, row)
+        namespace = -1
         for t in range(offsets[row], offsets[row + 1]):
-            text[at] = _SPACE
-            at += 1
+            text[end] = _SPACE
+            end += 1
             if namespaces and field[t] != namespace:
                 namespace = field[t]
-                text[at], text[at + 1], text[at + 2] = _BAR, namespace, _SPACE
-                at += 3
+                text[end], text[end + 1], text[end + 2] = _BAR, namespace, _SPACE
+                end += 3
             if fields:
-                at = _put_number(text, at, field[t]) + 1
-                text[at - 1] = _COLON
-            at = _put_number(text, at, slot[t] + 1)
+                end = _put_number(text, end, field[t]) + 1
+                text[end - 1] = _COLON
+            end = _put_number(text, end, slot[t] + 1)
             if value[t] != 1:
-                text[at] = _COLON
-                at, spelt = _put_string(text, at + 1, value_offsets, values, spelt), spelt + 1
+                text[end] = _COLON
+                end = _put_string(text, end + 1, value_offsets, values, next_value)
+                next_value += 1
             elif not namespaces:
-                text[at], text[at + 1] = _COLON, _ONE
-                at += 2
+                text[end], text[end + 1] = _COLON, _ONE
+                end += 2
         if namespaces and namespace < 0:  # without a bar, the label would be read as a feature
-            text[at], text[at + 1] = _SPACE, _BAR
-            at += 2
-        text[at] = _NEWLINE
-        at += 1
-    return at
+            text[end], text[end + 1] = _SPACE, _BAR
+            end += 2
+        text[end] = _NEWLINE
+        end += 1
+    return end

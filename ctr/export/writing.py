@@ -1,4 +1,4 @@
-"""Reads rows, encodes them as the model's own learners get them, and writes them out."""
+"""The `export` function: reads rows, encodes them as the model's learners get them, and writes them out."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -24,16 +24,24 @@ from ctr.readers.source import top_rows
 from ctr.schema import Schema
 
 _log = logging.getLogger("ctr")
-_LIBFFM_LINE_BYTES = 100_000
+_LIBFFM_LINE_BYTES = 100_000  # libffm silently splits a line of this length
+# Vowpal Wabbit's namespace for each block. Any other block, such as a plug-in's, gets "p".
 _NAMESPACES = {"leaves": "l", "columns": "c", "items": "i", "crosses": "x"}
 
 
 @dataclass(frozen=True)
 class Exported:
+    """A summary of what `export` wrote.
+
+    Attributes:
+        rows: The number of lines written.
+        labelled: Whether the lines hold the data's labels.
+        indices: The highest feature index that an export of this model with these options can hold.
+    """
+
     rows: int
     labelled: bool
     indices: int
-    """The highest index that any export of this model in this format can hold."""
 
 
 def export(
@@ -47,8 +55,34 @@ def export(
     history: History = "auto",
     threads: int = 1,
 ) -> Exported:
-    """Write one line for each row of `data`, in order, with its label if `data` has labels."""
-    ensemble, source = model.ensembles[0], open_source(data)
+    """Write the tokens that a model's learners get, one line for each row of `data`, in order.
+
+    Lines have labels if the data does. Otherwise libffm and libsvm lines start with 0, and Vowpal Wabbit
+    lines have no label. Only Vowpal Wabbit lines keep row weights, and libffm lines have no crosses.
+
+    Args:
+        model: The model whose encoding is used. Of a model with several folds, the first is used.
+        data: Paths, a data frame or a list of dicts.
+        file: A binary file, open for writing.
+        format: "libffm", "libsvm" or "vw".
+        label: The label column, which must then be present. By default the model's, if the data has it.
+        leaves: Whether to add a token for the leaf that each row reaches in each of the model's trees.
+        history: Which target encodings the trees see. "frozen" uses the model's, which is right for new
+            rows. "out-of-fold" computes them without each row's own label, which is right for the training
+            rows. "auto" chooses by recognising the training rows.
+        threads: The number of threads that read and encode rows.
+
+    Returns:
+        The number of rows written, whether they had labels, and the highest possible feature index.
+
+    Raises:
+        SettingError: If the model was trained with `negative_rate` or `impressions`, or `history` is "auto"
+            and the model is too old to recognise its training rows.
+        DataError: If the data cannot be read, its leaves would leak its labels, or a line is too long for
+            libffm.
+    """
+    ensemble = model.ensembles[0]
+    source = open_source(data)
     if ensemble.settings.negative_rate < 1:
         raise SettingError(
             "this model counted only some of the rows without a click, so its tokens would hint at the "
@@ -57,32 +91,37 @@ def export(
     if model.schema.impressions:
         raise SettingError("these formats have a label for each impression, and this model's rows count many")
     schema = replace(model.schema, label=label or model.schema.label)
-    tokens, labelled = _Numbering(ensemble, format, leaves), bool(label) or _has_labels(source, schema)
-    written, weighted = 0, False
+    formatter = _LineFormatter(ensemble, format, leaves)
+    labelled = bool(label) or _has_labels(source, schema)
+    written = 0
+    has_weights = False
     with progress.step("Reading", source.size) as advance:
         grouped = labelled and schema.group in source.columns
         read = source.rows(schema, labelled=labelled, grouped=grouped, threads=threads, progress=advance)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
-        if tokens.forest and history != "frozen":
-            chunks = leak_free_leaves(model, read, tokens.leaves, history, threads)
-        for rows, text in ordered_map(tokens.lines, _pieces(chunks), threads):
+        if formatter.forest and history != "frozen":
+            chunks = leak_free_leaves(model, read, formatter.leaves, history, threads)
+        for rows, text in ordered_map(formatter.lines, _small_chunks(chunks), threads):
             file.write(text)
-            written, weighted = written + len(rows), weighted or bool((rows.weights != 1).any())
-    if weighted and format != "vw":
+            written += len(rows)
+            has_weights = has_weights or bool((rows.weights != 1).any())
+    if has_weights and format != "vw":
         _log.warning(f"{format} has no place for row weights, so they are left out; vw keeps them.")
-    return Exported(written, labelled, tokens.inputs.layout.slots)
+    return Exported(written, labelled, formatter.inputs.layout.slots)
 
 
-class _Numbering:
-    """The numbering of one model's features. Each tree has room for as many leaves as the largest."""
+class _LineFormatter:
+    """Numbers a model's features and formats rows as lines. Each tree gets as many indices as the largest."""
 
     def __init__(self, ensemble: Ensemble, format: Format, leaves: bool) -> None:
-        self.encoder, self.format, settings = ensemble.encoder, format, ensemble.settings.leaves
-        # Where training found no use for leaves, the first trees of a tree member give them.
+        self.encoder = ensemble.encoder
+        self.format = format
+        settings = ensemble.settings.leaves
+        # If training grew no trees for leaf tokens, use the first trees of a tree member instead.
         forests = (ensemble.leaves, *(ensemble.members[name].forest for name in ensemble.settings.members))
         self.forest = next(filter(None, forests), None) if leaves else None
         if leaves and not self.forest:
-            logging.getLogger("ctr").warning("This model has no trees, so no leaves are exported.")
+            _log.warning("This model has no trees, so no leaves are exported.")
         if self.forest:
             sizes = np.diff(self.forest.leaf_offsets)[: settings.trees]
             settings = replace(settings, trees=len(sizes), leaves=max(int(sizes.max()), 2))
@@ -96,11 +135,13 @@ class _Numbering:
                 self.inputs.placements[block] = replace(place, fields=letters)
 
     def leaves(self, matrix: Array) -> Array:
+        """Return the slot of each row's leaf in each tree, of shape (rows, trees)."""
         assert self.forest
         return self.forest.leaves(matrix)[:, : len(self.first_slots)] + self.first_slots
 
-    def lines(self, piece: tuple[Rows, Array | None]) -> tuple[Rows, memoryview]:
-        rows, leaves = piece
+    def lines(self, chunk: tuple[Rows, Array | None]) -> tuple[Rows, memoryview]:
+        """Return a chunk's rows and their text. If the chunk brings no leaves, they are found here."""
+        rows, leaves = chunk
         encoded = self.encoder.transform(rows)
         if self.forest:
             encoded.tokens[LEAVES] = Tokens(self.leaves(encoded.matrix) if leaves is None else leaves)
@@ -115,7 +156,8 @@ class _Numbering:
         return rows, text
 
 
-def _pieces(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows, Array | None]]:
+def _small_chunks(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows, Array | None]]:
+    """Cut chunks of rows, with their leaves, into pieces of at most `CHUNK_ROWS` rows."""
     for rows, leaves in chunks:
         for start in range(0, len(rows), CHUNK_ROWS):
             stop = start + CHUNK_ROWS
@@ -123,7 +165,7 @@ def _pieces(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple[Rows,
 
 
 def _has_labels(source: Source, schema: Schema) -> bool:
-    """Whether any of the first rows has a label. If so, all must."""
+    """Return whether any of the first rows has a label. If so, every row is required to have one."""
     part = source.parts[0]
     with blaming(part.name):
         header = part.header(schema)

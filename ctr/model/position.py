@@ -1,8 +1,8 @@
-"""The effect of an ad's slot, and how rows are learned as if they had all been shown in the same one.
+"""Removes position bias: rows are learned as if every ad had been shown in the same position (its "slot").
 
-The model is `logit = f(row) + effect[slot]`. Weighing a row's two classes against each other by `exp(effect)`
-takes that effect out of the odds, just as down-sampling puts one in. So every member, and every target
-encoding, learns `f` alone from the reweighted rows, and needs to know nothing of slots.
+The model is `logit = f(row) + effect[position]`. Multiplying the weight of a row's non-clicks by
+`exp(effect)` takes the effect out of the odds, just as down-sampling non-clicks puts one in. So every member
+and every target encoding learns `f` alone from the reweighted rows, and needs to know nothing of positions.
 """
 
 from dataclasses import dataclass, replace
@@ -12,31 +12,35 @@ import numpy as np
 from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import KEY, NUMBER, Array, Rows
 
-LARGEST_EFFECT = 10.0
+LARGEST_EFFECT = 10.0  # in logits, either way
 
 
 @dataclass(frozen=True)
 class PositionEffects:
-    """In logits, against the slot of average effect. A slot that training never saw has none."""
+    """The effect of each position on the logit, relative to a position of average effect."""
 
-    keys: Array  # (slots,) KEY, ascending
-    effects: Array  # (slots,) float64
+    keys: Array  # (positions,) the hashed values of the position column, ascending
+    effects: Array  # (positions,) float64
     base_rate: float
 
     def of(self, position: Array) -> Array:
-        at = np.minimum(self.keys.searchsorted(position), len(self.keys) - 1)
-        return np.where(self.keys[at] == position, self.effects[at], 0.0)
+        """Return the effect of each position key, which is 0 for one that training never saw."""
+        index = np.minimum(self.keys.searchsorted(position), len(self.keys) - 1)
+        return np.where(self.keys[index] == position, self.effects[index], 0.0)
 
     def removed(self, rows: Rows) -> Rows:
-        """Labelled rows as if shown in the average slot. Those that have no position already are."""
+        """Return labelled rows reweighted as if they had been shown in the average position.
+
+        Rows that carry no positions are returned as they are.
+        """
         if rows.position is None:
             return rows
-        odds = np.exp(self.of(rows.position))
-        share = rows.labels + (1 - rows.labels) * odds
-        # With this scale, a row weighs as much as it tells about `f`.
-        weight = rows.weights * share / (1 - self.base_rate + self.base_rate * odds)
+        odds_ratio = np.exp(self.of(rows.position))
+        mass = rows.labels + (1 - rows.labels) * odds_ratio
+        # The divisor scales each row's weight to the information that it carries about `f`.
+        weight = rows.weights * mass / (1 - self.base_rate + self.base_rate * odds_ratio)
         return replace(
-            rows, label=(rows.labels / share).astype(NUMBER), weight=weight.astype(NUMBER), position=None
+            rows, label=(rows.labels / mass).astype(NUMBER), weight=weight.astype(NUMBER), position=None
         )
 
     def state(self) -> State:

@@ -13,36 +13,54 @@ from ctr._core.jit import kernel
 from ctr._core.state import State, checked
 from ctr.dataset.rows import Array
 
-# Precisions of the Gaussian prior: of each weight about the mean weight, of their sum about 1, and of the
-# intercept about 0. A free intercept only learns the noise in the held-out rows' click rate.
-_EQUAL, _SUM, _INTERCEPT = 30.0, 2.0, 2000.0
-# How fast the true coefficients are taken to wander in a stream: variance per unit of p (1 - p).
-_WANDER = 1e-7
+# The precisions of the Gaussian prior on the coefficients.
+_EQUAL = 30.0  # of each weight about the mean weight
+_SUM = 2.0  # of the weights' sum about 1
+_INTERCEPT = 2000.0  # about 0; a free intercept only learns the noise in the held-out rows' click rate
+# In a stream the true coefficients are taken to drift. Each row adds this much variance per unit of
+# p (1 - p), until a coefficient's variance reaches the cap.
+_DRIFT_VARIANCE = 1e-7
 _MOST_VARIANCE = 0.05
 LIMIT = 30.0
-# AUC is smoothed to a sigmoid of this width in logits, over this many random pairs of rows.
-_SOFTNESS, _PAIRS = 0.1, 200_000
-_NOTHING, _NO_KNOTS = np.empty(0), np.empty((2, 0))
+"""Logits are clipped to plus or minus this."""
+# The smoothed AUC replaces each pair's step function with a sigmoid of this width in logits.
+_SOFTNESS = 0.1
+# The number of random (click, non-click) pairs that it is measured on.
+_PAIRS = 200_000
+_NOTHING = np.empty(0)
+_NO_KNOTS = np.empty((2, 0))
 
 
 class Stacker:
-    """Fitted on logits of rows that no member had learned from; in a stream, a Kalman filter."""
+    """Blends the members' logits into one.
+
+    It is fitted on the logits of rows that no member had learned from. In a stream, a Kalman filter goes on
+    adjusting it.
+
+    Attributes:
+        base: The logit of the base rate.
+        coefficients: Each member's weight, then the intercept.
+        covariance: The posterior covariance of the coefficients, which sets the Kalman filter's step.
+    """
 
     def __init__(self, base: float, coefficients: Array, covariance: Array) -> None:
         self.base = base
-        self.coefficients = coefficients  # the weights, then the intercept
+        self.coefficients = coefficients
         self.covariance = covariance
 
     @staticmethod
     def equal(members: int, base: float) -> "Stacker":
-        """The mean of the members' logits."""
+        """Return a stacker that takes the mean of the members' logits."""
         return Stacker(base, np.append(np.full(members, 1 / members), 0), np.eye(members + 1) / _EQUAL)
 
     @staticmethod
     def fit(
         logits: Array, label: Array, weight: Array, base: float, start: "Stacker | None" = None
     ) -> "Stacker":
-        """The most probable blend of `logits`, of shape (rows, members)."""
+        """Return the maximum a posteriori blend of `logits`, which has shape (rows, members).
+
+        The optimiser begins from the coefficients of `start`, if that is given.
+        """
         from scipy.optimize import minimize
 
         members = logits.shape[1]
@@ -53,12 +71,14 @@ class Stacker:
         centre = Stacker.equal(members, base).coefficients
 
         # einsum, because BLAS may round differently for each number of threads
-        def loss_and_gradient(at: Array) -> tuple[float, Array]:
-            z, pull = base + np.einsum("ij,j", inputs, at), prior @ (at - centre)
-            loss = (weight * (np.logaddexp(0, z) - label * z)).sum() + (at - centre) @ pull / 2
+        def loss_and_gradient(coefficients: Array) -> tuple[float, Array]:
+            z = base + np.einsum("ij,j", inputs, coefficients)
+            deviation = coefficients - centre
+            pull = prior @ deviation
+            loss = (weight * (np.logaddexp(0, z) - label * z)).sum() + deviation @ pull / 2
             return loss, np.einsum("i,ij", weight * (sigmoid(z) - label), inputs) + pull
 
-        found = minimize(
+        fitted = minimize(
             loss_and_gradient,
             start.coefficients if start else centre,
             jac=True,
@@ -66,48 +86,50 @@ class Stacker:
             bounds=[(0, None)] * members + [(None, None)],
             options={"ftol": 1e-12},
         ).x
-        p = sigmoid(base + np.einsum("ij,j", inputs, found))
+        p = sigmoid(base + np.einsum("ij,j", inputs, fitted))
         hessian = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
-        return Stacker(base, found, np.linalg.inv(hessian))
+        return Stacker(base, fitted, np.linalg.inv(hessian))
 
     @staticmethod
     def fit_for_auc(logits: Array, label: Array, weight: Array, base: float) -> "Stacker":
-        """The blend that best orders a click above another row, scaled to be calibrated."""
+        """Return the blend that maximises a smoothed AUC, rescaled so that it is calibrated."""
         from scipy.optimize import minimize
 
-        likely, random = Stacker.fit(logits, label, weight, base), np.random.default_rng(0)
-        masses = [weight * label, weight * (1 - label)]
-        if not (likely.weights.any() and all(mass.any() for mass in masses)):
-            return likely
+        for_log_loss = Stacker.fit(logits, label, weight, base)
+        class_weights = [weight * label, weight * (1 - label)]
+        if not (for_log_loss.weights.any() and all(mass.any() for mass in class_weights)):
+            return for_log_loss
+        random = np.random.default_rng(0)
         clicks, others = (
-            random.choice(len(label), _PAIRS, p=mass / mass.sum(dtype=float)) for mass in masses
+            random.choice(len(label), _PAIRS, p=mass / mass.sum(dtype=float)) for mass in class_weights
         )
-        gaps, centre = (logits[clicks] - logits[others]) / _SOFTNESS, likely.weights / likely.weights.sum()
-        evidence = 2 * min(map(np.count_nonzero, masses))  # puts AUC on about the scale of a log likelihood
+        gaps = (logits[clicks] - logits[others]) / _SOFTNESS
+        centre = for_log_loss.weights / for_log_loss.weights.sum()
+        # This factor puts AUC on about the scale of a log likelihood, so that the same prior applies.
+        evidence = 2 * min(map(np.count_nonzero, class_weights))
 
-        def loss_and_gradient(at: Array) -> tuple[float, Array]:
-            shares = at / at.sum()
-            wrong = sigmoid(-np.einsum("ij,j", gaps, shares))
-            loss = evidence * wrong.mean() + _EQUAL * np.square(shares - centre).sum() / 2
-            by_shares = (
-                _EQUAL * (shares - centre) - evidence * np.einsum("i,ij", wrong * (1 - wrong), gaps) / _PAIRS
-            )
-            return loss, (by_shares - by_shares @ shares) / at.sum()
+        def loss_and_gradient(weights: Array) -> tuple[float, Array]:
+            shares = weights / weights.sum()
+            misordered = sigmoid(-np.einsum("ij,j", gaps, shares))
+            loss = evidence * misordered.mean() + _EQUAL * np.square(shares - centre).sum() / 2
+            auc_gradient = evidence * np.einsum("i,ij", misordered * (1 - misordered), gaps) / _PAIRS
+            by_shares = _EQUAL * (shares - centre) - auc_gradient
+            return loss, (by_shares - by_shares @ shares) / weights.sum()
 
-        found = minimize(
+        fitted = minimize(
             loss_and_gradient, centre, jac=True, method="L-BFGS-B", bounds=[(1e-9, None)] * len(centre)
         ).x
-        shares = found / found.sum()
-        scale, intercept = Stacker.fit(
-            np.einsum("ij,j", logits, shares)[:, None], label, weight, base
-        ).coefficients
-        return Stacker(base, np.append(scale * shares, intercept), likely.covariance)
+        shares = fitted / fitted.sum()
+        blended = np.einsum("ij,j", logits, shares)
+        scale, intercept = Stacker.fit(blended[:, None], label, weight, base).coefficients
+        return Stacker(base, np.append(scale * shares, intercept), for_log_loss.covariance)
 
     @property
     def weights(self) -> Array:
         return self.coefficients[:-1]
 
     def predict(self, logits: Array) -> Array:
+        """Return each row's blended logit, from `logits` of shape (rows, members)."""
         return self._run(logits, _NOTHING, _NOTHING, _NO_KNOTS)
 
     def learn(self, logits: Array, label: Array, weight: Array, calibration: Array | None = None) -> Array:
@@ -136,18 +158,20 @@ class Stacker:
         )
 
     def _run(self, logits: Array, label: Array, weight: Array, knots: Array) -> Array:
-        blended, scratch = np.empty(len(logits)), np.empty((2, len(self.coefficients)))
+        blended = np.empty(len(logits))
+        scratch = np.empty((2, len(self.coefficients)))
         _blend(logits, label, weight, knots, self.base, self.coefficients, self.covariance, scratch, blended)
         return blended
 
 
 def sigmoid(logits: Array) -> Array:
-    """Probabilities strictly between 0 and 1."""
+    """Convert logits to probabilities that lie strictly between 0 and 1."""
     return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -LIMIT), LIMIT)))
 
 
 @kernel
-def _through(knots: Array, z: float) -> float:
+def _interpolate(knots: Array, z: float) -> float:
+    """Evaluate at `z` the piecewise linear function through `knots`, extending its end segments."""
     low, high = 0, knots.shape[1] - 1
     while high - low > 1:
         middle = (low + high) // 2
@@ -161,7 +185,14 @@ def _blend(
     logits: Array, label: Array, weight: Array, knots: Array, base: float, coefficients: Array,
     covariance: Array, scratch: Array, blended: Array,
 ) -> None:  # fmt: skip
-    size, x, gain = len(coefficients), scratch[0], scratch[1]
+    """Write each row's blend to `blended` and, unless `label` is empty, take a Kalman filter step.
+
+    Legend: x the row's inputs, which are its members' logits less `base`, then 1 for the intercept;
+    z its blended logit; p its probability.
+    """
+    size = len(coefficients)
+    x = scratch[0]
+    gain = scratch[1]
     for row in range(len(logits)):
         z = base
         for i in range(size):
@@ -170,23 +201,25 @@ def _blend(
         blended[row] = z
         if len(label) == 0:
             continue
-        z = _through(knots, z) if knots.shape[1] > 1 else z
+        z = _interpolate(knots, z) if knots.shape[1] > 1 else z
         p = 1 / (1 + math.exp(min(-z, LIMIT)))
-        error, hessian = weight[row] * (label[row] - p), weight[row] * p * (1 - p)
-        spread = 0.0
+        error = weight[row] * (label[row] - p)
+        hessian = weight[row] * p * (1 - p)
+        logit_variance = 0.0
         for i in range(size):
-            covariance[i, i] += min(_WANDER * hessian, max(_MOST_VARIANCE - covariance[i, i], 0.0))
+            covariance[i, i] += min(_DRIFT_VARIANCE * hessian, max(_MOST_VARIANCE - covariance[i, i], 0.0))
             gain[i] = 0
             for j in range(size):
                 gain[i] += covariance[i, j] * x[j]
-            spread += x[i] * gain[i]
+            logit_variance += x[i] * gain[i]
         # A confident miss has little curvature, so its error also damps the step.
-        damping = 1 + max(hessian, abs(error)) * spread
+        damping = 1 + max(hessian, abs(error)) * logit_variance
         for i in range(size):
             coefficients[i] += gain[i] * error / damping
             for j in range(size):
-                covariance[i, j] -= gain[i] * gain[j] * (hessian / (1 + hessian * spread))
-        # Clipping at 0 alone would keep the rise of correlated weights, and their sum would creep up.
+                covariance[i, j] -= gain[i] * gain[j] * (hessian / (1 + hessian * logit_variance))
+        # Move a negative weight back to 0 along its covariance with the others. Clipping alone would keep
+        # the matching rise of correlated weights, and their sum would creep up.
         for _ in range(2):
             for i in range(size - 1):
                 if coefficients[i] < 0 < covariance[i, i]:

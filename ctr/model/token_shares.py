@@ -1,4 +1,4 @@
-"""How often the rows that a model has learned from had each token, by the model's own counts."""
+"""How often each token occurred in the rows that a model has learned from, by the model's own counts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,16 @@ from ctr.model.ensemble import Ensemble
 
 @dataclass(frozen=True)
 class TokenColumn:
-    """One tree's leaves, or the tokens of one of a block's columns."""
+    """The token frequencies of one tree's leaves, or of one column of an encoder block.
+
+    Attributes:
+        block: The block's name, or `LEAVES`.
+        at: The index of the column within its block, or of the tree.
+        field: The field of the column's tokens.
+        value: The value of the column's tokens.
+        slots: The column's slots in the member's tables.
+        shares: The mean number of tokens of each slot in a row. They add up to 1, unless it is a list column.
+    """
 
     block: str
     at: int
@@ -21,32 +30,32 @@ class TokenColumn:
     value: float
     slots: Array
     shares: Array
-    """The tokens of each slot in a mean row. They add up to 1, unless the column is a list."""
 
     @property
     def mean_values(self) -> Array:
-        """Of each slot, over all rows. A list's tokens shrink as the root of their number."""
+        """Each slot's mean value over all rows. A list's values shrink as the square root of its length."""
         return self.shares * self.value / max(self.shares.sum(), 1) ** 0.5
 
 
 def token_shares(ensemble: Ensemble, member: str) -> Iterator[TokenColumn]:
+    """Yield the frequencies of each token column that a member takes, in the order of its batches."""
     for name, place in ensemble.inputs[member].placements.items():
         block = ensemble.encoder.blocks.get(name)
-        for at, (slots, counts) in enumerate(_counts(ensemble, name)):
+        for index, (slots, counts) in enumerate(_counts(ensemble, name)):
             counts = np.maximum(counts, 1e-9)
             rows = max(block.rows_counted[1:].sum(), 1) if isinstance(block, ItemsBlock) else counts.sum()
             yield TokenColumn(
-                name, at, int(place.fields[at]), place.value, place.first_slot + slots, counts / rows
+                name, index, int(place.fields[index]), place.value, place.first_slot + slots, counts / rows
             )
 
 
 def _counts(ensemble: Ensemble, name: str) -> list[tuple[Array, Array]]:
+    """Return the slots and their counts for each column of a block, or for each tree that gives leaves."""
     if name == LEAVES:
         assert ensemble.leaves
         covers = np.split(ensemble.leaves.cover, ensemble.leaves.leaf_offsets[1:-1])
-        return [
-            (at * ensemble.settings.leaves.leaves + np.arange(len(own)), own) for at, own in enumerate(covers)
-        ]
+        slots_per_tree = ensemble.settings.leaves.leaves
+        return [(tree * slots_per_tree + np.arange(len(cover)), cover) for tree, cover in enumerate(covers)]
     block = ensemble.encoder.blocks[name]
-    alike = np.arange(block.slots), np.ones(block.slots)
-    return list(block.slot_counts()) or [alike] * len(block.token_columns)
+    uniform = np.arange(block.slots), np.ones(block.slots)  # for a block that keeps no counts
+    return list(block.slot_counts()) or [uniform] * len(block.token_columns)

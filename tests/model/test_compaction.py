@@ -1,3 +1,5 @@
+"""Compact and memory-mapped models, which score like the full model but cannot learn."""
+
 import numpy as np
 import pytest
 from sklearn.metrics import log_loss
@@ -14,8 +16,9 @@ def small_file(stack_file, tmp_path_factory):
     return path
 
 
-def test_it_is_far_smaller_and_scores_almost_alike(stack_file, small_file, ads):
-    full, small, later = ctr.load(stack_file), ctr.load(small_file), ads[1]
+def test_a_compact_model_is_far_smaller_and_scores_almost_alike(stack_file, small_file, ads):
+    full, small = ctr.load(stack_file), ctr.load(small_file)
+    later = ads[1]
     assert small_file.stat().st_size < stack_file.stat().st_size / 3
     losses = [log_loss(later.click, model.predict(later)) for model in (full, small)]
     assert losses[1] == pytest.approx(losses[0], rel=5e-4)
@@ -52,7 +55,8 @@ def test_a_mapped_model_scores_exactly_and_copies_no_table(stack_file, ads):
         contents = container.mapped(file, is_verified=False)
     model = store.from_contents(contents, scoring_only=True)[0]
     np.testing.assert_array_equal(model.predict(ads[1]), ctr.load(stack_file).predict(ads[1]))
-    whole, ensemble = np.frombuffer(contents.memory, np.uint8), model.ensembles[0]
+    whole = np.frombuffer(contents.memory, np.uint8)
+    ensemble = model.ensembles[0]
     assert np.shares_memory(ensemble.members["ffm"].tables["factors"], whole)
     assert np.shares_memory(ensemble.encoder.blocks["columns"].vocabulary.entries, whole)
 

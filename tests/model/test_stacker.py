@@ -1,3 +1,5 @@
+"""The stacker, against known blends and against scipy's optimum."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,8 @@ from ctr.model import stacker as stack
 from ctr.model.stacker import Stacker, sigmoid
 
 
-def members(seed, weights, rows=40_000, base=-1.0):
+def simulate_members(seed, weights, rows=40_000, base=-1.0):
+    """Return correlated logits, labels drawn from their blend by `weights`, and row weights of 1."""
     random = np.random.default_rng(seed)
     logits = base + random.normal(size=(rows, len(weights))) + random.normal(size=(rows, 1))
     label = (random.random(rows) < sigmoid(base + (logits - base) @ weights)).astype(float)
@@ -16,17 +19,17 @@ def members(seed, weights, rows=40_000, base=-1.0):
 
 
 def test_recovers_the_true_blend_and_drops_a_harmful_member():
-    found = Stacker.fit(*members(0, [0.7, 0.4, 0.0]), -1.0)
-    np.testing.assert_allclose(found.coefficients, [0.7, 0.4, 0, 0], atol=0.04)
-    assert Stacker.fit(*members(0, [0.7, 0.4, -0.5]), -1.0).weights[2] == pytest.approx(0, abs=1e-12)
+    fitted = Stacker.fit(*simulate_members(0, [0.7, 0.4, 0.0]), -1.0)
+    np.testing.assert_allclose(fitted.coefficients, [0.7, 0.4, 0, 0], atol=0.04)
+    assert Stacker.fit(*simulate_members(0, [0.7, 0.4, -0.5]), -1.0).weights[2] == pytest.approx(0, abs=1e-12)
 
 
 @given(st.integers(0, 2**31 - 1), st.lists(st.floats(-1, 1.5), min_size=1, max_size=4))
 def test_finds_the_optimum_that_scipy_finds(seed, weights):
-    logits, label, weight = members(seed, weights, rows=300)
+    logits, label, weight = simulate_members(seed, weights, rows=300)
 
-    def loss(at):
-        w, intercept = at[:-1], at[-1]
+    def loss(coefficients):
+        w, intercept = coefficients[:-1], coefficients[-1]
         z = -1 + intercept + (logits + 1) @ w
         prior = (
             stack._EQUAL * w.var() * len(w)
@@ -37,19 +40,19 @@ def test_finds_the_optimum_that_scipy_finds(seed, weights):
 
     bounds = [(0, None)] * len(weights) + [(None, None)]
     expected = minimize(loss, np.zeros(len(weights) + 1), bounds=bounds)
-    found = Stacker.fit(logits, label, weight, -1.0)
-    assert loss(found.coefficients) <= expected.fun + 1e-4
-    assert found.weights.min() >= -1e-12
+    fitted = Stacker.fit(logits, label, weight, -1.0)
+    assert loss(fitted.coefficients) <= expected.fun + 1e-4
+    assert fitted.weights.min() >= -1e-12
 
 
 def test_confident_noise_is_shrunk_to_the_base_rate():
-    logits, label, weight = members(0, [0.0, 0.0])
+    logits, label, weight = simulate_members(0, [0.0, 0.0])
     assert np.abs(Stacker.fit(logits, label, weight, -1.0).predict(logits) + 1).mean() < 0.03
 
 
 def test_follows_a_change_in_a_stream():
-    stacker = Stacker.fit(*members(0, [1.0, 0.0], rows=5000), -1.0)
-    stacker.learn(*members(1, [0.0, 1.0], rows=200_000))
+    stacker = Stacker.fit(*simulate_members(0, [1.0, 0.0], rows=5000), -1.0)
+    stacker.learn(*simulate_members(1, [0.0, 1.0], rows=200_000))
     np.testing.assert_allclose(stacker.weights, [0, 1], atol=0.05)
 
 
