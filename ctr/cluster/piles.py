@@ -1,4 +1,4 @@
-"""Rows on a worker's disk, as results that Dask can own, move and make again."""
+"""Rows stored on a worker's disk, wrapped as task results that Dask can track, move and recompute."""
 
 import os
 import tempfile
@@ -16,13 +16,16 @@ from ctr._core.output import scratch_space
 from ctr.dataset.rows import Array, Rows, regrouped
 from ctr.dataset.spill import Spill
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 16 << 20  # rows are sorted into piles about this many bytes at a time
 FOLDERS: dict[str, str] = {}
-"""The folder of each worker in this process, which Dask clears even if the worker is killed."""
+"""The local directory of each worker in this process, by id. Dask clears it even if the worker is killed."""
 
 
 class WorkerSpill(Spill):
-    """Its file has a name, since a worker has too many to keep open. Pickling sends what is in the file."""
+    """A spill in a named file, which is opened only while in use, since a worker has too many to keep open.
+
+    Pickling it sends the file's contents, so Dask can move it to another worker.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +43,7 @@ class WorkerSpill(Spill):
             self.nbytes = file.write(content.data)
 
     def __sizeof__(self) -> int:
-        """Dask limits the bytes that it moves at once by this."""
+        """Report the file's size, which Dask uses to limit the bytes that it moves at once."""
         return self.nbytes
 
     @contextmanager
@@ -53,17 +56,22 @@ class WorkerSpill(Spill):
 
 
 class Piles:
-    """Rows sorted into numbered spills, which later tasks take one by one."""
+    """Rows sorted into numbered spills ("piles"), which later tasks take one by one."""
 
     def __init__(self) -> None:
         self._spills: dict[int, WorkerSpill] = {}
         self._rows: Counter[int] = Counter()
 
     def __sizeof__(self) -> int:
-        """Enough for Dask to bring tasks to it, and too little to spill it, which would load it whole."""
+        """Report a nominal size to Dask.
+
+        It is large enough that Dask moves tasks to the piles, and not the piles to the tasks. It is too small
+        for Dask to spill them to disk, which would load every pile into memory.
+        """
         return 4 * _BATCH_BYTES
 
     def add(self, pile: int, rows: Rows) -> None:
+        """Append rows to one pile."""
         if len(rows):
             if pile not in self._spills:
                 self._spills[pile] = WorkerSpill()
@@ -71,16 +79,16 @@ class Piles:
             self._rows[pile] += len(rows)
 
     def deal(self, chunks: Iterable[Rows], piles_of: Callable[[Rows], Array]) -> None:
-        """Add each row to its pile."""
+        """Append each row to its pile. `piles_of` returns the pile number of each row of a chunk."""
         for rows in filter(len, regrouped(chunks, _BATCH_BYTES, attrgetter("nbytes"))):
-            pile = piles_of(rows)
-            order = np.argsort(pile.astype(np.min_scalar_type(pile.max())), kind="stable")
-            for at, chosen in enumerate(np.split(order, np.cumsum(np.bincount(pile))[:-1])):
+            pile_numbers = piles_of(rows)
+            order = np.argsort(pile_numbers.astype(np.min_scalar_type(pile_numbers.max())), kind="stable")
+            for number, chosen in enumerate(np.split(order, np.cumsum(np.bincount(pile_numbers))[:-1])):
                 if len(chosen):
-                    self.add(at, rows.take(chosen))
+                    self.add(number, rows.take(chosen))
 
     def sizes(self) -> dict[int, int]:
-        """The rows in each pile, by its number."""
+        """Return the number of rows in each pile, in the order of the piles' numbers."""
         return dict(sorted(self._rows.items()))
 
     def take(self, pile: int) -> WorkerSpill:
@@ -88,5 +96,5 @@ class Piles:
 
 
 def load(*spills: WorkerSpill) -> Rows:
-    """The rows of spills, in memory and in order."""
+    """Read spills into memory as one set of rows, in order of rank."""
     return Rows.in_rank_order([rows for spill in spills for rows in spill])

@@ -1,4 +1,4 @@
-"""What we add to Dask's scheduler and workers."""
+"""The plug-ins that `Cluster` installs on Dask's scheduler and workers."""
 
 from typing import Any
 
@@ -8,9 +8,13 @@ from ctr.cluster.piles import FOLDERS
 
 
 class Unpin(SchedulerPlugin):
-    """Frees a task that finds no worker. Dask would offer it only to the dead one that it preferred."""
+    """Drops a task's preferred workers when it has none left to run on.
 
-    name, idempotent = "ctr-unpin", True
+    Otherwise Dask would keep offering the task only to the dead worker that it preferred.
+    """
+
+    name = "ctr-unpin"
+    idempotent = True
 
     async def start(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -21,9 +25,13 @@ class Unpin(SchedulerPlugin):
 
 
 class LocalDirectory(WorkerPlugin):
-    """Tells spills the worker's folder, which those that arrive between tasks could not ask for."""
+    """Records each worker's local directory in `FOLDERS`.
 
-    name, idempotent = "ctr-local-directory", True
+    A spill that arrives from another worker is unpickled outside any task, where it cannot ask Dask for it.
+    """
+
+    name = "ctr-local-directory"
+    idempotent = True
 
     def setup(self, worker: Any) -> None:
         FOLDERS[worker.id] = worker.local_directory

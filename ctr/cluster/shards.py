@@ -1,31 +1,38 @@
 """Cuts an input into shards that workers read for themselves."""
 
+from itertools import chain
+
 from ctr.cluster.workers import Cluster
 from ctr.errors import DataError
 from ctr.readers import Source
 
 
 def cut(cluster: Cluster, source: Source, least: int, most_bytes: int) -> list[Source]:
-    """About `least` shards, or as many as keep each under `most_bytes`. They hold the rows in order.
+    """Cut `source` into consecutive shards: about `least`, or more to keep each to about `most_bytes`.
 
-    They are quiet: the user is at the client, which gathers their `skips` and reports them.
+    The shards log nothing, because the user is at the client, which gathers their `skips` and reports them.
     """
-    for path in (path for path in source.paths if path.startswith(("/dev/stdin", "/dev/fd/"))):
-        raise DataError(f"{path} means another file to each worker; give the file's own path")
-    if source.size is None:  # tables in memory; or a pipe, which this refuses
+    for path in source.paths:
+        if path.startswith(("/dev/stdin", "/dev/fd/")):
+            raise DataError(f"{path} means another file to each worker; give the file's own path")
+    if source.size is None:  # tables in memory; or a pipe, which `Source.shards` refuses
         return Source(source.parts, source.options, quiet=True).shards(least)
     count = max(least, -(-source.size // most_bytes))
-    # Text is scanned for the ends of records, so the workers cut each file.
-    calls = [
-        (Source([part], source.options), -(-count * (part.size or 0) // max(source.size, 1)) or 1)
-        for part in source.parts
-    ]
+    total_bytes = max(source.size, 1)
+
+    # Cutting text means scanning it for the ends of records, so the workers do it, a file to each task.
+    calls = []
+    for part in source.parts:
+        pieces = -(-count * (part.size or 0) // total_bytes)
+        calls.append((Source([part], source.options), pieces or 1))
     files = cluster.results(cluster.each(Source.shards, calls), "Cutting files")
+
+    # Each piece joins the shard that its midpoint falls in, so that small files share a shard.
     shards: dict[int, Source] = {}
-    done = 0.0
-    for stretch in (stretch for file in files for stretch in file):
-        size = stretch.size or 0
-        at = int((done + size / 2) / max(source.size, 1) * count)
-        shards.setdefault(at, Source([], source.options, quiet=True)).parts += stretch.parts
-        done += size
+    bytes_before = 0.0
+    for piece in chain.from_iterable(files):
+        size = piece.size or 0
+        number = int((bytes_before + size / 2) / total_bytes * count)
+        shards.setdefault(number, Source([], source.options, quiet=True)).parts += piece.parts
+        bytes_before += size
     return list(shards.values())

@@ -1,8 +1,8 @@
-"""A dataset on a cluster: rounds of shards, which lie on the workers' disks.
+"""Shuffles rows into a dataset on the workers' disks, as a sequence of rounds that are each cut into shards.
 
-As on one machine, each row has a rank. A round is a range of ranks, and its shards share its rows evenly. So
-every shard is a fair sample of its round, even if a file holds one class only, and no round is earlier than
-the one before.
+As on one machine, each row has a rank, which is its place in the training order. A round is a range of ranks,
+and its rows are spread evenly over its shards. So every shard is a fair sample of its round, even if a file
+holds only one class, and the rounds follow each other in training order.
 """
 
 from collections import defaultdict
@@ -19,26 +19,31 @@ from ctr.dataset.base import Dataset, Result
 from ctr.dataset.order import uniform
 from ctr.dataset.rows import Array, Rows
 
-_SAMPLE = -1  # the number of its pile
+_SAMPLE = -1  # the number of the pile that collects the dataset's sample
 
 
 @dataclass(frozen=True)
 class ShufflePlan:
-    """How rows are dealt."""
+    """How rows are divided into rounds and shards."""
 
     bounds: Array
     """The rank at which each round but the first begins."""
     shards: int
+    """The number of shards in each round."""
     sampled_share: float
+    """The share of rows that are also copied to the sample that the client holds."""
 
 
 @dataclass(frozen=True, eq=False)
 class ShardedDataset(Dataset):
+    """A dataset whose rows are on the workers' disks. The client holds only futures and a sample."""
+
     cluster: Cluster
     plan: ShufflePlan
     rounds: list[list[Future]]
-    """A `WorkerSpill` for each shard. A round that has no rows has no shards."""
+    """For each round, the future of each shard's `WorkerSpill`. A round that has no rows has no shards."""
     sizes: list[int]
+    """The number of rows in each round."""
     sample: Rows
 
     @property
@@ -53,50 +58,55 @@ class ShardedDataset(Dataset):
         return chain.from_iterable(self.cluster.results(self.cluster.each(_map, calls), "Reading shards"))
 
     def by_shard(self) -> list[list[Future]]:
-        """The first shard of every round, then the second, and so on: what lies on one worker."""
+        """Return the first shard of every round, then the second of every round, and so on.
+
+        Each of these lists is the work of one worker.
+        """
         return [list(filter(None, shards)) for shards in zip_longest(*self.rounds)]
 
     def split(self, rank: float) -> tuple["ShardedDataset", "ShardedDataset"]:
-        """Between the two rounds that are nearest."""
-        bounds, ranks = self.plan.bounds, self.sample.ranks
-        before = ranks.searchsorted(bounds)
-        distance = np.where(
-            (before > 0) & (before < len(ranks)), abs(before - ranks.searchsorted(rank)), np.inf
-        )
-        at = int(distance.argmin())
+        """Split at the boundary between rounds that is nearest to `rank`, counting in sampled rows."""
+        bounds = self.plan.bounds
+        ranks = self.sample.ranks
+        rows_before = ranks.searchsorted(bounds)
+        has_both_sides = (rows_before > 0) & (rows_before < len(ranks))
+        distance = np.where(has_both_sides, abs(rows_before - ranks.searchsorted(rank)), np.inf)
+        cut = int(distance.argmin())
 
-        def part(rounds: slice, own_bounds: Array, sample: Rows) -> "ShardedDataset":
-            plan = replace(self.plan, bounds=own_bounds)
+        def part(rounds: slice, part_bounds: Array, sample: Rows) -> "ShardedDataset":
+            plan = replace(self.plan, bounds=part_bounds)
             return ShardedDataset(self.cluster, plan, self.rounds[rounds], self.sizes[rounds], sample)
 
         return (
-            part(slice(at + 1), bounds[:at], self.sample.span(0, before[at])),
-            part(slice(at + 1, None), bounds[at + 1 :], self.sample.span(before[at], len(ranks))),
+            part(slice(cut + 1), bounds[:cut], self.sample.span(0, rows_before[cut])),
+            part(slice(cut + 1, None), bounds[cut + 1 :], self.sample.span(rows_before[cut], len(ranks))),
         )
 
     def reordered(self, change: Callable[[Rows], Rows]) -> "ShardedDataset":
-        """The rounds keep their bounds."""
+        """Apply `change` to the rows, and shuffle them again into rounds with the same bounds."""
         return deal(self.cluster, self.plan, _changed, [(change, *shards) for shards in self.by_shard()])
 
 
 def deal(
     cluster: Cluster, plan: ShufflePlan, read: Callable[..., Iterable[Rows]], calls: Sequence[Sequence[Any]]
 ) -> ShardedDataset:
-    """A dataset of the ranked rows that `read(*call)` gives for each call, on the workers."""
+    """Shuffle rows into a dataset. For each of `calls`, a worker gets ranked rows from `read(*call)`."""
+    # First each reader sorts its rows by round.
     pieces = defaultdict(list)
     dealt = cluster.each(_deal_rounds, ((plan, number, read, *call) for number, call in enumerate(calls)))
     for piles in _unpack(cluster, dealt, "Shuffling"):
         for pile, (spill, _) in piles.items():
             pieces[pile].append(spill)
     sample = cluster.result(cluster.submit(load, *pieces.pop(_SAMPLE)), "Sampling")
+
+    # Then a task for each round collects that round's pieces and sorts them by shard.
     numbers = sorted(pieces)
     dealt = cluster.each(_deal_shards, ((plan.shards, *pieces.pop(number)) for number in numbers))
     filled = dict(zip(numbers, _unpack(cluster, dealt, "Dealing rounds"), strict=True))
     rounds = [filled.get(number, {}).values() for number in range(len(plan.bounds) + 1)]
     spills = [[spill for spill, _ in shards] for shards in rounds]
-    return ShardedDataset(
-        cluster, plan, spills, [sum(rows for _, rows in shards) for shards in rounds], sample
-    )
+    sizes = [sum(rows for _, rows in shards) for shards in rounds]
+    return ShardedDataset(cluster, plan, spills, sizes, sample)
 
 
 def _map(function: Callable[[Rows], Result], *shards: WorkerSpill) -> list[Result]:
@@ -110,7 +120,9 @@ def _changed(change: Callable[[Rows], Rows], *shards: WorkerSpill) -> Iterator[R
 def _deal_rounds(
     plan: ShufflePlan, number: int, read: Callable[..., Iterable[Rows]], *arguments: Any
 ) -> Piles:
-    piles, random = Piles(), np.random.default_rng((number, 4))
+    """Read rows into a pile for each round and one for the sample, which the reader's `number` seeds."""
+    piles = Piles()
+    random = np.random.default_rng((number, 4))
 
     def sampled(chunks: Iterable[Rows]) -> Iterator[Rows]:
         for rows in chunks:
@@ -122,21 +134,24 @@ def _deal_rounds(
 
 
 def _deal_shards(shards: int, *pieces: WorkerSpill) -> Piles:
-    """By a hash of the rank, so that rows of equal rank stay together."""
+    """Sort one round's rows into shards by a hash of the rank, so that rows of equal rank stay together."""
     piles = Piles()
     piles.deal(chain(*pieces), lambda rows: (uniform(rows.ranks, 2**31) * shards).astype(int))
     return piles
 
 
 def _unpack(cluster: Cluster, dealt: list[Future], name: str) -> list[dict[int, tuple[Future, int]]]:
-    """Each pile as a result of its own, made where it lies so that it can travel alone; and its rows."""
+    """For each future of `Piles`, return a future and a row count for each of its piles.
+
+    Each pile is taken out on the worker that holds it, so that it can later move without the others.
+    """
     cluster.wait(dealt, name)
     holders = cluster.client.who_has(dealt)
     places = [(piles, holders.get(piles.key, ())) for piles in dealt]
     sizes = cluster.results([cluster.submit(Piles.sizes, piles, near=near) for piles, near in places], name)
     taken = [
-        {pile: (cluster.submit(Piles.take, piles, pile, near=near), rows) for pile, rows in own.items()}
-        for (piles, near), own in zip(places, sizes, strict=True)
+        {pile: (cluster.submit(Piles.take, piles, pile, near=near), rows) for pile, rows in counts.items()}
+        for (piles, near), counts in zip(places, sizes, strict=True)
     ]
     cluster.wait([spill for piles in taken for spill, _ in piles.values()], name)
     return taken
