@@ -51,8 +51,8 @@ for _command in (
     app.command()(_command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"ctr-stack {__version__}")
         raise typer.Exit
 
@@ -75,6 +75,7 @@ def _stop(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    """Run the command line, and turn expected errors and signals into a message and an exit status."""
     gc.set_threshold(100_000)  # imports make many objects and little garbage
     # Unwinding, rather than dying on the spot, removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: _stop("Terminated.", 128 + number))
@@ -86,6 +87,7 @@ def main() -> None:
             _stop("Interrupted; no unfinished file was written.", end.code)
         raise
     except BrokenPipeError:
+        # The reader of stdout has gone. Without this, Python's flush at exit would fail again, noisily.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except CTRError as error:
@@ -93,5 +95,7 @@ def main() -> None:
     except OSError as error:
         _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 2)
     except MemoryError:
-        advice = "; lower --memory, which sizes the tables, samples and row cache"
-        _stop("error: out of memory" + (advice if "memory" in running_flags() else ""), 2)
+        message = "error: out of memory"
+        if "memory" in running_flags():
+            message += "; lower --memory, which sizes the tables, samples and row cache"
+        _stop(message, 2)

@@ -25,7 +25,7 @@ Shards = Annotated[
 
 
 def joined(address: str | None, threads: int | None) -> "AbstractContextManager[Cluster | None]":
-    """The cluster that --cluster names, if any."""
+    """Return a context manager that connects to the cluster that --cluster names, or else gives None."""
     if address is None:
         return nullcontext()
     from ctr.cluster import connect

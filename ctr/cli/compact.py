@@ -1,18 +1,12 @@
-"""`ctr compact`."""
+"""`ctr compact`: shrinks a model for scoring only."""
 
 from pathlib import Path
-from typing import Annotated
-
-from typer import Option
 
 from ctr._core.output import check_output
-from ctr.cli.options import ModelPath
+from ctr.cli.options import ModelPath, OutputModel
 
 
-def compact(
-    model_path: ModelPath,
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
-) -> None:
+def compact(model_path: ModelPath, output: OutputModel) -> None:
     """Write a much smaller model that scores almost alike, and cannot learn."""
     from ctr.model import compaction, store
 

@@ -1,4 +1,4 @@
-"""`ctr compile`."""
+"""`ctr compile`: builds the numba kernels ahead of their first use."""
 
 import logging
 import tempfile

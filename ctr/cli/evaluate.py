@@ -1,4 +1,4 @@
-"""`ctr evaluate`."""
+"""`ctr evaluate`: measures a model or a file of scores. Other commands share its options and output."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -33,11 +33,13 @@ Report = Annotated[Path | None, Option(metavar="OUT.html", help="Write a report 
 
 
 class Requirement(StrEnum):
+    """What --require demands of a comparison."""
+
     BETTER = "better"
     NOT_WORSE = "not-worse"
 
 
-_PASSING = {Requirement.BETTER: ("better",), Requirement.NOT_WORSE: ("better", "tie")}
+_PASSING_VERDICTS = {Requirement.BETTER: ("better",), Requirement.NOT_WORSE: ("better", "tie")}
 
 
 @with_reading
@@ -100,20 +102,29 @@ def evaluate(
     from ctr.model.store import load
     from ctr.readers import open_source
 
-    source, paths = open_source(scores or data, reading), list(filter(None, (model_path, against)))
-    check_report(report, [*paths, *source.paths])
-    options: dict[str, Any] = {"by": split_names(by), "group": group, "k": k, "unit": unit}
-    options |= {"time": time, "every": every, "weight": weight, "unweighted": unweighted}
-    options |= {"impressions": impressions, "positive": positive, "metric": split_names(metric)}
+    source = open_source(scores or data, reading)
+    model_paths = [path for path in (model_path, against) if path]
+    check_report(report, [*model_paths, *source.paths])
+    options: dict[str, Any] = {
+        "by": split_names(by),
+        "group": group,
+        "k": k,
+        "unit": unit,
+        "time": time,
+        "every": every,
+        "weight": weight,
+        "unweighted": unweighted,
+        "impressions": impressions,
+        "positive": positive,
+        "metric": split_names(metric),
+    }
     if score and label:
-        second = score[1] if score[1:] else None
+        second = score[1] if len(score) > 1 else None
         result = evaluate_scores(source, label, score[0], against=second, threads=threads, **options)
     else:
-        names = [str(path) if paths[1:] and paths[0].name == paths[1].name else path.name for path in paths]
-        model, rival = (
-            load(paths[0], scoring_only=True),
-            load(against, scoring_only=True) if against else None,
-        )
+        model = load(model_paths[0], scoring_only=True)
+        rival = load(against, scoring_only=True) if against else None
+        names = _display_names(model_paths)
         options |= {"label": label, "name": names[0], "against_name": names[-1]}
         with joined(address, threads) as cluster:
             if cluster:
@@ -122,20 +133,31 @@ def evaluate(
                 result = evaluate_on(cluster, model, source, against=rival, **options)
             else:
                 result = evaluate_model(model, source, against=rival, threads=threads, **options)
+
     if as_json:
         print(result.to_json())
     else:
         show(result, windows=bool(time or every))
     save_report(result, report, source)
-    if require and result.comparison and (verdict := result.comparison.verdict) not in _PASSING[require]:
-        print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)
-        raise Exit(1)
+    if require and result.comparison:
+        verdict = result.comparison.verdict
+        if verdict not in _PASSING_VERDICTS[require]:
+            print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)
+            raise Exit(1)
+
+
+def _display_names(paths: list[Path]) -> list[str]:
+    """Return the models' file names, or their whole paths if the names are the same."""
+    names = [path.name for path in paths]
+    return names if len(set(names)) == len(names) else [str(path) for path in paths]
 
 
 def _check_scores_form(label: str | None, score: list[str], inapplicable: Mapping[str, object]) -> None:
-    for name in (name for name, given in inapplicable.items() if given):
-        hint = {"MODEL": "; for several files, repeat --scores", "--against": "; give a second --score"}
-        raise SettingError(f"{name} does not go with --scores{hint.get(name, '')}")
+    """Check the options of `ctr evaluate --scores`. `inapplicable` holds those that only a model takes."""
+    hints = {"MODEL": "; for several files, repeat --scores", "--against": "; give a second --score"}
+    for name, given in inapplicable.items():
+        if given:
+            raise SettingError(f"{name} does not go with --scores{hints.get(name, '')}")
     if not label or not score or not all(score):
         raise SettingError("--scores needs --label COL and --score COL")
     if len(score) > 2:
@@ -152,6 +174,7 @@ def check_report(report: Path | None, inputs: Iterable[StrPath]) -> None:
 
 
 def show(result: "Evaluation", windows: bool) -> None:
+    """Print an evaluation's tables to stdout. `windows` adds the results by window of time."""
     from rich.console import Console
 
     from ctr.evaluation import render_terminal
@@ -160,9 +183,12 @@ def show(result: "Evaluation", windows: bool) -> None:
 
 
 def save_report(result: "Evaluation", report: Path | None, source: "Source") -> None:
+    """Write the HTML report, if --report asked for one."""
     from ctr.evaluation import write_report
 
     if report:
-        others = len(source.parts) - 1
-        write_report(result, report, Path(source.parts[0].name).name + f" and {others:,} more" * bool(others))
+        data_name = Path(source.parts[0].name).name
+        if len(source.parts) > 1:
+            data_name += f" and {len(source.parts) - 1:,} more"
+        write_report(result, report, data_name)
         print(f"Wrote {report}.", file=sys.stderr)

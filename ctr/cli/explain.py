@@ -1,6 +1,5 @@
-"""`ctr explain`."""
+"""`ctr explain`: writes each column's contribution to each row's score."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -8,7 +7,7 @@ from typer import Option
 from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
-from ctr.cli.options import DataPaths, ModelPath, Threads, with_reading
+from ctr.cli.options import DataPaths, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
 if TYPE_CHECKING:
     from ctr.dataset.rows import Array, Rows
@@ -20,7 +19,7 @@ def explain(
     model_path: ModelPath,
     data: DataPaths,
     reading: "ReadOptions",
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    output: OutputFile = None,
     id: Annotated[str | None, Option(metavar="COL", help="A column to echo beside each line.")] = None,
     threads: Threads = None,
 ) -> None:
@@ -29,20 +28,21 @@ def explain(
     from ctr.model.store import load
     from ctr.readers import open_source
 
-    source, threads = open_source(data, reading), threads or default_threads()
-    output = None if str(output) == "-" else output
+    source = open_source(data, reading)
+    threads = threads or default_threads()
+    output = file_or_stdout(output)
     if output:
         check_output(output, [model_path, *source.paths])
-    model, echoed = load(model_path, scoring_only=True), [id] if id else []
+    model = load(model_path, scoring_only=True)
+    echoed = [id] if id else []
     explanation = model.explanation()
 
     def columns(rows: "Rows") -> "list[Array]":
         return [*(rows.text[name] for name in echoed), *explanation.of(rows).T]
 
-    header = [
-        *(f"{name} (value)" if name in explanation.header else name for name in echoed),
-        *explanation.header,
-    ]
+    # An echoed column that is also a feature would otherwise have the same name as its part.
+    header = [f"{name} (value)" if name in explanation.header else name for name in echoed]
+    header += explanation.header
     with progress.step("Explaining", source.size) as advance:
         rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
         write_predictions(output, header, ordered_map(columns, model.watched(rows), threads))

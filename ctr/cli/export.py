@@ -1,17 +1,16 @@
-"""`ctr export`."""
+"""`ctr export`: writes a model's encoded features for other learners."""
 
 import logging
 import sys
 from contextlib import nullcontext
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ctr._core.output import atomic_write, check_output
 from ctr._core.threads import default_threads
-from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
+from ctr.cli.options import DataPaths, Label, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 from ctr.errors import SettingError
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def export(
     model_path: ModelPath,
     data: DataPaths,
     reading: "ReadOptions",
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    output: OutputFile = None,
     to: Annotated[
         _Format | None, Option(help="The format to write. Default: by the output's .ffm, .svm or .vw.")
     ] = None,
@@ -55,7 +54,7 @@ def export(
     from ctr.model.store import load
     from ctr.readers import open_source
 
-    output = None if str(output) == "-" else output
+    output = file_or_stdout(output)
     suffix = output.suffix.lower() if output else ""
     if suffix in _COMPRESSED:
         raise SettingError(f"{output}: the export is plain text; to compress it, leave out -o and use a pipe")
@@ -65,11 +64,17 @@ def export(
     source = open_source(data, reading)
     if output:
         check_output(output, [model_path, *source.paths])
-    model, threads = load(model_path), threads or default_threads()
+    model = load(model_path)
+    threads = threads or default_threads()
     with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
         done = export(
             model, source, file, format, label=label, leaves=leaves, history=history.value, threads=threads
         )
         file.flush()
-    labels = "with labels" if done.labelled else "without labels" + " (0 stands in)" * (format != "vw")
+    if done.labelled:
+        labels = "with labels"
+    elif format == "vw":
+        labels = "without labels"
+    else:
+        labels = "without labels (0 stands in)"
     logging.getLogger("ctr").info(f"Wrote {done.rows:,} rows {labels}; indices run up to {done.indices:,}.")

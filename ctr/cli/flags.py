@@ -11,19 +11,24 @@ from collections.abc import Iterable
 from typing import Any
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-# Quotes hold users' text, and so does a path. An apostrophe after a word opens no quote.
+# Quoted text in a message is the user's, and is left alone. An apostrophe after a word opens no quote.
 _USERS_TEXT = rf"(?<![\w`])(?:{_QUOTED})(?!\w)"
+# `name` or `name=value`. Backticks that touch a word, a slash or a file suffix are part of a path.
 _SETTING = rf"(?<![\w/])`(?P<name>[a-z_][\w.]*)(?: ?= ?(?P<value>(?:{_QUOTED}|[^`'\"])+))?`(?![\w/]|\.\w)"
-# The fields of these tables have flags of their own. Others do not: `ftrl.epochs` is not --epochs.
+# The settings in these tables have flags of their own. Those in others do not: `ftrl.epochs` is not --epochs.
 _TABLES_WITH_FLAGS = re.compile(r"^(?:columns|reading)\.")
 
 
 class Flags:
-    """The flags of one command. `parameters` are its parsed options, and `typed` the user's arguments."""
+    """The flags of one command, for rewriting messages.
+
+    `parameters` are the command's click parameters. `typed` are the arguments that the user gave, which are
+    left alone wherever a message repeats them.
+    """
 
     def __init__(self, parameters: Iterable[Any] = (), typed: Iterable[str] = ()) -> None:
-        options = [each for each in parameters if each.param_type_name == "option"]
-        # By the parameter's name (`lists` for --list), and by the flag's own (`cluster` for --cluster).
+        options = [parameter for parameter in parameters if parameter.param_type_name == "option"]
+        # An option is found by its parameter's name (`lists` for --list) or its flag (`cluster`, --cluster).
         self._options = {option.name: option for option in options}
         self._options |= {_longest(option.opts)[2:].replace("-", "_"): option for option in options}
         verbatim = [re.escape(argument) for argument in typed if "`" in argument]
@@ -33,18 +38,19 @@ class Flags:
         return name in self._options
 
     def translate(self, message: str) -> str:
-        """The message with each setting as its flag, or without backticks if the command has none for it."""
+        """Replace each setting in a message with its flag. One that has no flag loses its backticks."""
         return self._pattern.sub(self._spell, message) if "`" in message else message
 
-    def _spell(self, found: re.Match[str]) -> str:
-        name, value = found["name"], found["value"]
-        if name is None:
-            return found[0]
+    def _spell(self, match: re.Match[str]) -> str:
+        """Return the replacement for one match of the pattern."""
+        name, value = match["name"], match["value"]
+        if name is None:  # the user's own text
+            return match[0]
         option = self._options.get(_TABLES_WITH_FLAGS.sub("", name))
         if option is None:
             if "set" in self and value in ("True", "False"):
                 return f"{name}={value.lower()}"  # as --set reads it
-            return found[0][1:-1]
+            return match[0][1:-1]
         flag = _longest(option.opts)
         if value is None:
             return flag
@@ -60,7 +66,7 @@ def _longest(spellings: Iterable[str]) -> str:
 
 
 def _as_argument(value: str) -> str:
-    """A Python literal as one would type it in a shell. Anything else stays as it is."""
+    """Return a Python literal as one would type it in a shell. Any other text is returned as it is."""
     try:
         literal = ast.literal_eval(value)
     except (SyntaxError, ValueError):
@@ -70,7 +76,7 @@ def _as_argument(value: str) -> str:
     return shlex.quote(typed) if typed.isprintable() else repr(typed)
 
 
-# One command runs in a process, and any of its threads may log.
+# A global, because a process runs one command and any of its threads may log.
 _running = Flags()
 
 
@@ -81,9 +87,10 @@ def use_flags(flags: Flags) -> None:
 
 
 def running_flags() -> Flags:
+    """Return the flags of the running command."""
     return _running
 
 
 def with_flags(message: str) -> str:
-    """A message of the library, in the words of the running command."""
+    """Return a library message with its settings spelt as the running command's flags."""
     return _running.translate(message)

@@ -17,39 +17,57 @@ DataPaths = Annotated[
     list[str], Argument(metavar="DATA...", help="Files, folders, globs or a .sql query; - is stdin.")
 ]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")]
+OutputModel = Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
 Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _text(name: str, metavar: str, help: str) -> Any:
+def _option(name: str, metavar: str, help: str) -> Any:
     return Option(name, metavar=metavar, help=help)
 
 
+def file_or_stdout(output: Path | None) -> Path | None:
+    """Return the path of an `OutputFile`, or None for stdout, which is the default and is also spelt "-"."""
+    return None if str(output) == "-" else output
+
+
 def split_names(given: list[str] | None) -> list[str]:
-    """Names given by repeating an option, with commas, or both."""
+    """Return the names that were given by repeating an option, by separating them with commas, or both."""
     return [name.strip() for names in given or () for name in names.split(",") if name.strip()]
 
 
 def _given(**settings: Any) -> dict[str, Any]:
+    """Return only the settings that the user gave, so that the others keep their values."""
     return {name: value for name, value in settings.items() if value is not None and value not in ([], "")}
 
 
 def _read_settings(
     format: Annotated[
-        str | None, _text("--format", "NAME", "csv, parquet, jsonl, libsvm, libffm or vw.")
+        str | None, _option("--format", "NAME", "csv, parquet, jsonl, libsvm, libffm or vw.")
     ] = None,
-    separator: Annotated[str | None, _text("--separator", "CHAR", "What stands between columns.")] = None,
-    encoding: Annotated[str | None, _text("--encoding", "NAME", "The text encoding. Default: UTF-8.")] = None,
-    decimal: Annotated[str | None, _text("--decimal", "CHAR", "The decimal mark: . or ,")] = None,
-    date_order: Annotated[str | None, _text("--date-order", "ORDER", "dmy or mdy, for 01/02/2024.")] = None,
-    names: Annotated[list[str] | None, _text("--names", "COLS", "Names for a table with no header.")] = None,
+    separator: Annotated[str | None, _option("--separator", "CHAR", "What stands between columns.")] = None,
+    encoding: Annotated[
+        str | None, _option("--encoding", "NAME", "The text encoding. Default: UTF-8.")
+    ] = None,
+    decimal: Annotated[str | None, _option("--decimal", "CHAR", "The decimal mark: . or ,")] = None,
+    date_order: Annotated[str | None, _option("--date-order", "ORDER", "dmy or mdy, for 01/02/2024.")] = None,
+    names: Annotated[
+        list[str] | None, _option("--names", "COLS", "Names for a table with no header.")
+    ] = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Count bad rows and go on.")] = False,
 ) -> dict[str, Any]:
-    spelling = _given(
-        format=format, separator=separator, encoding=encoding, decimal=decimal, date_order=date_order
+    """Declare the options for reading data, and return those given as `ReadOptions` fields."""
+    return _given(
+        format=format,
+        separator=separator,
+        encoding=encoding,
+        decimal=decimal,
+        date_order=date_order,
+        names=split_names(names),
+        skip_bad_rows=skip_bad_rows or None,
     )
-    return spelling | _given(names=split_names(names), skip_bad_rows=skip_bad_rows or None)
 
 
 def _read_options(**given: Any) -> "ReadOptions":
@@ -60,88 +78,95 @@ def _read_options(**given: Any) -> "ReadOptions":
 
 
 def _training_spec(
-    label: Annotated[str | None, _text("--label", "COL", "The column that says who clicked.")] = None,
+    label: Annotated[str | None, _option("--label", "COL", "The column that says who clicked.")] = None,
     spec_file: Annotated[
-        Path | None, _text("--spec", "FILE.toml", "Settings; options override them.")
+        Path | None, _option("--spec", "FILE.toml", "Settings; options override them.")
     ] = None,
     members: Annotated[
         list[str] | None,
-        _text(
-            "--members",
-            "NAMES",
-            "Any of gbdt, ftrl, fm, ffm, net, probit, forest, adaboost.",
-        ),
+        _option("--members", "NAMES", "Any of gbdt, ftrl, fm, ffm, net, probit, forest, adaboost."),
     ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="Make exactly this many passes, with no search.")
     ] = None,
     metric: Annotated[
-        str | None, _text("--metric", "NAME", "What the search and the stacker aim at: log_loss or auc.")
+        str | None, _option("--metric", "NAME", "What the search and the stacker aim at: log_loss or auc.")
     ] = None,
     seed: Annotated[int | None, Option(help="The seed of every random choice. Default: 0.")] = None,
-    time: Annotated[str | None, _text("--time", "COL", "The time column that orders the rows.")] = None,
-    weight: Annotated[str | None, _text("--weight", "COL", "A column of row weights.")] = None,
+    time: Annotated[str | None, _option("--time", "COL", "The time column that orders the rows.")] = None,
+    weight: Annotated[str | None, _option("--weight", "COL", "A column of row weights.")] = None,
     positive: Annotated[
-        str | None, _text("--positive", "VALUE", "The label's positive class, such as opened.")
+        str | None, _option("--positive", "VALUE", "The label's positive class, such as opened.")
     ] = None,
     impressions: Annotated[
-        str | None, _text("--impressions", "COL", "The label counts clicks out of this many impressions.")
+        str | None, _option("--impressions", "COL", "The label counts clicks out of this many impressions.")
     ] = None,
     position: Annotated[
         str | None,
-        _text("--position", "COL", "The ad's slot: its effect is set apart, and scoring needs none."),
+        _option("--position", "COL", "The ad's slot: its effect is set apart, and scoring needs none."),
     ] = None,
     group: Annotated[
-        str | None, _text("--group", "COL", "Rows that share this value are never split for validation.")
+        str | None, _option("--group", "COL", "Rows that share this value are never split for validation.")
     ] = None,
-    ignore: Annotated[list[str] | None, _text("--ignore", "COLS", "Columns to leave out.")] = None,
-    categorical: Annotated[list[str] | None, _text("--categorical", "COLS", "Columns of categories.")] = None,
-    numeric: Annotated[list[str] | None, _text("--numeric", "COLS", "Columns of numbers.")] = None,
-    lists: Annotated[list[str] | None, _text("--list", "COLS", "Columns with a list in each cell.")] = None,
-    text: Annotated[list[str] | None, _text("--text", "COLS", "Columns of titles or queries.")] = None,
-    vectors: Annotated[list[str] | None, _text("--vector", "COLS", "Columns of embeddings.")] = None,
+    ignore: Annotated[list[str] | None, _option("--ignore", "COLS", "Columns to leave out.")] = None,
+    categorical: Annotated[
+        list[str] | None, _option("--categorical", "COLS", "Columns of categories.")
+    ] = None,
+    numeric: Annotated[list[str] | None, _option("--numeric", "COLS", "Columns of numbers.")] = None,
+    lists: Annotated[list[str] | None, _option("--list", "COLS", "Columns with a list in each cell.")] = None,
+    text: Annotated[list[str] | None, _option("--text", "COLS", "Columns of titles or queries.")] = None,
+    vectors: Annotated[list[str] | None, _option("--vector", "COLS", "Columns of embeddings.")] = None,
     negative_rate: Annotated[
         float | None, Option(help="Keep this share of the rows without a click.")
     ] = None,
     memory: Annotated[
-        str | None, _text("--memory", "SIZE", "The budget that sizes tables. Default: 2GB.")
+        str | None, _option("--memory", "SIZE", "The budget that sizes tables. Default: 2GB.")
     ] = None,
     lock_free: Annotated[
         bool,
         Option("--lock-free", help="Let threads share each learner: quicker on many cores, not repeatable."),
     ] = False,
     changes: Annotated[
-        list[str] | None, _text("--set", "NAME=VALUE", "Any setting, as ftrl.alpha=0.1.")
+        list[str] | None, _option("--set", "NAME=VALUE", "Any setting, as ftrl.alpha=0.1.")
     ] = None,
     **reading: Any,
 ) -> "Spec":
+    """Declare the options for training, and build a `Spec`: from --spec, then other options, then --set."""
     from ctr.model.spec import Spec
 
-    columns = {"ignore": ignore, "categorical": categorical, "numeric": numeric, "lists": lists}
-    columns |= {"text": text, "vectors": vectors}
-    spec = (Spec.read(spec_file) if spec_file else Spec()).updated(
-        _given(members=split_names(members), seed=seed, negative_rate=negative_rate, memory=memory)
-        | _given(
-            metric=metric and metric.lower(), lock_free=lock_free or None, reading=_read_settings(**reading)
-        )
-        | {
-            "columns": _given(
-                label=label,
-                time=time,
-                weight=weight,
-                group=group,
-                positive=positive,
-                impressions=impressions,
-                position=position,
-                **{k: split_names(v) for k, v in columns.items()},
-            )
-        }
+    spec = Spec.read(spec_file) if spec_file else Spec()
+    settings = _given(
+        members=split_names(members),
+        seed=seed,
+        negative_rate=negative_rate,
+        memory=memory,
+        metric=metric and metric.lower(),
+        lock_free=lock_free or None,
+        reading=_read_settings(**reading),
     )
-    spec = spec.with_epochs(epochs) if epochs else spec
-    return spec.updated(dict(map(_setting, changes or ())))
+    settings["columns"] = _given(
+        label=label,
+        time=time,
+        weight=weight,
+        group=group,
+        positive=positive,
+        impressions=impressions,
+        position=position,
+        ignore=split_names(ignore),
+        categorical=split_names(categorical),
+        numeric=split_names(numeric),
+        lists=split_names(lists),
+        text=split_names(text),
+        vectors=split_names(vectors),
+    )
+    spec = spec.updated(settings)
+    if epochs:
+        spec = spec.with_epochs(epochs)
+    return spec.updated(dict(map(_parse_setting, changes or ())))
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _parse_setting(text: str) -> tuple[str, Any]:
+    """Parse the NAME=VALUE of --set. The value is read as TOML if possible, and otherwise as text."""
     name, _, value = text.partition("=")
     try:
         return name.strip(), tomllib.loads(f"value = {value}")["value"]
@@ -150,7 +175,11 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _option_group(name: str, build: Callable[..., Any], *declared: Callable[..., Any]) -> Callable[..., Any]:
-    """A decorator that gives a command the options in `declared`, and passes it `name`, built from them."""
+    """Return a decorator that replaces a command's parameter `name` with a group of options.
+
+    The options are the parameters of the `declared` functions. When the command runs, their values go to
+    `build`, and the command gets its result as `name`. This works because typer reads a command's signature.
+    """
     options = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)
         for function in declared
@@ -164,8 +193,8 @@ def _option_group(name: str, build: Callable[..., Any], *declared: Callable[...,
             group = build(**{option.name: given.pop(option.name) for option in options})
             command(**given, **{name: group})
 
-        own = inspect.signature(command).parameters.values()
-        parameters = [*(parameter for parameter in own if parameter.name != name), *options]
+        command_parameters = inspect.signature(command).parameters.values()
+        parameters = [*(parameter for parameter in command_parameters if parameter.name != name), *options]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -174,6 +203,6 @@ def _option_group(name: str, build: Callable[..., Any], *declared: Callable[...,
 
 
 with_reading = _option_group("reading", _read_options, _read_settings)
-"""The command takes `reading: ReadOptions`."""
+"""A decorator that adds the reading options to a command, which gets them as `reading: ReadOptions`."""
 with_spec = _option_group("spec", _training_spec, _training_spec, _read_settings)
-"""The command takes `spec: Spec`, reading options included."""
+"""A decorator that adds the training and reading options to a command, which gets them as `spec: Spec`."""

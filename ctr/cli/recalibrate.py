@@ -1,21 +1,22 @@
-"""`ctr recalibrate`."""
+"""`ctr recalibrate`: corrects a model's probabilities on fresh rows."""
 
 import logging
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from ctr._core.output import check_output
 from ctr.cli.evaluate import Unweighted, Weight
-from ctr.cli.options import DataPaths, Label, ModelPath, Threads, with_reading
+from ctr.cli.options import DataPaths, Label, ModelPath, OutputModel, Threads, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
 
 
 class Method(StrEnum):
+    """The choices of --method."""
+
     PLATT = "platt"
     ISOTONIC = "isotonic"
 
@@ -24,7 +25,7 @@ class Method(StrEnum):
 def recalibrate(
     model_path: ModelPath,
     data: DataPaths,
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
+    output: OutputModel,
     reading: "ReadOptions",
     method: Annotated[
         Method, Option(help="platt fits a line in logits; isotonic fits any rising shape, given many clicks.")

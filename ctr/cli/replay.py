@@ -1,4 +1,4 @@
-"""`ctr replay`."""
+"""`ctr replay`: measures what online learning would have gained on a log."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -52,7 +52,8 @@ def replay(
         unit=unit,
         threads=threads,
     )
-    result = replace(result, online=replace(result.online, notes=tuple(map(with_flags, result.online.notes))))
+    notes = tuple(map(with_flags, result.online.notes))
+    result = replace(result, online=replace(result.online, notes=notes))
     if as_json:
         print(result.to_json())
     else:

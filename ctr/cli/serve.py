@@ -1,4 +1,4 @@
-"""`ctr serve`."""
+"""`ctr serve`: runs the HTTP scoring server."""
 
 from typing import Annotated
 

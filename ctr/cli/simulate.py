@@ -1,6 +1,6 @@
-"""`ctr simulate`."""
+"""`ctr simulate`: writes a synthetic click log."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -32,14 +32,28 @@ def simulate(
     ] = False,
 ) -> None:
     """Write a synthetic click log."""
-    given = {name: value for name, value in locals().items() if value is not None}
     from ctr.simulate import Simulation, write, write_events
 
+    options: dict[str, Any] = {
+        "rows": rows,
+        "seed": seed,
+        "shape": shape,
+        "click_rate": click_rate,
+        "drift": drift,
+        "truth": truth,
+        "world": world,
+        "start": start,
+        "rows_per_day": rows_per_day,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
     if click_delay is not None:
         if not events:
             raise SettingError("--click-delay applies only with --events")
         given["click_delay"] = seconds(click_delay)
     if output != "-":
         check_output(output)
-    del given["output"], given["events"]
-    (write_events if events else write)(Simulation(**given), output)
+    simulation = Simulation(**given)
+    if events:
+        write_events(simulation, output)
+    else:
+        write(simulation, output)

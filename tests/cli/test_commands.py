@@ -44,13 +44,8 @@ def test_from_a_log_to_a_submission(run, tmp_path):
     run("simulate", "--rows", 500, "--seed", 1, "-o", "test.csv")
     trained = run("train", "train.csv.gz", "--label", "click", "--epochs", 2, "--threads", 1, "-o", "m.ctr")
     assert "user_id" in trained.stderr
-    assert [line.split()[0] for line in trained.stdout.splitlines()[2:]] == [
-        "gbdt",
-        "ftrl",
-        "fm",
-        "ffm",
-        "stack",
-    ]
+    members = [line.split()[0] for line in trained.stdout.splitlines()[2:]]
+    assert members == ["gbdt", "ftrl", "fm", "ffm", "stack"]
     run("predict", "m.ctr", "test.csv", "--id", "id", "--name", "click", "-o", "submission.csv")
     test = pd.read_csv(tmp_path / "test.csv")
     submission = pd.read_csv(tmp_path / "submission.csv", converters={"click": float})
@@ -75,21 +70,8 @@ def test_ids_are_echoed_exactly_but_formulas_stay_text(run, stack_file, ads):
 
 
 def test_folds_write_out_of_fold_predictions(run, log, ads, tmp_path):
-    run(
-        "train",
-        log,
-        *QUICK,
-        "--folds",
-        3,
-        "--fold-by",
-        "time",
-        "--oof",
-        "oof.csv",
-        "--id",
-        "id",
-        "-o",
-        "m.ctr",
-    )
+    folds = ["--folds", 3, "--fold-by", "time"]
+    run("train", log, *QUICK, *folds, "--oof", "oof.csv", "--id", "id", "-o", "m.ctr")
     oof = pd.read_csv(tmp_path / "oof.csv")
     assert oof.id.tolist() == ads[0].id.tolist()
     assert oof.fold.isna().equals(oof.probability.isna())
@@ -157,23 +139,8 @@ def test_a_full_disk_harms_nothing(run, tmp_path, rows, message):
 
 @pytest.mark.parametrize(("number", "word"), [(signal.SIGINT, "Interrupted"), (signal.SIGTERM, "Terminated")])
 def test_a_signal_leaves_nothing_behind(log, tmp_path, number, word):
-    command = [
-        *CTR,
-        "train",
-        log,
-        "--label",
-        "click",
-        "--members",
-        "fm,ffm",
-        "--set",
-        "ffm.factors=256",
-        "--epochs",
-        "10000",
-        "-o",
-        "model.ctr",
-        "--threads",
-        "2",
-    ]
+    slow = ["--members", "fm,ffm", "--set", "ffm.factors=256", "--epochs", "10000"]
+    command = [*CTR, "train", log, "--label", "click", *slow, "-o", "model.ctr", "--threads", "2"]
     default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, **default) as process:
         next(line for line in process.stderr if line.startswith("label"))
@@ -193,7 +160,8 @@ def test_progress_bars_show_only_on_a_terminal(run, log, tmp_path):
         shown = b""
         while b"Wrote" not in shown and b"rror" not in shown:
             shown += os.read(screen, 65536)
-    os.close(screen), os.close(terminal)
+    os.close(screen)
+    os.close(terminal)
     assert b"Reading" in shown
 
 

@@ -1,6 +1,9 @@
+"""`ctr compile` leaves no kernel to be compiled later."""
+
 import subprocess
 import sys
 
+# This runs in a fresh process, where no other test has called a kernel. It prints each kernel that is missed.
 _UNCOMPILED = """
 import importlib, pathlib, re, sys
 import ctr

@@ -1,3 +1,5 @@
+"""The tables that commands print."""
+
 import pytest
 
 from ctr.cli.console import print_table
