@@ -1,4 +1,4 @@
-"""A read-only HTTP server that follows a model file as it is republished."""
+"""An HTTP server that scores rows with a model file, and reloads the file whenever it is replaced."""
 
 from ctr.errors import require
 

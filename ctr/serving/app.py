@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes of the server."""
 
 import json
 import time
@@ -14,56 +14,69 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 from prometheus_client.exposition import choose_encoder
 
-from ctr.serving.calls import Refusal, count
-from ctr.serving.description import openapi, page
-from ctr.serving.scorer import ScoringService
+from ctr.serving.calls import Refusal, count_character
+from ctr.serving.description import docs_page, openapi
+from ctr.serving.service import ScoringService
 from ctr.serving.uploads import SMALL_BYTES, Uploads
 
-# A request within these takes a few milliseconds, and is scored on the event loop.
-_SMALL_OBJECTS, _SMALL_VALUES = 1100, 24_000
+# A request with at most this many JSON objects and values takes a few milliseconds, so it is scored on the
+# event loop.
+_SMALL_OBJECTS = 1100
+_SMALL_VALUES = 24_000
 
-Elsewhere = Callable[[str, bytes], Awaitable[bytes]]
+AnswerLarge = Callable[[str, bytes], Awaitable[bytes]]
 
 
-def create_app(scorer: ScoringService, elsewhere: Elsewhere) -> FastAPI:
-    """Large requests are answered `elsewhere`, so that they hold up no others."""
-    routes = _Routes(scorer, elsewhere)
-    # Plain routes: validation by FastAPI would round long ids, and the columns change with the model.
+def create_app(service: ScoringService, answer_large: AnswerLarge) -> FastAPI:
+    """Return the application that one worker serves.
+
+    Small requests are answered by `service`. The route and body of a large one are passed to `answer_large`,
+    so that it holds up no others.
+    """
+    routes = _Routes(service, answer_large)
+    # The routes bypass FastAPI's validation, which would round long ids and cannot follow a change of model.
     app = FastAPI(openapi_url=None)
     for route in ("rank", "predict"):
         app.add_route(f"/{route}", partial(routes.score, route), ["POST"])
     app.add_route("/health", routes.health)
-    app.add_route("/metrics", routes.report)
-    app.add_route("/openapi.json", lambda _: _as_json(openapi(scorer.served.model.schema)))
-    app.add_route("/docs", lambda _: HTMLResponse(page(scorer.served.model.schema)))
+    app.add_route("/metrics", routes.metrics)
+    app.add_route("/openapi.json", lambda _: _json_response(openapi(service.served.model.schema)))
+    app.add_route("/docs", lambda _: HTMLResponse(docs_page(service.served.model.schema)))
     app.add_route("/", lambda _: RedirectResponse("docs"))
     return app
 
 
 class _Routes:
-    def __init__(self, scorer: ScoringService, elsewhere: Elsewhere) -> None:
-        self.scorer, self.elsewhere, self.uploads = scorer, elsewhere, Uploads()
+    """The handlers of the routes that need state. This is also the collector that Prometheus reads."""
+
+    def __init__(self, service: ScoringService, answer_large: AnswerLarge) -> None:
+        self.service = service
+        self.answer_large = answer_large
+        self.uploads = Uploads()
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     async def score(self, route: str, request: Request) -> Response:
+        """Answer POST /predict or POST /rank."""
         started = time.perf_counter()
         try:
             async with self.uploads.body(request) as body:
-                answer = (
-                    self.scorer.answer(route, body) if _is_small(body) else await self.elsewhere(route, body)
-                )
+                if _is_small(body):
+                    answer = self.service.answer(route, body)
+                else:
+                    answer = await self.answer_large(route, body)
             response = Response(answer, media_type="application/json")
         except Refusal as refusal:
-            response = _as_json({"detail": str(refusal)}, refusal.status.value)
+            response = _json_response({"detail": str(refusal)}, refusal.status.value)
             if refusal.status == HTTPStatus.REQUEST_TIMEOUT:
                 response.headers["connection"] = "close"
-        self.scorer.tally.count_request(response.status_code, time.perf_counter() - started)
+        self.service.metrics.count_request(response.status_code, time.perf_counter() - started)
         return response
 
     async def health(self, _: Request) -> Response:
-        served = self.scorer.served
+        """Answer GET /health."""
+        served = self.service.served
         model = {
             "version": served.version,
             "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
@@ -71,23 +84,27 @@ class _Routes:
             "rows_trained": served.model.summary.rows,
             "rows_learned": served.model.ensembles[0].rows_learned,
         }
-        return _as_json({"status": "ok", "model": model, "reload_error": self.scorer.problem})
+        return _json_response({"status": "ok", "model": model, "reload_error": self.service.reload_error})
 
-    async def report(self, request: Request) -> Response:
+    async def metrics(self, request: Request) -> Response:
+        """Answer GET /metrics."""
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self.registry), media_type=content_type)
 
     def collect(self) -> Iterator[Metric]:
-        self.scorer.tick()
-        return self.scorer.tally.metrics(self.scorer.served, bool(self.scorer.problem))
+        """Return the current metrics. The registry calls this on each scrape."""
+        self.service.count_samples()
+        return self.service.metrics.collect(self.service.served, bool(self.service.reload_error))
 
 
 def _is_small(body: bytes) -> bool:
-    if len(body) < 3 * _SMALL_OBJECTS or len(body) > SMALL_BYTES:
-        return len(body) <= SMALL_BYTES
-    return count(body, "{") <= _SMALL_OBJECTS and count(body, ",") <= _SMALL_VALUES
+    if len(body) < 3 * _SMALL_OBJECTS:  # too short for more, since an object takes at least "{},"
+        return True
+    if len(body) > SMALL_BYTES:
+        return False
+    return count_character(body, "{") <= _SMALL_OBJECTS and count_character(body, ",") <= _SMALL_VALUES
 
 
-def _as_json(content: Any, status: int = 200) -> Response:
+def _json_response(content: Any, status: int = 200) -> Response:
     # Escaped to ASCII, since a message may quote half of a surrogate pair.
     return Response(json.dumps(content), status, media_type="application/json")

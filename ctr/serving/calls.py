@@ -1,4 +1,4 @@
-"""From the bytes of a request to probabilities, within stated limits."""
+"""Parses the body of a request and scores its rows, within the documented limits on size."""
 
 import json
 import re
@@ -25,49 +25,58 @@ MOST_BYTES = 16 << 20
 MOST_ROWS = 10_000
 MOST_VALUES = 1_000_000
 MOST_CONTEXT_ITEMS = 20_000
+# Sampling a ranking for the metrics copies its context to each row, up to about this many items in all.
 _SAMPLED_ITEMS = 20_000
-_LEAST_OUTLINED_BYTES = 2048
+# A body shorter than this is always decoded whole.
+_LEAST_LAZY_BYTES = 2048
 
 _SHAPES = {
     "predict": '{"rows": [{...}, ...]}',
     "rank": '{"context": {...}, "candidates": [{...}, ...]}',
 }
-_FIELDS, _ELEMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(list[msgspec.Raw])
+# These split an object or an array into its values, which stay as JSON text.
+_OBJECT_SPLITTER = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ARRAY_SPLITTER = msgspec.json.Decoder(list[msgspec.Raw])
 
-# The readers end some messages with settings, which a client cannot change.
-_SETTINGS = re.compile(r"[:;] [a-z ]+(?:`[^`]+`[a-z ,]*)+$")
+# Some of the readers' messages end with advice on settings. It is removed, since a client cannot change them.
+_SETTINGS_ADVICE = re.compile(r"[:;] [a-z ]+(?:`[^`]+`[a-z ,]*)+$")
 
 
 class Refusal(Exception):
-    """A request that gets an error status."""
+    """An error that is sent to the client, with an HTTP status and a reason."""
 
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(status, reason)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
     def __str__(self) -> str:
         return self.reason
 
 
 def too_large(limit: str) -> Refusal:
+    """Return the refusal of a request that is over a limit, such as "10,000 rows"."""
     return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"a request may have at most {limit}")
 
 
 @dataclass(frozen=True)
 class ScoredCall:
+    """The result of scoring a call."""
+
     probabilities: Array
     sample: Callable[[], Rows]
-    """Gives some or all of the rows that were scored."""
+    """Returns some or all of the parsed rows, in which to count unseen and missing values."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """One or more rows to score; with a context, candidates to rank."""
+    """A decoded request: rows to score or, if there is a context, candidates to rank."""
 
     rows: Sequence[Any]
     context: Any = None
 
     def score(self, model: Model) -> ScoredCall:
+        """Score the rows. Raise `Refusal` if a field is absent or bad, or if the context is too large."""
         try:
             if self.context is None:
                 rows = from_records(self.rows, model.schema, labelled=False)
@@ -75,21 +84,24 @@ class Call:
                 return ScoredCall(scores, lambda: rows)
             candidates = from_candidates(self.context, self.rows, model.schema)
         except DataError as error:
-            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS.sub("", str(error))) from None
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS_ADVICE.sub("", str(error))) from None
         if candidates.shared and len(candidates.shared.key) > MOST_CONTEXT_ITEMS:
             raise too_large(f"{MOST_CONTEXT_ITEMS:,} words and list items in its context")
-        return ScoredCall(model.rank_candidates(candidates), partial(_some, candidates))
+        return ScoredCall(model.rank_candidates(candidates), partial(_sample_rows, candidates))
 
 
 def parse(route: str, body: bytes) -> Call:
-    """Numbers are kept as written, so that an id is the same token as in a file."""
-    # Parsed values take many times the room of their text, so they are counted first.
-    if len(body) >= MOST_VALUES and count(body, ",") >= MOST_VALUES:
+    """Decode the body of a request for "predict" or "rank", or raise `Refusal`.
+
+    Numbers are kept as written, so that an id is the same token as in a file.
+    """
+    # Parsed values take many times the memory of their text, so they are counted first.
+    if len(body) >= MOST_VALUES and count_character(body, ",") >= MOST_VALUES:
         raise too_large(f"{MOST_VALUES:,} values")
     name = "candidates" if route == "rank" else "rows"
     try:
         text = body.decode("utf-8-sig")
-        request = _outline(body, name) or _decoded(text)
+        request = _decode_lazily(body, name) or _decode(text)
     except (UnicodeDecodeError, json.JSONDecodeError, DataError) as error:
         raise Refusal(HTTPStatus.BAD_REQUEST, f"the body is not valid JSON: {error}") from None
     except RecursionError:
@@ -100,53 +112,62 @@ def parse(route: str, body: bytes) -> Call:
     if len(rows) > MOST_ROWS:
         raise too_large(f"{MOST_ROWS:,} {name}")
     if isinstance(rows, JsonObjects):
-        _decode_odd_ones(rows, name)
+        _check_irregular_rows(rows, name)
     return Call(rows, request["context"] if route == "rank" else None)
 
 
-def count(text: Any, character: str) -> int:
-    """How often it occurs in some bytes."""
+def count_character(text: Any, character: str) -> int:
+    """Return how often an ASCII character occurs in a bytes-like object."""
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
 
 
-def _outline(body: bytes, name: str) -> dict[str, Any] | None:
-    """The request with its array left as text; `None` unless that has many flat objects, in strict JSON."""
-    if len(body) < _LEAST_OUTLINED_BYTES:
+def _decode_lazily(body: bytes, name: str) -> dict[str, Any] | None:
+    """Decode a request, but leave the rows in its field `name` as text, which the readers parse faster.
+
+    Return None unless the body is long, is strict JSON, and has only flat objects as its rows.
+    """
+    if len(body) < _LEAST_LAZY_BYTES:
         return None
     with suppress(msgspec.DecodeError, KeyError):
-        fields = _FIELDS.decode(body)
-        rows = _ELEMENTS.decode(fields[name])
-        is_flat = count(fields[name], "{") + count(fields[name], "[") <= len(rows) + 1
-        repeats_no_key = count(body, ":") - sum(count(text, ":") for text in fields.values()) == len(fields)
+        fields = _OBJECT_SPLITTER.decode(body)
+        rows = _ARRAY_SPLITTER.decode(fields[name])
+        is_flat = count_character(fields[name], "{") + count_character(fields[name], "[") <= len(rows) + 1
+        # Each colon outside the values follows a key, so there are too many if a key was repeated.
+        colons_in_values = sum(count_character(text, ":") for text in fields.values())
+        repeats_no_key = count_character(body, ":") - colons_in_values == len(fields)
         if is_flat and repeats_no_key and rows and bytes(rows[0]).startswith(b"{"):
-            others = {key: _decoded(str(text, "utf-8")) for key, text in fields.items() if key != name}
+            others = {key: _decode(str(text, "utf-8")) for key, text in fields.items() if key != name}
             return others | {name: JsonObjects(rows)}
     return None
 
 
-def _decode_odd_ones(rows: JsonObjects, name: str) -> None:
-    """So that a repeated key is refused as in any other request."""
-    at = 0
+def _check_irregular_rows(rows: JsonObjects, name: str) -> None:
+    """Decode the rows that differ in shape from the first, so that a repeated key is refused as usual."""
+    index = 0
     try:
-        for at in np.flatnonzero(~rows.table[2]).tolist():
-            rows[at]
+        _, _, is_regular = rows.table
+        for index in np.flatnonzero(~is_regular).tolist():
+            rows[index]  # indexing decodes the row
     except DataError as error:
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"{name.removesuffix('s')} {at + 1}: {error}") from None
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"{name.removesuffix('s')} {index + 1}: {error}") from None
     except RecursionError:
         raise too_large(f"{NESTING} levels of nesting") from None
 
 
-def _decoded(text: str) -> Any:
-    level = [value := DECODER.decode(text)]
+def _decode(text: str) -> Any:
+    """Decode JSON text whole, and refuse it if it is nested too deeply."""
+    value = DECODER.decode(text)
     if text.count("{") + text.count("[") > NESTING:
+        level = [value]
         for _ in range(NESTING):
-            members = (each.values() if isinstance(each, dict) else each for each in level)
-            level = [inner for values in members for inner in values if isinstance(inner, dict | list)]
+            contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+            level = [inner for values in contents for inner in values if isinstance(inner, dict | list)]
         if level:
             raise too_large(f"{NESTING} levels of nesting")
     return value
 
 
-def _some(candidates: Candidates) -> Rows:
+def _sample_rows(candidates: Candidates) -> Rows:
+    """Return the first candidates as whole rows: the more items the context has, the fewer rows."""
     items = len(candidates.shared.key) if candidates.shared else 0
     return candidates.span(0, _SAMPLED_ITEMS // (items + 1) + 1).whole()

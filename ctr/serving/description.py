@@ -1,4 +1,4 @@
-"""What a model takes, as an OpenAPI document and as a page."""
+"""Describes the requests that a model accepts, as an OpenAPI document and as an HTML page."""
 
 import json
 from html import escape
@@ -25,23 +25,27 @@ _ERRORS = {
 }
 
 
-class _Field(NamedTuple):
+class _FieldDescription(NamedTuple):
+    """The JSON types that a field of a row may have, its meaning in words, and an example value."""
+
     types: list[str]
     meaning: str
     example: Any
 
 
-_FIELDS = {
-    "category": _Field(["string", "number", "boolean"], "A category or id.", "a"),
-    "integer": _Field(["number", "string"], "A whole number: an id or a quantity.", 1),
-    "number": _Field(["number", "string"], "A number.", 1.5),
-    "time": _Field(["string", "number"], "A time, as ISO 8601 or epoch seconds.", "2025-01-06T12:00:00Z"),
-    "list": _Field(["array", "string"], "A list of categories.", ["a", "b"]),
-    "text": _Field(["string"], "Words.", "red shoes"),
-    "vector": _Field(["array", "string"], "A list of numbers.", [0.5]),
-    "sparse": _Field(["object", "array"], "Features and their values.", {"1": 1, "7": 0.5}),
+_FIELD_BY_KIND = {
+    "category": _FieldDescription(["string", "number", "boolean"], "A category or id.", "a"),
+    "integer": _FieldDescription(["number", "string"], "A whole number: an id or a quantity.", 1),
+    "number": _FieldDescription(["number", "string"], "A number.", 1.5),
+    "time": _FieldDescription(
+        ["string", "number"], "A time, as ISO 8601 or epoch seconds.", "2025-01-06T12:00:00Z"
+    ),
+    "list": _FieldDescription(["array", "string"], "A list of categories.", ["a", "b"]),
+    "text": _FieldDescription(["string"], "Words.", "red shoes"),
+    "vector": _FieldDescription(["array", "string"], "A list of numbers.", [0.5]),
+    "sparse": _FieldDescription(["object", "array"], "Features and their values.", {"1": 1, "7": 0.5}),
 }
-_SPELLINGS = {
+_EXAMPLE_BY_SPELLING = {
     "amount": "12",
     "duration": "1:30:00",
     "time of day": "13:30",
@@ -51,55 +55,63 @@ _SPELLINGS = {
 }
 
 
-def _fields(schema: Schema) -> dict[str, _Field]:
-    return {column.name: _field(column) for column in schema.columns if column.kind != "ignore"}
+def _describe_fields(schema: Schema) -> dict[str, _FieldDescription]:
+    return {column.name: _describe_field(column) for column in schema.columns if column.kind != "ignore"}
 
 
-def _field(column: Column) -> _Field:
-    field = _FIELDS[column.kind]
-    if column.size:
+def _describe_field(column: Column) -> _FieldDescription:
+    field = _FIELD_BY_KIND[column.kind]
+    if column.size:  # a vector of a fixed length
         return field._replace(
             meaning=f"A list of {column.size} numbers.", example=field.example * column.size
         )
-    if column.spelling in _SPELLINGS:
-        return _Field(
+    if column.spelling in _EXAMPLE_BY_SPELLING:
+        return _FieldDescription(
             ["string", "number"],
             f"{column.spelling.capitalize()}, as in the log.",
-            _SPELLINGS[column.spelling],
+            _EXAMPLE_BY_SPELLING[column.spelling],
         )
     return field
 
 
 def example_row(schema: Schema) -> dict[str, Any]:
-    """A made-up row with every field that the model needs."""
-    return {name: field.example for name, field in _fields(schema).items()}
+    """Return a made-up row with every field that the model needs."""
+    return {name: field.example for name, field in _describe_fields(schema).items()}
 
 
-def _examples(schema: Schema) -> dict[str, dict[str, Any]]:
-    context = example_row(schema)
-    rows, candidate = [context.copy()], dict([context.popitem()])
-    return {"predict": {"rows": rows}, "rank": {"context": context, "candidates": [candidate]}}
+def _example_bodies(schema: Schema) -> dict[str, dict[str, Any]]:
+    """Return an example body for each route. For "rank", the last field belongs to the candidate."""
+    row = example_row(schema)
+    context = row.copy()
+    name, value = context.popitem()
+    return {"predict": {"rows": [row]}, "rank": {"context": context, "candidates": [{name: value}]}}
 
 
 def openapi(schema: Schema) -> dict[str, Any]:
-    """Viewers render descriptions as Markdown, so column names appear only as the names of properties."""
-    row = _object(
+    """Return the OpenAPI document of a server whose model has this schema.
+
+    Viewers render descriptions as Markdown, so column names appear only as the names of properties.
+    """
+    row = _object_schema(
         {
             name: {"type": [*field.types, "null"], "description": field.meaning}
-            for name, field in _fields(schema).items()
+            for name, field in _describe_fields(schema).items()
         }
     )
-    some = {"type": "object", "properties": row["properties"]}
-    answer = _object({"probabilities": {"type": "array", "items": {"type": "number"}}})
-    error = _json(_object({"detail": {"type": "string"}}))
+    partial_row = {"type": "object", "properties": row["properties"]}
+    answer = _object_schema({"probabilities": {"type": "array", "items": {"type": "number"}}})
+    error = _json_content(_object_schema({"detail": {"type": "string"}}))
 
     def post(name: str, summary: str, request: dict[str, Any]) -> dict[str, Any]:
         operation = {
             "operationId": name,
             "summary": summary,
-            "requestBody": {"required": True, **_json(_object(request), example=_examples(schema)[name])},
+            "requestBody": {
+                "required": True,
+                **_json_content(_object_schema(request), example=_example_bodies(schema)[name]),
+            },
             "responses": {
-                "200": {"description": "One probability each, in order.", **_json(answer)},
+                "200": {"description": "One probability each, in order.", **_json_content(answer)},
                 **{status: {"description": text, **error} for status, text in _ERRORS.items()},
             },
         }
@@ -108,7 +120,7 @@ def openapi(schema: Schema) -> dict[str, Any]:
     def array(items: dict[str, Any]) -> dict[str, Any]:
         return {"type": "array", "items": items, "maxItems": MOST_ROWS}
 
-    reports = {"health": "Which model is being served.", "metrics": "Metrics in Prometheus' text format."}
+    get_routes = {"health": "Which model is being served.", "metrics": "Metrics in Prometheus' text format."}
     return {
         "openapi": "3.1.0",
         "info": {"title": "ctr serve", "version": __version__},
@@ -116,34 +128,41 @@ def openapi(schema: Schema) -> dict[str, Any]:
             "/predict": post("predict", "The click probability of each row", {"rows": array(row)}),
             "/rank": post(
                 "rank",
-                "The click probability of each candidate, which takes from the context the fields that it "
-                "lacks",
-                {"context": some, "candidates": array(some)},
+                "The click probability of each candidate, "
+                "which takes from the context the fields that it lacks",
+                {"context": partial_row, "candidates": array(partial_row)},
             ),
             **{
                 f"/{name}": {"get": {"operationId": name, "responses": {"200": {"description": text}}}}
-                for name, text in reports.items()
+                for name, text in get_routes.items()
             },
         },
     }
 
 
-def page(schema: Schema) -> str:
-    """The same for people, with a form to try it. It loads nothing from elsewhere, so it works offline."""
+def docs_page(schema: Schema) -> str:
+    """Return the HTML page that documents the routes, with forms to try them. It works offline."""
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    fields = [(name, ", ".join(field.types), field.meaning) for name, field in _fields(schema).items()]
+    fields = [
+        (name, ", ".join(field.types), field.meaning) for name, field in _describe_fields(schema).items()
+    ]
     return template.substitute(
         fields=_table_rows(fields),
         errors=_table_rows(list(_ERRORS.items())),
-        **{name: escape(json.dumps(body, ensure_ascii=False)) for name, body in _examples(schema).items()},
+        **{
+            name: escape(json.dumps(body, ensure_ascii=False))
+            for name, body in _example_bodies(schema).items()
+        },
     )
 
 
-def _object(properties: dict[str, Any]) -> dict[str, Any]:
+def _object_schema(properties: dict[str, Any]) -> dict[str, Any]:
+    """Return the JSON Schema of an object that must have all of these properties."""
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
+def _json_content(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """Return the OpenAPI description of a JSON body."""
     return {"content": {"application/json": {"schema": schema, **more}}}
 
 

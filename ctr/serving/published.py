@@ -1,4 +1,4 @@
-"""The model in a file that another process replaces, or overwrites, from time to time."""
+"""Watches a model file that another process replaces or overwrites, and maps copies of it into memory."""
 
 import json
 import mmap
@@ -17,14 +17,22 @@ from ctr.model.model import Model
 from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
 
-# The fault may have been ours, such as a lack of memory, or the callers', so a file gets further chances.
+# A refused file is tried again this often, because the cause may have been a lack of memory, or the rows that
+# callers were sending, rather than the file.
 _RETRY_SECONDS = 10
 _COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """A model whose arrays lie in a file that every process shares."""
+    """A model whose arrays are memory-mapped from a file that all the server's processes share.
+
+    Attributes:
+        model: The model, loaded only to score.
+        memory: The mapping that holds the arrays.
+        version: How many models the server has loaded, counting this one.
+        loaded_at: When the model was loaded, in epoch seconds.
+    """
 
     model: Model
     memory: mmap.mmap | None
@@ -33,7 +41,7 @@ class Mapped:
 
     @staticmethod
     def of(snapshot: BinaryIO, version: int, loaded_at: float, is_verified: bool) -> "Mapped":
-        """It has scored some rows, so that no request waits for a compiler or an import."""
+        """Map the model in a file that never changes, and warm it up. `is_verified` skips the checksum."""
         snapshot.seek(0)
         contents = container.mapped(snapshot, is_verified)
         model = store.from_contents(contents, scoring_only=True)[0]
@@ -41,25 +49,32 @@ class Mapped:
         return Mapped(model, contents.memory, version, loaded_at)
 
     def release(self) -> None:
-        """Give back its pages, to make room for another model. Those that are needed again return."""
+        """Drop the model's pages from memory, to make room for another. They are read again when needed."""
         if self.memory:
             self.memory.madvise(mmap.MADV_DONTNEED)
 
 
-class Published:
-    """Takes private copies of the file, since a mapped file that shrinks would kill its readers."""
+class PublishedFile:
+    """The model file that the server watches.
+
+    Only private copies of it are mapped, because a mapped file that shrinks kills the processes that read it.
+    """
 
     def __init__(self, path: StrPath) -> None:
         self.path = path
-        self._seen, self._tried_at = self._stamp(), time.monotonic()
+        self._last_stamp = self._stamp()
+        self._tried_at = time.monotonic()
 
-    def is_due(self, was_refused: bool) -> bool:
-        return self._stamp() != self._seen or (
-            was_refused and time.monotonic() > self._tried_at + _RETRY_SECONDS
-        )
+    def should_reload(self, was_refused: bool) -> bool:
+        """Return whether the file has changed since the last snapshot, or is due for another try."""
+        if self._stamp() != self._last_stamp:
+            return True
+        return was_refused and time.monotonic() > self._tried_at + _RETRY_SECONDS
 
     def snapshot(self) -> BinaryIO:
-        self._seen, self._tried_at = self._stamp(), time.monotonic()
+        """Return a copy of the file, as an open temporary file with no name."""
+        self._last_stamp = self._stamp()
+        self._tried_at = time.monotonic()
         with open(self.path, "rb") as file:
             copy = _unnamed_file()
             try:
@@ -72,6 +87,7 @@ class Published:
         return copy
 
     def _stamp(self) -> tuple[int, ...] | None:
+        """Return values that change whenever the file does, or None if it cannot be found."""
         with suppress(OSError):
             status = os.stat(self.path)
             return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -81,20 +97,27 @@ class Published:
 def _unnamed_file() -> BinaryIO:
     try:
         return tempfile.TemporaryFile()
-    except FileNotFoundError:  # a container with no folder to write in
+    except FileNotFoundError:  # there is no writable temporary folder, as in a read-only container
         return open(os.memfd_create("model"), "w+b")
 
 
 def warm_up(model: Model) -> None:
+    """Score made-up requests of every kind, so that no real request waits for a compiler or an import.
+
+    Raise `ModelFileError` if the scores are not probabilities.
+    """
     row = example_row(model.schema)
-    many, own = [row, dict.fromkeys(row)] * 16, {name: row[name] for name in list(row)[::2]}
-    for call in (Call([row]), Call(many), Call([own, dict.fromkeys(own)] * 16, row)):
+    candidate = {name: row[name] for name in list(row)[::2]}
+    # In each batch, every other row has only missing values.
+    rows = [row, dict.fromkeys(row)] * 16
+    candidates = [candidate, dict.fromkeys(candidate)] * 16
+    for call in (Call([row]), Call(rows), Call(candidates, context=row)):
         scored = call.score(model)
         if not ((scored.probabilities > 0) & (scored.probabilities < 1)).all():
             raise ModelFileError("the model gives scores that are not probabilities")
     model.ensembles[0].encoder.coverage(scored.sample())
-    parse("predict", json.dumps({"rows": [{"a": 1}] * 300}).encode())
+    parse("predict", json.dumps({"rows": [{"a": 1}] * 300}).encode())  # long enough to be decoded lazily
     # Rarer spellings and error messages have kernels of their own.
-    for odd in ("1,234.5", "1736121600", "6 Jan 2025 10:00", "?"):
+    for value in ("1,234.5", "1736121600", "6 Jan 2025 10:00", "?"):
         with suppress(Refusal):
-            Call([dict.fromkeys(row, odd)]).score(model)
+            Call([dict.fromkeys(row, value)]).score(model)

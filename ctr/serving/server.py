@@ -1,4 +1,4 @@
-"""The supervisor: it opens the socket, forks the workers, and has them all change model together."""
+"""The supervisor process, which opens the socket, forks the workers, and has them change model together."""
 
 import gc
 import logging
@@ -19,49 +19,74 @@ from ctr._core.output import StrPath
 from ctr.errors import CTRError, ModelFileError
 from ctr.model.store import blaming_file
 from ctr.serving import workers as work
-from ctr.serving.metrics import Tally, shared_figures
-from ctr.serving.published import Mapped, Published
-from ctr.serving.scorer import ScoringService
+from ctr.serving.metrics import ServerMetrics, shared_records
+from ctr.serving.published import Mapped, PublishedFile
+from ctr.serving.service import ScoringService
 
 _log = logging.getLogger("ctr")
 
 _POLL_SECONDS = 0.2
+# A child that takes longer than this to answer an order is killed.
 _ORDER_SECONDS = 600
 _OPEN_FILES = 65_536
 
 
 def serve(path: StrPath, host: str, port: int, workers: int = 1) -> None:
-    """Answer requests until SIGINT or SIGTERM, then finish those under way. Port 0 is any free port."""
-    # Bound first, so that a port in use is reported at once; it refuses connections until all is warm.
-    with _blaming(host, port):
+    """Serve a model over HTTP until SIGINT or SIGTERM, then finish the requests under way and return.
+
+    The file is reloaded whenever it changes. If a new file cannot be used, the old model goes on being
+    served. Call this from the main thread, because it installs signal handlers and forks.
+
+    Args:
+        path: The model file.
+        host: The address to listen on. There is no authentication or TLS.
+        port: The port to listen on, or 0 for any free port. The URL is logged once the server is ready.
+        workers: The number of workers, which share the port and one copy of the model. Each is a pair of
+            processes, and uses about one core.
+
+    Raises:
+        CTRError: If the server cannot listen on this host and port.
+        ModelFileError: If the model file is absent, damaged or unusable at the start.
+    """
+    # Bind before loading the model, so that a port in use is reported at once. Listen only afterwards,
+    # so that connections are refused until the model is warm.
+    with _blaming_address(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, kind, protocol) as listener:
-        with _blaming(host, port):
+        with _blaming_address(host, port):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
         supervisor = _Supervisor(path, listener, workers)
         _allow_many_connections()
-        with _blaming(host, port):
+        with _blaming_address(host, port):
             listener.listen(work.BACKLOG)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        url_host = f"[{host}]" if ":" in host else host  # an IPv6 address needs brackets
+        url = f"http://{url_host}:{listener.getsockname()[1]}"
         supervisor.run(f"Serving {path} at {url} (see {url}/docs)")
 
 
 @dataclass
 class _Child:
+    """A forked process, and the pipe on which the supervisor sends it orders."""
+
     process: BaseProcess
     orders: Connection
 
 
 class _Supervisor:
-    """It has one thread, so that it can fork at any time. Children share its model and compiled kernels."""
+    """Starts the workers, replaces any that end, and coordinates reloads of the model.
+
+    It has only one thread, so it can fork at any time. Its children inherit its model and compiled kernels.
+    """
 
     def __init__(self, path: StrPath, listener: socket.socket, workers: int) -> None:
-        self.published, self.listener, self.figures = Published(path), listener, shared_figures(2 * workers)
+        self.published = PublishedFile(path)
+        self.listener = listener
+        self.records = shared_records(2 * workers)
         with blaming_file(path), self.published.snapshot() as snapshot:
             self.served = Mapped.of(snapshot, 1, time.time(), is_verified=False)
-        self.problem: str | None = None
-        self.pairs: list[list[_Child]] = [[] for _ in range(workers)]
+        self.reload_error: str | None = None
+        self.pairs: list[list[_Child]] = [[] for _ in range(workers)]  # the two processes of each worker
         self.is_stopping = False
 
     @property
@@ -69,88 +94,99 @@ class _Supervisor:
         return [child for pair in self.pairs for child in pair]
 
     def run(self, greeting: str) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "is_stopping", True))
-        gc.freeze()  # a full collection would pause for every object of numba's, and unshare its page
+        """Start the workers, log `greeting`, and supervise until a signal says to stop."""
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signal_number, lambda *_: setattr(self, "is_stopping", True))
+        # A full collection would visit all of numba's objects, pausing a child and copying shared pages.
+        gc.freeze()
         try:
-            for at in range(len(self.pairs)):
-                self._start(at)
+            for worker in range(len(self.pairs)):
+                self._start_worker(worker)
             _log.info(greeting)
             while True:
                 wait([child.process.sentinel for child in self.children], _POLL_SECONDS)
                 if self.is_stopping:
                     break
-                for at, pair in enumerate(self.pairs):
+                for worker, pair in enumerate(self.pairs):
                     if not all(child.process.is_alive() for child in pair):
                         _log.warning("a worker has ended; starting another")
                         _stop(pair)
                         time.sleep(_POLL_SECONDS)
-                        self._start(at)
-                if self.published.is_due(bool(self.problem)):
+                        self._start_worker(worker)
+                if self.published.should_reload(bool(self.reload_error)):
                     self._reload()
         finally:
             self.listener.close()
             _stop(self.children)
 
-    def _start(self, at: int) -> None:
-        asking, answering = multiprocessing.Pipe()
-        with asking, answering:
-            self.pairs[at] = []
-            self._fork(at, work.answer_batches, (answering,), [asking, self.listener])
-            self._fork(at, work.answer_http, (self.listener, asking), [answering])
+    def _start_worker(self, worker: int) -> None:
+        """Fork a worker's two processes, with a pipe between them for large requests."""
+        http_end, batch_end = multiprocessing.Pipe()
+        with http_end, batch_end:
+            self.pairs[worker] = []
+            self._fork(worker, work.answer_batches, (batch_end,), [http_end, self.listener])
+            self._fork(worker, work.answer_http, (self.listener, http_end), [batch_end])
 
-    def _fork(self, at: int, run: Callable[..., None], arguments: tuple[Any, ...], unused: list[Any]) -> None:
-        ours, theirs = multiprocessing.Pipe()
-        tally = Tally(self.figures, 2 * at + len(self.pairs[at]))
+    def _fork(
+        self, worker: int, run: Callable[..., None], arguments: tuple[Any, ...], unused: list[Any]
+    ) -> None:
+        """Fork a child that closes the inherited `unused` connections, and then calls `run`."""
+        supervisor_end, child_end = multiprocessing.Pipe()
+        metrics = ServerMetrics(self.records, 2 * worker + len(self.pairs[worker]))
 
-        def begin() -> None:
-            # A pipe tells of an end only once every copy of its other side is closed.
-            for each in (ours, *unused, *(child.orders for child in self.children)):
-                each.close()
-            scorer = ScoringService(self.served, tally)
-            scorer.problem = self.problem
-            del self.served  # or the first model would outlive its replacement
-            run(scorer, theirs, *arguments)
+        def run_child() -> None:
+            # A pipe reports end of file only once every copy of its other end is closed.
+            for connection in (supervisor_end, *unused, *(child.orders for child in self.children)):
+                connection.close()
+            service = ScoringService(self.served, metrics)
+            service.reload_error = self.reload_error
+            del self.served  # this reference would keep the model in memory after it is replaced
+            run(service, child_end, *arguments)
 
-        with theirs:
-            process = multiprocessing.get_context("fork").Process(target=begin)
+        with child_end:
+            process = multiprocessing.get_context("fork").Process(target=run_child)
             process.start()
-        self.pairs[at].append(_Child(process, ours))
+        self.pairs[worker].append(_Child(process, supervisor_end))
 
     def _reload(self) -> None:
-        problem = None
+        """Load the model file, and have either all children change to the new model or none."""
+        reload_error = None
         try:
             with blaming_file(self.published.path), self.published.snapshot() as snapshot:
                 self.served.release()
-                self._order(work.RELEASE)
+                self._send_order(work.RELEASE)
                 offered = Mapped.of(snapshot, self.served.version + 1, time.time(), is_verified=False)
-                if refusal := self._order(work.OFFER, offered.version, offered.loaded_at, file=snapshot):
+                refusal = self._send_order(work.OFFER, offered.version, offered.loaded_at, file=snapshot)
+                if refusal:
                     raise ModelFileError(refusal)
             self.served = offered
             _log.info(f"Loaded version {offered.version} of {self.published.path}")
         except Exception as error:  # whatever is wrong with the new model, the old one still works
-            if (problem := str(error) or type(error).__name__) != self.problem:
-                _log.warning(f"still serving version {self.served.version}: {problem}")
-        self.problem = problem
-        self._order(work.SETTLE, problem)
+            reload_error = str(error) or type(error).__name__
+            if reload_error != self.reload_error:
+                _log.warning(f"still serving version {self.served.version}: {reload_error}")
+        self.reload_error = reload_error
+        self._send_order(work.SETTLE, reload_error)
 
-    def _order(self, *order: Any, file: BinaryIO | None = None) -> str | None:
-        """The first problem that any child has with it. They take turns, since they share the file's
-        offset."""
+    def _send_order(self, *order: Any, file: BinaryIO | None = None) -> str | None:
+        """Send an order to each child in turn, and stop at the first error, which is returned.
+
+        The children must take turns, because their handles to `file` share one offset.
+        """
         for child in self.children:
-            with suppress(EOFError, OSError):  # one that has ended is replaced soon
+            with suppress(EOFError, OSError):  # a child that has ended is replaced soon
                 child.orders.send(order)
                 if file:
                     send_handle(child.orders, file.fileno(), child.process.pid)
                 if not child.orders.poll(_ORDER_SECONDS):
                     child.process.kill()
-                elif problem := child.orders.recv():
-                    return str(problem)
+                elif error := child.orders.recv():
+                    return str(error)
         return None
 
 
 def _stop(children: list[_Child]) -> None:
-    """A closed pipe tells a child to finish its requests and end."""
+    """Close the children's pipes, which tells them to finish their requests. Kill any that take too long."""
     for child in children:
         child.orders.close()
     for child in reversed(children):
@@ -159,6 +195,7 @@ def _stop(children: list[_Child]) -> None:
 
 
 def _allow_many_connections() -> None:
+    """Raise the limit on open files towards `_OPEN_FILES`, as far as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
     if 0 <= soft < wanted:
@@ -167,7 +204,8 @@ def _allow_many_connections() -> None:
 
 
 @contextmanager
-def _blaming(host: str, port: int) -> Iterator[None]:
+def _blaming_address(host: str, port: int) -> Iterator[None]:
+    """Turn an error in setting up the socket into a `CTRError` that names the address."""
     try:
         yield
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Receives the bodies of requests, within limits on their size, their silence and their total."""
+"""Receives request bodies, with limits on their size, on pauses in them, and on their total memory."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,13 +11,17 @@ from starlette.requests import ClientDisconnect, Request
 from ctr.serving.calls import MOST_BYTES, Refusal, too_large
 
 MOST_WAITING_BYTES = 16 * MOST_BYTES
+"""The most that one worker holds of bodies that are arriving or waiting to be scored."""
 SILENT_SECONDS = 10
+"""An upload times out if nothing arrives for this long."""
 SMALL_BYTES = 384 << 10
-"""A body up to this size is never refused for want of room."""
+"""A body up to this size is accepted even when the total is over `MOST_WAITING_BYTES`."""
 
 
 @dataclass(eq=False)
 class _Upload:
+    """The part of one body that has arrived so far."""
+
     deadline: asyncio.Timeout
     chunks: list[bytes] = field(default_factory=list)
     size: int = 0
@@ -25,25 +29,29 @@ class _Upload:
 
 
 class Uploads:
-    """When room runs out, the upload that has been silent for longest gives up its own."""
+    """The request bodies that one worker holds.
+
+    When their total is over the limit, unfinished uploads are evicted, starting with the longest silent.
+    """
 
     def __init__(self) -> None:
-        self._held = 0
-        self._unfinished: dict[_Upload, None] = {}  # the longest silent first
+        self._held_bytes = 0
+        self._unfinished: dict[_Upload, None] = {}  # an ordered set, with the longest silent first
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
-        """It counts as waiting until the block ends."""
+        """Receive a request's body, or raise `Refusal`. Its size counts in the total until the block ends."""
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "send the body without compression")
         _check_size(int(request.headers.get("content-length", 0)))
         upload = _Upload(asyncio.timeout(SILENT_SECONDS))
         try:
             await self._receive(request, upload)
-            body, upload.chunks = b"".join(upload.chunks), []
+            body = b"".join(upload.chunks)
+            upload.chunks = []
             yield body
         finally:
-            self._held -= upload.size
+            self._held_bytes -= upload.size
 
     async def _receive(self, request: Request, upload: _Upload) -> None:
         try:
@@ -63,22 +71,30 @@ class Uploads:
             raise _no_room()
 
     def _add(self, upload: _Upload, chunk: bytes) -> None:
+        """Store a chunk, extend its upload's deadline, and evict other uploads if memory is short."""
         loop = asyncio.get_running_loop()
         upload.chunks.append(chunk)
-        upload.size, self._held = upload.size + len(chunk), self._held + len(chunk)
+        upload.size += len(chunk)
+        self._held_bytes += len(chunk)
         _check_size(upload.size)
         if len(upload.chunks) > 1:
             upload.deadline.reschedule(loop.time() + SILENT_SECONDS)
         self._unfinished.pop(upload, None)
-        while self._held > MOST_WAITING_BYTES and self._unfinished:
-            del self._unfinished[silent := next(iter(self._unfinished))]
-            self._held -= silent.size
-            silent.chunks, silent.size, silent.is_evicted = [], 0, True
-            if not silent.deadline.expired():
-                silent.deadline.reschedule(loop.time())
-        if self._held > MOST_WAITING_BYTES and upload.size > SMALL_BYTES:
+        while self._held_bytes > MOST_WAITING_BYTES and self._unfinished:
+            self._evict(next(iter(self._unfinished)), loop.time())
+        if self._held_bytes > MOST_WAITING_BYTES and upload.size > SMALL_BYTES:
             raise _no_room()
         self._unfinished[upload] = None
+
+    def _evict(self, upload: _Upload, now: float) -> None:
+        """Free an unfinished upload's memory, and end its wait so that its request is refused."""
+        del self._unfinished[upload]
+        self._held_bytes -= upload.size
+        upload.chunks = []
+        upload.size = 0
+        upload.is_evicted = True
+        if not upload.deadline.expired():
+            upload.deadline.reschedule(now)
 
 
 def _no_room() -> Refusal:

@@ -1,4 +1,4 @@
-"""What needs a hand on the server's insides: time limits, held-up batches, and a model that is no good."""
+"""Tests that need access to the server's internals: time limits, delayed batches, and an unusable model."""
 
 import asyncio
 import json
@@ -14,27 +14,29 @@ from ctr.errors import DataError
 from ctr.serving import app, calls, connections, uploads
 from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
-from ctr.serving.metrics import Tally, shared_figures
-from ctr.serving.published import Mapped, Published, warm_up
-from ctr.serving.scorer import ScoringService
+from ctr.serving.metrics import ServerMetrics, shared_records
+from ctr.serving.published import Mapped, PublishedFile, warm_up
+from ctr.serving.service import ScoringService
 
 
 @pytest.fixture(scope="module")
-def scorer(published):
-    with Published(published.folder / "old.ctr").snapshot() as snapshot:
-        return ScoringService(Mapped.of(snapshot, 1, 0, is_verified=False), Tally(shared_figures(1), 0))
+def service(published):
+    with PublishedFile(published.folder / "old.ctr").snapshot() as snapshot:
+        return ScoringService(
+            Mapped.of(snapshot, 1, 0, is_verified=False), ServerMetrics(shared_records(1), 0)
+        )
 
 
 def request(published, count):
     return ('{"rows": [' + ",".join(published.rows[:count]) + "]}").encode()
 
 
-def client_of(scorer, elsewhere):
-    transport = httpx.ASGITransport(app.create_app(scorer, elsewhere))
+def client_of(service, answer_large):
+    transport = httpx.ASGITransport(app.create_app(service, answer_large))
     return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
 
 
-def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, scorer, monkeypatch):
+def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, service, monkeypatch):
     small, large = request(published, 1), request(published, 2000) + b" " * uploads.SMALL_BYTES
     monkeypatch.setattr(uploads, "MOST_WAITING_BYTES", len(large) + 10)
     release, queued = asyncio.Event(), asyncio.Event()
@@ -42,10 +44,10 @@ def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, sco
     async def busy(route, body):
         queued.set()
         await release.wait()
-        return scorer.answer(route, body)
+        return service.answer(route, body)
 
     async def talk():
-        async with client_of(scorer, busy) as client:
+        async with client_of(service, busy) as client:
             waiting = asyncio.create_task(client.post("/predict", content=large))
             await asyncio.wait_for(queued.wait(), 60)
             answers = [await client.get("/health")]
@@ -57,7 +59,7 @@ def test_waiting_large_requests_hold_up_no_others_and_are_bounded(published, sco
     assert [answer.status_code for answer in asyncio.run(talk())] == [200, 200, 503, 200, 200]
 
 
-def test_a_stalled_upload_gives_way_to_a_live_one_or_times_out(published, scorer, monkeypatch):
+def test_a_stalled_upload_gives_way_to_a_live_one_or_times_out(published, service, monkeypatch):
     large = request(published, 2000) + b" " * uploads.SMALL_BYTES
     monkeypatch.setattr(uploads, "MOST_WAITING_BYTES", 2 * len(large))
     monkeypatch.setattr(uploads, "SILENT_SECONDS", 3)
@@ -68,10 +70,10 @@ def test_a_stalled_upload_gives_way_to_a_live_one_or_times_out(published, scorer
         await asyncio.Event().wait()
 
     async def at_once(route, body):
-        return scorer.answer(route, body)
+        return service.answer(route, body)
 
     async def talk():
-        async with client_of(scorer, at_once) as client:
+        async with client_of(service, at_once) as client:
             stalled = []
             for sent in (asyncio.Event(), asyncio.Event()):
                 stalled.append(asyncio.create_task(client.post("/predict", content=stalling(sent))))
@@ -84,11 +86,11 @@ def test_a_stalled_upload_gives_way_to_a_live_one_or_times_out(published, scorer
 @pytest.mark.parametrize(
     "sent", [b"", b"POST /pre", b"GET /health HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n1"]
 )
-def test_a_connection_that_never_finishes_its_request_is_closed(scorer, monkeypatch, sent):
+def test_a_connection_that_never_finishes_its_request_is_closed(service, monkeypatch, sent):
     monkeypatch.setattr(connections, "HEADERS_SECONDS", 0.2)
     monkeypatch.setattr(connections, "BODY_SECONDS", 0.2)
     config = uvicorn.Config(
-        app.create_app(scorer, None), http=connections.TimedProtocol, timeout_keep_alive=600, log_config=None
+        app.create_app(service, None), http=connections.TimedProtocol, timeout_keep_alive=600, log_config=None
     )
 
     async def talk(listener):
@@ -106,10 +108,10 @@ def test_a_connection_that_never_finishes_its_request_is_closed(scorer, monkeypa
         assert asyncio.run(talk(listener))
 
 
-def test_a_model_that_loads_but_cannot_score_is_refused(scorer, monkeypatch):
+def test_a_model_that_loads_but_cannot_score_is_refused(service, monkeypatch):
     monkeypatch.setattr(ctr.Model, "logits", lambda *_: np.array([np.nan]))
     with pytest.raises(ctr.ModelFileError, match="not probabilities"):
-        warm_up(scorer.served.model)
+        warm_up(service.served.model)
 
 
 def test_a_model_of_sparse_text_takes_mappings(tmp_path):
@@ -127,7 +129,7 @@ def test_a_model_of_sparse_text_takes_mappings(tmp_path):
     "advice",
     ["; see `columns.categorical` and `reading.decimal`", ": give `reading.date_order` dmy or mdy", ""],
 )
-def test_a_client_is_told_of_no_setting(scorer, monkeypatch, advice):
+def test_a_client_is_told_of_no_setting(service, monkeypatch, advice):
     fault = "row 1: column 'price': 'a; see `b`' cannot be read"
 
     def from_records(*_, **__):
@@ -135,5 +137,5 @@ def test_a_client_is_told_of_no_setting(scorer, monkeypatch, advice):
 
     monkeypatch.setattr(calls, "from_records", from_records)
     with pytest.raises(Refusal) as refusal:
-        Call([{}]).score(scorer.served.model)
+        Call([{}]).score(service.served.model)
     assert str(refusal.value) == fault
