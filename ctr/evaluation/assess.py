@@ -1,4 +1,4 @@
-"""`evaluate`: from labels and scores to the whole summary."""
+"""The `evaluate` function, which turns columns of labels and scores into an `Evaluation`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,57 +14,75 @@ from ctr.evaluation import gate, inputs, slices
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.summary import Comparison, Evaluation, MemberEvaluation, Shift
 from ctr.metrics import grouped, losses
-from ctr.metrics.estimates import MIN_POSITIVES, Estimate
+from ctr.metrics.estimates import MIN_POSITIVES, CalibrationBin, Estimate
 from ctr.metrics.intervals import Statistic
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import reliability
 
-Column = ArrayLike | str
-Categories = Column | Coded
+ColumnLike = ArrayLike | str
+"""A column's values, or its name in a frame."""
+CategoriesLike = ColumnLike | Coded
 
 
 def evaluate(
-    labels: Column,
-    scores: Column,
+    labels: ColumnLike,
+    scores: ColumnLike,
     *,
     data: Any = None,
-    weight: Column | None = None,
-    impressions: Column | None = None,
-    against: Column | None = None,
-    group: Categories | None = None,
-    unit: Categories | None = None,
-    by: Categories | list[str] | Mapping[str, Categories] | None = None,
-    time: Column | None = None,
+    weight: ColumnLike | None = None,
+    impressions: ColumnLike | None = None,
+    against: ColumnLike | None = None,
+    group: CategoriesLike | None = None,
+    unit: CategoriesLike | None = None,
+    by: CategoriesLike | list[str] | Mapping[str, CategoriesLike] | None = None,
+    time: ColumnLike | None = None,
     every: float | str | timedelta | None = None,
     k: int | None = None,
     metric: str | Sequence[str] = (),
     name: str | None = None,
     against_name: str | None = None,
-    members: Mapping[str, tuple[Column, float]] | None = None,
+    members: Mapping[str, tuple[ColumnLike, float]] | None = None,
     importance: Mapping[str, float] | None = None,
     shift: Iterable[Shift] = (),
 ) -> Evaluation:
-    """Measure click probabilities against what happened, with 95% intervals.
+    """Measure click probabilities against what happened, with 95% confidence intervals.
 
-    Each column is an array, a series, or the name of a column of `data`.
+    Each column is an array or series with one value for each row, or the name of a column of `data`.
 
     Args:
-        labels: 0/1, -1/1, true/false or yes/no.
-        scores: Probabilities of the positive class.
-        data: A pandas or polars frame, an Arrow table, or a dict of arrays.
-        weight: Sampling or importance weights. Only their ratios matter.
-        impressions: With these, `labels` count clicks. The result is that of one row for each impression.
-        against: Another model's probabilities, for a paired comparison.
-        group: The user or request of each row. Adds grouped AUC, NDCG@`k` (default 10) and MRR.
-        metric: What the verdict rests on. If these need only an order, scores may be any numbers.
-        unit: Rows that share this value may depend on each other. Defaults to `group`.
-        by: Columns to slice by: one, a list of names, or a mapping from titles to columns.
-        time: Each row's time, for metrics in windows.
-        every: The windows' length: seconds, a timedelta, or text such as "6h". By default, a round one.
-        name, against_name: What to call the two models. By default, their columns' names.
-        members: For a stack, each member's probabilities and its weight in the stack.
-        importance, shift: Each column's share of importance, and its shift since training, to be reported.
+        labels: The outcome of each row: 0/1, -1/1, true/false or yes/no.
+        scores: The predicted probability of the positive class.
+        data: A pandas or polars frame, an Arrow table, or a dict of arrays, in which names are looked up.
+        weight: Sampling or importance weights. Only their ratios matter. Rows of weight 0 are left out.
+        impressions: The number of impressions that each row stands for. `labels` then holds numbers of
+            clicks, and the result is as if each impression were a row. Excludes `weight` and `group`.
+        against: A baseline's probabilities for the same rows. Adds a paired comparison.
+        group: The user or request of each row. Adds grouped AUC, NDCG@`k` and MRR.
+        unit: The cluster of each row. The intervals allow for dependence between the rows of a cluster.
+            Defaults to `group`.
+        by: Columns to slice the rows by: one column, a list of names in `data`, a frame, or a mapping from
+            titles to columns.
+        time: The time of each row, as datetimes, epoch seconds or text. Adds metrics in windows of time.
+        every: The length of the windows: seconds, a timedelta, or text such as "6h". Needs `time`. The
+            default is a round length that leaves most windows enough clicks.
+        k: The depth of NDCG, 10 by default. Needs `group`.
+        metric: The metric or metrics that a comparison's verdict rests on: "log_loss",
+            "normalized_entropy", "brier", "auc", "pr_auc", "lift", "grouped_auc", "ndcg" or "mrr". By
+            default, log loss is judged, and AUC and NDCG must not be worse. If only ranking metrics are
+            named, `scores` and `against` may be any finite numbers.
+        name: What to call the model. Defaults to the name of the `scores` column, or "model".
+        against_name: What to call the baseline. Defaults to the name of the `against` column, or "baseline".
+        members: For a stacked model, each member's probabilities and stack weight, by name.
+        importance: Each column's share of the model's importance. It is only sorted and reported.
+        shift: Each column's shift since training. It is only sorted and reported.
+
+    Returns:
+        The metrics with their intervals, and the comparison, slices and windows that were asked for.
+
+    Raises:
+        DataError: If there are no rows, or a column is absent, has the wrong length or holds a bad value.
+        SettingError: If an option is invalid, or needs or excludes another.
 
     >>> rng = np.random.default_rng(0)
     >>> truth = rng.beta(1, 9, 5000)
@@ -75,48 +93,59 @@ def evaluate(
     True
     """
     if every is not None and time is None:
-        raise SettingError("`every` needs a time column: give `time`")
+        raise SettingError(inputs.EVERY_NEEDS_TIME)
     if k is not None and group is None:
-        raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
+        raise SettingError(inputs.K_NEEDS_GROUP)
     if impressions is not None and (weight is not None or group is not None):
-        raise SettingError("`weight` and `group` need a row for each impression, not counts of `impressions`")
-    table = (
-        _CheckedInputs.read(data, labels, weight)
-        if impressions is None
-        else _CheckedInputs.of_counts(data, labels, impressions)
-    )
+        raise SettingError(inputs.NOT_WITH_IMPRESSIONS)
+    if k is None and group is not None:
+        k = grouped.DEFAULT_K
+
+    if impressions is None:
+        checked = _CheckedInputs.of_labels(data, labels, weight)
+    else:
+        checked = _CheckedInputs.of_counts(data, labels, impressions)
     judged = gate.checked_metrics(metric, group is not None)
-    read = table.numbers if gate.needs_only_order(judged) else table.scores
-    score, rival = read(scores, "scores"), None if against is None else read(against, "against")
-    is_raw = any(each.min() < 0 or each.max() > 1 for each in (score, rival) if each is not None)
-    groups = table.identities(group, "group")
-    sample = table.sample(groups if unit is None else table.identities(unit, "unit"))
-    splits = {title: slices.by_column(title, values, sample.label) for title, values in table.slicings(by)}
-    windows = [] if time is None else [slices.by_time(table.seconds(time), every, sample.positives)]
-    k = grouped.DEFAULT_K if k is None and group is not None else k
+    read_scores = checked.numbers if gate.needs_only_order(judged) else checked.probabilities
+    score = read_scores(scores, "scores")
+    baseline_score = None if against is None else read_scores(against, "against")
+    is_raw = _is_raw(score) or (baseline_score is not None and _is_raw(baseline_score))
+    groups = checked.id_codes(group, "group")
+    outcomes = checked.outcomes(groups if unit is None else checked.id_codes(unit, "unit"))
+    slicings = {
+        title: slices.by_column(title, column, outcomes.label) for title, column in checked.slice_columns(by)
+    }
+    windows = [] if time is None else [slices.by_time(checked.seconds(time), every, outcomes.positives)]
 
     with progress.step("Evaluating"):
         name = name or inputs.column(data, scores, "model")[1]
-        result, ours = _measure(name, sample, score, groups, k, is_raw)
+        result, statistics = _measure(name, outcomes, score, groups, k, is_raw)
         comparison = None
-        if rival is not None:
+        if baseline_score is not None:
             against_name = against_name or inputs.column(data, against, "baseline")[1]
-            against_name += " (baseline)" if against_name == name else ""
-            comparison = _compare(
-                table, ours, *_measure(against_name, sample, rival, groups, k, is_raw), judged
+            if against_name == name:
+                against_name += " (baseline)"
+            baseline, baseline_statistics = _measure(
+                against_name, outcomes, baseline_score, groups, k, is_raw
             )
-        loss = ours["log_loss"]
-        del ours  # frees the ranks, before slices sort again
-        sliced = slices.evaluate_slices(sample, score, rival, [*splits.values(), *windows], is_raw)
+            comparison = _compare(
+                statistics, baseline_statistics, checked.with_given_counts(baseline), judged
+            )
+            del baseline_statistics
+        loss = statistics["log_loss"]
+        del statistics  # they hold each row's rank: free that memory before the slices are sorted
+        sliced = slices.evaluate_slices(
+            outcomes, score, baseline_score, [*slicings.values(), *windows], is_raw
+        )
         return replace(
-            table.counted(result),
+            checked.with_given_counts(result),
             judged=judged,
             comparison=comparison,
-            slices=dict(zip(splits, sliced, strict=False)),
+            slices=dict(zip(slicings, sliced, strict=False)),
             windows=sliced[-1] if windows else (),
             members=tuple(
-                _member(title, table.scores(values, title), share, loss)
-                for title, (values, share) in (members or {}).items()
+                _measure_member(member, checked.probabilities(member_scores, member), stack_weight, loss)
+                for member, (member_scores, stack_weight) in (members or {}).items()
             ),
             importance=dict(sorted((importance or {}).items(), key=lambda pair: -pair[1])),
             shift=tuple(sorted(shift, key=lambda column: -column.change)),
@@ -125,70 +154,85 @@ def evaluate(
 
 @dataclass(frozen=True)
 class _CheckedInputs:
-    """Reads and checks the caller's columns, leaving out rows of weight 0."""
+    """The caller's labels and weights, with methods that read and check further columns of the same rows.
+
+    Attributes:
+        data: The frame in which column names are looked up, if any.
+        label: The label of every given row.
+        weight: The weight of every given row, if any.
+        kept: The index that is applied to every column. It leaves out rows of weight 0. For counts, it
+            selects a row twice if the row has both clicks and non-clicks.
+        counts: The outcomes, if the caller gave counts of clicks and impressions.
+    """
 
     data: Any
     label: np.ndarray
     weight: np.ndarray | None
     kept: np.ndarray | slice
     counts: Outcomes | None = None
-    """Of a table of clicks and impressions, whose rows `kept` may name twice."""
 
     @staticmethod
-    def of_counts(data: Any, clicks: Column, impressions: Column) -> "_CheckedInputs":
-        values, name = inputs.column(data, clicks, "labels")
-        clicked = inputs.numbers(values, name, None, 0)
-        values, other = inputs.column(data, impressions, "impressions")
-        shown = inputs.weights(values, len(clicked), other)
+    def of_counts(data: Any, clicks: ColumnLike, impressions: ColumnLike) -> "_CheckedInputs":
+        values, clicks_name = inputs.column(data, clicks, "labels")
+        clicked = inputs.numbers(values, clicks_name, rows=None, low=0)
+        values, impressions_name = inputs.column(data, impressions, "impressions")
+        shown = inputs.weights(values, len(clicked), impressions_name)
         assert shown is not None
-        inputs.numbers(shown - clicked, f"{other} less {name}", None, 0)
+        # No row may have more clicks than impressions.
+        inputs.numbers(shown - clicked, f"{impressions_name} less {clicks_name}", rows=None, low=0)
         counts, kept = Outcomes.of_rates(clicked / np.where(shown > 0, shown, 1.0), shown, are_counts=True)
         return _CheckedInputs(data, clicked > 0, shown, kept, counts)
 
     @staticmethod
-    def read(data: Any, labels: Column, weight: Column | None) -> "_CheckedInputs":
+    def of_labels(data: Any, labels: ColumnLike, weight: ColumnLike | None) -> "_CheckedInputs":
         label = inputs.labels(*inputs.column(data, labels, "labels"))
         values, name = inputs.column(data, weight, "weight")
         weights = inputs.weights(values, len(label), name)
-        return _CheckedInputs(
-            data, label, weights, slice(None) if weights is None or weights.all() else weights > 0
-        )
+        kept = slice(None) if weights is None or weights.all() else weights > 0
+        return _CheckedInputs(data, label, weights, kept)
 
-    def sample(self, cluster: np.ndarray | None) -> Outcomes:
+    def outcomes(self, cluster: np.ndarray | None) -> Outcomes:
+        """Return the outcomes of the kept rows, given their clusters."""
         if self.counts:
             return replace(self.counts, cluster=cluster)
-        return Outcomes(
-            self.label[self.kept], None if self.weight is None else self.weight[self.kept], cluster
-        )
+        weight = None if self.weight is None else self.weight[self.kept]
+        return Outcomes(self.label[self.kept], weight, cluster)
 
-    def scores(self, given: Column, role: str) -> np.ndarray:
+    def probabilities(self, given: ColumnLike, role: str) -> np.ndarray:
         return inputs.probabilities(*inputs.column(self.data, given, role), len(self.label))[self.kept]
 
-    def numbers(self, given: Column, role: str) -> np.ndarray:
+    def numbers(self, given: ColumnLike, role: str) -> np.ndarray:
         return inputs.numbers(*inputs.column(self.data, given, role), len(self.label))[self.kept]
 
-    def seconds(self, given: Column) -> np.ndarray:
+    def seconds(self, given: ColumnLike) -> np.ndarray:
         return inputs.seconds(*inputs.column(self.data, given, "time"), len(self.label))[self.kept]
 
-    def identities(self, given: Categories | None, role: str) -> np.ndarray | None:
+    def id_codes(self, given: CategoriesLike | None, role: str) -> np.ndarray | None:
+        """Return a column of groups or clusters as codes from 0 with no gaps, or None if none is given."""
         if given is None:
             return None
-        codes = inputs.identities(*inputs.column(self.data, given, role), len(self.label))
+        codes = inputs.id_codes(*inputs.column(self.data, given, role), len(self.label))
         return inputs.without_gaps(codes[self.kept])
 
-    def slicings(self, by: Any) -> Iterator[tuple[str, Coded]]:
-        if isinstance(by, list | tuple) and (self.data is not None or not by):
-            by = {name: name for name in by}
+    def slice_columns(self, by: Any) -> Iterator[tuple[str, Coded]]:
+        """Yield the title and values of each column in `by`, in any of the forms that `evaluate` takes."""
+        columns: Mapping[str, Any]
+        if by is None:
+            columns = {}
+        elif isinstance(by, list | tuple) and (self.data is not None or not by):
+            columns = {name: name for name in by}
         elif hasattr(by, "columns"):
-            by = {str(name): by[name] for name in getattr(by, "column_names", by.columns)}
-        elif not isinstance(by, Mapping):
-            by = {} if by is None else {inputs.column(self.data, by, "by")[1]: by}
-        for title, given in by.items():
-            found = inputs.coded(inputs.column(self.data, given, "by")[0], title, len(self.label))
-            yield title, replace(found, codes=found.codes[self.kept])
+            columns = {str(name): by[name] for name in getattr(by, "column_names", by.columns)}
+        elif isinstance(by, Mapping):
+            columns = by
+        else:
+            columns = {inputs.column(self.data, by, "by")[1]: by}
+        for title, given in columns.items():
+            column = inputs.coded(inputs.column(self.data, given, "by")[0], title, len(self.label))
+            yield title, replace(column, codes=column.codes[self.kept])
 
-    def counted(self, result: Evaluation) -> Evaluation:
-        """With the counts of the rows as they were given."""
+    def with_given_counts(self, result: Evaluation) -> Evaluation:
+        """Return `result` with any rows of weight 0 added back to its counts, and a note about them."""
         if isinstance(self.kept, slice) or self.counts:
             return result
         note = f"Rows of weight 0 are left out of every metric and slice: {len(self.label) - result.rows:,}."
@@ -197,16 +241,30 @@ class _CheckedInputs:
         )
 
 
+def _is_raw(score: np.ndarray) -> bool:
+    """Return whether the scores are raw, which means that they are not all probabilities."""
+    return bool(score.min() < 0 or score.max() > 1)
+
+
 def _measure(
-    name: str, sample: Outcomes, score: np.ndarray, group: np.ndarray | None, k: int | None, is_raw: bool
+    name: str, outcomes: Outcomes, score: np.ndarray, group: np.ndarray | None, k: int | None, is_raw: bool
 ) -> tuple[Evaluation, dict[str, Statistic]]:
-    """Of raw scores, the metrics that need probabilities are undefined."""
-    bins, error = ((), Estimate()) if is_raw else reliability(sample, score)
-    within = {} if group is None or k is None else grouped.statistics(sample, score, group, k)
-    ranking, of_probabilities = Ranking(sample, score), (losses.log_loss, losses.calibration, losses.brier)
-    loss, calibration, brier = (
-        Statistic(sample) if is_raw else each(sample, score) for each in of_probabilities
-    )
+    """Return one model's overall evaluation, and the statistics that a paired comparison needs.
+
+    If the scores are raw, the metrics that need probabilities are undefined.
+    """
+    bins: tuple[CalibrationBin, ...]
+    if is_raw:
+        bins = ()
+        calibration_error = Estimate()
+        loss = calibration = brier = Statistic(outcomes)
+    else:
+        bins, calibration_error = reliability(outcomes, score)
+        loss = losses.log_loss(outcomes, score)
+        calibration = losses.calibration(outcomes, score)
+        brier = losses.brier(outcomes, score)
+    within_groups = {} if group is None or k is None else grouped.statistics(outcomes, score, group, k)
+    ranking = Ranking(outcomes, score)
     statistics = {
         "log_loss": loss,
         "normalized_entropy": losses.normalized_entropy(loss),
@@ -215,19 +273,21 @@ def _measure(
         "pr_auc": ranking.pr_auc(),
         "brier": brier,
         "lift": ranking.lift(),
-    } | within
+        **within_groups,
+    }
+    metrics = {metric: statistic.estimate() for metric, statistic in statistics.items()}
+    metrics["calibration_error"] = calibration_error
     result = Evaluation(
-        {metric: statistic.estimate() for metric, statistic in statistics.items()}
-        | {"calibration_error": error},
-        name,
-        sample.impressions,
-        sample.positives,
-        sample.click_rate,
-        sample.too_few,
-        clusters=None if sample.cluster is None else sample.units,
+        metrics=metrics,
+        name=name,
+        rows=outcomes.impressions,
+        positives=outcomes.positives,
+        click_rate=outcomes.click_rate,
+        too_few=outcomes.too_few,
+        clusters=None if outcomes.cluster is None else outcomes.units,
         groups=None if group is None else int(group.max()) + 1,
         k=k,
-        notes=tuple(_notes(sample, score, is_raw)),
+        notes=tuple(_notes(outcomes, score, is_raw)),
         bins=bins,
         curve=ranking.curve(),
     )
@@ -235,32 +295,31 @@ def _measure(
 
 
 def _compare(
-    table: _CheckedInputs,
-    ours: dict[str, Statistic],
-    other: Evaluation,
-    theirs: dict[str, Statistic],
-    judged: Sequence[str],
+    ours: dict[str, Statistic], theirs: dict[str, Statistic], baseline: Evaluation, judged: Sequence[str]
 ) -> Comparison:
     differences = {metric: statistic.minus(theirs[metric]) for metric, statistic in ours.items()}
     verdict, worse = gate.judge(differences, judged)
-    return Comparison(verdict, differences, table.counted(other), worse)
+    return Comparison(verdict, differences, baseline, worse)
 
 
-def _member(name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic) -> MemberEvaluation:
-    loss = losses.log_loss(stack_loss.sample, score)
+def _measure_member(
+    name: str, score: np.ndarray, stack_weight: float, stack_loss: Statistic
+) -> MemberEvaluation:
+    loss = losses.log_loss(stack_loss.outcomes, score)
     return MemberEvaluation(
         slices.main_metrics(loss, score), name, float(stack_weight), loss.minus(stack_loss)
     )
 
 
-def _notes(sample: Outcomes, score: np.ndarray, is_raw: bool) -> Iterator[str]:
-    if sample.positives in (0, sample.impressions):
-        kind = "positive" if sample.positives else "negative"
+def _notes(outcomes: Outcomes, score: np.ndarray, is_raw: bool) -> Iterator[str]:
+    """Yield sentences that explain undefined metrics, absent intervals and clipped losses."""
+    if outcomes.positives in (0, outcomes.impressions):
+        kind = "positive" if outcomes.positives else "negative"
         yield f"Every row is {kind}, so the metrics that need both classes are undefined."
-    elif sample.too_few:
-        units = "rows" if sample.cluster is None else "clusters"
+    elif outcomes.too_few:
+        units = "rows" if outcomes.cluster is None else "clusters"
         yield f"Intervals need at least {MIN_POSITIVES} {units} with positives, and as many with negatives."
     if is_raw:
         yield "The scores are not all probabilities, so only their order is measured."
-    elif certain := np.count_nonzero(np.where(sample.label, score == 0, score == 1)):
-        yield f"Scores of exactly 0 or 1 that proved wrong: {certain:,}. Each counts as a log loss of 36."
+    elif wrong := np.count_nonzero(np.where(outcomes.label, score == 0, score == 1)):
+        yield f"Scores of exactly 0 or 1 that proved wrong: {wrong:,}. Each counts as a log loss of 36."

@@ -1,4 +1,8 @@
-"""Checks the columns given to an evaluation. Arrays that are already fit for use are not copied."""
+"""Checks the columns given to an evaluation, and converts them to numpy arrays.
+
+In these functions, `name` is what an error calls the column, and `rows` is the length that it must have, or
+None for any length. A bad value raises `DataError`. Arrays that need no conversion are not copied.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,22 +14,35 @@ import numpy as np
 from ctr.errors import DataError, suggest
 
 MISSING = "(missing)"
+"""The name of the slice of rows that have no value."""
 NOT_PROBABILITIES = (
     "; scores must be probabilities, not logits or percentages, "
     "unless `metric` names only such as auc, which need just an order"
 )
+# These options are checked for arrays, and also before a file is read.
+EVERY_NEEDS_TIME = "`every` needs a time column: give `time`"
+K_NEEDS_GROUP = "`k` is the depth of NDCG, which needs a group: give `group`"
+NOT_WITH_IMPRESSIONS = "`weight` and `group` need a row for each impression, not counts of `impressions`"
 
 
 @dataclass(frozen=True)
 class Coded:
-    """A column as one small integer a row: a position in `names`, or -1 where the value is missing."""
+    """A categorical column stored as integer codes, which `evaluate` takes for `by`, `group` and `unit`.
+
+    Attributes:
+        codes: For each row, a position in `names`, or -1 if the value is missing.
+        names: The distinct values of the column.
+    """
 
     codes: np.ndarray
     names: Sequence[Any]
 
 
 def column(data: Any, given: Any, role: str) -> tuple[Any, str]:
-    """The values that `given` holds or names, and what to call them."""
+    """Return a column's values and name. `given` is either the values, or a name to look up in `data`.
+
+    Values that have no name are called `role`.
+    """
     if not isinstance(given, str):
         name = getattr(given, "name", None)
         return given, name if isinstance(name, str) and name else role
@@ -38,26 +55,35 @@ def column(data: Any, given: Any, role: str) -> tuple[Any, str]:
 
 
 def labels(values: Any, name: str = "labels") -> np.ndarray:
+    """Return labels of 0/1, -1/1, true/false or yes/no as booleans."""
     array = _vector(values, name, None)
     if array.dtype == bool:
         return array
-    meant = array
+    numeric = array
     if array.dtype.kind not in "iuf":
         from ctr.readers.values.cells import Cells
 
         words = coded(array, name, len(array))
-        meant = Cells.of([*map(str, words.names), ""]).numbers().single[:, 0][words.codes]
-    positive, zero, minus = meant == 1, meant == 0, meant == -1
-    _refuse(~(positive | zero | minus), array, name, "is not a label; use 0/1, -1/1, true/false or yes/no")
-    if zero.any():
-        _refuse(minus, array, name, "stands among labels of 0; use 0/1 or -1/1, and drop unlabelled rows")
-    return positive
+        # The code of a missing value, -1, selects the empty cell at the end.
+        numeric = Cells.of([*map(str, words.names), ""]).numbers().single[:, 0][words.codes]
+    is_one = numeric == 1
+    is_zero = numeric == 0
+    is_minus_one = numeric == -1
+    fault = "is not a label; use 0/1, -1/1, true/false or yes/no"
+    _refuse(~(is_one | is_zero | is_minus_one), array, name, fault)
+    if is_zero.any():
+        fault = "stands among labels of 0; use 0/1 or -1/1, and drop unlabelled rows"
+        _refuse(is_minus_one, array, name, fault)
+    return is_one
 
 
 def numbers(
     values: Any, name: str, rows: int | None, low: float = -math.inf, high: float = math.inf, hint: str = ""
 ) -> np.ndarray:
-    """Finite float32 or float64 numbers from `low` to `high`."""
+    """Return finite numbers from `low` to `high`, as float32 or float64.
+
+    `hint` is appended to the message about a number that is out of range.
+    """
     given = array = _vector(values, name, rows)
     if array.dtype.kind not in "biuf":
         import pandas as pd
@@ -72,19 +98,22 @@ def numbers(
 
 
 def probabilities(values: Any, name: str, rows: int | None = None) -> np.ndarray:
-    return numbers(values, name, rows, 0, 1, NOT_PROBABILITIES)
+    """Return numbers from 0 to 1."""
+    return numbers(values, name, rows, low=0, high=1, hint=NOT_PROBABILITIES)
 
 
 def weights(values: Any, rows: int, name: str = "weight") -> np.ndarray | None:
+    """Return non-negative weights that are not all 0, or None if `values` is None."""
     if values is None:
         return None
-    array = numbers(values, name, rows, 0, 1e30)
+    array = numbers(values, name, rows, low=0, high=1e30)
     if not array.any():
         raise DataError(f"{name}: every weight is 0, so there is nothing to evaluate")
     return array
 
 
 def coded(values: Any, name: str, rows: int) -> Coded:
+    """Return a categorical column as integer codes. A column that is already `Coded` is only checked."""
     if isinstance(values, Coded):
         codes = _vector(values.codes, name, rows)
         if codes.dtype.kind not in "iu":
@@ -93,7 +122,7 @@ def coded(values: Any, name: str, rows: int) -> Coded:
         return Coded(codes if np.can_cast(codes.dtype, np.int64) else codes.astype(np.int64), values.names)
     import pandas as pd
 
-    # Through pandas or Arrow, a column of long integers with gaps keeps its digits.
+    # Avoid numpy here: it would turn long integers with missing values into floats, and lose digits.
     if hasattr(values, "to_arrow"):
         values = values.to_arrow()
     if hasattr(values, "null_count"):
@@ -106,29 +135,35 @@ def coded(values: Any, name: str, rows: int) -> Coded:
         codes, names = pd.factorize(values)
     except (TypeError, NotImplementedError) as error:
         raise DataError(f"{name}: each row must hold one value, not a list") from error
-    return Coded(_vector(codes, name, rows).astype(np.min_scalar_type(-len(names) - 1)), names)
+    return Coded(narrowed(_vector(codes, name, rows), len(names)), names)
 
 
-def identities(values: Any, name: str, rows: int) -> np.ndarray:
-    """Codes from 0 for groups or clusters. A row with no value shares its code with no other."""
-    found = coded(values, name, rows)
-    missing = np.flatnonzero(found.codes < 0)
+def narrowed(codes: np.ndarray, count: int) -> np.ndarray:
+    """Return the codes of `count` distinct values in the smallest signed integer type that holds them."""
+    return codes.astype(np.min_scalar_type(-count - 1))
+
+
+def id_codes(values: Any, name: str, rows: int) -> np.ndarray:
+    """Return group or cluster ids as codes from 0. Each row with a missing id gets a new code."""
+    ids = coded(values, name, rows)
+    missing = np.flatnonzero(ids.codes < 0)
     if not len(missing):
-        return found.codes
-    codes = found.codes.astype(np.int64)
-    codes[missing] = len(found.names) + np.arange(len(missing))
+        return ids.codes
+    codes = ids.codes.astype(np.int64)
+    codes[missing] = len(ids.names) + np.arange(len(missing))
     return codes
 
 
 def without_gaps(codes: np.ndarray) -> np.ndarray:
+    """Return codes renumbered, in the same order, so that every code up to the highest is used."""
     used = np.bincount(codes) > 0
     return codes if used.all() else (np.cumsum(used) - 1).astype(codes.dtype)[codes]
 
 
 def seconds(values: Any, name: str, rows: int) -> np.ndarray:
-    """Epoch seconds, NaN where missing, from datetimes or any spelling that a file may use."""
+    """Return times as epoch seconds, NaN where missing, from datetimes or any format that a file may use."""
     if getattr(getattr(values, "dtype", None), "tz", None):
-        values = np.asarray(values, "datetime64[us]")  # in UTC, rather than as an object a row
+        values = np.asarray(values, "datetime64[us]")  # converts to UTC, and avoids one object for each row
     array = _vector(values, name, rows)
     if array.dtype.kind == "M":
         return (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
@@ -137,11 +172,13 @@ def seconds(values: Any, name: str, rows: int) -> np.ndarray:
 
     if array.dtype.kind in "iuf":
         clock, _ = find_clock(name, array[:: rows // 10_000 + 1].astype(np.float64))
-        if clock in ("epoch", "elapsed") and not (np.abs(array) >= 1e10).any():
+        if clock in ("epoch", "elapsed") and not (np.abs(array) >= 1e10).any():  # already in seconds
             return array.astype(np.float64, copy=False)
+    # Each distinct value is parsed once. The code of a missing value, -1, selects the empty cell at the end.
     distinct = coded(array, name, rows)
     cells = Cells.of([*map(str, distinct.names), ""])
-    readings = read_times(cells, find_clock(name, cells.numbers().double[:, 0])[0])
+    clock, _ = find_clock(name, cells.numbers().double[:, 0])
+    readings = read_times(cells, clock)
     times = readings.seconds(readings.order())
     fault = "is no time, or could have its day or month first; write it as 2024-01-31 12:00"
     _refuse((readings.filled & np.isnan(times))[distinct.codes], array, name, fault)
@@ -149,6 +186,7 @@ def seconds(values: Any, name: str, rows: int) -> np.ndarray:
 
 
 def _vector(values: Any, name: str, rows: int | None) -> np.ndarray:
+    """Return the values as a one-dimensional array that is not empty."""
     array = np.asarray(values)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -162,9 +200,12 @@ def _vector(values: Any, name: str, rows: int | None) -> np.ndarray:
     return array
 
 
-def _refuse(bad: np.ndarray, values: np.ndarray, name: str, fault: str) -> None:
-    if count := np.count_nonzero(bad):
-        row = int(np.argmax(bad))
-        value = repr(str(values[row])[:40]) if isinstance(values[row], str) else str(values[row])[:40]
+def _refuse(is_bad: np.ndarray, values: np.ndarray, name: str, fault: str) -> None:
+    """Raise an error that quotes the first bad value, if there is one."""
+    if count := np.count_nonzero(is_bad):
+        row = int(np.argmax(is_bad))
+        value = str(values[row])[:40]
+        if isinstance(values[row], str):
+            value = repr(value)
         others = f" (and {count - 1:,} more)" if count > 1 else ""
         raise DataError(f"{name}, row {row + 1:,}{others}: {value} {fault}")

@@ -1,6 +1,7 @@
-"""Point metrics on 0/1 labels and probabilities. Each is a float, and NaN where it is undefined.
+"""Metrics of 0/1 labels and probabilities as single numbers, which are NaN where they are undefined.
 
-These trust their input and need only numpy. `evaluate` checks its input and adds intervals.
+These functions do not check their input, and importing them loads only numpy. `evaluate` checks its input
+and adds confidence intervals.
 """
 
 import math
@@ -9,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ctr.metrics.entropy import entropy, row_losses
+from ctr.metrics.outcomes import Outcomes
 
 
 def log_loss(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
-    """The mean negative log likelihood, in nats.
+    """Return the mean negative log likelihood, in nats.
 
     >>> round(log_loss([0, 1], [0.5, 0.5]), 4)
     0.6931
@@ -21,34 +23,27 @@ def log_loss(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None 
 
 
 def normalized_entropy(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
-    """Log loss over that of always predicting these rows' own click rate. Below 1 is better than that."""
+    """Return the log loss divided by that of always predicting the rows' click rate. Below 1 is useful."""
     return _ratio(log_loss(label, probability, weight), entropy(_mean(label, weight)))
 
 
 def auc(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
-    """The chance that a positive row outscores a negative one; a tie counts half.
+    """Return the chance that a positive row outscores a negative one. A tie counts half.
 
     >>> auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     0.75
     """
-    score = np.asarray(probability)
-    positive = np.asarray(label) > 0
-    mass = np.ones(len(score)) if weight is None else np.asarray(weight, np.float64)
-    negatives, positives = _ascending(score, mass, ~positive), _ascending(score, mass, positive)
-    below = np.concatenate([[0.0], np.cumsum(negatives[1])])
-    beaten = sum(below[np.searchsorted(negatives[0], positives[0], side)] for side in ("left", "right")) / 2
-    return _ratio(float(np.sum(beaten * positives[1])), float(below[-1] * positives[1].sum()))
+    from ctr.metrics.ranking import Ranking  # imports scipy
+
+    outcomes = Outcomes(np.asarray(label) > 0, None if weight is None else np.asarray(weight, np.float64))
+    if not len(outcomes):
+        return math.nan
+    return Ranking(outcomes, np.asarray(probability)).auc().value
 
 
 def calibration(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
-    """Predicted clicks over observed clicks. Above 1, the model predicts too many."""
+    """Return predicted clicks divided by observed clicks. Above 1, the model predicts too many."""
     return _ratio(_mean(probability, weight), _mean(label, weight))
-
-
-def _ascending(score: np.ndarray, mass: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    score = score[chosen]
-    order = np.argsort(score)
-    return score[order], mass[chosen][order]
 
 
 def _mean(values: ArrayLike, weight: ArrayLike | None) -> float:

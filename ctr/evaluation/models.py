@@ -1,4 +1,4 @@
-"""Evaluating and recalibrating models on data, and evaluating files of other tools' scores."""
+"""Evaluates and recalibrates models on files or frames, and evaluates files of other tools' scores."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from ctr._core.durations import seconds
 from ctr._core.threads import default_threads
 from ctr.errors import DataError, SettingError
-from ctr.evaluation import gate, metrics
+from ctr.evaluation import gate, inputs, metrics
 from ctr.evaluation.assess import evaluate
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.reading import ExtraColumns
@@ -23,83 +23,92 @@ from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
 
+_log = logging.getLogger("ctr")
+
 
 @dataclass(frozen=True)
 class Breakdown:
-    """How to divide and weigh the rows. These are the keyword options of every function here."""
+    """How to divide, weigh and judge rows: the options of `evaluate_model`, `evaluate_scores` and `replay`.
+
+    Attributes:
+        by: The column or columns to slice the rows by. They need not be features.
+        group: The column that holds the user or request. Adds grouped AUC, NDCG@`k` and MRR.
+        k: The depth of NDCG, 10 by default. Needs `group`.
+        metric: The metric or metrics that a comparison's verdict rests on. By default, log loss is judged,
+            and AUC and NDCG must not be worse.
+        unit: The column that holds each row's cluster, within which rows may depend on each other.
+            Defaults to `group`.
+        time: The time column, for metrics in windows. Defaults to the model's, if the data has it.
+        every: The length of the windows: seconds, a timedelta, or text such as "6h".
+        weight: The column of weights. Defaults to the model's, if the data has it.
+        unweighted: Whether to ignore the model's weight column.
+        impressions: The column of impressions, if the label is a number of clicks. Defaults to the model's,
+            if the data has it.
+        positive: The label's positive class. Defaults to the model's.
+    """
 
     by: str | Sequence[str] = ()
-    """Columns to slice by."""
     group: str | None = None
-    """The user or request. Adds grouped AUC, NDCG@`k` and MRR."""
     k: int | None = None
     metric: str | Sequence[str] = ()
-    """What a verdict rests on. By default log loss, and the ranking must not be worse."""
     unit: str | None = None
-    """Rows that share this column's value may depend on each other. Defaults to `group`."""
     time: str | None = None
-    """Defaults to the model's time column, if the data has it."""
     every: float | str | timedelta | None = None
-    """The length of the windows of time."""
     weight: str | None = None
-    """Defaults to the model's weight column, if the data has it."""
     unweighted: bool = False
     impressions: str | None = None
-    """The label counts clicks out of this column. Defaults to the model's, if the data has it."""
     positive: str | None = None
-    """The label's positive class. Defaults to the model's."""
 
     def columns(self, source: Source, model: Model | None, label: str | None) -> ExtraColumns:
-        """What to read. Options that cannot apply are refused here, before any row is scored."""
+        """Return the columns to read. Options that cannot apply raise here, before any row is scored."""
         if self.k is not None and not self.group:
-            raise SettingError("`k` is the depth of NDCG, which needs a group: give `group`")
+            raise SettingError(inputs.K_NEEDS_GROUP)
         if self.weight and self.unweighted:
             raise SettingError("give `weight` or `unweighted`, not both")
-        by = tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by))
-        identities = tuple(filter(None, (self.group, self.unit)))
-        label = label or (model.schema.label if model else "")
         columns = ExtraColumns(
-            label,
-            self.weight,
-            self.time,
-            by=by,
-            identities=identities,
+            label=label or (model.schema.label if model else ""),
+            weight=self.weight,
+            time=self.time,
+            by=tuple(dict.fromkeys([self.by] if isinstance(self.by, str) else self.by)),
+            identities=tuple(name for name in (self.group, self.unit) if name),
             impressions=self.impressions,
             positive=self.positive,
             are_raw=gate.needs_only_order(gate.checked_metrics(self.metric, bool(self.group))),
         )
-        columns = columns.completed(source, model.schema, not self.unweighted) if model else columns
+        if model:
+            columns = columns.with_model_defaults(source, model.schema, weighted=not self.unweighted)
         if columns.impressions and (self.weight or self.group):
-            raise SettingError(
-                "`weight` and `group` need a row for each impression, not counts of `impressions`"
-            )
+            raise SettingError(inputs.NOT_WITH_IMPRESSIONS)
         if self.every is not None:
-            seconds(self.every)
+            seconds(self.every)  # raises if it is not a length of time
             if not columns.time:
-                raise SettingError("`every` needs a time column: give `time`")
+                raise SettingError(inputs.EVERY_NEEDS_TIME)
         return columns
 
     def evaluate(
-        self, scores: Scores, names: Sequence[str], more_slices: Mapping[str, Coded] = {}, **more: Any
+        self, scores: Scores, names: Sequence[str], more_slices: Mapping[str, Coded] = {}, **details: Any
     ) -> Evaluation:
-        """The first of `scores.probabilities`, against the second if there is one."""
-        ours, *rival = scores.probabilities
+        """Evaluate the first array of `scores.probabilities`, against the second if there is one.
+
+        `names` are the names of those arrays. `details` are passed on to the function `evaluate`.
+        """
+        probabilities, *baselines = scores.probabilities
         return evaluate(
             scores.label * scores.weight if scores.are_counts else scores.label,
-            ours,
+            probabilities,
             name=names[0],
-            against=rival[0] if rival else None,
+            against=baselines[0] if baselines else None,
             against_name=names[-1],
-            group=scores.identity(self.group) if self.group else None,
+            group=scores.id_column(self.group) if self.group else None,
             k=self.k,
             metric=self.metric,
-            unit=scores.identity(self.unit) if self.unit else None,
-            by={name: scores.slicing(name) for name in scores.by} | dict(more_slices),
-            time=None if scores.time is None else _as_dates(scores.time),
+            unit=scores.id_column(self.unit) if self.unit else None,
+            by={name: scores.slice_column(name) for name in scores.by} | dict(more_slices),
+            time=None if scores.time is None else _as_datetimes(scores.time),
             every=self.every,
             weight=None if scores.are_counts else scores.weight,
             impressions=scores.weight if scores.are_counts else None,
-            **more,
+            **details,
         )
 
 
@@ -116,15 +125,38 @@ def evaluate_model(
     scorer: Callable[..., Scores] | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Measure a model on labelled rows that it has not learned from, with members, importance and shift.
+    """Measure a model on labelled rows that it has not learned from.
 
-    `data` is paths, a frame or a list of dicts, and is read once. `options` are the fields of `Breakdown`.
-    `label` is for data that calls the label something else than training did. `scorer` stands in for
-    `scored`, to have the rows scored elsewhere.
+    The data is read once, and only a few numbers are kept for each row.
+
+    Args:
+        model: The model to evaluate.
+        data: Paths, a frame or a list of dicts.
+        against: A baseline model for a paired comparison. It may read other columns than `model` does.
+        label: The label column, if its name differs from that in training.
+        name: What to call `model` in the result.
+        against_name: What to call `against` in the result.
+        reading: Options for reading files.
+        threads: The number of threads that read and score. The default depends on the available cores.
+        scorer: A replacement for `score_locally`, with the same arguments, that scores the rows elsewhere,
+            such as on a cluster.
+        **options: How to divide, weigh and judge the rows. `by`, `group`, `unit`, `time`, `weight` and
+            `impressions` name columns, and mean what they do in `evaluate`, as do `k`, `every` and `metric`.
+            `positive` is the label's positive class. The model's time, weight and impressions columns are
+            used by default if the data has them; `unweighted=True` ignores its weights.
+
+    Returns:
+        The evaluation, with the metrics of each member, and the importance and shift of each column.
+
+    Raises:
+        DataError: If there are no rows, or a column is absent or holds a bad value.
+        SettingError: If an option is invalid, or needs or excludes another.
     """
-    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    source = open_source(data, reading or ReadOptions())
+    breakdown = Breakdown(**options)
     columns = breakdown.columns(source, model, label)
-    scores = (scorer or scored)(source, [model, against] if against else [model], columns, threads)
+    models = [model, against] if against else [model]
+    scores = (scorer or score_locally)(source, models, columns, threads)
     result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
     notes = weight_notes(model, columns, scores, breakdown.unweighted)
     if against and against.schema.label.casefold() != model.schema.label.casefold():
@@ -144,13 +176,36 @@ def evaluate_scores(
     threads: int | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Measure a column of probabilities in files of any size. `options` are the fields of `Breakdown`."""
-    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    """Measure a column of probabilities that any tool has written.
+
+    The data is read once, and only a few numbers are kept for each row.
+
+    Args:
+        data: Paths, a frame or a list of dicts.
+        label: The label column.
+        score: The column of probabilities. It may hold any numbers if `metric` names only ranking metrics.
+        against: A baseline's column of probabilities, for a paired comparison.
+        reading: Options for reading files.
+        threads: The number of threads that read. The default depends on the available cores.
+        **options: How to divide, weigh and judge the rows. `by`, `group`, `unit`, `time`, `weight` and
+            `impressions` name columns, and mean what they do in `evaluate`, as do `k`, `every` and `metric`.
+            `positive` is the label's positive class.
+
+    Returns:
+        The evaluation, in which the models are named after their columns.
+
+    Raises:
+        DataError: If there are no rows, or a column is absent or holds a bad value.
+        SettingError: If the label is also named as a score, or an option is invalid, or needs or excludes
+            another.
+    """
+    source = open_source(data, reading or ReadOptions())
+    breakdown = Breakdown(**options)
     names = (score, against) if against else (score,)
     if label.strip().casefold() in (name.strip().casefold() for name in names):
         raise SettingError(f"{label!r} cannot be both the label and a score")
     columns = replace(breakdown.columns(source, None, label), scores=names)
-    return breakdown.evaluate(scored(source, [], columns, threads), names)
+    return breakdown.evaluate(score_locally(source, [], columns, threads), names)
 
 
 def recalibrate(
@@ -165,62 +220,101 @@ def recalibrate(
     reading: ReadOptions | None = None,
     threads: int | None = None,
 ) -> Model:
-    """A copy of the model whose probabilities fit these fresh rows. An earlier recalibration is replaced."""
-    source, plain = open_source(data, reading or ReadOptions()), replace(model, calibration=None)
+    """Return a copy of a model whose probabilities are corrected to fit fresh labelled rows.
+
+    The correction keeps the order of the scores, and replaces any earlier recalibration.
+
+    Args:
+        model: The model to correct. It is not changed.
+        data: Rows that the model has not learned from: paths, a frame or a list of dicts.
+        method: "platt" fits a straight line in logits. "isotonic" fits any increasing shape, and needs more
+            clicks.
+        label: The label column, if its name differs from that in training.
+        weight: The column of weights. Defaults to the model's, if the data has it.
+        unweighted: Whether to ignore the model's weight column.
+        assume_new: Whether to go on even if the rows look like the model's training rows.
+        reading: Options for reading files.
+        threads: The number of threads that read and score. The default depends on the available cores.
+
+    Returns:
+        The recalibrated model.
+
+    Raises:
+        DataError: If the rows look like the training rows, have fewer than 10 of either class, or cannot be
+            read.
+        SettingError: If `method` is unknown, or `weight` conflicts with `unweighted` or with counts of
+            impressions.
+    """
+    source = open_source(data, reading or ReadOptions())
+    uncalibrated = replace(model, calibration=None)
     columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, label)
-    scores = scored(source, [plain], columns, threads)
+    scores = score_locally(source, [uncalibrated], columns, threads)
     if not assume_new and scores.are_training_rows:
         raise DataError(
             "these look like the model's training rows, and recalibrating on those would make it "
             "overconfident. Give other rows, or `assume_new=True` if it has never seen these"
         )
     if not assume_new and model.fingerprint is None:
-        logging.getLogger("ctr").warning(
-            "This model is of format version 1, and cannot recognise its training rows. "
+        _log.warning(
+            "This model keeps no fingerprint of its training rows, so it cannot recognise them. "
             "Be sure that these are others."
         )
-    before, clicked, weights = scores.probabilities[0], scores.label, scores.weight
+    before = scores.probabilities[0]
+    labels = scores.label
+    weights = scores.weight
     if scores.are_counts and weights is not None:
-        counts, rows = Outcomes.of_rates(clicked, weights, are_counts=True)
-        before, clicked, weights = before[rows], counts.label, counts.weight
-    knots = fit_recalibration(clicked, before, method, weight=weights, are_counts=scores.are_counts)
-    both = (before, apply_recalibration(before, knots))
-    ratios, losses = (
-        [measure(clicked, each, weights) for each in both]
-        for measure in (metrics.calibration, metrics.log_loss)
+        outcomes, origin = Outcomes.of_rates(labels, weights, are_counts=True)
+        before = before[origin]
+        labels = outcomes.label
+        weights = outcomes.weight
+    knots = fit_recalibration(labels, before, method, weight=weights, are_counts=scores.are_counts)
+    after = apply_recalibration(before, knots)
+    ratio_before = metrics.calibration(labels, before, weights)
+    ratio_after = metrics.calibration(labels, after, weights)
+    loss_before = metrics.log_loss(labels, before, weights)
+    loss_after = metrics.log_loss(labels, after, weights)
+    _log.info(
+        f"On these {len(scores.label):,} rows, "
+        f"calibration goes from {ratio_before:.3f} to {ratio_after:.3f}, "
+        f"and log loss from {loss_before:.5f} to {loss_after:.5f}."
     )
-    logging.getLogger("ctr").info(
-        f"On these {len(scores.label):,} rows, calibration goes from {ratios[0]:.3f} to {ratios[1]:.3f}, "
-        f"and log loss from {losses[0]:.5f} to {losses[1]:.5f}."
-    )
-    return replace(plain.copy(), calibration=np.stack(knots))
+    return replace(uncalibrated.copy(), calibration=np.stack(knots))
 
 
-def scored(source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int | None) -> Scores:
+def score_locally(
+    source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int | None
+) -> Scores:
+    """Score a source with each model in this process. Raise `DataError` if it has no rows."""
     return some(score_source(source, models, columns, threads or default_threads()), source)
 
 
 def some(scores: Scores | None, source: Source) -> Scores:
+    """Return `scores`, or raise `DataError` if it is None, which means that `source` had no rows."""
     if scores is None:
         raise DataError(f"{source.parts[0].name}: there are no rows")
     return scores
 
 
 def model_details(model: Model, scores: Scores) -> dict[str, Any]:
-    """The arguments of `evaluate` that only a model of ours can give."""
-    trained = {one.column: (one.unseen, one.missing) for one in model.summary.coverage}
+    """Return the `members`, `importance` and `shift` arguments of `evaluate` for a model."""
+    in_training = {entry.column: (entry.unseen, entry.missing) for entry in model.summary.coverage}
     return {
-        "members": {name: (alone, model.stack_weights[name]) for name, alone in scores.members.items()},
+        "members": {
+            name: (probabilities, model.stack_weights[name]) for name, probabilities in scores.members.items()
+        },
         "importance": model.explanation().importance(),
         "shift": [
-            Shift(name, *(counts / len(scores.label)).tolist(), *trained.get(name, ()))
+            Shift(name, *(counts / len(scores.label)).tolist(), *in_training.get(name, ()))
             for name, counts in scores.coverage.items()
         ],
     }
 
 
 def weight_notes(model: Model, columns: ExtraColumns, scores: Scores, unweighted: bool) -> list[str]:
-    """Weights change every figure, and may come from the model rather than from an option."""
+    """Return a note on how the rows were weighted, if one is needed.
+
+    Weights change every figure, and the user may not expect them if they come from the model's schema.
+    """
     if scores.are_counts:
         return [f"Each of the impressions in {columns.impressions!r} counts as a row."]
     if scores.weight is not None and scores.weight.min() < scores.weight.max():
@@ -230,6 +324,6 @@ def weight_notes(model: Model, columns: ExtraColumns, scores: Scores, unweighted
     return []
 
 
-def _as_dates(time: np.ndarray) -> np.ndarray:
-    """The reader has settled what these seconds mean, so they must not be guessed at again."""
+def _as_datetimes(time: np.ndarray) -> np.ndarray:
+    """Convert epoch seconds to datetimes, so that `evaluate` does not guess their unit a second time."""
     return (time * 1e6).astype("datetime64[us]")

@@ -19,17 +19,18 @@ from ctr.dataset.spill import Spill
 from ctr.errors import SettingError
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
-from ctr.evaluation.reading import Chunk, ExtraColumns, read_chunks
+from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk
-from ctr.evaluation.summary import Age, Evaluation, Replay
+from ctr.evaluation.summary import DecayPoint, Evaluation, Replay
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
 
 SLACK = 0.05
-"""A label may wait this share of the delay longer, so that rows go through in batches."""
-_STRETCHES = 10
-_POSITION = "Rows replayed"
+"""A label may be learned late by this share of the delay, so that rows can be processed in batches."""
+# A log with no times has no windows, so it is cut into this many slices by position, under this title.
+_POSITION_SLICES = 10
+_POSITION_TITLE = "Rows replayed"
 
 
 def replay(
@@ -42,134 +43,187 @@ def replay(
     threads: int | None = None,
     **options: Any,
 ) -> Replay:
-    """What learning from a log as it came would have gained over leaving the model alone.
+    """Measure what a model would gain by learning from a log as it arrives.
 
-    Rows go in time order if they have times, and otherwise as given. `model` is not changed.
-    `options` are the fields of `Breakdown`; weights are the model's own, as in a stream.
+    An online copy of the model scores each row and learns it later, and is compared with the frozen model.
+    Rows are replayed in time order if they have times, and otherwise in the order given. In a log with
+    times, a row that has none keeps its frozen score and is not learned.
+
+    Args:
+        model: The model to start from. It is not changed.
+        data: Labelled rows that the model has not learned from: paths, a frame or a list of dicts.
+        label: The label column, if its name differs from that in training.
+        delay: How long a label takes to be known: seconds, a timedelta, or text such as "30m". Needs a time
+            column. By default, each label is learned before the next row is scored.
+        reading: Options for reading files.
+        threads: The number of threads that read the rows and score them with the frozen model. The default
+            depends on the available cores.
+        **options: The options of `evaluate_model`, except `weight`: as in a stream, weights come from the
+            model's weight column.
+
+    Returns:
+        The evaluations of the online and frozen models, and how their difference changes along the log.
+
+    Raises:
+        DataError: If there are no rows, or a column is absent or holds a bad value.
+        SettingError: If `weight` is given, `delay` or `every` has no times to go by, or another option is
+            invalid.
+        ScoringOnlyError: If the model cannot learn, because it is compact or was loaded only to score.
     """
-    source, breakdown = open_source(data, reading or ReadOptions()), Breakdown(**options)
+    source = open_source(data, reading or ReadOptions())
+    breakdown = Breakdown(**options)
     if breakdown.weight:
         raise SettingError("a replay learns with the model's own weight column, and takes no other")
     columns = breakdown.columns(source, model, label)
-    wait = 0.0 if delay is None else seconds(delay)
-    if wait and not columns.time:
+    delay_seconds = 0.0 if delay is None else seconds(delay)
+    if delay_seconds and not columns.time:
         raise SettingError("`delay` needs a time column: give `time`")
+
     spill = Spill()
-    scores = some(Scores.concat(_frozen(model, source, columns, threads, spill)), source)
+    scores = some(Scores.concat(_score_frozen(model, source, columns, threads, spill)), source)
     if scores.time is not None and np.isnan(scores.time).all():
-        if wait or breakdown.time or breakdown.every is not None:
+        if delay_seconds or breakdown.time or breakdown.every is not None:
             raise SettingError(f"the time column {columns.time!r} is empty")
         scores = replace(scores, time=None)
-    order, online = _order(scores), scores.probabilities[0].copy()
-    places = np.full(len(online), len(order))  # rows that are not replayed come last
+
+    row_count = len(scores.label)
+    order = _replay_order(scores)
+    places = np.full(row_count, len(order))  # rows that are not replayed come last
     places[order] = np.arange(len(order))
     ordered = at_places(spill, places, model.settings.memory_bytes)
     time = None if scores.time is None else scores.time[order]
-    online[order] = _online(model.copy(), ordered, len(order), time, wait)
+    online_probabilities = scores.probabilities[0].copy()
+    online_probabilities[order] = _score_online(model.copy(), ordered, len(order), time, delay_seconds)
 
-    details, learned = model_details(model, scores), scores.are_training_rows
-    frozen = replace(breakdown.evaluate(scores, ["frozen"], **details), training_rows=learned)
-    both = replace(scores, probabilities=[online, *scores.probabilities])
-    stretches = {} if scores.time is not None else {_POSITION: _stretches(len(online))}
-    result = breakdown.evaluate(both, ["online", "frozen"], more_slices=stretches, shift=details["shift"])
-    notes = [*weight_notes(model, columns, scores, breakdown.unweighted), *_notes(scores.label, order, wait)]
-    result = replace(result, notes=(*result.notes, *notes), training_rows=learned)
-    assert result.comparison
-    gap = result.comparison.differences["log_loss"]
-    gain = -gap.value / frozen.log_loss
-    return Replay(result.comparison.verdict, gain, gap, wait, tuple(_decay(result)), result, frozen)
+    details = model_details(model, scores)
+    are_training_rows = scores.are_training_rows
+    frozen = replace(breakdown.evaluate(scores, ["frozen"], **details), training_rows=are_training_rows)
+    online = breakdown.evaluate(
+        replace(scores, probabilities=[online_probabilities, *scores.probabilities]),
+        ["online", "frozen"],
+        more_slices={_POSITION_TITLE: _position_slices(row_count)} if scores.time is None else {},
+        shift=details["shift"],
+    )
+    notes = (
+        *online.notes,
+        *weight_notes(model, columns, scores, breakdown.unweighted),
+        *_notes(scores.label, order, delay_seconds),
+    )
+    online = replace(online, notes=notes, training_rows=are_training_rows)
+    assert online.comparison
+    difference = online.comparison.differences["log_loss"]
+    return Replay(
+        verdict=online.comparison.verdict,
+        gain=-difference.value / frozen.log_loss,
+        difference=difference,
+        delay_seconds=delay_seconds,
+        decay=tuple(_decay(online)),
+        online=online,
+        frozen=frozen,
+    )
 
 
 def steps(time: Array, delay: float) -> Iterator[tuple[int, int]]:
-    """For ascending times: how many rows to have learned, and then how many to have scored.
+    """Yield the batches of a delayed replay, given the rows' times in ascending order.
 
-    No label is learned early, and none is more than `SLACK` of the delay late.
+    Each pair means: learn the rows before the first position, then score the rows before the second. No
+    label is learned early, and none is more than `SLACK` of the delay late.
     """
     scored = 0
     while scored < len(time):
-        due = min(int(np.searchsorted(time, time[scored] - delay, "right")), scored)
-        # A batch lasts until the next label is due, and for the slack at least.
-        end = max(time[due] + delay, time[scored] + delay * SLACK)
-        scored = max(int(np.searchsorted(time, end)), scored + 1)
-        yield due, scored
+        learned = min(int(np.searchsorted(time, time[scored] - delay, "right")), scored)
+        # A batch lasts until the next label is due, but at least as long as the slack.
+        end_time = max(time[learned] + delay, time[scored] + delay * SLACK)
+        scored = max(int(np.searchsorted(time, end_time)), scored + 1)
+        yield learned, scored
 
 
-def _frozen(
+def _score_frozen(
     model: Model, source: Source, columns: ExtraColumns, threads: int | None, spill: Spill
 ) -> Iterator[Scores]:
-    """Score the log with the model as it is, and keep the rows for learning."""
+    """Score the log with the unchanged model, and append the labelled rows to `spill` to be learned later."""
     threads = threads or default_threads()
 
-    def kept(chunk: Chunk) -> Chunk:
+    def spilled(chunk: EvaluationChunk) -> EvaluationChunk:
         spill.append(replace(chunk.rows[0], label=chunk.values.label, weight=chunk.values.weight))
         return chunk
 
-    chunks = map(kept, read_chunks(source, [model.schema], columns, threads))
+    chunks = map(spilled, read_chunks(source, [model.schema], columns, threads))
     return ordered_map(partial(score_chunk, [model], columns), chunks, threads)
 
 
-def _order(scores: Scores) -> Array:
-    """The rows to replay. One with no time has no place among the others, and could leak the future."""
+def _replay_order(scores: Scores) -> Array:
+    """Return the positions of the rows to replay, in order.
+
+    In a log with times, rows that have none are left out, because learning them could leak the future.
+    """
     if scores.time is None:
         return np.arange(len(scores.label))
     return np.argsort(scores.time, kind="stable")[: np.count_nonzero(~np.isnan(scores.time))]
 
 
-def _online(model: Model, data: Dataset, size: int, time: Array | None, delay: float) -> Array:
-    """The probability of each of the first `size` rows, whose ranks are their places, as the model learns."""
-    online, learning = [np.empty(0)], Cursor(data.chunks())
+def _score_online(model: Model, data: Dataset, size: int, time: Array | None, delay: float) -> Array:
+    """Let the model learn the first `size` rows, and return the probability that it gave each beforehand.
+
+    The rank of each row of `data` must be its position.
+    """
+    probabilities = [np.empty(0)]
+    learning = Cursor(data.chunks())
     with progress.step("Replaying", size) as advance:
 
-        def score(call: Callable[[Rows], Array], chunks: Iterator[Rows]) -> None:
+        def record(predict: Callable[[Rows], Array], chunks: Iterator[Rows]) -> None:
             for rows in chunks:
-                online.append(call(rows))
+                probabilities.append(predict(rows))
                 advance(len(rows))
 
         if time is None or not delay:
-            score(model.learn_rows, learning.before(size))
+            record(model.learn_rows, learning.before(size))
         else:
             scoring = Cursor(data.chunks())
-            for due, ready in steps(time, delay):
-                for rows in learning.before(due):
+            for learned, scored in steps(time, delay):
+                for rows in learning.before(learned):
                     model.learn_rows(rows)
-                score(model.predict_rows, scoring.before(ready))
-    return np.concatenate(online)
+                record(model.predict_rows, scoring.before(scored))
+    return np.concatenate(probabilities)
 
 
-def _stretches(rows: int) -> Coded:
-    """Equal runs of rows, which stand in for windows where there is no time."""
-    size = -(-rows // _STRETCHES)
+def _position_slices(rows: int) -> Coded:
+    """Return a column that divides the rows into equal consecutive runs."""
+    size = math.ceil(rows / _POSITION_SLICES)
     names = [f"{start + 1:,} to {min(start + size, rows):,}" for start in range(0, rows, size)]
     return Coded(np.repeat(np.arange(len(names), dtype=np.int8), size)[:rows], names)
 
 
-def _decay(online: Evaluation) -> Iterator[Age]:
-    before = 0
-    for one in online.windows or online.slices[_POSITION]:
-        if one.start is not None and math.isnan(one.start):
+def _decay(online: Evaluation) -> Iterator[DecayPoint]:
+    """Yield both models' losses in each window of time, or in each run of rows if there are no times."""
+    rows_before = 0
+    for window in online.windows or online.slices[_POSITION_TITLE]:
+        if window.start is not None and math.isnan(window.start):  # the rows that have no time
             continue
-        assert one.against
-        assert one.log_loss_difference
-        age = math.nan if one.start is None else one.start - (online.windows[0].start or 0)
-        yield Age(
-            age,
-            before,
-            one.rows,
-            one.positives,
-            one.against.log_loss,
-            one.against.normalized_entropy,
-            one.log_loss,
-            one.log_loss_difference,
+        assert window.against
+        assert window.log_loss_difference
+        yield DecayPoint(
+            age_seconds=math.nan if window.start is None else window.start - (online.windows[0].start or 0),
+            age_rows=rows_before,
+            rows=window.rows,
+            positives=window.positives,
+            frozen_log_loss=window.against.log_loss,
+            frozen_normalized_entropy=window.against.normalized_entropy,
+            online_log_loss=window.log_loss,
+            difference=window.log_loss_difference,
         )
-        before += one.rows
+        rows_before += window.rows
 
 
 def _notes(label: Array, order: Array, delay: float) -> Iterator[str]:
+    """Yield sentences about rows that were not replayed, and about anything that flatters learning."""
     if untimed := len(label) - len(order):
         yield f"Rows with no time keep the frozen model's score, and are not learned: {untimed:,}."
     if not delay:
         yield "Each label is learned at once. Real clicks take a while to arrive; `delay` allows for that."
-        ordered, rate = label[order], label[order].mean()
-        expected = 2 * rate * (1 - rate) * len(order)
-        if expected > 100 and np.count_nonzero(ordered[1:] != ordered[:-1]) < expected / 2:
+        ordered = label[order]
+        rate = ordered.mean()
+        # In a random order, this many rows would have a different label from the row before.
+        expected_changes = 2 * rate * (1 - rate) * len(order)
+        if expected_changes > 100 and np.count_nonzero(ordered[1:] != ordered[:-1]) < expected_changes / 2:
             yield "Equal labels come in long runs, as if the log were sorted by them. That flatters learning."

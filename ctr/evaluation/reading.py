@@ -1,6 +1,6 @@
-"""One pass over a source, for any number of models and the columns that evaluation needs beside them.
+"""Reads a source once, for any number of models and for the other columns that an evaluation needs.
 
-A row that is bad for one reader is bad for all, so they stay in step, and a pipe is enough.
+A row that is bad for one model is dropped for all, so their rows stay aligned, and the source may be a pipe.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +17,25 @@ from ctr.readers.rows.exact_values import Selection
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.source import top_rows, widened
 from ctr.readers.values.cells import CellTable
-from ctr.schema import Schema
+from ctr.schema import Column, Schema
 
 
 @dataclass(frozen=True)
 class ExtraColumns:
-    """The columns to read besides the models' features."""
+    """The names of the columns to read besides the models' features, and how to interpret them.
+
+    Attributes:
+        label: The label column.
+        weight: The column of weights.
+        time: The time column.
+        scores: The columns that hold other tools' scores.
+        by: The columns to slice by.
+        identities: The columns of groups and clusters, whose values only need to be told apart.
+        impressions: The column of impressions, if the label is a number of clicks.
+        positive: The label's positive class.
+        negatives: With `positive`, the other labels that the model's training began with.
+        are_raw: Whether `scores` may hold any numbers, rather than only probabilities.
+    """
 
     label: str
     weight: str | None = None
@@ -30,60 +43,65 @@ class ExtraColumns:
     scores: tuple[str, ...] = ()
     by: tuple[str, ...] = ()
     identities: tuple[str, ...] = ()
-    """Groups and clusters, whose values only need telling apart."""
     impressions: str | None = None
     positive: str | None = None
     negatives: tuple[str, ...] = ()
     are_raw: bool = False
-    """Whether `scores` may be any numbers."""
 
-    def completed(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
-        """With the model's own weight, impressions and time where none is chosen, if the first input has
-        them."""
+    def with_model_defaults(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
+        """Return a copy in which whatever the caller did not choose is taken from a model's schema.
+
+        The schema's weight, time and impressions columns are used only if the source's first part has them.
+        """
         part = source.parts[0]
         with blaming(part.name):
             header = part.header(schema)
-            present = Header(source.columns) if header.open else header
-            own = ("weight" if header.sparse else schema.weight, schema.time, schema.impressions)
-            weight, time, impressions = (
-                name if name and present.find(name) is not None else None for name in own
-            )
-        is_own_label = self.label.casefold() == schema.label.casefold()
+            available = Header(source.columns) if header.open else header
+
+            def if_available(name: str | None) -> str | None:
+                return name if name and available.find(name) is not None else None
+
+            weight = if_available("weight" if header.sparse else schema.weight)
+            time = if_available(schema.time)
+            impressions = if_available(schema.impressions)
+        is_model_label = self.label.casefold() == schema.label.casefold()
         return replace(
             self,
             label="label" if header.sparse and self.label == schema.label else self.label,
             weight=(self.weight or weight) if weighted else None,
             time=self.time or time,
             impressions=self.impressions or (None if self.weight else impressions),
-            positive=self.positive or (schema.positive if is_own_label else None),
+            positive=self.positive or (schema.positive if is_model_label else None),
             negatives=() if self.positive else schema.negatives,
         )
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Consecutive rows: as each schema lays them out, without labels, and their other columns."""
+class EvaluationChunk:
+    """Consecutive rows of a source.
+
+    Attributes:
+        rows: The features of the rows, without labels, as each model's schema parses them.
+        values: The values of the `ExtraColumns`.
+    """
 
     rows: list[Rows]
     values: Values
 
-    def take(self, index: Array) -> "Chunk":
-        return Chunk([rows.take(index) for rows in self.rows], self.values.take(index))
+    def take(self, index: Array) -> "EvaluationChunk":
+        """Return the rows that `index` selects."""
+        return EvaluationChunk([rows.take(index) for rows in self.rows], self.values.take(index))
 
 
 def read_chunks(
     source: Source, schemas: Sequence[Schema], columns: ExtraColumns, threads: int
-) -> Iterator[Chunk]:
-    """The rows of `source` in order, in chunks that are never empty."""
-    # A model remembers how its own times are spelt, which a few rows may not show.
-    own = [
-        c
-        for s in schemas[:1]
-        for c in s.columns
-        if c.name == columns.time and (c.kind == "time" or c.name == s.time)
-    ]
-    own_time = own[0] if own else None
-    times = [columns.time] if columns.time and not own_time else []
+) -> Iterator[EvaluationChunk]:
+    """Yield the rows of `source` in order, in chunks that are never empty."""
+    first_schema = schemas[0] if schemas else None
+    # If the first model knows the time column, its schema says how times are written. That is safer than
+    # inferring the format again from a few rows.
+    model_time = _time_column(first_schema, columns.time) if first_schema else None
+    times = [columns.time] if columns.time and not model_time else []
     texts = list(dict.fromkeys([*columns.by, *columns.identities]))
     selection = Selection(
         columns.scores,
@@ -97,33 +115,51 @@ def read_chunks(
     )
     features = [name for schema in schemas for name in schema.feature_names]
 
-    def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Chunk, list[BadRow]]]]:
-        header = widened(part, part.header(next(iter(schemas), None)), [*features, *selection.names])
-        header.position(columns.label, role="label column")
-        top, order = partial(top_rows, part, header), source.options.date_order
-        read_values = selection.reader(header, order, top)
-        layouts = [RowReader(schema, header, labelled=False, has_totals=False) for schema in schemas]
-        for layout in layouts:
-            layout.settle_date_order(order, top)
+    def prepare(
+        part: InputPart,
+    ) -> tuple[Header, Callable[[CellTable], tuple[EvaluationChunk, list[BadRow]]]]:
+        """Return the header of one part of the source, and a function that converts that part's cells."""
+        header = widened(part, part.header(first_schema), [*features, *selection.names])
+        header.position(columns.label, role="label column")  # raises if the column is absent
+        read_top_rows = partial(top_rows, part, header)
+        date_order = source.options.date_order
+        read_values = selection.reader(header, date_order, read_top_rows)
+        row_readers = [RowReader(schema, header, labelled=False, has_totals=False) for schema in schemas]
+        for row_reader in row_readers:
+            row_reader.settle_date_order(date_order, read_top_rows)
 
-        def convert(table: CellTable) -> tuple[Chunk, list[BadRow]]:
+        def convert(table: CellTable) -> tuple[EvaluationChunk, list[BadRow]]:
             values, faults = read_values(table)
-            laid_out, reading = [layout.convert(table) for layout in layouts], Reading(table, header)
-            for name, score in () if columns.are_raw else values.numbers.items():
-                reading.refuse(
-                    (score < 0) | (score > 1),
-                    header.position(name),
-                    "{} is not from 0 to 1" + NOT_PROBABILITIES,
-                )
-            if own_time and own_time.name == schemas[0].time and (time := laid_out[0][0].time) is not None:
-                values.times[own_time.name] = time
-            elif own_time:
-                position, own_order = header.position(own_time.name), layouts[0].orders.get(own_time.name)
-                values.times[own_time.name] = reading.seconds(position, own_time, own_order)
-            faults += [*reading.faults, *(fault for _, found in laid_out for fault in found)]
-            return Chunk([rows for rows, _ in laid_out], values), faults
+            converted = [row_reader.convert(table) for row_reader in row_readers]
+            model_rows = [rows for rows, _ in converted]
+            reading = Reading(table, header)
+            if not columns.are_raw:
+                message = "{} is not from 0 to 1" + NOT_PROBABILITIES
+                for name, score in values.numbers.items():
+                    reading.refuse((score < 0) | (score > 1), header.position(name), message)
+            if model_time:
+                name = model_time.name
+                if name == schemas[0].time and model_rows[0].time is not None:
+                    values.times[name] = model_rows[0].time
+                else:
+                    order = row_readers[0].orders.get(name)
+                    values.times[name] = reading.seconds(header.position(name), model_time, order)
+            faults += reading.faults
+            for _, row_faults in converted:
+                faults += row_faults
+            return EvaluationChunk(model_rows, values), faults
 
         return header, convert
 
     with progress.step("Scoring" if schemas else "Reading", source.size) as advance:
-        yield from source.converted(prepare, Chunk.take, threads, advance, bool(columns.impressions))
+        yield from source.converted(
+            prepare, EvaluationChunk.take, threads, advance, bool(columns.impressions)
+        )
+
+
+def _time_column(schema: Schema, name: str | None) -> Column | None:
+    """Return the schema's column of this name, if the schema reads it as a time."""
+    for column in schema.columns:
+        if column.name == name and (column.kind == "time" or column.name == schema.time):
+            return column
+    return None

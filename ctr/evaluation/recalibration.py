@@ -1,4 +1,4 @@
-"""Fits a correction of scores on fresh rows.
+"""Fits and applies a correction of probabilities, by Platt scaling or isotonic regression.
 
 A correction is two float64 arrays (x, y): the knots of a strictly increasing, piecewise-linear map from
 logit to logit, to apply as `np.interp(logit, x, y)`. It keeps the order of scores, and so their AUC.
@@ -16,12 +16,14 @@ from ctr.evaluation import inputs
 from ctr.metrics.entropy import EPSILON
 from ctr.metrics.estimates import MIN_POSITIVES
 from ctr.metrics.outcomes import Outcomes
-from ctr.metrics.reliability import GRID, grid_points, logits
+from ctr.metrics.reliability import GRID_SIZE, grid_points, logits
 
 Knots = tuple[np.ndarray, np.ndarray]
 Method = Literal["platt", "isotonic"]
 
-_ENDS = np.array([-40.0, 40.0])
+# The x of the first and last knots, which lie beyond the logit of any clipped probability.
+_END_LOGITS = np.array([-40.0, 40.0])
+# The lower bound on Platt's slope, which keeps the map strictly increasing.
 _MIN_SLOPE = 1e-3
 
 
@@ -33,86 +35,121 @@ def fit_recalibration(
     weight: ArrayLike | None = None,
     are_counts: bool = False,
 ) -> Knots:
-    """Fit on rows that the model has not learned from.
+    """Fit a correction that maps a model's probabilities to observed click rates.
 
-    Platt's method is a straight line in logits. Isotonic follows any rising shape, and needs more clicks.
-    `are_counts` says that each weight is a number of impressions.
+    Use rows that the model has not learned from.
+
+    Args:
+        labels: The outcome of each row: 0/1, -1/1, true/false or yes/no.
+        scores: The model's probability for each row.
+        method: "platt" fits a straight line in logits. "isotonic" fits any increasing shape, and needs more
+            clicks.
+        weight: Each row's weight. Rows of weight 0 are left out.
+        are_counts: Whether each weight is a number of impressions rather than a sampling weight.
+
+    Returns:
+        The knots `(x, y)` of an increasing map from logit to logit, for `apply_recalibration`.
+
+    Raises:
+        DataError: If the arrays differ in length or hold a bad value, or a class has fewer than 10 rows.
+        SettingError: If `method` is unknown.
 
     >>> x, y = fit_recalibration([1] * 100 + [0] * 900, [0.2] * 1000)
     >>> apply_recalibration([0.2], (x, y)).round(2)
     array([0.1])
     """
-    fits = {"platt": _platt, "isotonic": _isotonic}
-    if method not in fits:
-        raise SettingError(f"no recalibration method {method!r}; {suggest(str(method), fits)}")
+    fitters = {"platt": _fit_platt, "isotonic": _fit_isotonic}
+    if method not in fitters:
+        raise SettingError(f"no recalibration method {method!r}; {suggest(str(method), fitters)}")
     label = inputs.labels(labels)
-    score, weights = inputs.probabilities(scores, "scores", len(label)), inputs.weights(weight, len(label))
-    sample = Outcomes(label, weights, are_counts=are_counts)
+    score = inputs.probabilities(scores, "scores", len(label))
+    weights = inputs.weights(weight, len(label))
+    outcomes = Outcomes(label, weights, are_counts=are_counts)
     if weights is not None:
-        sample, score = sample.take(weights > 0), score[weights > 0]
-    if sample.too_few:
+        outcomes = outcomes.take(weights > 0)
+        score = score[weights > 0]
+    if outcomes.too_few:
         raise DataError(
             f"recalibration needs at least {MIN_POSITIVES} rows of each class; "
-            f"there are {sample.positives:,} positives in {sample.impressions:,} rows"
+            f"there are {outcomes.positives:,} positives in {outcomes.impressions:,} rows"
         )
-    return fits[method](sample, score)
+    return fitters[method](outcomes, score)
 
 
 def apply_recalibration(scores: ArrayLike, knots: Knots) -> np.ndarray:
-    """Corrected probabilities."""
+    """Return probabilities after a fitted correction.
+
+    Args:
+        scores: A one-dimensional array of probabilities.
+        knots: The result of `fit_recalibration`.
+
+    Returns:
+        The corrected probabilities, as float64 strictly between 0 and 1.
+
+    Raises:
+        DataError: If `scores` is empty or holds anything but probabilities.
+    """
     corrected = np.interp(logits(inputs.probabilities(scores, "scores")), *knots)
     return np.clip(special.expit(corrected), EPSILON, 1 - EPSILON)
 
 
-def _tally(sample: Outcomes, score: np.ndarray) -> list[np.ndarray]:
-    """The weight, clicks and predicted clicks at each occupied point of the logit grid."""
-    points = grid_points(sample, score)
+def _grid_totals(outcomes: Outcomes, score: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the weight, the clicks and the predicted clicks at each occupied point of the logit grid."""
+    points = grid_points(outcomes, score)
     clipped = np.clip(score, EPSILON, 1 - EPSILON, dtype=np.float64)
-    columns = (None, lambda part: sample.label[part], lambda part: clipped[part])
-    totals = [sample.totals(lambda part: points[part], GRID, values) for values in columns]
-    return [total[totals[0] > 0] for total in totals]
+    weight = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE)
+    clicks = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE, lambda chunk: outcomes.label[chunk])
+    predicted = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE, lambda chunk: clipped[chunk])
+    occupied = weight > 0
+    return weight[occupied], clicks[occupied], predicted[occupied]
 
 
-def _platt(sample: Outcomes, score: np.ndarray) -> Knots:
-    mass, clicks, predicted = _tally(sample, score)
+def _fit_platt(outcomes: Outcomes, score: np.ndarray) -> Knots:
+    """Fit a logistic regression of the labels on the logits of the scores."""
+    weight, clicks, predicted = _grid_totals(outcomes, score)
+    positives = outcomes.positives
+    negatives = outcomes.impressions - positives
     # Platt's softened labels keep the slope finite when the classes separate.
-    positives, negatives = sample.positives, sample.impressions - sample.positives
-    target = clicks * (positives + 1) / (positives + 2) + (mass - clicks) / (negatives + 2)
-    logit, rate = logits(predicted / mass), sample.click_rate
-    centre = np.average(logit, weights=mass)
+    target = clicks * (positives + 1) / (positives + 2) + (weight - clicks) / (negatives + 2)
+    logit = logits(predicted / weight)
+    centre = np.average(logit, weights=weight)
     design = np.stack([logit - centre, np.ones(len(logit))])
-    scale = sample.mass * rate * (1 - rate)  # gives the loss the same curvature at any click rate
+    rate = outcomes.click_rate
+    scale = outcomes.total_weight * rate * (1 - rate)  # gives the loss the same curvature at any click rate
 
-    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
-        fitted = line @ design
-        value = mass @ np.logaddexp(0, fitted) - target @ fitted
-        return value / scale, design @ (mass * special.expit(fitted) - target) / scale
+    def loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        fitted = coefficients @ design
+        loss = weight @ np.logaddexp(0, fitted) - target @ fitted
+        return loss / scale, design @ (weight * special.expit(fitted) - target) / scale
 
-    start, bounds = [1.0, special.logit(rate)], [(_MIN_SLOPE, None), (None, None)]
-    slope, level = optimize.minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
+    start = [1.0, special.logit(rate)]
+    bounds = [(_MIN_SLOPE, None), (None, None)]
+    slope, intercept = optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds, tol=1e-12).x
     if slope <= _MIN_SLOPE:
         logging.getLogger("ctr").warning(
             "Higher scores do not click more on these rows, so the recalibrated scores are nearly constant."
         )
-    return _ENDS.copy(), slope * (_ENDS - centre) + level
+    return _END_LOGITS.copy(), slope * (_END_LOGITS - centre) + intercept
 
 
-def _isotonic(sample: Outcomes, score: np.ndarray) -> Knots:
-    """Centred isotonic regression: join the steps at their centres, so that no two scores become tied."""
-    mass, clicks, predicted = _tally(sample, score)
-    starts = optimize.isotonic_regression(clicks / mass, weights=mass).blocks[:-1]
-    # The outer steps are often pure, which would promise a rate of 0 or 1: pool them until they are not.
-    skips = mass - clicks
-    enough_clicks = np.cumsum(clicks) >= (MIN_POSITIVES - 0.5) * clicks.sum() / sample.positives
-    skips_above = np.cumsum(skips[::-1])[::-1]
-    enough_skips = skips_above >= (MIN_POSITIVES - 0.5) * skips.sum() / (
-        sample.impressions - sample.positives
-    )
-    starts = starts[(starts == 0) | (enough_clicks[starts - 1] & enough_skips[starts])]
-    mass, clicks, predicted = (np.add.reduceat(total, starts) for total in (mass, clicks, predicted))
-    x, y = logits(predicted / mass), logits(clicks / mass)
-    rising = np.concatenate([[True], (np.diff(x) > 1e-9) & (np.diff(y) > 1e-9)])
-    x, y = x[rising], y[rising]
-    # Beyond the outer steps, odds keep the correction of the nearest one.
-    low, high = _ENDS + (y - x)[[0, -1]]
-    return np.concatenate([_ENDS[:1], x, _ENDS[1:]]), np.concatenate([[low], y, [high]])
+def _fit_isotonic(outcomes: Outcomes, score: np.ndarray) -> Knots:
+    """Fit a centred isotonic regression, which joins the steps at their centres so that no scores tie."""
+    weight, clicks, predicted = _grid_totals(outcomes, score)
+    starts = optimize.isotonic_regression(clicks / weight, weights=weight).blocks[:-1]
+    # The outer steps often hold only one class, which would predict a rate of 0 or 1. Merge steps until the
+    # lowest has the weight of enough clicks, and the highest that of enough non-clicks.
+    non_clicks = weight - clicks
+    negatives = outcomes.impressions - outcomes.positives
+    min_clicks = (MIN_POSITIVES - 0.5) * clicks.sum() / outcomes.positives
+    min_non_clicks = (MIN_POSITIVES - 0.5) * non_clicks.sum() / negatives
+    enough_below = np.cumsum(clicks) >= min_clicks
+    enough_above = np.cumsum(non_clicks[::-1])[::-1] >= min_non_clicks
+    starts = starts[(starts == 0) | (enough_below[starts - 1] & enough_above[starts])]
+    weight, clicks, predicted = (np.add.reduceat(total, starts) for total in (weight, clicks, predicted))
+    x = logits(predicted / weight)
+    y = logits(clicks / weight)
+    increasing = np.concatenate([[True], (np.diff(x) > 1e-9) & (np.diff(y) > 1e-9)])
+    x, y = x[increasing], y[increasing]
+    # Beyond the outer steps, logits are shifted by as much as at the nearest step.
+    low, high = _END_LOGITS + (y - x)[[0, -1]]
+    return np.concatenate([_END_LOGITS[:1], x, _END_LOGITS[1:]]), np.concatenate([[low], y, [high]])

@@ -1,4 +1,4 @@
-"""From a source to the few bytes a row that evaluation keeps."""
+"""Scores a source chunk by chunk, and keeps only the few bytes of each row that an evaluation needs."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -15,8 +15,8 @@ from ctr._core.threads import ordered_map
 from ctr.dataset.fingerprint import Matcher
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError
-from ctr.evaluation.inputs import Coded
-from ctr.evaluation.reading import Chunk, ExtraColumns, read_chunks
+from ctr.evaluation.inputs import Coded, narrowed
+from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
 from ctr.model.model import Model
 from ctr.readers import Source
 from ctr.readers.values.cells import Cells
@@ -25,67 +25,87 @@ from ctr.readers.values.lists import LIST, MAPPING
 
 @dataclass(frozen=True)
 class Scores:
-    """Consecutive rows, scored. Members and coverage are those of the first model."""
+    """The scores of consecutive rows, with the other values that are needed to evaluate them.
 
-    label: Array  # bool; or with `are_counts`, each row's click rate
-    probabilities: list[Array]  # float64, for each model and then each column of scores
+    Attributes:
+        label: Each row's label as a boolean, or its click rate if `are_counts`.
+        probabilities: A float64 array for each model, followed by one for each column of scores.
+        weight: Each row's weight, if any.
+        time: Each row's time in epoch seconds, if there is a time column.
+        members: The float32 probabilities of each member of the first model, if it has several.
+        by: The values of each column to slice by.
+        identities: The 64-bit hashes of each column of groups or clusters, with 0 for a missing value.
+        coverage: For each column of the first model, the numbers of unseen and of missing values.
+        matcher: The comparison of these rows with the first model's fingerprint, if it has one.
+        are_counts: Whether `weight` holds numbers of impressions.
+    """
+
+    label: Array
+    probabilities: list[Array]
     weight: Array | None
     time: Array | None
-    members: dict[str, Array]  # float32
+    members: dict[str, Array]
     by: dict[str, pa.DictionaryArray]
-    identities: dict[str, Array]  # 64-bit hashes; 0 where missing
-    coverage: dict[str, Array]  # the numbers of rows whose value is unseen, and missing
+    identities: dict[str, Array]
+    coverage: dict[str, Array]
     matcher: Matcher | None
-    """Has compared the rows with the first model's fingerprint."""
     are_counts: bool = False
-    """Whether `weight` holds numbers of impressions."""
 
     @property
     def are_training_rows(self) -> bool:
-        """Whether enough of them are to flatter the model."""
+        """Whether the rows overlap the first model's training rows enough to flatter that model."""
         return self.matcher is not None and self.matcher.overlap().verdict != "none"
 
     @staticmethod
     def concat(parts: Iterable["Scores | None"]) -> "Scores | None":
-        """Parts that were scored alike, end to end. `None` stands for no rows."""
-        filled = [part for part in parts if part]
-        if len(filled) < 2:
-            return next(iter(filled), None)
-        first, matcher = filled[0], copy.deepcopy(filled[0].matcher)
-        for part in filled[1:]:
+        """Join parts that have the same models and columns. None, given or returned, means no rows."""
+        present = [part for part in parts if part]
+        if not present:
+            return None
+        first, *rest = present
+        if not rest:
+            return first
+        matcher = copy.deepcopy(first.matcher)
+        for part in rest:
             if matcher and part.matcher:
                 matcher.merge(part.matcher)
 
         def joined(field: str) -> Any:
-            arrays = [getattr(part, field) for part in filled]
-            if isinstance(arrays[0], dict):
-                return {name: np.concatenate([each[name] for each in arrays]) for name in arrays[0]}
-            return None if arrays[0] is None else np.concatenate(arrays)
+            """Concatenate a field that holds an array, a dict of arrays, or None."""
+            values = [getattr(part, field) for part in present]
+            if isinstance(values[0], dict):
+                return {name: np.concatenate([arrays[name] for arrays in values]) for name in values[0]}
+            return None if values[0] is None else np.concatenate(values)
 
+        by_model = zip(*(part.probabilities for part in present), strict=True)
         return Scores(
+            label=joined("label"),
+            probabilities=[np.concatenate(arrays) for arrays in by_model],
+            weight=joined("weight"),
+            time=joined("time"),
+            members=joined("members"),
+            by={name: pa.concat_arrays([part.by[name] for part in present]) for name in first.by},
+            identities=joined("identities"),
+            coverage={name: np.sum([part.coverage[name] for part in present], 0) for name in first.coverage},
             matcher=matcher,
             are_counts=first.are_counts,
-            probabilities=list(
-                map(np.concatenate, zip(*(part.probabilities for part in filled), strict=True))
-            ),
-            by={name: pa.concat_arrays([part.by[name] for part in filled]) for name in first.by},
-            coverage={name: np.sum([part.coverage[name] for part in filled], 0) for name in first.coverage},
-            **{field: joined(field) for field in ("label", "weight", "time", "members", "identities")},
         )
 
-    def slicing(self, name: str) -> Coded:
+    def slice_column(self, name: str) -> Coded:
+        """Return one of the `by` columns in the form that `evaluate` takes."""
         values = self.by[name]
-        return Coded(values.indices.fill_null(-1).to_numpy(), _Names(values.dictionary))
+        return Coded(values.indices.fill_null(-1).to_numpy(), _LazyStrings(values.dictionary))
 
-    def identity(self, name: str) -> Coded:
+    def id_column(self, name: str) -> Coded:
+        """Return one of the `identities` columns in the form that `evaluate` takes."""
         hashes = self.identities[name]
         codes, distinct = pd.factorize(hashes)
         codes[hashes == 0] = -1
-        return Coded(codes.astype(np.min_scalar_type(-len(distinct) - 1)), range(len(distinct)))
+        return Coded(narrowed(codes, len(distinct)), range(len(distinct)))
 
 
-class _Names(Sequence[str]):
-    """Makes Python text only of the few values that get a slice."""
+class _LazyStrings(Sequence[str]):
+    """An Arrow array whose values become Python strings only when they are read, since few get a slice."""
 
     def __init__(self, values: pa.Array) -> None:
         self.values = values
@@ -93,61 +113,72 @@ class _Names(Sequence[str]):
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, at: Any) -> Any:
-        return self.values[at].as_py()
+    def __getitem__(self, index: Any) -> Any:
+        return self.values[index].as_py()
 
 
 def score_source(
     source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int = 1
 ) -> Scores | None:
-    """Score every row, in one pass. Arguments and result can be pickled, and the results for
-    consecutive shards of a source, joined by `Scores.concat`, are the result for the whole.
+    """Score every row of a source in one pass. Return None if it has no rows.
+
+    The arguments and the result can be pickled. Joining the results of consecutive shards with
+    `Scores.concat` gives the result for the whole source.
     """
     chunks = read_chunks(source, [model.schema for model in models], columns, threads)
     return Scores.concat(ordered_map(partial(score_chunk, models, columns), chunks, threads))
 
 
-def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Chunk) -> Scores:
-    values, probabilities, members, coverage, matcher = chunk.values, [], {}, {}, None
+def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: EvaluationChunk) -> Scores:
+    """Score one chunk with each model. With no models, the scores come only from `columns.scores`."""
+    values = chunk.values
+    probabilities = []
+    members = {}
+    coverage = {}
+    matcher = None
     if models:
-        model, rows = models[0], chunk.rows[0]
-        *alone, stack = model.predict_members(rows).T
-        rivals = zip(models[1:], chunk.rows[1:], strict=True)
-        probabilities = [stack.copy(), *(rival.predict_rows(own) for rival, own in rivals)]
-        if len(alone) > 1:
-            members = dict(zip(model.stack_weights, np.array(alone, np.float32), strict=True))
-        coverage = {name: np.array(n) for name, n in model.ensembles[0].encoder.coverage(rows).items()}
+        model = models[0]
+        rows = chunk.rows[0]
+        *member_probabilities, stacked = model.predict_members(rows).T
+        probabilities.append(stacked.copy())  # a view would keep every member's column in memory
+        for baseline, baseline_rows in zip(models[1:], chunk.rows[1:], strict=True):
+            probabilities.append(baseline.predict_rows(baseline_rows))
+        if len(member_probabilities) > 1:
+            members = dict(zip(model.stack_weights, np.array(member_probabilities, np.float32), strict=True))
+        encoder = model.ensembles[0].encoder
+        coverage = {name: np.array(counts) for name, counts in encoder.coverage(rows).items()}
         if model.fingerprint:
             matcher = model.fingerprint.matcher()
             matcher.add(replace(rows, label=values.label))
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
     return Scores(
-        values.label if columns.impressions else values.label > 0,
-        [*probabilities, *(values.numbers[name] for name in columns.scores)],
-        values.weight,
-        values.times[columns.time] if columns.time else None,
-        members,
-        {name: categories[name] for name in columns.by},
-        {name: _hashes(categories[name]) for name in columns.identities},
-        coverage,
-        matcher,
-        bool(columns.impressions),
+        label=values.label if columns.impressions else values.label > 0,
+        probabilities=[*probabilities, *(values.numbers[name] for name in columns.scores)],
+        weight=values.weight,
+        time=values.times[columns.time] if columns.time else None,
+        members=members,
+        by={name: categories[name] for name in columns.by},
+        identities={name: _hashes(categories[name]) for name in columns.identities},
+        coverage=coverage,
+        matcher=matcher,
+        are_counts=bool(columns.impressions),
     )
 
 
 def _categories(name: str, texts: Array) -> pa.DictionaryArray:
-    """Values as a model tells them apart: trimmed, with 7.0 as 7, True as true and NA as missing."""
+    """Return a column's values normalized as a model does: trimmed, 7.0 as 7, True as true, NA as missing."""
     written = pa.array(texts, pa.large_string()).dictionary_encode()
     distinct = pc.ascii_trim_whitespace(written.dictionary)
     if pc.any(pc.match_substring_regex(written.dictionary, f"^[{LIST}{MAPPING}]")).as_py():
         raise DataError(f"column {name!r}: each row must hold one value, not a list")
-    missing = Cells.of(distinct.to_pylist()).keys()[:, 0] == MISSING_KEY
+    is_missing = Cells.of(distinct.to_pylist()).keys()[:, 0] == MISSING_KEY
     distinct = pc.replace_substring_regex(distinct, r"^(-?\d+)[.]0+$", r"\1")
     lower = pc.ascii_lower(distinct)
     distinct = pc.if_else(pc.match_substring_regex(lower, "^(true|false)$"), lower, distinct)
-    return pc.if_else(missing, None, distinct).dictionary_encode().take(written.indices)
+    return pc.if_else(is_missing, None, distinct).dictionary_encode().take(written.indices)
 
 
 def _hashes(values: pa.DictionaryArray) -> Array:
+    """Return a 64-bit hash of each row's value, or 0 if the value is missing."""
     hashes = pd.util.hash_array(values.dictionary.to_numpy(zero_copy_only=False), categorize=False)
     return np.append(hashes, np.uint64(0))[values.indices.fill_null(-1).to_numpy()]

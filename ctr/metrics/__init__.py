@@ -1,1 +1,1 @@
-"""Functions of labels and scores, with their intervals."""
+"""Metrics of labels and scores, with confidence intervals. The inputs are assumed to be valid."""

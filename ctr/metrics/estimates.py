@@ -1,4 +1,4 @@
-"""What metrics give, as plain frozen records. An undefined number is NaN."""
+"""The records that metrics return. An undefined number is NaN."""
 
 import math
 from dataclasses import dataclass
@@ -6,16 +6,22 @@ from typing import Literal
 
 CONFIDENCE = 0.95
 MIN_POSITIVES = 10
-"""With fewer positives, negatives or clusters than this, no interval is given and nothing is claimed."""
+"""With fewer positives, negatives or clusters than this, there is no interval and no verdict."""
 LIFT_DEPTH = 0.1
-"""Lift is the click rate in this share of rows with the highest scores, over the overall click rate."""
+"""Lift is the click rate of this top-scored share of the rows, divided by the overall click rate."""
 
 Verdict = Literal["better", "worse", "tie", "too few"]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number and its 95% interval."""
+    """A number and its 95% confidence interval.
+
+    Attributes:
+        value: The point estimate, or NaN if it is undefined.
+        low: The lower end of the interval, or NaN if there is no interval.
+        high: The upper end of the interval, or NaN if there is no interval.
+    """
 
     value: float = math.nan
     low: float = math.nan
@@ -23,19 +29,34 @@ class Estimate:
 
     @property
     def has_interval(self) -> bool:
+        """Whether both ends of the interval are finite."""
         return math.isfinite(self.low) and math.isfinite(self.high)
 
 
 @dataclass(frozen=True)
 class Difference(Estimate):
-    """This model's metric minus another's, paired on the same rows."""
+    """One model's metric minus another's, paired on the same rows.
+
+    Attributes:
+        value: The difference, or NaN if the metric is undefined.
+        low: The lower end of the 95% confidence interval, or NaN if there is no interval.
+        high: The upper end of the interval, or NaN if there is no interval.
+        p_value: The two-sided p-value of the hypothesis that the difference is 0, with no correction
+            for multiple tests. NaN if there is no interval.
+    """
 
     p_value: float = math.nan
 
 
 @dataclass(frozen=True)
 class RankingCurve:
-    """Taking rows from the highest score down: the shares of all rows, positives and negatives taken."""
+    """The points of the ROC and lift curves, found by taking rows from the highest score down.
+
+    Attributes:
+        rows: The share of all rows taken at each point.
+        positives: The share of the positives taken at each point: the true positive rate.
+        negatives: The share of the negatives taken at each point: the false positive rate.
+    """
 
     rows: tuple[float, ...]
     positives: tuple[float, ...]
@@ -43,8 +64,17 @@ class RankingCurve:
 
 
 @dataclass(frozen=True)
-class Bin:
-    """Rows with neighbouring scores: one point of the reliability curve."""
+class CalibrationBin:
+    """A set of rows with similar scores: one point of the reliability curve.
+
+    Attributes:
+        lowest: The lowest score in the bin.
+        highest: The highest score in the bin.
+        rows: The number of rows.
+        positives: The number of positive rows.
+        predicted: The weighted mean score.
+        observed: The weighted click rate, with its interval.
+    """
 
     lowest: float
     highest: float

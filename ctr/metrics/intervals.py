@@ -1,4 +1,4 @@
-"""Intervals and paired tests from influence functions.
+"""Confidence intervals and paired tests from influence functions.
 
 A row's influence is the derivative of a metric with respect to that row's weight. To first order, the
 metric's error is the sum of weight times influence over independent rows or clusters, so the squares of
@@ -17,88 +17,107 @@ from ctr.metrics.outcomes import Outcomes, PerRow
 
 ALPHA = 1 - CONFIDENCE
 Z = float(special.ndtri(1 - ALPHA / 2))
-# Scores that went through float32 or text differ by about this share. That is no difference between models.
+# Scores that were stored as float32 or as text have about this relative error. It is a floor on the standard
+# error of a difference, so that rounding is never reported as a difference between models.
 ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """A metric that lies between 0 and `ceiling`, with each row's influence on it."""
+    """A metric's value on some outcomes, with each row's influence on that value.
 
-    sample: Outcomes
+    The metric lies between 0 and `ceiling`. `Statistic(outcomes)` stands for an undefined metric.
+    """
+
+    outcomes: Outcomes
     value: float = math.nan
     influence: PerRow | None = None
     ceiling: float = math.inf
 
     def estimate(self) -> Estimate:
-        """The interval is symmetric on the log or logit scale, which follows the skew of rare clicks."""
-        if self.influence is None or self.sample.too_few or not 0 < self.value < self.ceiling * (1 - 1e-12):
+        """Return the value with its confidence interval, if there is enough data for one.
+
+        The interval is symmetric on the log scale, or on the logit scale if the metric has a ceiling.
+        That follows the skew that metrics have when clicks are rare.
+        """
+        if self.influence is None or self.outcomes.too_few:
             return Estimate(self.value)
-        error, freedom = standard_error(self.sample, self.influence)
-        reach = np.array([-1, 1]) * _critical(freedom) * error / self.value
+        if not 0 < self.value < self.ceiling * (1 - 1e-12):  # the scale is infinite at either bound
+            return Estimate(self.value)
+        error, degrees_of_freedom = standard_error(self.outcomes, self.influence)
+        log_margins = np.array([-1, 1]) * _critical_t(degrees_of_freedom) * error / self.value
         if math.isinf(self.ceiling):
-            low, high = self.value * np.exp(reach)
+            low, high = self.value * np.exp(log_margins)
         else:
             share = self.value / self.ceiling
-            low, high = self.ceiling * special.expit(special.logit(share) + reach / (1 - share))
+            low, high = self.ceiling * special.expit(special.logit(share) + log_margins / (1 - share))
         return Estimate(self.value, float(low), float(high))
 
     def minus(self, other: "Statistic") -> Difference:
-        """The paired difference from the same metric of other scores on the same rows."""
-        gap, ours, theirs = self.value - other.value, self.influence, other.influence
-        if ours is None or theirs is None or self.sample.too_few:
-            return Difference(gap)
-        error, freedom = standard_error(self.sample, lambda part: ours(part) - theirs(part))
+        """Return the paired difference from `other`, the same metric of other scores on the same rows."""
+        difference = self.value - other.value
+        ours, theirs = self.influence, other.influence
+        if ours is None or theirs is None or self.outcomes.too_few:
+            return Difference(difference)
+        error, degrees_of_freedom = standard_error(self.outcomes, lambda chunk: ours(chunk) - theirs(chunk))
         error = max(error, ROUNDING * abs(self.value), np.finfo(float).tiny.item())
-        reach = _critical(freedom) * error
-        return Difference(gap, gap - reach, gap + reach, two_sided(gap / error, freedom))
+        margin = _critical_t(degrees_of_freedom) * error
+        p_value = two_sided_p_value(difference / error, degrees_of_freedom)
+        return Difference(difference, difference - margin, difference + margin, p_value)
 
 
-def mean_of(sample: Outcomes, values: PerRow, ceiling: float = math.inf) -> Statistic:
-    mean = sample.mean(values)
-    return Statistic(sample, mean, lambda part: (values(part) - mean) / sample.mass, ceiling)
+def mean_of(outcomes: Outcomes, values: PerRow, ceiling: float = math.inf) -> Statistic:
+    """Return the weighted mean of a per-row quantity as a statistic."""
+    mean = outcomes.mean(values)
+    return Statistic(outcomes, mean, lambda chunk: (values(chunk) - mean) / outcomes.total_weight, ceiling)
 
 
-def standard_error(sample: Outcomes, influence: PerRow) -> tuple[float, float]:
-    """The standard error, and Satterthwaite's degrees of freedom for it.
+def standard_error(outcomes: Outcomes, influence: PerRow) -> tuple[float, float]:
+    """Return a statistic's standard error, and Satterthwaite's degrees of freedom for that error.
 
-    When a few clicks or large clusters carry the variance, it is itself uncertain, and the freedom is low.
+    When a few clicks or large clusters account for most of the variance, the variance is itself uncertain,
+    and there are few degrees of freedom.
     """
-    units, cluster = sample.units, sample.cluster
-    terms: Iterable[tuple[np.ndarray, np.ndarray | None]]  # each with how many observations have it
+    units = outcomes.units
+    cluster = outcomes.cluster
+    weight = outcomes.weight
+    # Pairs of arrays: terms of the error, and how many observations have each term (None for one each).
+    terms: Iterable[tuple[np.ndarray, np.ndarray | None]]
     if cluster is not None:
-        terms = [(sample.totals(lambda part: cluster[part], units, influence), None)]
-    elif sample.are_counts and (counts := sample.weight) is not None:
-        terms = ((np.asarray(influence(part), np.float64), counts[part]) for part in sample.chunks())
+        terms = [(outcomes.totals(lambda chunk: cluster[chunk], units, influence), None)]
+    elif outcomes.are_counts and weight is not None:
+        terms = ((np.asarray(influence(chunk), np.float64), weight[chunk]) for chunk in outcomes.chunks())
     else:
-        terms = ((sample.weighted(influence, part), None) for part in sample.chunks())
-    second = fourth = 0.0
-    for term, times in terms:
+        terms = ((outcomes.weighted(influence, chunk), None) for chunk in outcomes.chunks())
+    sum_of_squares = 0.0
+    sum_of_fourth_powers = 0.0
+    for term, repeats in terms:
         squares = term * term
-        counted = squares if times is None else squares * times
-        second += float(counted.sum())
-        fourth += float((counted * squares).sum())
-    if units < 2 or fourth == 0:
+        repeated_squares = squares if repeats is None else squares * repeats
+        sum_of_squares += float(repeated_squares.sum())
+        sum_of_fourth_powers += float((repeated_squares * squares).sum())
+    if units < 2 or sum_of_fourth_powers == 0:
         return 0.0, 1.0
-    unevenness = fourth / second**2 - 1 / units
-    return math.sqrt(second * units / (units - 1)), 2 / max(unevenness, 2 / (units - 1))
+    unevenness = sum_of_fourth_powers / sum_of_squares**2 - 1 / units
+    return math.sqrt(sum_of_squares * units / (units - 1)), 2 / max(unevenness, 2 / (units - 1))
 
 
-def two_sided(t: float, freedom: float) -> float:
-    return float(2 * special.stdtr(freedom, -abs(t)))
+def two_sided_p_value(t: float, degrees_of_freedom: float) -> float:
+    """Return the two-sided p-value of Student's t statistic."""
+    return float(2 * special.stdtr(degrees_of_freedom, -abs(t)))
 
 
 def holm(p_values: Sequence[float]) -> np.ndarray:
-    """P-values corrected so that the chance of any false claim is `ALPHA`. NaN counts as a test, at 1."""
-    plain = np.nan_to_num(np.array(p_values, float), nan=1.0)
-    order = np.argsort(plain)
-    corrected = np.empty_like(plain)
-    corrected[order] = np.maximum.accumulate(plain[order] * np.arange(len(plain), 0, -1))
+    """Return p-values with Holm's correction for multiple tests. NaN counts as a test with a p-value of 1."""
+    uncorrected = np.nan_to_num(np.array(p_values, float), nan=1.0)
+    order = np.argsort(uncorrected)
+    corrected = np.empty_like(uncorrected)
+    corrected[order] = np.maximum.accumulate(uncorrected[order] * np.arange(len(uncorrected), 0, -1))
     return np.minimum(corrected, 1.0)
 
 
 def verdict_of(loss: Difference, p_value: float) -> Verdict:
-    """What a difference in loss shows, given its p-value after any correction."""
+    """Return the verdict on a difference in loss, given its p-value after any correction."""
     if not loss.has_interval:
         return "too few"
     if p_value >= ALPHA:
@@ -106,5 +125,5 @@ def verdict_of(loss: Difference, p_value: float) -> Verdict:
     return "better" if loss.value < 0 else "worse"
 
 
-def _critical(freedom: float) -> float:
-    return float(special.stdtrit(freedom, 1 - ALPHA / 2))
+def _critical_t(degrees_of_freedom: float) -> float:
+    return float(special.stdtrit(degrees_of_freedom, 1 - ALPHA / 2))

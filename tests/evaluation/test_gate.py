@@ -80,7 +80,7 @@ def test_a_dead_slice_is_a_finding_and_no_reason_to_recalibrate(clicks):
         ("dead", "over"),
         ("tiny", "too few"),
     ]
-    findings = [each.text for each in wording.findings(result)]
+    findings = [finding.text for finding in wording.findings(result)]
     assert f"app = dead ({clicks} of 20" in findings[0]
     assert "Recalibration" not in " ".join(findings)
 

@@ -11,11 +11,11 @@ from ctr.metrics.ranking import Ranking
 
 STATISTICS = {
     "log_loss": losses.log_loss,
-    "normalized_entropy": lambda sample, score: losses.normalized_entropy(losses.log_loss(sample, score)),
+    "normalized_entropy": lambda outcomes, score: losses.normalized_entropy(losses.log_loss(outcomes, score)),
     "brier": losses.brier,
     "calibration": losses.calibration,
-    "auc": lambda sample, score: Ranking(sample, score).auc(),
-    "pr_auc": lambda sample, score: Ranking(sample, score).pr_auc(),
+    "auc": lambda outcomes, score: Ranking(outcomes, score).auc(),
+    "pr_auc": lambda outcomes, score: Ranking(outcomes, score).pr_auc(),
 }
 
 
@@ -24,19 +24,19 @@ def test_influence_is_the_derivative_by_a_rows_weight(name):
     rng, rows, step = np.random.default_rng(0), 60, 1e-6
     score = rng.uniform(0.05, 0.9, rows).round(2)
     label, weight = rng.random(rows) < score, rng.uniform(0.5, 2, rows)
-    at = STATISTICS[name](Outcomes(label, weight), score)
+    statistic = STATISTICS[name](Outcomes(label, weight), score)
     nudged = np.array(
         [STATISTICS[name](Outcomes(label, weight + d), score).value for d in step * np.eye(rows)]
     )
-    np.testing.assert_allclose(at.influence(slice(None)), (nudged - at.value) / step, atol=1e-7)
+    np.testing.assert_allclose(statistic.influence(slice(None)), (nudged - statistic.value) / step, atol=1e-7)
 
 
 def test_auc_error_is_delongs(log):
     label, score = log.click.to_numpy(bool)[:3000], log.good.to_numpy().round(2)[:3000]
     wins = (np.sign(score[label][:, None] - score[~label]) + 1) / 2
     delong = np.sqrt(wins.mean(1).var(ddof=1) / label.sum() + wins.mean(0).var(ddof=1) / (~label).sum())
-    sample = Outcomes(label)
-    error, _ = standard_error(sample, Ranking(sample, score).auc().influence)
+    outcomes = Outcomes(label)
+    error, _ = standard_error(outcomes, Ranking(outcomes, score).auc().influence)
     assert error == pytest.approx(delong, rel=0.005)
 
 

@@ -1,3 +1,6 @@
+import logging
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
@@ -26,3 +29,13 @@ def test_recalibration_refuses_them_unless_told(model, past):
     with pytest.raises(DataError, match="`assume_new=True`"):
         recalibrate(model, past)
     assert recalibrate(model, past, assume_new=True).calibration is not None
+
+
+def test_recalibration_warns_if_the_model_has_no_fingerprint(model, fresh, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ctr"), "propagate", True)  # the command line turns this off
+    without_fingerprint = replace(model, fingerprint=None)
+    recalibrate(model, fresh)
+    recalibrate(without_fingerprint, fresh, assume_new=True)
+    assert "fingerprint" not in caplog.text
+    recalibrate(without_fingerprint, fresh)
+    assert "keeps no fingerprint of its training rows" in caplog.text

@@ -1,1 +1,1 @@
-"""Renders an evaluation for people: in a terminal, or as an HTML page. The statistics never import this."""
+"""Renders an evaluation in a terminal or as an HTML page. The statistics never import this package."""

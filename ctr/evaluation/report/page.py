@@ -1,4 +1,4 @@
-"""An evaluation, or a model, as one HTML page that needs no network and runs no script."""
+"""Renders an evaluation or a model as a single HTML page, which needs no network and runs no script."""
 
 from typing import Any
 
@@ -15,38 +15,63 @@ _SHOWN_PAIRS = 10
 
 
 def write_report(result: Evaluation, path: StrPath, source: str = "") -> None:
-    """Write the page whole or not at all. `source` names the evaluated data in the page's heading."""
+    """Write an evaluation to a file as an HTML page. The file is written whole or not at all.
+
+    Args:
+        result: The evaluation to report.
+        path: The file to write.
+        source: A name for the evaluated data, which is shown in the page's heading.
+
+    Raises:
+        CTRError: If the `report` extra is not installed.
+    """
     _write(render_html(result, source), path)
 
 
 def render_html(result: Evaluation, source: str = "") -> str:
+    """Render an evaluation as an HTML page.
+
+    Args:
+        result: The evaluation to report.
+        source: A name for the evaluated data, which is shown in the page's heading.
+
+    Returns:
+        The whole page, with its styles and charts inline.
+
+    Raises:
+        CTRError: If the `report` extra is not installed.
+    """
     check_report_extra()
     from ctr.evaluation.report.charts import draw_charts
 
-    return _render(
-        "report", f"Evaluation of {result.name}", result=result, source=source, charts=draw_charts(result)
-    )
+    charts = draw_charts(result)
+    return _render("report", f"Evaluation of {result.name}", result=result, source=source, charts=charts)
 
 
 def write_model_report(model: Model, effects: Effects, path: StrPath, name: str, source: str) -> None:
+    """Write an HTML page about a model: its important columns, their effects, and its validation curves.
+
+    `name` is the page's title, and `source` names the data on which `effects` were measured.
+    """
     check_report_extra()
     from ctr.evaluation.report.model_charts import draw_model_charts
 
     rows = [
-        [wording.Cell(" x ".join(pair)), wording.Cell(f"{size:.3f}")]
-        for pair, size in field_pairs(model)[:_SHOWN_PAIRS]
+        [wording.ReportCell(" x ".join(pair)), wording.ReportCell(f"{spread:.3f}")]
+        for pair, spread in field_pairs(model)[:_SHOWN_PAIRS]
     ]
-    pairs, charts = (
-        wording.ReportTable(["Columns", "Spread of the logit"], rows),
-        draw_model_charts(effects, model.summary.curves),
-    )
-    _write(
-        _render("model", name, model=model, effects=effects, pairs=pairs, source=source, charts=charts), path
-    )
+    pairs = wording.ReportTable(["Columns", "Spread of the logit"], rows)
+    charts = draw_model_charts(effects, model.summary.curves)
+    page = _render("model", name, model=model, effects=effects, pairs=pairs, source=source, charts=charts)
+    _write(page, path)
 
 
 def check_report_extra() -> None:
-    """Fail now, rather than after a long evaluation, if no report could be drawn."""
+    """Check that HTML reports can be drawn. Call this before a long evaluation, to fail early.
+
+    Raises:
+        CTRError: If the `report` extra is not installed.
+    """
     for module in ("jinja2", "matplotlib"):
         require(module, "report")
 

@@ -1,6 +1,7 @@
-"""An evaluation as text for a terminal."""
+"""Renders an evaluation as text for a terminal."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich import box
@@ -9,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from ctr.evaluation.report import wording
-from ctr.evaluation.summary import Evaluation
+from ctr.evaluation.summary import Evaluation, Slice
 
 _STYLES = {"good": "green", "bad": "red", "plain": "", "muted": "dim"}
-# Short enough for a table of slices to fit 80 columns.
-_SHORT = {
+# With these, a table of slices fits in 80 columns.
+_SHORT_HEADINGS = {
     "Normalized entropy": "NE",
     "Calibration": "Calib.",
     "The other model's": "Other NE",
@@ -22,58 +23,87 @@ _SHORT = {
 
 
 def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
-    """For rich's `Console.print`, with `crop=False`. Bins and curves are left to the JSON and the report."""
-    verdict = wording.headline(result)
+    """Render an evaluation for a terminal: its verdict, findings and tables.
+
+    Calibration bins and curves are not shown. The HTML report has both.
+
+    Args:
+        result: The evaluation to show.
+        windows: Whether to include the table of time windows.
+
+    Returns:
+        An object for rich's `Console.print`. Print it with `crop=False`, so that wide tables are not cut.
+    """
+    headline = wording.headline(result)
     parts: list[RenderableType] = [
-        _text(verdict.title, f"bold {_STYLES[verdict.tone]}"),
-        _text(verdict.reason),
+        _text(headline.title, f"bold {_STYLES[headline.tone]}"),
+        _text(headline.reason),
         *(_text(finding.text, _STYLES[finding.tone]) for finding in wording.findings(result)),
         "",
-        _text(wording.extent(result), "dim"),
-        _UncutTable(_with_last_interval(wording.metric_table(result))),
+        _text(wording.data_summary(result), "dim"),
+        _UncutTable(_with_interval_column(wording.metric_table(result))),
     ]
-    splits = [(column, slices, 20) for column, slices in result.slices.items()]
-    for title, slices, limit in splits + [("From (UTC)", result.windows, 40)] * windows:
-        telling, thin = wording.by_thinness(slices)
-        parts += _with_footnote(wording.slice_table(title, telling, limit)) if telling else []
-        parts += [_text(wording.thin_note(title, thin), "dim")] if thin else []
-    parts += _with_footnote(wording.member_table(result)) if result.members else []
-    parts += _with_footnote(wording.shift_table(result, 8)) if result.shift else []
+    for column, slices in result.slices.items():
+        parts += _slice_section(column, slices, limit=20)
+    if windows:
+        parts += _slice_section("From (UTC)", result.windows, limit=40)
+    if result.members:
+        parts += _table_section(wording.member_table(result))
+    if result.shift:
+        parts += _table_section(wording.shift_table(result, limit=8))
     return Group(*parts)
 
 
-def _with_footnote(table: wording.ReportTable) -> list[RenderableType]:
-    return ["", _UncutTable(table), *([_text(table.footnote, "dim")] if table.footnote else [])]
+def _slice_section(title: str, slices: Sequence[Slice], limit: int) -> list[RenderableType]:
+    """Return a table of the informative slices, and a note that counts the others."""
+    informative, thin = wording.separate_thin(slices)
+    parts = _table_section(wording.slice_table(title, informative, limit)) if informative else []
+    if thin:
+        parts.append(_text(wording.thin_note(title, thin), "dim"))
+    return parts
 
 
-def _with_last_interval(table: wording.ReportTable) -> wording.ReportTable:
-    """A line has room for one interval: that of the metric or, in a comparison, of the difference."""
-    rows = [[*row, wording.Cell(row[-1].interval, tone="muted")] for row in table.rows]
+def _table_section(table: wording.ReportTable) -> list[RenderableType]:
+    """Return a blank line, the table, and its footnote if it has one."""
+    parts: list[RenderableType] = ["", _UncutTable(table)]
+    if table.footnote:
+        parts.append(_text(table.footnote, "dim"))
+    return parts
+
+
+def _with_interval_column(table: wording.ReportTable) -> wording.ReportTable:
+    """Return a table with one more column, which holds the interval of each row's last number.
+
+    A line has room for only one interval: that of the metric or, in a comparison, of the difference.
+    """
+    rows = [[*row, wording.ReportCell(row[-1].interval, tone="muted")] for row in table.rows]
     return wording.ReportTable([*table.header, "95% interval"], rows, ends_in_words=True)
 
 
 @dataclass(frozen=True)
 class _UncutTable:
-    """In a narrow terminal the headings wrap. If that is not enough, lines run over: no cell is ever cut."""
+    """A table that never cuts a cell. In a narrow terminal its headings wrap, and then its lines run over."""
 
     source: wording.ReportTable
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        table, unbounded = _table(self.source), options.update_width(sys.maxsize)
+        table = _rich_table(self.source)
+        unbounded = options.update_width(sys.maxsize)
         if console.measure(table, options=unbounded).maximum > options.max_width:
             for column in table.columns:
                 longest_word = console.measure(column.header, options=unbounded).minimum
-                cells = (console.measure(cell, options=unbounded).maximum for cell in column.cells)
-                column.width = max([longest_word, *cells])
+                cell_widths = (console.measure(cell, options=unbounded).maximum for cell in column.cells)
+                column.width = max([longest_word, *cell_widths])
         return console.render(table, unbounded)
 
 
-def _table(source: wording.ReportTable) -> Table:
+def _rich_table(source: wording.ReportTable) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for at, title in enumerate(source.header):
-        words = at == 0 or (source.ends_in_words and at == len(source.header) - 1)
-        heading = _text(_SHORT.get(title, title) if at else title)
-        table.add_column(heading, justify="left" if words else "right")
+    first_title, *titles = source.header
+    table.add_column(_text(first_title), justify="left")
+    for position, title in enumerate(titles, 1):
+        holds_words = source.ends_in_words and position == len(titles)
+        table.add_column(_text(_SHORT_HEADINGS.get(title, title)), justify="left" if holds_words else "right")
     for row in source.rows:
         table.add_row(*(Text(wording.printable(cell.text, 40), _STYLES[cell.tone]) for cell in row))
     return table
