@@ -110,8 +110,10 @@ class Schema:
     """Pairs of times. The seconds from the second to the first are a number."""
     matches: tuple[tuple[str, str], ...] = ()
     """An id column and a list of the same ids. Where the id occurs in the list gives `MATCH_PARTS`."""
-    reads_as_version_1: bool = False
-    """Whether values are spelt as in format version 1, where a frame's duration is its count of ticks."""
+    reads_raw_durations: bool = False
+    """Whether a frame's durations, periods and intervals are read as Arrow stores them, not as text."""
+    drops_missing_words: bool = False
+    """Whether a Vowpal Wabbit feature such as `c:NA` is dropped, not read as a name."""
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """The columns of these kinds, in order."""

@@ -15,11 +15,10 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.errors import CTRError, ModelFileError
 from ctr.model import container
 from ctr.model.ensemble import Ensemble
-from ctr.model.migration import from_version_1
+from ctr.model.migration import from_version_1, schema_from_header, schema_to_header
 from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.model.summary import Summary
-from ctr.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> N
         arrays |= nest({"attachment": attachment.arrays})
     header = {
         "written_by": f"ctr-stack {__version__}",
-        "schema": asdict(model.schema),
+        "schema": schema_to_header(model.schema),
         "specs": [ensemble.settings.to_dict() for ensemble in model.ensembles],
         "summary": asdict(model.summary),
         "attachment": attachment and attachment.notes,
@@ -88,7 +87,7 @@ def from_contents(contents: container.Contents, scoring_only: bool) -> tuple[Mod
 
 
 def _model(header: dict[str, Any], arrays: State, scoring_only: bool) -> Model:
-    schema = msgspec.convert(header["schema"], Schema)
+    schema = schema_from_header(header["schema"])
     names = [column.name for column in schema.columns]
     ensure(len(set(names)) == len(names), "two columns share a name")
     specs = [Spec(is_final=True).resolved(tables) for tables in header["specs"]]

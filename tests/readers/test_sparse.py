@@ -156,4 +156,4 @@ def test_words_after_a_colon_are_part_of_a_vowpal_wabbit_feature(write):
     path = write("1 |a url:http://x.org:80/p c:NA d:nan\n", "data.vw")
     kept = [(0, key, 1) for key in keys_of("url:http://x.org:80/p", "c:NA")]
     assert items_of(read(path)) == [kept]
-    assert items_of(read(path, replace(infer(path), reads_as_version_1=True))) == [kept[:1]]
+    assert items_of(read(path, replace(infer(path), drops_missing_words=True))) == [kept[:1]]

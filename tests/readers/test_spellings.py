@@ -183,12 +183,12 @@ def test_a_date_or_duration_declared_a_category_is_one_value_in_every_form():
             assert_same(read(log(other), schema), read(log(first), schema))
 
 
-def test_a_model_of_version_1_still_reads_a_duration_as_its_ticks():
-    schema = Schema((Column("x", "number"),), "click", reads_as_version_1=True)
+def test_a_schema_may_read_a_duration_as_its_raw_ticks():
+    schema = Schema((Column("x", "number"),), "click", reads_raw_durations=True)
     frame = log(SECONDS.astype("timedelta64[s]").astype("timedelta64[ms]"))
     np.testing.assert_allclose(read(frame, schema).numbers[:, 0], SECONDS * 1000)
     with pytest.raises(DataError, match="not a number"):
-        read(frame, replace(schema, reads_as_version_1=False))
+        read(frame, replace(schema, reads_raw_durations=False))
 
 
 def test_ages_and_matches_within_a_row():

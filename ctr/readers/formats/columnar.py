@@ -47,7 +47,7 @@ class ArrowTable(CellTable):
     def take(self, rows: Array) -> "ArrowTable":
         return ArrowTable(len(rows), lambda position: self.array(position).take(rows))
 
-    def as_in_version_1(self) -> "ArrowTable":
+    def with_raw_durations(self) -> "ArrowTable":
         return ArrowTable(self.rows, self._stored, as_stored=True)
 
     def number_lists(self, position: int) -> tuple[Array, Array] | None:

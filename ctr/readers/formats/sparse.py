@@ -70,13 +70,8 @@ class SparseTable(CellTable):
     group: Array | None = None
     """Each feature's row of `groups`. None puts all in the default namespace."""
     groups: Cells | None = None
-    dropped_by_version_1: Array | None = None
+    missing_words: Array | None = None
     """Marks the features such as c:NA."""
-
-    def as_in_version_1(self) -> "SparseTable":
-        if self.dropped_by_version_1 is None:
-            return self
-        return replace(self, value=np.where(self.dropped_by_version_1, NUMBER(0), self.value))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -122,6 +117,8 @@ class SparseTable(CellTable):
                 _warn_of_namespaces(schema.item_names[-1])
         column = column[group]
         kept = (column >= 0) & (self.value != 0) & ~np.isnan(self.value)
+        if schema.drops_missing_words and self.missing_words is not None:
+            kept &= ~self.missing_words
         if kept.all():
             return Items(self.offsets, column, key, self.value)
         return Items(offsets_of(kept)[self.offsets], column[kept], key[kept], self.value[kept])
@@ -193,7 +190,7 @@ class SparseText:
                 value *= scale[found.group]
         beside = [rows.column(cell) for cell in range(BASE)]
         table = SparseTable(beside, found.offsets, np.maximum(features.keys()[:, 0], 1), value)
-        table.dropped_by_version_1 = missing_words
+        table.missing_words = missing_words
         if self.name != "libsvm":
             table.group, table.groups = found.group, groups
         return ParsedBlock(table, found.origin, faults, text)

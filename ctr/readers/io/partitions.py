@@ -120,8 +120,8 @@ class _SideBySide(CellTable):
     def number_lists(self, position: int) -> tuple[Array, Array] | None:
         return None if position < self.width else self.right.number_lists(position - self.width)
 
-    def as_in_version_1(self) -> CellTable:
-        return _SideBySide(self.left, self.right.as_in_version_1())
+    def with_raw_durations(self) -> CellTable:
+        return _SideBySide(self.left, self.right.with_raw_durations())
 
 
 def _merged(is_left: Array, left: Array, right: Array) -> Array:

@@ -78,7 +78,8 @@ class RowReader:
     def convert(self, table: Any) -> tuple[Rows, list[BadRow]]:
         """All the rows of a table, and the faults of those that must not be used."""
         schema = self.schema
-        table = table.as_in_version_1() if schema.reads_as_version_1 else table
+        if schema.reads_raw_durations:
+            table = table.with_raw_durations()
         reading = Reading(table, self.header)
         if self.counts is not None:
             reading.note_totals(self.counts)

@@ -57,8 +57,8 @@ class CellTable(ABC):
         """The offsets and values of a column that is stored as lists of fractions, and needs no parsing."""
         return None
 
-    def as_in_version_1(self) -> "CellTable":
-        """The same rows, spelt as a model of that format version knows them."""
+    def with_raw_durations(self) -> "CellTable":
+        """Return the same rows, with any durations, periods and intervals left as Arrow stores them."""
         return self
 
 
