@@ -1,4 +1,4 @@
-"""What a log's columns are: as the user declares them, and as a model remembers them."""
+"""The description of a log's columns: what the user declares, and what a model remembers."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +10,34 @@ Spelling = Literal[
 ]
 Clock = Literal["auto", "calendar", "yymmddhh", "epoch", "elapsed"]
 
+# The numbers that replace a vector whose length varies from row to row.
 VECTOR_SUMMARY = ("length", "mean", "least", "most", "last")
+# The numbers that say how often, and where, a row's id occurs in one of its lists.
 MATCH_PARTS = ("times", "place from the start", "place from the end")
 
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user says about columns. Every other column is inferred."""
+    """What the user declares about the columns. The kinds of all other columns are inferred.
+
+    Attributes:
+        label: The column that says whether the row was clicked. Sparse formats do not need it.
+        weight: The column of row weights, which must be finite and not negative.
+        time: The column that orders the rows. If None, the time of the event is inferred.
+        ignore: Columns that are not features.
+        categorical: Columns to read as categories.
+        numeric: Columns to read as numbers.
+        lists: Columns whose cells are lists of ids.
+        group: The column, such as a request id, whose rows validation keeps together. If None, it is
+            inferred; an empty name says that there is no group.
+        text: Columns to read as words.
+        vectors: Columns whose cells are lists of numbers, such as embeddings.
+        positive: The value of the label that means a click. Every other value is negative.
+        impressions: The column that counts each row's impressions. The label then counts clicks. It cannot
+            be combined with `weight` or `positive`.
+        position: The column that holds the slot in which the ad was shown. It is not a feature, because
+            the slot is not known when a row is scored.
+    """
 
     label: str | None = None
     weight: str | None = None
@@ -26,20 +47,29 @@ class Roles:
     numeric: tuple[str, ...] = ()
     lists: tuple[str, ...] = ()
     group: str | None = None
-    """An empty name says that there is none."""
     text: tuple[str, ...] = ()
     vectors: tuple[str, ...] = ()
     positive: str | None = None
-    """The label's positive class. Every other value is negative."""
     impressions: str | None = None
-    """The label counts clicks out of this many impressions."""
     position: str | None = None
-    """The slot in which the ad was shown, which only the log knows."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How files are spelt. `None` is worked out from each file."""
+    """How to parse input files.
+
+    Attributes:
+        format: The file format. If None, it is detected from each file's extension and first lines.
+        separator: The separator of a delimited file: one ASCII character, `"::"`, or one of the names
+            `"tab"`, `"comma"`, `"semicolon"`, `"pipe"` and `"space"`. If None, it is detected for each file.
+        encoding: The text encoding. None means UTF-8; no other encoding is guessed.
+        decimal: The decimal mark. If None, it is detected from the numbers at the top of each file.
+        date_order: Whether a date such as 01/02/2024 has the day or the month first. If None, the order is
+            the one that the first rows prove, or else the one that the model was trained with.
+        names: The column names of a delimited file that has no header.
+        skip_bad_rows: Whether to leave out and count the rows that cannot be read. Otherwise the first
+            such row raises `DataError`.
+    """
 
     format: Literal["csv", "parquet", "jsonl", "libsvm", "libffm", "vw"] | None = None
     separator: str | None = None
@@ -47,76 +77,100 @@ class ReadOptions:
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     names: tuple[str, ...] = ()
-    """The columns of a table that has no header."""
     skip_bad_rows: bool = False
 
 
 @dataclass(frozen=True)
 class Column:
-    """One input column.
+    """One input column, and how to read its cells.
 
-    An `integer` column may be ids or a quantity, so it is read as both a category and a number.
-    A `sparse` column is a field or namespace of a sparse text format.
+    Attributes:
+        name: The column's name in the training data.
+        kind: What the column holds. An `integer` column may be ids or a quantity, so it is read as both a
+            category and a number. A `sparse` column is a field or namespace of a sparse text format, or a
+            column of objects that map features to values.
+        separator: The character between the items of a `list` that is written as text.
+        clock: How to read a `time` that is written as a bare number, such as 20101112.
+        date_order: The order of day and month in the training data. It settles a date such as 01/02/2024
+            when the input itself does not.
+        spelling: How the cells are written, if they are not plain numbers or names.
+        units: The units that an `amount` may have, such as $.
+        decimal: The decimal mark to assume for an ambiguous `amount`, such as $1,234.
+        markers: The texts that stand for a missing value in a `number` column, such as ?.
+        size: The length of a `vector`. It is 0 if the length varies, and each vector is then read as its
+            `VECTOR_SUMMARY`.
+        has_words: Whether a `category` is also read as `text`.
+        id_fields: The fields of a `sparse` column's objects whose numbers are ids rather than values.
     """
 
     name: str
     kind: Kind
     separator: str = ","
-    """What stands between the items of a `list` written as text."""
     clock: Clock = "auto"
-    """How to read a `time` written as a bare number that fits several spellings, such as 20101112."""
     date_order: Literal["dmy", "mdy"] | None = None
-    """How training wrote a `time` such as 01/02/2024. It settles such dates where an input does not."""
     spelling: Spelling = "plain"
-    """How the cells are written, beyond plain numbers and names."""
     units: tuple[str, ...] = ()
-    """Those that an `amount` may have, such as $."""
     decimal: Literal[".", ","] = "."
-    """The mark of an `amount` that leaves it open, such as $1,234."""
     markers: tuple[str, ...] = ()
-    """Text that stands for no value in a `number` column, such as ?."""
     size: int = 0
-    """The length of a `vector`; 0 if that varies, and each is read as its `VECTOR_SUMMARY`."""
     has_words: bool = False
-    """Whether a `category` is also read as `text`."""
     id_fields: tuple[str, ...] = ()
-    """The fields of a `sparse` column's objects whose numbers are ids."""
 
     @property
     def has_items(self) -> bool:
+        """Whether a cell gives any number of features, which are stored in `Rows.items`."""
         return self.kind in ("list", "text", "sparse") or self.has_words
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns of a model's input, which fix the layout of its `Rows`."""
+    """The columns of a model's input. They fix the layout of the `Rows` that the readers produce.
+
+    Attributes:
+        columns: Every column of the training data other than the label, the weight and the impressions.
+        label: The name of the label column.
+        weight: The name of the weight column, if there is one.
+        time: The name of the time column that orders the rows, if there is one.
+        positions: If the training table had no header, the names of all its columns in order.
+        group: The column, such as a request id, whose rows training kept together. Scoring does not read it.
+        positive: The value of the label that means a click, if the user named one.
+        negatives: With `positive`, the other values of the label in the first training rows.
+        impressions: The column that counts each row's impressions, if the label counts clicks.
+        position: An ignored column that holds the ad's slot. Learning needs it, and scoring does not.
+        gaps: Pairs of time columns. Each pair gives a number: the first time minus the second, in seconds.
+        matches: Pairs of an id column and a list column of the same ids. Each pair gives the numbers
+            `MATCH_PARTS`.
+        reads_raw_durations: Whether the durations, periods and intervals of a frame or a Parquet file are
+            read as Arrow stores them, so that a duration is a count of ticks. Otherwise they are read as
+            text, as from a CSV file.
+        drops_missing_words: Whether to drop a Vowpal Wabbit feature that has a word for a missing value
+            after its colon, such as `c:NA`. Otherwise the whole of `c:NA` is the name of a feature.
+    """
 
     columns: tuple[Column, ...]
     label: str
     weight: str | None = None
     time: str | None = None
-    """The time column that orders the rows."""
     positions: tuple[str, ...] = ()
-    """If the training table had no header, all its columns in order."""
     group: str | None = None
-    """The column whose rows training kept together, such as a request's. Only training reads it."""
     positive: str | None = None
     negatives: tuple[str, ...] = ()
-    """With `positive`: the other labels that training began with."""
     impressions: str | None = None
     position: str | None = None
-    """An ignored column that holds the ad's slot. Learning reads it, and scoring does not."""
     gaps: tuple[tuple[str, str], ...] = ()
-    """Pairs of times. The seconds from the second to the first are a number."""
     matches: tuple[tuple[str, str], ...] = ()
-    """An id column and a list of the same ids. Where the id occurs in the list gives `MATCH_PARTS`."""
     reads_raw_durations: bool = False
-    """Whether a frame's durations, periods and intervals are read as Arrow stores them, not as text."""
     drops_missing_words: bool = False
-    """Whether a Vowpal Wabbit feature such as `c:NA` is dropped, not read as a name."""
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
-        """The columns of these kinds, in order."""
+        """Select columns by their kind.
+
+        Args:
+            *kinds: The kinds to include.
+
+        Returns:
+            The names of the columns of these kinds, in the order of `columns`.
+        """
         return tuple(column.name for column in self.columns if column.kind in kinds)
 
     @cached_property
@@ -126,7 +180,7 @@ class Schema:
 
     @cached_property
     def outcome_names(self) -> tuple[str, ...]:
-        """The further columns that learning needs."""
+        """The columns that learning needs in addition to the features."""
         return (self.label, *filter(None, [self.weight, self.impressions, self.position]))
 
     @cached_property
@@ -136,9 +190,8 @@ class Schema:
 
     @cached_property
     def key_names(self) -> tuple[str, ...]:
-        """The columns of `Rows.keys`. A time gives its UTC hour and weekday, as keys from 1."""
-        parts = (f"{name}:{part}" for name in self.names("time") for part in ("hour", "weekday"))
-        return (*self.names("category", "integer"), *parts)
+        """The columns of `Rows.keys`. A time gives its UTC hour and weekday, as keys that start at 1."""
+        return (*self.names("category", "integer"), *self._time_parts)
 
     @cached_property
     def number_names(self) -> tuple[str, ...]:
@@ -148,26 +201,38 @@ class Schema:
 
     @cached_property
     def item_names(self) -> tuple[str, ...]:
-        """The columns that `Items.column` counts through."""
+        """The columns of `Rows.items`. `Items.column` is an index into them."""
         return tuple(column.name for column in self.columns if column.has_items)
 
     def sources(self, name: str) -> tuple[str, ...]:
-        """The input columns behind one of `key_names`, `number_names` or `item_names`."""
+        """Find the input columns from which a feature is computed.
+
+        Args:
+            name: One of `key_names`, `number_names` or `item_names`.
+
+        Returns:
+            The names of one or two input columns.
+        """
         return self._sources.get(name, (name,))
 
     @cached_property
+    def _time_parts(self) -> dict[str, tuple[str, ...]]:
+        """The names of the hour and the weekday of each time, with the column that they come from."""
+        return {f"{name}:{part}": (name,) for name in self.names("time") for part in ("hour", "weekday")}
+
+    @cached_property
     def _derived_numbers(self) -> dict[str, tuple[str, ...]]:
+        """The names of the numbers from vectors, gaps and matches, with the columns that they come from."""
         derived: dict[str, tuple[str, ...]] = {}
         for column in self.columns:
             if column.kind == "vector":
                 parts = range(column.size) if column.size else VECTOR_SUMMARY
                 derived |= {f"{column.name}[{part}]": (column.name,) for part in parts}
         derived |= {f"{later} - {earlier}": (later, earlier) for later, earlier in self.gaps}
-        for item, items in self.matches:
-            derived |= {f"{item} in {items}:{part}": (item, items) for part in MATCH_PARTS}
+        for id_name, list_name in self.matches:
+            derived |= {f"{id_name} in {list_name}:{part}": (id_name, list_name) for part in MATCH_PARTS}
         return derived
 
     @cached_property
     def _sources(self) -> dict[str, tuple[str, ...]]:
-        times = {f"{name}:{part}": (name,) for name in self.names("time") for part in ("hour", "weekday")}
-        return self._derived_numbers | times
+        return self._derived_numbers | self._time_parts

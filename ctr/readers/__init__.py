@@ -1,4 +1,14 @@
-"""Files, frames and records as `Rows`."""
+"""Reads files, frames and records into `Rows`.
+
+`open_source` is the way in. It turns each input into an `InputPart`, and the data then passes through:
+
+- `io`, which finds files and reads their bytes in blocks of whole records;
+- `formats`, which splits a block into a `CellTable`;
+- `values`, which parses cells as keys, numbers, times, lists and so on;
+- `rows`, which applies a `Schema` to a table to give `Rows`, and a `BadRow` for each row that does not fit.
+
+`inference` works out the schema from the first rows.
+"""
 
 from ctr.readers.formats.records import from_records
 from ctr.readers.inference.infer import describe

@@ -1,4 +1,4 @@
-"""The bad rows that a pass over an input left out."""
+"""Counts and reports the bad rows that a pass over an input left out."""
 
 import logging
 from dataclasses import dataclass, field
@@ -8,11 +8,17 @@ _MOST_MESSAGES = 5
 
 @dataclass
 class Skips:
+    """A tally of the bad rows that were left out under `ReadOptions.skip_bad_rows`.
+
+    Attributes:
+        rows: How many rows were left out.
+        messages: The file, line and cause of the first five.
+        labels: How many of the rows were left out because of their label.
+    """
+
     rows: int = 0
     messages: list[str] = field(default_factory=list)
-    """The place and cause of the first few."""
     labels: int = 0
-    """How many were left out for their label."""
 
     @property
     def room(self) -> int:
@@ -20,11 +26,17 @@ class Skips:
         return _MOST_MESSAGES - len(self.messages)
 
     def add(self, later: "Skips") -> None:
+        """Add another tally to this one, in place.
+
+        Args:
+            later: The tally of rows that come after those counted so far.
+        """
         self.rows += later.rows
         self.labels += later.labels
         self.messages += later.messages[: self.room]
 
     def report(self) -> None:
+        """Log the messages and the totals as warnings, through the logger `ctr`."""
         log = logging.getLogger("ctr")
         for message in self.messages:
             log.warning(f"Skipping {message}")

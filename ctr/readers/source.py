@@ -1,4 +1,4 @@
-"""A source of rows: any number of inputs, read in order."""
+"""`Source`, which reads any number of inputs in order, and `open_source`, which makes one."""
 
 import logging
 import os
@@ -17,11 +17,11 @@ from ctr.errors import DataError
 from ctr.readers.formats.delimited_kernels import count_lines
 from ctr.readers.formats.records import DictRecords
 from ctr.readers.formats.side_files import TextWithSideFiles, has_side_files
-from ctr.readers.formats.sparse import Matrix
+from ctr.readers.formats.sparse import InMemorySparseMatrix
 from ctr.readers.inference.first_rows import FirstRows
 from ctr.readers.inference.infer import infer_schema
 from ctr.readers.io.files import STDIN, File, find_files
-from ctr.readers.io.partitions import PartitionedFile, folder_values, own_columns, varying_keys
+from ctr.readers.io.partitions import PartitionedFile, folder_values, varying_keys, without_folder_columns
 from ctr.readers.io.text import TextFile
 from ctr.readers.parts import BadRow, Header, InputPart, ParsedBlock, Piece, blaming
 from ctr.readers.rows.row_reader import RowReader
@@ -32,41 +32,57 @@ from ctr.readers.values.totals import TOTALS
 from ctr.schema import ReadOptions, Roles, Schema
 
 Data: TypeAlias = Any
-"""A path, folder, glob, URL or "-", a list of them, a frame, an Arrow stream, a list of dicts, or a
-`Source`."""
+"""Anything that `open_source` accepts: paths, a frame, an array, an Arrow stream, dicts or a `Source`."""
 
-Chunk = TypeVar("Chunk")
+T = TypeVar("T")
+
+# Inference stops reading at whichever of these limits it reaches first.
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 8_000_000
 _SAMPLE_BYTES = 64 << 20
+
 _log = logging.getLogger("ctr")
 
 
 class Source:
-    """Rows that can be read again and again, unless they come from a pipe."""
+    """One or more inputs, read in order as a single table. Make one with `open_source`.
+
+    A source can be read any number of times, unless an input is a pipe.
+
+    Args:
+        parts: The inputs, in order.
+        options: How to parse them, and whether to skip bad rows.
+        quiet: Whether to leave out the warnings about skipped rows that otherwise end each pass.
+
+    Attributes:
+        parts: The inputs, in order.
+        options: How they are parsed.
+        quiet: Whether skipped rows go unreported.
+        skips: The tally of the bad rows that the latest pass left out.
+    """
 
     def __init__(self, parts: list[InputPart], options: ReadOptions, quiet: bool = False) -> None:
-        """A pass ends by reporting its skipped rows, unless the source is `quiet`."""
-        self.parts, self.options, self.quiet = parts, options, quiet
+        self.parts = parts
+        self.options = options
+        self.quiet = quiet
         self.skips = Skips()
-        """The bad rows that the latest pass left out."""
-        self._known: set[str] | None = None
-        """After inference, the columns that it saw or that have been reported, in lower case."""
+        # In lower case, the columns that inference saw or that have been reported since. None before `infer`.
+        self._known_columns: set[str] | None = None
 
     @property
     def skipped(self) -> int:
-        """How many they were."""
+        """The number of bad rows that the latest pass left out."""
         return self.skips.rows
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names in the first input."""
+        """The names of the first input's columns."""
         with blaming(self.parts[0].name):
             return widened(self.parts[0], self.parts[0].header(), None).names
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """The local files that are read."""
+        """The paths of the inputs that are local files."""
         files: list[File] = [part.file for part in self.parts if hasattr(part, "file")]
         return tuple(dict.fromkeys(file.path for file in files if not file.system and file.path != STDIN))
 
@@ -77,21 +93,37 @@ class Source:
 
     @property
     def size(self) -> int | None:
-        """The stored bytes, if all inputs are files."""
+        """The stored bytes of all inputs, or None unless all are data files."""
         sizes = [part.size for part in self.parts if part.size is not None]
         return sum(sizes) if len(sizes) == len(self.parts) else None
 
     def infer(self, roles: Roles, labels: Any = None) -> Schema:
-        """The schema that the first rows suggest. `labels` are for data that has no label column."""
-        labels = None if labels is None else labels_of(labels)
-        sample = self._sample(bool(roles.impressions))
+        """Infer a schema from about the first 100,000 rows. This does not use up a pipe.
+
+        Args:
+            roles: What the user declares about the columns.
+            labels: For data that has no label column, one label for each row, in any form that `labels_of`
+                accepts.
+
+        Returns:
+            The schema, to pass to `rows`.
+
+        Raises:
+            DataError: If the rows cannot be read, a column in `roles` does not exist, or no column is a
+                feature.
+            SettingError: If no label is given, or `roles` contradicts itself.
+        """
+        if labels is not None:
+            labels = labels_of(labels)
+        sample = self._first_rows(has_totals=bool(roles.impressions))
         with blaming(self.parts[0].name):
             if labels is not None and len(labels) < sample.rows:
                 raise DataError(f"there are more rows than the {len(labels):,} labels")
             schema = infer_schema(sample, roles, labels, self.options)
-        self._known = set(map(str.casefold, sample.header.names))
-        unnamed = sample.header.positional or self.options.names
-        return replace(schema, positions=own_columns(sample.header).names) if unnamed else schema
+        self._known_columns = set(map(str.casefold, sample.header.names))
+        if sample.header.positional or self.options.names:
+            return replace(schema, positions=without_folder_columns(sample.header).names)
+        return schema
 
     def rows(
         self,
@@ -103,147 +135,198 @@ class Source:
         threads: int = 1,
         progress: Advance | None = None,
     ) -> Iterator[Rows]:
-        """The rows in order, in chunks that are never empty. `grouped` also reads the schema's group."""
+        """Read all the rows.
+
+        Args:
+            schema: The columns to read, from `infer` or from a model.
+            labelled: Whether to read the labels and weights too.
+            keep: Columns to return as they are written, in `Rows.text`.
+            grouped: Whether to read the schema's group column, into `Rows.group`.
+            threads: How many blocks to parse at a time. The result does not depend on it.
+            progress: A function to call after each block, with the number of stored bytes that it took.
+
+        Yields:
+            The rows in order, in chunks that are never empty.
+
+        Raises:
+            DataError: If an input cannot be read or lacks a column, or if a row is bad and
+                `options.skip_bad_rows` is not set.
+        """
         group = schema.group if grouped else None
-        needed = [
-            *schema.feature_names,
-            *keep,
-            *filter(None, [group]),
-            *(schema.outcome_names if labelled else ()),
-        ]
+        needed = [*schema.feature_names, *keep]
+        if group:
+            needed.append(group)
+        if labelled:
+            needed += schema.outcome_names
 
         def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Rows, list[BadRow]]]]:
             header = widened(part, part.header(schema), needed)
-            layout = RowReader(schema, header, labelled, keep, group)
-            layout.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
-            return header, layout.convert
+            reader = RowReader(schema, header, labelled, keep, group)
+            reader.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
+            return header, reader.convert
 
         return self.converted(prepare, Rows.take, threads, progress, bool(schema.impressions))
 
     def shards(self, count: int) -> list["Source"]:
-        """At most `count` picklable sources of similar size, which hold these rows in order."""
+        """Split this source so that several processes can read it.
+
+        Args:
+            count: The most shards to make.
+
+        Returns:
+            Picklable sources of similar size, which together hold this source's rows in order.
+
+        Raises:
+            DataError: If an input is a pipe, a query or an Arrow stream.
+        """
         sizes = [max(part.size or 1, 1) for part in self.parts]
-        total, parts = sum(sizes), []
+        total = sum(sizes)
+        sized_ranges = []
         for part, size in zip(self.parts, sizes, strict=True):
             with blaming(part.name):
-                stretches = part.cut(-(-count * size // total))
-            parts += [(stretch, size / len(stretches)) for stretch in stretches]
+                ranges = part.cut(-(-count * size // total))  # its share of `count`, rounded up
+            sized_ranges += [(row_range, size / len(ranges)) for row_range in ranges]
+        # Each range joins the shard in which its middle falls.
         shards: dict[int, list[InputPart]] = {}
         done = 0.0
-        for part, share in parts:
-            shards.setdefault(int((done + share / 2) / total * count), []).append(part)
+        for row_range, share in sized_ranges:
+            shards.setdefault(int((done + share / 2) / total * count), []).append(row_range)
             done += share
         return [Source(shard, self.options, self.quiet) for shard in shards.values()]
 
     def converted(
         self,
-        prepare: Callable[[InputPart], tuple[Header, Callable[[CellTable], tuple[Chunk, list[BadRow]]]]],
-        take: Callable[[Chunk, Array], Chunk],
+        prepare: Callable[[InputPart], tuple[Header, Callable[[CellTable], tuple[T, list[BadRow]]]]],
+        take: Callable[[T, Array], T],
         threads: int,
         progress: Advance | None,
         has_totals: bool = False,
-    ) -> Iterator[Chunk]:
-        """Chunks of any kind: `prepare` gives each input's converter, and `take` leaves bad rows out."""
+    ) -> Iterator[T]:
+        """Read all the rows as chunks of any type. This is the general form of `rows`.
+
+        Args:
+            prepare: A function that is called for each input. It returns the input's header, and a function
+                that converts a table of its cells to a chunk and a list of the bad rows.
+            take: A function that selects the rows of a chunk by their indices, to leave out the bad ones.
+            threads: How many blocks to parse and convert at a time.
+            progress: A function to call after each block, with the number of stored bytes that it took.
+            has_totals: Whether the inputs may have rows of totals, which are left out without an error.
+
+        Yields:
+            The chunks in order. None is empty.
+
+        Raises:
+            DataError: If an input cannot be read, or if a row is bad and `options.skip_bad_rows` is not set.
+        """
         self.skips = Skips()
         for part in self.parts:
             with blaming(part.name):
                 header, convert = prepare(part)
             self._report_new_columns(part, header.names)
-
-            def work(piece: Piece, convert: Any = convert) -> tuple[Piece, ParsedBlock, Chunk]:
-                block = piece.parse()
-                chunk, faults = convert(block.table)
-                block.faults += [fault._replace(at=int(block.origin[fault.at])) for fault in faults]
-                return piece, block, chunk
-
-            for piece, block, chunk in _blamed(part, ordered_map(work, part.pieces(header), threads)):
-                rows = len(block.origin)
-                self._report_new_columns(part, block.unknown)
-                if block.faults:
-                    self._skip(part, piece.first, block, has_totals)
-                    good = np.flatnonzero(~np.isin(block.origin, [fault.at for fault in block.faults]))
-                    chunk, rows = take(chunk, good), len(good)
+            results = ordered_map(partial(_parse_and_convert, convert), part.pieces(header), threads)
+            for piece, block, chunk in _with_input_name(part, results):
+                row_count = len(block.origin)
+                self._report_new_columns(part, block.unknown_columns)
+                if block.bad_rows:
+                    self._skip_or_raise(part, piece.first, block, has_totals)
+                    good = np.flatnonzero(~np.isin(block.origin, [row.position for row in block.bad_rows]))
+                    chunk = take(chunk, good)
+                    row_count = len(good)
                 if progress:
                     progress(piece.size)
-                if rows:
+                if row_count:
                     yield chunk
         if not self.quiet:
             self.skips.report()
 
-    def _skip(self, part: InputPart, first: int, block: ParsedBlock, has_totals: bool) -> None:
-        """Count a block's bad rows, or refuse the first. Rows of totals are neither."""
-        faults = {fault.at: fault for fault in reversed(block.faults)}
-        for fault in block.faults if has_totals else ():
-            line = b"" if block.text is None else block.text[fault.at : fault.at + 100].tobytes()
-            if fault.kind == "totals" or TOTALS.match(line.decode(errors="replace")):
-                faults.pop(fault.at, None)
+    def _skip_or_raise(self, part: InputPart, first: int, block: ParsedBlock, has_totals: bool) -> None:
+        """Add a block's bad rows to `skips`, or raise an error for the first. Rows of totals are exempt."""
+        # In reverse, so that a row with several faults keeps its first.
+        bad_rows = {row.position: row for row in reversed(block.bad_rows)}
+        if has_totals:
+            for row in block.bad_rows:
+                line = b"" if block.text is None else block.text[row.position : row.position + 100].tobytes()
+                if row.kind == "totals" or TOTALS.match(line.decode(errors="replace")):
+                    bad_rows.pop(row.position, None)
 
-        def message(at: int) -> str:
-            number = first + (at if block.text is None else count_lines(block.text, at))
-            return f"{part.name}, {part.unit} {number}: {faults[at].reason}"
+        def message(position: int) -> str:
+            number = first + (position if block.text is None else count_lines(block.text, position))
+            return f"{part.name}, {part.unit} {number}: {bad_rows[position].reason}"
 
-        labels = sum(fault.kind == "label" for fault in faults.values())
-        if faults and not self.options.skip_bad_rows:
-            advice = "" if labels else " (`reading.skip_bad_rows` leaves such rows out)"
-            raise DataError(message(min(faults)) + advice)
-        self.skips.add(Skips(len(faults), [message(at) for at in sorted(faults)[: self.skips.room]], labels))
+        bad_labels = sum(row.kind == "label" for row in bad_rows.values())
+        if bad_rows and not self.options.skip_bad_rows:
+            advice = "" if bad_labels else " (`reading.skip_bad_rows` leaves such rows out)"
+            raise DataError(message(min(bad_rows)) + advice)
+        messages = [message(position) for position in sorted(bad_rows)[: self.skips.room]]
+        self.skips.add(Skips(len(bad_rows), messages, bad_labels))
 
     def _report_new_columns(self, part: InputPart, names: Iterable[str]) -> None:
-        if self._known is not None and (
-            new := [name for name in names if name.casefold() not in self._known]
-        ):
-            self._known.update(map(str.casefold, new))
+        """Warn, once for each, of the columns that inference did not see."""
+        if self._known_columns is None:
+            return
+        new = [name for name in names if name.casefold() not in self._known_columns]
+        if new:
+            self._known_columns.update(map(str.casefold, new))
+            listed = ", ".join(map(repr, new[:12]))
             _log.warning(
-                f"{part.name}: the rows that the columns were inferred from lack "
-                f"{', '.join(map(repr, new[:12]))}, "
+                f"{part.name}: the rows that the columns were inferred from lack {listed}, "
                 "so training ignores that. To use it, put some rows that have it first."
             )
 
-    def _sample(self, has_totals: bool) -> FirstRows:
+    def _first_rows(self, has_totals: bool) -> FirstRows:
+        """Read the sample that inference works on. Its columns are those of the first input."""
         tables: list[tuple[CellTable, Array]] = []
-        rows = size = 0
-        top = None
+        row_count = 0
+        nbytes = 0
+        first_header = None
         for part in self.parts:
             with blaming(part.name):
                 header = widened(part, part.header(), None)
-                top = top or header
-                found = range(len(top.names)) if header.names == top.names else map(header.find, top.names)
-                places = np.array([-1 if at is None else at for at in found], np.int64)
-                if (places < 0).any():
-                    continue  # Whether it lacks anything needed comes out when it is read.
-            for piece in _blamed(part, part.pieces(header, peek=True)):
+                first_header = first_header or header
+                positions = _positions_of(first_header.names, header)
+            if positions is None:
+                continue  # If the column that this input lacks is needed, reading it will say so.
+            most_rows = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(positions) + 1))
+            for piece in _with_input_name(part, part.pieces(header, peek=True)):
                 block = piece.parse()
-                if block.faults and not self.options.skip_bad_rows:
-                    self._skip(part, piece.first, block, has_totals)
-                tables += [(block.table, places)] if len(block.origin) else []
-                rows += len(block.origin)
-                size += _bytes(block)
-                if rows >= min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(places) + 1)) or (
-                    rows and size > _SAMPLE_BYTES
-                ):
-                    return FirstRows(top, tables, is_whole=False)
-        if top is None or not rows:
+                if block.bad_rows and not self.options.skip_bad_rows:
+                    self._skip_or_raise(part, piece.first, block, has_totals)
+                if len(block.origin):
+                    tables.append((block.table, positions))
+                row_count += len(block.origin)
+                nbytes += block.nbytes
+                if row_count >= most_rows or (row_count and nbytes > _SAMPLE_BYTES):
+                    return FirstRows(first_header, tables, is_whole=False)
+        if first_header is None or not row_count:
             raise DataError(f"{self.parts[0].name}: there are no rows")
-        return FirstRows(top, tables, is_whole=True)
+        return FirstRows(first_header, tables, is_whole=True)
 
 
 def top_rows(part: InputPart, header: Header) -> CellTable | None:
+    """Return the cells of an input's first block, or None if it has no block."""
     return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
 
 
 def widened(part: InputPart, header: Header, needed: Sequence[str] | None) -> Header:
-    """An open header with the columns of later rows: until all the `needed` are in, or else of a sample."""
+    """Extend an open header, such as that of JSON Lines, with the columns that only later rows have.
+
+    The search goes on until all the `needed` columns are found. If `needed` is None, it covers as many rows
+    as inference reads. Other headers are returned as they are.
+    """
     if not header.open or (needed is not None and _has_all(header, needed)):
         return header
-    wide, rows, size = header, 0, 0
+    wide = header
+    row_count = 0
+    nbytes = 0
     for piece in part.pieces(header, peek=True):
         block = piece.parse()
-        wide = replace(wide, names=tuple(dict.fromkeys([*wide.names, *block.unknown])))
-        rows, size = rows + len(block.origin), size + _bytes(block)
+        wide = replace(wide, names=tuple(dict.fromkeys([*wide.names, *block.unknown_columns])))
+        row_count += len(block.origin)
+        nbytes += block.nbytes
         if needed is not None and _has_all(wide, needed):
             break
-        # What is peeked from a pipe stays in memory.
-        if (needed is None or part.size is None) and (rows >= _SAMPLE_ROWS or size > _SAMPLE_BYTES):
+        # The search of a pipe is limited too, because what is peeked from a pipe stays in memory.
+        if (needed is None or part.size is None) and (row_count >= _SAMPLE_ROWS or nbytes > _SAMPLE_BYTES):
             break
     return wide
 
@@ -252,49 +335,85 @@ def _has_all(header: Header, names: Sequence[str]) -> bool:
     return all(header.find(name) is not None for name in names)
 
 
-def _bytes(block: ParsedBlock) -> int:
-    return block.nbytes if block.text is None else len(block.text)
+def _positions_of(names: tuple[str, ...], header: Header) -> Array | None:
+    """Return the position of each of these columns in `header`, or None if it lacks any."""
+    if names == header.names:
+        return np.arange(len(names), dtype=np.int64)
+    positions = [header.find(name) for name in names]
+    return None if None in positions else np.array(positions, np.int64)
 
 
-def _blamed(part: InputPart, items: Iterator[Chunk]) -> Iterator[Chunk]:
+def _parse_and_convert(
+    convert: Callable[[CellTable], tuple[T, list[BadRow]]], piece: Piece
+) -> tuple[Piece, ParsedBlock, T]:
+    """Do one thread's work on a piece. The block that is returned has the bad rows of both steps."""
+    block = piece.parse()
+    chunk, bad_rows = convert(block.table)
+    block.bad_rows += [row._replace(position=int(block.origin[row.position])) for row in bad_rows]
+    return piece, block, chunk
+
+
+def _with_input_name(part: InputPart, items: Iterator[T]) -> Iterator[T]:
+    """Yield from `items`, putting the input's name before any `DataError` that they raise."""
     with blaming(part.name):
         yield from items
 
 
 def open_source(data: Data, options: ReadOptions = ReadOptions()) -> Source:  # noqa: B008 - frozen
-    """Data of any kind as a `Source`. Files are found now and read later."""
+    """Open data of any supported kind. Files are found now and read later.
+
+    Args:
+        data: One of these, or a list of them:
+
+            - a path, folder, glob or URL, or `"-"` for standard input;
+            - a pandas or polars frame, a polars `LazyFrame`, or an Arrow table or stream;
+            - a 2-D array, whose columns are named `x0`, `x1` and so on, or a scipy sparse matrix;
+            - a list of dicts.
+
+            It may also be a single `Source`, which is returned as it is, with its own options.
+        options: How to parse files, and whether to skip bad rows.
+
+    Returns:
+        A `Source` of the rows of all the inputs, in order.
+
+    Raises:
+        DataError: If a file does not exist, a folder holds no data files, or `data` is of another type.
+        SettingError: If `options.encoding` is not a known encoding.
+    """
     if isinstance(data, Source):
         return data
-    parts = _parts(data, options)
-    files = {at: part.file for at, part in enumerate(parts) if hasattr(part, "file")}
+    parts = _input_parts(data, options)
+    files = {index: part.file for index, part in enumerate(parts) if hasattr(part, "file")}
     keys = varying_keys(list(files.values()))
-    for at, file in files.items():
+    for index, file in files.items():
         if folder_values(file.path) and file.suffix != ".sql":
-            parts[at] = PartitionedFile(parts[at], file, keys)
-    # Spark and Hadoop leave parts of no bytes among the others.
-    filled = [part for part in parts if part.size != 0] or parts
-    if empty := len(parts) - len(filled):
-        first = next(part.name for part in parts if part.size == 0)
-        _log.warning(f"Passing over the empty file {first}" + f" and {empty - 1:,} more" * (empty > 1) + ".")
-    return Source(filled, options)
+            parts[index] = PartitionedFile(parts[index], file, keys)
+    # Spark and Hadoop leave files of no bytes among the others.
+    empty = [part for part in parts if part.size == 0]
+    if 0 < len(empty) < len(parts):
+        more = f" and {len(empty) - 1:,} more" if len(empty) > 1 else ""
+        _log.warning(f"Passing over the empty file {empty[0].name}{more}.")
+        parts = [part for part in parts if part.size != 0]
+    return Source(parts, options)
 
 
 def collected(data: Data) -> Data:
-    """The rows of a polars LazyFrame; anything else as it is."""
+    """Collect a polars `LazyFrame` into a frame. Return anything else as it is."""
     return data.collect() if hasattr(data, "collect_schema") and hasattr(data, "collect") else data
 
 
-def _parts(data: Data, options: ReadOptions) -> list[InputPart]:
+def _input_parts(data: Data, options: ReadOptions) -> list[InputPart]:
+    """Wrap each input in `data`. Types are told by their attributes, to import no library needlessly."""
     if isinstance(data, str | os.PathLike):
         return [_file_part(file, options) for file in find_files(data)]
     if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
         return [DictRecords(data)]
     if hasattr(data, "tocsr"):
-        return [Matrix(data.tocsr())]
+        return [InMemorySparseMatrix(data.tocsr())]
     if isinstance(data, list | tuple):
         if not data:
             raise DataError("there are no rows: the list is empty")
-        return [part for item in data for part in _parts(item, options)]
+        return [part for item in data for part in _input_parts(item, options)]
     data = collected(data)
     if hasattr(data, "iloc") or isinstance(data, np.ndarray):
         if data.ndim != 2:
@@ -304,33 +423,36 @@ def _parts(data: Data, options: ReadOptions) -> list[InputPart]:
 
         from ctr.readers.formats.arrow_stream import ArrowStream
 
-        data = data.to_arrow() if hasattr(data, "to_arrow") else data
+        if hasattr(data, "to_arrow"):
+            data = data.to_arrow()
         if not isinstance(data, pa.Table):
             return [ArrowStream(partial(pa.RecordBatchReader.from_stream, data), "the stream")]
     else:
         raise DataError(
-            "expected files, a frame, an array, an Arrow stream or a list of dicts, not "
-            f"{type(data).__name__}"
+            "expected files, a frame, an array, an Arrow stream or a list of dicts, "
+            f"not {type(data).__name__}"
         )
-    from ctr.readers.formats.columnar import Frame
+    from ctr.readers.formats.columnar import InMemoryTable
 
-    return [Frame(np.asarray(data) if isinstance(data, np.ndarray) else data)]
+    return [InMemoryTable(np.asarray(data) if isinstance(data, np.ndarray) else data)]
 
 
 def _file_part(file: File, options: ReadOptions) -> InputPart:
     if file.suffix == ".sql":
-        from ctr.readers.formats.arrow_stream import Query
+        from ctr.readers.formats.arrow_stream import SqlFile
 
-        return Query(file)
+        return SqlFile(file)
     if options.format == "parquet" or (not options.format and is_parquet(file)):
         from ctr.readers.formats.columnar import ParquetFile
 
         return ParquetFile(file)
-    return (TextWithSideFiles if has_side_files(file) else TextFile)(file, options)
+    if has_side_files(file):
+        return TextWithSideFiles(file, options)
+    return TextFile(file, options)
 
 
 def is_parquet(file: File) -> bool:
-    """By its extension, or else by its first bytes."""
+    """Return whether a file is Parquet, judging by its extension or else by its first bytes."""
     if file.suffix in (".parquet", ".pq"):
         return True
     if file.suffix in (".csv", ".tsv") or file.size is None:

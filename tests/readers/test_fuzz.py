@@ -98,7 +98,7 @@ def test_damaged_messages_are_read_alike_alone_and_together(name, write, data):
     alone = [parser.parse([message], labelled=True) for message in messages]
     assert_well_formed(rows, schema)
     assert_same(rows, Rows.concat([part for part, _ in alone]))
-    assert bad == [(index, faults[0][1]) for index, (_, faults) in enumerate(alone) if faults]
+    assert bad == [(index, reasons[0][1]) for index, (_, reasons) in enumerate(alone) if reasons]
     assert len(rows) + len(bad) == len(messages)
     buffer = b"\n".join(messages)
     assert buffer.rstrip() == b"".join(parser.cut(buffer, final=True)).rstrip()

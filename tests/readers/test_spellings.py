@@ -101,8 +101,8 @@ def test_every_input_gives_the_same_rows(name, tmp_path):
         frame.to_parquet(parquet)
         assert_same(read(parquet, schema), expected)
     lines = [json.dumps(record, default=str).encode() for record in records]
-    rows, faults = LineParser(schema, ReadOptions(), lines[0], "topic").parse(lines, labelled=True)
-    assert not faults
+    rows, bad = LineParser(schema, ReadOptions(), lines[0], "topic").parse(lines, labelled=True)
+    assert not bad
     assert_same(rows, expected)
 
 

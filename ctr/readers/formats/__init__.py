@@ -1,1 +1,1 @@
-"""One reader for each input format, from bytes or frames to cells of text."""
+"""One reader for each input format. Each turns bytes, a frame or records into a `CellTable`."""

@@ -1,4 +1,4 @@
-"""Streams of Arrow batches, and the DuckDB queries that give them."""
+"""Inputs that arrive as a stream of Arrow batches, including the results of DuckDB queries."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,18 +11,22 @@ import pyarrow as pa
 
 from ctr._core.output import scratch_space
 from ctr.errors import DataError, require
-from ctr.readers.formats.columnar import batch_block, cells_a_row
+from ctr.readers.formats.columnar import cells_per_row, parse_batch
 from ctr.readers.io.files import File
 from ctr.readers.parts import Header, InputPart, Piece, block_rows, column_names
 from ctr.schema import Schema
 
 
 class ArrowStream(InputPart):
-    """The batches are taken once, and kept in a temporary file. So every pass sees the same rows in the
-    same order, though a stream cannot be read twice and a query need not repeat its order."""
+    """A stream of Arrow batches, which is read once and kept in a temporary file.
 
-    def __init__(self, reader: Callable[[], AbstractContextManager[Any]], name: str) -> None:
-        self._reader, self.name = reader, name
+    A stream cannot be read twice, and a query need not repeat its order. With the file, every pass sees the
+    same rows in the same order.
+    """
+
+    def __init__(self, open_reader: Callable[[], AbstractContextManager[Any]], name: str) -> None:
+        self._open_reader = open_reader
+        self.name = name
 
     def header(self, schema: Schema | None = None) -> Header:
         with pa.OSFile(self._spool.name) as file:
@@ -32,36 +36,37 @@ class ArrowStream(InputPart):
         done = 0
         with pa.OSFile(self._spool.name) as file:
             for batch in pa.ipc.open_stream(file):
-                yield Piece(partial(batch_block, batch), 1 + done)
+                yield Piece(partial(parse_batch, batch), 1 + done)
                 done += len(batch)
 
     def cut(self, count: int) -> NoReturn:
         raise DataError("a query or an Arrow stream cannot be shared out: write its rows to Parquet first")
 
     def __reduce__(self) -> NoReturn:
-        self.cut(1)
+        self.cut(1)  # Pickling is refused with the same advice.
 
     @cached_property
     def _spool(self) -> IO[bytes]:
+        """The temporary file, which is written on first use. Each of its batches is one block."""
         with scratch_space():
             spool = tempfile.NamedTemporaryFile(prefix="ctr-", suffix=".arrow")  # noqa: SIM115
         with (
-            self._reader() as reader,
+            self._open_reader() as reader,
             scratch_space(),
             pa.ipc.new_stream(spool.name, reader.schema) as writer,
         ):
             for batch in _batches_of(reader):
-                step = block_rows(cells_a_row(batch))
+                step = block_rows(cells_per_row(batch))
                 for start in range(0, len(batch), step):
                     writer.write_batch(batch[start : start + step])
         return spool
 
 
-class Query(ArrowStream):
-    """The result of the last statement in a file of DuckDB's SQL."""
+class SqlFile(ArrowStream):
+    """A file of DuckDB SQL, whose last statement gives the rows."""
 
     def __init__(self, file: File) -> None:
-        super().__init__(partial(_result, file), file.name)
+        super().__init__(partial(_run_query, file), file.name)
         self.file = file
 
 
@@ -73,7 +78,8 @@ def _batches_of(reader: Any) -> Iterator[pa.RecordBatch]:
 
 
 @contextmanager
-def _result(file: File) -> Iterator[Any]:
+def _run_query(file: File) -> Iterator[Any]:
+    """Run a file's statements, and give a reader of the last one's result."""
     duckdb = require("duckdb", "sql")
     with file.unpacked() as (stream, _):
         text = stream.read()
@@ -83,7 +89,8 @@ def _result(file: File) -> Iterator[Any]:
             with duckdb.connect(config=settings) as connection:
                 connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
                 connection.execute("SET file_search_path = ?", [str(PurePath(file.path).parent)])
-                if (rows := connection.sql(text.decode("utf-8-sig"))) is None:
+                rows = connection.sql(text.decode("utf-8-sig"))
+                if rows is None:
                     raise DataError("its last statement must be a query, such as a SELECT")
                 yield pa.RecordBatchReader.from_stream(rows)
         except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Parquet files, frames and arrays, read column by column through Arrow."""
+"""Reads Parquet files, frames and arrays column by column, through Arrow."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +14,10 @@ from pyarrow import types
 from ctr.dataset.rows import KEY, NUMBER, Array, offsets_of
 from ctr.errors import DamagedFileError, DataError
 from ctr.readers.io.files import File
-from ctr.readers.parts import Header, InputPart, ParsedBlock, Piece, block_rows, column_names, runs
+from ctr.readers.parts import Header, InputPart, ParsedBlock, Piece, block_rows, column_names, even_slices
 from ctr.readers.values.cells import (
     CODE,
     EMPTY,
-    FIRST,
     FRACTION,
     POSITION,
     WHOLE,
@@ -28,18 +27,20 @@ from ctr.readers.values.cells import (
     padded,
 )
 from ctr.readers.values.lists import ITEM, LIST
-from ctr.readers.values.python_values import spell
+from ctr.readers.values.python_values import cell_text
 from ctr.schema import Schema
 
 _TEXT = pa.large_string()
 
 
 class ArrowTable(CellTable):
-    """A table whose Arrow columns are fetched only if they are read."""
+    """A table of Arrow columns. `fetch` is called with a column's position when that is first read."""
 
-    def __init__(self, rows: int, fetch: Callable[[int], Any], as_stored: bool = False) -> None:
-        stored = self._stored = cache(lambda position: plain(fetch(int(position))))
-        self.rows, self.array = rows, stored if as_stored else cache(lambda at: _printed(stored(at)))
+    def __init__(self, rows: int, fetch: Callable[[int], Any], raw_durations: bool = False) -> None:
+        self.rows = rows
+        stored = cache(lambda position: plain(fetch(int(position))))
+        self._stored = stored
+        self.array = stored if raw_durations else cache(lambda position: _durations_as_text(stored(position)))
 
     def __len__(self) -> int:
         return self.rows
@@ -48,7 +49,7 @@ class ArrowTable(CellTable):
         return ArrowTable(len(rows), lambda position: self.array(position).take(rows))
 
     def with_raw_durations(self) -> "ArrowTable":
-        return ArrowTable(self.rows, self._stored, as_stored=True)
+        return ArrowTable(self.rows, self._stored, raw_durations=True)
 
     def number_lists(self, position: int) -> tuple[Array, Array] | None:
         array = self.array(position)
@@ -68,36 +69,41 @@ class ArrowTable(CellTable):
 
     def keys(self, columns: Array) -> Array:
         keys = np.empty((len(columns), self.rows), KEY)
-        for out, position in enumerate(columns):
-            keys[out] = self.column(position).keys()[:, 0]
+        for index, position in enumerate(columns):
+            keys[index] = self.column(position).keys()[:, 0]
         return np.ascontiguousarray(keys.T)
 
     def numbers(self, columns: Array) -> ParsedNumbers:
         double = np.empty((len(columns), self.rows))
         form = np.empty(double.shape, np.uint8)
-        for out, position in enumerate(columns):
+        for index, position in enumerate(columns):
             array = self.array(position)
             if types.is_integer(array.type) or types.is_floating(array.type):
-                double[out] = values = array.to_numpy(zero_copy_only=False) + 0.0
+                values = array.to_numpy(zero_copy_only=False) + 0.0  # which also turns -0 into 0
+                double[index] = values
                 whole = np.isfinite(values) & (values == np.floor(values))
-                form[out] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
+                form[index] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
             else:
-                read = self.column(position).numbers(FIRST)
-                double[out], form[out] = read.double[:, 0], read.form[:, 0]
+                parsed = self.column(position).numbers()
+                double[index] = parsed.double[:, 0]
+                form[index] = parsed.form[:, 0]
         with np.errstate(over="ignore"):
             single = np.ascontiguousarray(double.T, NUMBER)
         return ParsedNumbers(single, double.T, form.T, bool((form > CODE).any()))
 
 
 def plain(array: Any) -> Any:
-    """An array in one chunk, with no dictionary."""
+    """Return an Arrow array in one chunk, with no dictionary encoding."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
-def _printed(array: Any) -> Any:
-    """Durations, periods and intervals as text. What Arrow stores of them means nothing without the type."""
+def _durations_as_text(array: Any) -> Any:
+    """Convert an array of durations, or of pandas' periods or intervals, to text. Return others unchanged.
+
+    The numbers that Arrow stores for these mean nothing without the unit in the array's type.
+    """
     kind = array.type
     if types.is_duration(kind):
         ticks = array.cast(pa.int64()).cast(_TEXT)
@@ -117,16 +123,16 @@ def _list_offsets(array: Any) -> Array:
 
 
 def as_text(array: Any) -> Any:
-    """Each value as Python would write it, so that a frame and its CSV file give the same keys."""
+    """Convert an array to text as Python would write it, so that a frame and its CSV give the same keys."""
     kind = array.type
     if types.is_floating(kind):
         values = array.to_numpy(zero_copy_only=False)
         wide = values.astype(np.float64)
         whole = (np.abs(wide) < 1e16) & (wide == np.floor(wide))
         text = pa.array(np.where(whole, wide, 0).astype(np.int64), mask=~whole).cast(_TEXT)
-        rest = ~whole & ~np.isnan(wide)
-        distinct, index = np.unique(values[rest], return_inverse=True)
-        return pc.replace_with_mask(text, rest, pa.array(map(str, distinct), _TEXT).take(index))
+        others = ~whole & ~np.isnan(wide)
+        distinct, inverse = np.unique(values[others], return_inverse=True)
+        return pc.replace_with_mask(text, others, pa.array(map(str, distinct), _TEXT).take(inverse))
     if _is_list(kind):
         if not types.is_nested(kind.value_type):
             texts = as_text(plain(array.flatten())).fill_null("")
@@ -134,69 +140,70 @@ def as_text(array: Any) -> Any:
             joined = pc.binary_join(items, pa.scalar(ITEM, _TEXT))
             return pc.binary_join_element_wise(pa.scalar(LIST, _TEXT), joined, pa.scalar("", _TEXT))
     elif types.is_map(kind):
-        return pa.array([spell(pairs and dict(pairs)) for pairs in array.to_pylist()], _TEXT)
+        return pa.array([cell_text(pairs and dict(pairs)) for pairs in array.to_pylist()], _TEXT)
     try:
         return array.cast(_TEXT)
     except pa.ArrowException:
-        return pa.array(map(spell, array.to_pylist()), _TEXT)
+        return pa.array(map(cell_text, array.to_pylist()), _TEXT)
 
 
 def _to_arrow(values: Any) -> Any:
-    """A pandas column or a numpy vector. Python objects are spelt one by one unless all are text."""
+    """Convert a pandas column or a numpy vector. Python objects other than text are written out singly."""
     try:
         return pa.array(values, _TEXT if values.dtype == object else None, from_pandas=True)
     except (pa.ArrowException, UnicodeError, TypeError):
-        return pa.array([spell(value).encode(errors="replace") for value in values], _TEXT)
+        return pa.array([cell_text(value).encode(errors="replace") for value in values], _TEXT)
 
 
-def _block(rows: int, fetch: Callable[[int], Any]) -> ParsedBlock:
+def _lazy_block(rows: int, fetch: Callable[[int], Any]) -> ParsedBlock:
     return ParsedBlock(ArrowTable(rows, fetch), np.arange(rows))
 
 
-def batch_block(batch: pa.RecordBatch) -> ParsedBlock:
-    return replace(_block(len(batch), batch.column), nbytes=batch.nbytes)
+def parse_batch(batch: pa.RecordBatch) -> ParsedBlock:
+    """Wrap an Arrow batch as a block."""
+    return replace(_lazy_block(len(batch), batch.column), table_bytes=batch.nbytes)
 
 
-def cells_a_row(data: Any) -> float:
-    """About how many cells and list items a row of a frame, an Arrow table or batch, or an array has."""
+def cells_per_row(data: Any) -> float:
+    """Estimate the cells and list items in a row of a frame, an Arrow table or batch, or an array."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         lists = (column for column in data.columns if _is_list(column.type))
         items = sum(pc.sum(pc.list_value_length(column)).as_py() or 0 for column in lists)
         return data.num_columns + items / max(len(data), 1)
-    some = slice(None, None, len(data) // 16 + 1)
+    # Only Python objects can be lists, and a few rows of them are enough.
+    few_rows = slice(None, None, len(data) // 16 + 1)
     if _is_pandas(data):
-        top = data.iloc[some, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy()
+        objects = data.iloc[few_rows, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy()
     else:
-        top = data[some] if data.dtype == object else data[:0]
-    items = sum(len(cell) for cell in top.ravel() if isinstance(cell, list | tuple | np.ndarray))
-    return data.shape[1] + items / max(len(top), 1)
+        objects = data[few_rows] if data.dtype == object else data[:0]
+    items = sum(len(cell) for cell in objects.ravel() if isinstance(cell, list | tuple | np.ndarray))
+    return data.shape[1] + items / max(len(objects), 1)
 
 
 @dataclass
-class Frame(InputPart):
+class InMemoryTable(InputPart):
     """A pandas frame, an Arrow table or a 2-D array."""
 
     data: Any
-    first: int = 1
+    first_row: int = 1
     name = "the data"
 
     def header(self, schema: Schema | None = None) -> Header:
         if isinstance(self.data, np.ndarray):
             return Header(tuple(f"x{position}" for position in range(self.data.shape[1])))
-        return Header(
-            column_names(self.data.schema.names if isinstance(self.data, pa.Table) else self.data.columns)
-        )
+        names = self.data.schema.names if isinstance(self.data, pa.Table) else self.data.columns
+        return Header(column_names(names))
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        step = block_rows(cells_a_row(self.data)) if len(self.data) > 4 else 4
+        step = block_rows(cells_per_row(self.data)) if len(self.data) > 4 else 4
         for start in range(0, len(self.data), step):
             rows = self._slice(start, start + step)
-            yield Piece(partial(_block, len(rows), partial(_column_of, rows)), self.first + start)
+            yield Piece(partial(_lazy_block, len(rows), partial(_column_of, rows)), self.first_row + start)
 
     def cut(self, count: int) -> list[InputPart]:
         return [
-            Frame(self._slice(run.start, run.stop), self.first + run.start)
-            for run in runs(len(self.data), count)
+            InMemoryTable(self._slice(rows.start, rows.stop), self.first_row + rows.start)
+            for rows in even_slices(len(self.data), count)
         ]
 
     def _slice(self, start: int, stop: int) -> Any:
@@ -215,10 +222,12 @@ def _column_of(data: Any, position: int) -> Any:
 
 @dataclass
 class ParquetFile(InputPart):
+    """A Parquet file. If `groups` is given, only those of its row groups."""
+
     file: File
     groups: range | None = None
     size: int | None = None
-    first: int = 1
+    first_row: int = 1
 
     def __post_init__(self) -> None:
         self.name = self.file.name
@@ -233,14 +242,15 @@ class ParquetFile(InputPart):
         with self._open() as parquet:
             groups = range(parquet.num_row_groups) if peek or self.groups is None else self.groups
             total = sum(parquet.metadata.row_group(group).num_rows for group in groups)
-            done, size = 0, self.size or 0
+            size = self.size or 0
+            done = 0
             for batch in _batches(parquet, groups):
                 share = size * (done + len(batch)) // total - size * done // total
-                yield Piece(partial(batch_block, batch), self.first + done, share)
+                yield Piece(partial(parse_batch, batch), self.first_row + done, share)
                 done += len(batch)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows of the whole file, in order."""
+        """Yield the rows of the whole file, in order."""
         with self._open() as parquet:
             yield from _batches(parquet, range(parquet.num_row_groups))
 
@@ -249,12 +259,15 @@ class ParquetFile(InputPart):
             rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         if self.groups is not None or not sum(rows):
             return [self]
-        share, groups = (self.size or 0) / sum(rows), range(len(rows))
+        bytes_per_row = (self.size or 0) / sum(rows)
         return [
             replace(
-                self, groups=groups[run], first=1 + sum(rows[: run.start]), size=round(share * sum(rows[run]))
+                self,
+                groups=range(groups.start, groups.stop),
+                first_row=1 + sum(rows[: groups.start]),
+                size=round(bytes_per_row * sum(rows[groups])),
             )
-            for run in runs(len(rows), count)
+            for groups in even_slices(len(rows), count)
         ]
 
     @contextmanager
@@ -267,7 +280,7 @@ class ParquetFile(InputPart):
                 if _has_unknown_pandas_types(opened.schema_arrow):
                     import pandas as pd
 
-                    pa.array(pd.period_range("2000", periods=1))  # registers them with Arrow
+                    pa.array(pd.period_range("2000", periods=1))  # This registers pandas' types with Arrow.
                     opened = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
                 yield opened
         except (OSError, pa.ArrowException) as error:
@@ -276,15 +289,14 @@ class ParquetFile(InputPart):
 
 def _has_unknown_pandas_types(schema: pa.Schema) -> bool:
     return any(
-        (each.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.") for each in schema
+        (field.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.") for field in schema
     )
 
 
 def _batches(parquet: Any, groups: range) -> Iterator[pa.RecordBatch]:
-    # One group at a time, since Arrow reads ahead through all that it is given.
+    # Ask for one row group at a time, because Arrow reads ahead through all the groups that it is given.
     for group in groups:
-        about = parquet.metadata.row_group(group)
-        cells = sum(about.column(at).num_values for at in range(about.num_columns))
-        yield from parquet.iter_batches(
-            block_rows(cells / max(about.num_rows, 1)), [group], use_threads=False
-        )
+        metadata = parquet.metadata.row_group(group)
+        cells = sum(metadata.column(column).num_values for column in range(metadata.num_columns))
+        batch_rows = block_rows(cells / max(metadata.num_rows, 1))
+        yield from parquet.iter_batches(batch_rows, [group], use_threads=False)

@@ -1,4 +1,4 @@
-"""Tables as delimited text: finding a file's separator, header and decimal mark, and parsing it."""
+"""CSV and other delimited text: detects a file's separator, header and decimal mark, and parses it."""
 
 import csv
 import re
@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError
 from ctr.readers import limits
 from ctr.readers.formats.delimited_kernels import split
-from ctr.readers.parts import POSITIONAL, BadRow, Header, ParsedBlock, check_width, column_names
+from ctr.readers.parts import BadRow, Header, ParsedBlock, check_width, column_names
 from ctr.readers.values.cells import (
     AMBIGUOUS,
     COMMA,
@@ -27,71 +28,107 @@ from ctr.readers.values.cells import (
 )
 from ctr.schema import ReadOptions, Schema
 
-_DOUBLE_COLON, _STAND_IN = "::", "\x02"
-_SEPARATORS = (*"\t,;|\x01", _DOUBLE_COLON, " ")
+_DOUBLE_COLON = "::"
+_STAND_IN = "\x02"  # replaces `::` for the parsers, which need a separator of one byte
+_SEPARATORS = ("\t", ",", ";", "|", "\x01", _DOUBLE_COLON, " ")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-_TOP_RECORDS = 100
-_DECIMAL_BYTES = 1 << 18
+_TOP_RECORDS = 100  # how many records are looked at for the separator and the header
+_DECIMAL_BYTES = 1 << 18  # how much text is looked at for the decimal mark
 _MOST_TITLE_ROWS = 20
+# Numbers that are unlikely to be a list of two ids, such as 0,5 or -3,2 or 4,05.
 _SURE_DECIMAL_COMMA = re.compile(r"-?0,\d+|-\d+,\d+|\d+,0\d*")
 
-Record = tuple[int, list[str]]  # where it ends, and its cells
+
+class _TopRecord(NamedTuple):
+    """One of the first records of a file."""
+
+    end: int
+    """The byte at which the next record starts."""
+    cells: list[str]
+
+
+class _SeparatorFit(NamedTuple):
+    """How well a separator splits the first records. These compare as tuples, and the greatest is best."""
+
+    is_plausible: bool
+    has_header: bool = False
+    is_rectangular: bool = False
+    """Whether the header is the first record, and all records are as wide as it."""
+    regular_share: float = 0.0
+    """The share of the records that have the usual width."""
+    width: int = 0
 
 
 @dataclass(frozen=True)
-class Delimited:
-    """The dialect of one file."""
+class DelimitedFormat:
+    """The dialect of one delimited file. See `TextFormat` for the members that all formats share."""
 
     separator: int
     names: tuple[str, ...]
     positional: bool
+    """Whether the file has no header and the user gave no names, so that `names` are made up."""
     width: int
+    """The cells in a row. It is one more than there are names if every row ends with a separator."""
     decimal: int
-    skip: int
-    """The bytes that come before the first row."""
+    header_bytes: int
     is_doubled: bool = False
-    """Whether two colons separate."""
+    """Whether the separator is two colons."""
 
     @staticmethod
-    def sniff(head: bytes, options: ReadOptions, schema: Schema | None) -> "Delimited":
-        separator = _chosen_separator(options.separator) or max(
-            _SEPARATORS, key=lambda candidate: _fitness(head, candidate)
-        )
+    def detect(head: bytes, options: ReadOptions, schema: Schema | None) -> "DelimitedFormat":
+        """Work out whatever `options` leaves open from the first lines of a file."""
+        separator = _given_separator(options.separator)
+        if not separator:
+            separator = max(_SEPARATORS, key=lambda candidate: _separator_fit(head, candidate))
         records = _top_records(head, separator)
         if not records:
             raise DataError("it is empty")
-        check_width(max(_usual_width(records)[0], len(records[0][1])))
+        usual_width, _ = _usual_width(records)
+        check_width(max(usual_width, len(records[0].cells)))
+
         known = {name.casefold() for name in (*options.names, *(schema.all_names if schema else ()))}
-        top = _header_row(records, known)
-        expected = options.names or (schema and schema.positions)
-        if top is not None and expected and not _is_header(records[top:], known, doubt=False):
-            top = None
-        if top is None:
-            width, skip = _usual_width(records)[0], 0
-            names = tuple(POSITIONAL.format(number + 1) for number in range(width))
+        header_row = _find_header_row(records, known)
+        expects_no_header = options.names or (schema and schema.positions)
+        if (
+            header_row is not None
+            and expects_no_header
+            and not _starts_with_header(records[header_row:], known, default=False)
+        ):
+            header_row = None
+        if header_row is None:
+            names = tuple(f"column_{position + 1}" for position in range(usual_width))
+            width = usual_width
+            header_bytes = 0
         else:
-            names, below = column_names(records[top][1]), records[top + 1 :]
-            width, skip = len(names), records[top][0]
-            if len(below) > 1 and all(
-                len(cells) == width + 1 and not cells[-1].strip() for _, cells in below
-            ):
+            names = column_names(records[header_row].cells)
+            width = len(names)
+            header_bytes = records[header_row].end
+            rows = [record.cells for record in records[header_row + 1 :]]
+            if len(rows) > 1 and all(len(row) == width + 1 and not row[-1].strip() for row in rows):
                 width += 1  # Every row ends with a separator.
         if options.names:
             names = _given_names(options.names, len(names), schema)
-        body, single = _with_one_byte(head[skip:], separator)
-        mark = ord(options.decimal) if options.decimal else _decimal_mark(body, single, width)
-        positional = top is None and not options.names
-        return Delimited(ord(separator[0]), names, positional, width, mark, skip, separator == _DOUBLE_COLON)
+
+        body, one_byte = _with_one_byte_separator(head[header_bytes:], separator)
+        return DelimitedFormat(
+            separator=ord(separator[0]),
+            names=names,
+            positional=header_row is None and not options.names,
+            width=width,
+            decimal=ord(options.decimal) if options.decimal else _decimal_mark(body, one_byte, width),
+            header_bytes=header_bytes,
+            is_doubled=separator == _DOUBLE_COLON,
+        )
 
     def header(self, schema: Schema | None) -> Header:
         if not schema:
             return Header(self.names, self.positional)
-        names = self._by_position(schema) if self.positional else self.names
+        names = self._names_from_training(schema) if self.positional else self.names
         features = set(map(str.casefold, schema.feature_names))
         return Header(names, self.positional, features_only=features.issuperset(map(str.casefold, names)))
 
-    def _by_position(self, schema: Schema) -> tuple[str, ...]:
-        """A model trained with no header also reads a table that lacks only the label."""
+    def _names_from_training(self, schema: Schema) -> tuple[str, ...]:
+        """Name the columns as in a training table that had no header either. The label may be absent."""
         trained = list(schema.positions)
         if not trained:
             return self.names
@@ -103,16 +140,17 @@ class Delimited:
 
     def parse(self, text: Array, header: Header) -> ParsedBlock:
         start, end, origin, bad = self._split(text, header.features_only)
-        faults = [
-            BadRow(at, f"expected {self.width} cells, found {cells}" if cells else "a quote is not closed")
-            for at, cells in bad.tolist()
-        ]
-        return ParsedBlock(Cells(text, start, end, self.decimal), origin, faults, text)
+        bad_rows = []
+        for position, cells in bad.tolist():
+            reason = f"expected {self.width} cells, found {cells}" if cells else "a quote is not closed"
+            bad_rows.append(BadRow(position, reason))
+        return ParsedBlock(Cells(text, start, end, self.decimal), origin, bad_rows, text)
 
     def _split(self, text: Array, keep_empty: bool) -> tuple[Array, Array, Array, Array]:
         if not self.is_doubled:
             return split(text, self.separator, self.width, keep_empty)
-        # Each colon of a pair separates, so that no byte moves, and every other cell is empty.
+        # Each colon of a pair is treated as a separator, so that no byte has to move. That makes every
+        # second cell empty, and those are dropped.
         stand_in = _STAND_IN.encode()
         text[:] = np.frombuffer(text.tobytes().replace(b"::", 2 * stand_in), np.uint8)
         start, end, origin, bad = split(text, ord(stand_in), 2 * self.width - 1, keep_empty)
@@ -121,99 +159,110 @@ class Delimited:
         return start[:, ::2].copy(), end[:, ::2].copy(), origin, bad
 
 
-def _with_one_byte(text: bytes, separator: str) -> tuple[bytes, str]:
-    """Text and its separator, which is made one byte long."""
-    return (
-        (text.replace(b"::", _STAND_IN.encode()), _STAND_IN)
-        if separator == _DOUBLE_COLON
-        else (text, separator)
-    )
+def _with_one_byte_separator(text: bytes, separator: str) -> tuple[bytes, str]:
+    """Return the text and its separator, with `::` replaced by a single byte in both."""
+    if separator == _DOUBLE_COLON:
+        return text.replace(b"::", _STAND_IN.encode()), _STAND_IN
+    return text, separator
 
 
-def _chosen_separator(given: str | None) -> str | None:
-    separator = given and _SEPARATOR_NAMES.get(given.lower(), given)
-    if separator and separator != _DOUBLE_COLON and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
+def _given_separator(given: str | None) -> str | None:
+    """Return the separator that the user's setting stands for, after checking it."""
+    if not given:
+        return None
+    separator = _SEPARATOR_NAMES.get(given.lower(), given)
+    if separator != _DOUBLE_COLON and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
         raise SettingError(f"`reading.separator` must be one ASCII character, '::' or 'tab', not {given!r}")
     return separator
 
 
-def _top_records(head: bytes, separator: str) -> list[Record]:
-    """The first records that are not blank, each as wide as it happens to be."""
+def _top_records(head: bytes, separator: str) -> list[_TopRecord]:
+    """Return the first records that are not blank. They may differ in width."""
     lines = list(islice(re.finditer(rb".*\n|.+", head), 10 * _TOP_RECORDS))
     texts = (
-        _with_one_byte(line[0], separator)[0].decode(errors="replace").replace("\r", "") for line in lines
+        _with_one_byte_separator(line[0], separator)[0].decode(errors="replace").replace("\r", "")
+        for line in lines
     )
-    reader = csv.reader(texts, delimiter=_with_one_byte(b"", separator)[1], skipinitialspace=separator != " ")
-    records: list[Record] = []
+    _, delimiter = _with_one_byte_separator(b"", separator)
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=separator != " ")
+    records: list[_TopRecord] = []
     while len(records) < _TOP_RECORDS and reader.line_num < len(lines):
-        with suppress(csv.Error):  # A cell too long for this module says nothing about the dialect.
-            if "".join(cells := next(reader)).strip():
-                records.append((lines[reader.line_num - 1].end(), cells))
+        with suppress(csv.Error):  # A cell that is too long for `csv` says nothing about the dialect.
+            cells = next(reader)
+            if "".join(cells).strip():
+                records.append(_TopRecord(lines[reader.line_num - 1].end(), cells))
     return records
 
 
-def _usual_width(records: list[Record]) -> tuple[int, float]:
-    """The commonest number of cells, the larger in a tie, and the share of records that have it."""
-    widths = Counter(len(cells) for _, cells in records)
+def _usual_width(records: list[_TopRecord]) -> tuple[int, float]:
+    """Return the commonest number of cells, the larger in a tie, and the share of records that have it."""
+    widths = Counter(len(record.cells) for record in records)
     width = max(widths, key=lambda width: (widths[width], width))
     return width, widths[width] / len(records)
 
 
-def _fitness(head: bytes, separator: str) -> tuple[bool, bool, bool, float, int]:
+def _separator_fit(head: bytes, separator: str) -> _SeparatorFit:
     records = _top_records(head, separator) if separator.encode() in head else []
     width, share = _usual_width(records) if records else (1, 0.0)
     if width == 1:
-        # With nothing better, the comma stands, and the table has one column.
-        return separator == ",", False, False, 0.0, 0
-    top = _header_row(records, set()) if max(width, len(records[0][1])) <= limits.COLUMNS else None
-    headed = top is not None and len(records[top][1]) == width
+        # If no separator does better, the comma wins, and the table has one column.
+        return _SeparatorFit(is_plausible=separator == ",")
     if separator == " ":
-        return share == 1, False, False, share / 2, 0
-    # Commas are also found inside cells, so another separator that fits as well is the true one.
-    # So is one pair of colons, in an IPv6 address.
-    is_doubtful = separator == "," or (separator == _DOUBLE_COLON and width == 2)
-    return True, headed, top == 0 and share == 1, round(share, 1), 0 if is_doubtful else width
+        return _SeparatorFit(is_plausible=share == 1, regular_share=share / 2)
+    is_too_wide = max(width, len(records[0].cells)) > limits.COLUMNS
+    header_row = None if is_too_wide else _find_header_row(records, set())
+    # Commas also occur inside cells, and so does a single `::`, in an IPv6 address. So these lose a tie.
+    may_be_inside_cells = separator == "," or (separator == _DOUBLE_COLON and width == 2)
+    return _SeparatorFit(
+        is_plausible=True,
+        has_header=header_row is not None and len(records[header_row].cells) == width,
+        is_rectangular=header_row == 0 and share == 1,
+        regular_share=round(share, 1),
+        width=0 if may_be_inside_cells else width,
+    )
 
 
-def _header_row(records: list[Record], known: set[str]) -> int | None:
-    """Which record names the columns, passing over titles."""
-    width = _usual_width(records)[0]
-    for top, (_, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
-        if len(cells) == width and (2 * sum(bool(cell.strip()) for cell in cells) > width or not cells[0]):
-            if _is_header(records[top:], known):
-                return top
+def _find_header_row(records: list[_TopRecord], known: set[str]) -> int | None:
+    """Return the index of the record that names the columns, which may be below some titles, or None."""
+    width, _ = _usual_width(records)
+    for index, (_, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
+        is_mostly_filled = 2 * sum(bool(cell.strip()) for cell in cells) > width
+        if len(cells) == width and (is_mostly_filled or not cells[0]):
+            if _starts_with_header(records[index:], known):
+                return index
             break
-    return 0 if _is_header(records, known) else None
+    return 0 if _starts_with_header(records, known) else None
 
 
-def _is_header(records: list[Record], known: set[str], doubt: bool = True) -> bool:
-    """Whether the first record is a header; `doubt` is the answer if nothing speaks either way."""
-    top = [cell.strip() for cell in records[0][1]]
-    if 2 * sum(cell.casefold() in known for cell in top) > len(top):
+def _starts_with_header(records: list[_TopRecord], known: set[str], default: bool = True) -> bool:
+    """Return whether the first record is a header, or `default` if there is no evidence either way.
+
+    `known` has the column names that are expected, in lower case.
+    """
+    first = [cell.strip() for cell in records[0].cells]
+    width = len(first)
+    if 2 * sum(cell.casefold() in known for cell in first) > width:
         return True
-    rows = [cells for _, cells in records if len(cells) == len(top)]
-    cells, columns = (
-        Cells.of([cell for row in rows for cell in row], len(top), UNKNOWN_MARK),
-        np.arange(len(top)),
-    )
-    form, keys = cells.numbers(columns).form, cells.keys(columns)
-    numeric = (form != EMPTY) & (form != TEXT)
-    named = (form[0] == TEXT) & numeric[1:].any(axis=0) & (form[1:] != TEXT).all(axis=0)
-    like_data = numeric[0] | ((form[0] == TEXT) & (keys[1:] == keys[0]).any(axis=0))
-    counted = [cell for cell, number in zip(top, numeric[0], strict=True) if number]
-    if len(counted) > 2 and counted == [str(number) for number in range(len(counted))]:
+    rows = [record.cells for record in records if len(record.cells) == width]
+    cells = Cells.of([cell for row in rows for cell in row], width, UNKNOWN_MARK)
+    form = cells.numbers(np.arange(width)).form
+    keys = cells.keys(np.arange(width))
+    is_number = (form != EMPTY) & (form != TEXT)
+    # A first cell is like a name if it is text above numbers, and like data if it is a number or recurs.
+    like_name = (form[0] == TEXT) & is_number[1:].any(axis=0) & (form[1:] != TEXT).all(axis=0)
+    like_data = is_number[0] | ((form[0] == TEXT) & (keys[1:] == keys[0]).any(axis=0))
+    numbers = [cell for cell, is_numeric in zip(first, is_number[0], strict=True) if is_numeric]
+    if len(numbers) > 2 and numbers == [str(number) for number in range(len(numbers))]:
         return True  # pandas numbers the columns that have no name.
-    if named.any() and len(rows) > 10 and len(set(top)) == len(top) and 2 * len(counted) > len(top):
-        return True
-    # A header that is repeated further down is still a header.
-    return (
-        (doubt and not like_data.any())
-        or named.sum() > like_data.sum()
-        or (not counted and rows.count(rows[0]) > 1)
-    )
+    if like_name.any() and len(rows) > 10 and len(set(first)) == width and 2 * len(numbers) > width:
+        return True  # Most columns are named by numbers.
+    if not numbers and rows.count(rows[0]) > 1:
+        return True  # A header that is repeated further down is still a header.
+    return bool((default and not like_data.any()) or like_name.sum() > like_data.sum())
 
 
 def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> tuple[str, ...]:
+    """Fit the user's column names to a file of this width. A file to be scored may lack the label."""
     names = column_names(given)
     if schema and len(names) == width + 1:
         names = tuple(name for name in names if name != schema.label)
@@ -223,36 +272,38 @@ def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> t
 
 
 def _are_decimals(texts: list[str]) -> bool:
-    """Whether cells such as 12,5 are numbers rather than pairs, whose two sides would look alike."""
+    """Return whether cells such as 12,5 are numbers. In pairs of ids, both sides would be equally long."""
     if any(_SURE_DECIMAL_COMMA.fullmatch(text.strip()) for text in texts):
         return True
     pairs = [text.strip().split(",") for text in texts if "," in text]
-    before, after = ({len(pair[side]) for pair in pairs} for side in (0, -1))
-    return len(pairs) > 10 and max(before) != max(after)
+    return len(pairs) > 10 and max(len(pair[0]) for pair in pairs) != max(len(pair[-1]) for pair in pairs)
 
 
 def _decimal_mark(body: bytes, separator: str, width: int) -> int:
-    """The mark that the columns of numbers use, or UNKNOWN_MARK if they leave it open."""
+    """Return the decimal mark that the columns of numbers use, or UNKNOWN_MARK if they leave it open."""
     body = body[: body.find(b"\n", _DECIMAL_BYTES) + 1 or len(body)]
-    if separator != ";" and (b'"' if separator == "," else b",") not in body:
+    # A decimal comma needs a comma in some cell, which in a comma-separated file has to be quoted.
+    needed_for_comma = b'"' if separator == "," else b","
+    if separator != ";" and needed_for_comma not in body:
         return POINT
     text = padded(body + b"\n")
     start, end, _, _ = split(text, ord(separator), width)
-    columns = np.arange(width)
-    point, comma, either = (
-        Cells(text, start, end, mark).numbers(columns).form for mark in (POINT, COMMA, UNKNOWN_MARK)
-    )
-    # A column votes for a mark if that reads all of it and the other mark does not.
-    by_point, by_comma = (point == TEXT).sum(axis=0), (comma == TEXT).sum(axis=0)
-    few = 0.1 * (point != EMPTY).sum(axis=0)
-    for_point, for_comma = (
-        (by_point <= few) & (by_comma > by_point),
-        (by_comma <= few) & (by_point > by_comma),
-    )
-    if separator in ",\t|":  # Here "3,4" is as likely to be a list.
-        for column in np.flatnonzero(for_comma).tolist():
-            for_comma[column] = _are_decimals(Cells(text, start, end).column(column).texts())
-    if for_point.any() or for_comma.any():
-        return COMMA if for_comma.sum() > for_point.sum() else POINT
-    doubtful = (either == AMBIGUOUS) & (comma == FRACTION)
-    return UNKNOWN_MARK if separator == ";" or (separator != "," and doubtful.any()) else POINT
+
+    def forms_with(mark: int) -> Array:
+        return Cells(text, start, end, mark).numbers(np.arange(width)).form
+
+    point_forms = forms_with(POINT)
+    comma_forms = forms_with(COMMA)
+    # A column votes for a mark if that reads nearly all of its cells, and more than the other mark does.
+    point_failures = (point_forms == TEXT).sum(axis=0)
+    comma_failures = (comma_forms == TEXT).sum(axis=0)
+    allowed_failures = 0.1 * (point_forms != EMPTY).sum(axis=0)
+    votes_point = (point_failures <= allowed_failures) & (comma_failures > point_failures)
+    votes_comma = (comma_failures <= allowed_failures) & (point_failures > comma_failures)
+    if separator in ",\t|":  # With these separators, "3,4" is as likely to be a list.
+        for column in np.flatnonzero(votes_comma).tolist():
+            votes_comma[column] = _are_decimals(Cells(text, start, end).column(column).texts())
+    if votes_point.any() or votes_comma.any():
+        return COMMA if votes_comma.sum() > votes_point.sum() else POINT
+    is_ambiguous = (forms_with(UNKNOWN_MARK) == AMBIGUOUS) & (comma_forms == FRACTION)
+    return UNKNOWN_MARK if separator == ";" or (separator != "," and is_ambiguous.any()) else POINT

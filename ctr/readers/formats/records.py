@@ -1,4 +1,4 @@
-"""Python dicts as rows, with no frame in between."""
+"""Reads Python dicts as rows, without building a frame."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,115 +13,163 @@ import numpy as np
 from ctr.dataset.rows import Rows
 from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import JsonObjects
-from ctr.readers.parts import Header, InputPart, ParsedBlock, Piece, blaming, block_rows, column_names, runs
+from ctr.readers.parts import (
+    Header,
+    InputPart,
+    ParsedBlock,
+    Piece,
+    blaming,
+    block_rows,
+    column_names,
+    even_slices,
+)
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.lists import LIST, MAPPING
-from ctr.readers.values.python_values import spell
+from ctr.readers.values.python_values import cell_text
 from ctr.schema import Schema
 
 Record = Mapping[Any, Any]
-# `str` spells these as a file would; "None" is one of the spellings of a missing value.
-_PLAIN = frozenset({str, int, float, bool, type(None), np.int64, np.float64, np.float32, np.str_})
-_DICT = frozenset({dict})
-_NOTHING: Record = {}
-MOST_READERS = 16
+MOST_CACHED_READERS = 16
+
+# `str` writes these types as a file would. That includes None, since "None" is read as a missing value.
+_PLAIN_TYPES = frozenset({str, int, float, bool, type(None), np.int64, np.float64, np.float32, np.str_})
+_DICT_TYPE = frozenset({dict})
+_NO_DEFAULTS: Record = {}
 
 
 class RecordReader:
-    """Reads some or all of a schema's columns from records. `taken` are the names of all its columns."""
+    """Reads a schema's columns from records, such as those of a request to the server.
+
+    `schema` may hold only some of a model's columns. `taken` has the names of all of them, so that the
+    field of one column is never read as another column in a different letter case.
+    """
 
     def __init__(self, schema: Schema, labelled: bool, taken: Iterable[str]) -> None:
-        self.schema, self._taken = schema, frozenset(taken)
+        self.schema = schema
         self.names = [*schema.feature_names, *(schema.outcome_names if labelled else ())]
+        self._taken = frozenset(taken)
         self._pick = itemgetter(*self.names or [""])
-        self._compound = {*schema.item_names, *schema.names("vector")}
-        self.layout = RowReader(schema, Header(tuple(self.names)), labelled, has_totals=False)
+        self._compound_names = {*schema.item_names, *schema.names("vector")}
+        self.row_reader = RowReader(schema, Header(tuple(self.names)), labelled, has_totals=False)
 
-    def read(self, records: Sequence[Record], unit: str, defaults: Record = _NOTHING) -> tuple[Rows, Cells]:
-        """`unit` names a record in errors, such as "row {}". A field that one lacks comes from `defaults`."""
+    def read(
+        self, records: Sequence[Record], unit: str, defaults: Record = _NO_DEFAULTS
+    ) -> tuple[Rows, Cells]:
+        """Return the records as rows, and as the cells that the rows were read from.
+
+        A field that a record lacks is taken from `defaults`. A bad record raises `DataError`, which names it
+        by the template `unit`, such as "row {}".
+        """
         cells = self._cells(records, unit, defaults)
-        rows, faults = self.layout.convert(cells)
-        if faults:
-            raise DataError(f"{unit.format(min(faults).at + 1)}: {min(faults).reason}")
+        rows, bad_rows = self.row_reader.convert(cells)
+        if bad_rows:
+            first = min(bad_rows)
+            raise DataError(f"{unit.format(first.position + 1)}: {first.reason}")
         return rows, cells
 
     def _cells(self, records: Sequence[Record], unit: str, defaults: Record) -> Cells:
         width = len(self.names)
         if isinstance(records, JsonObjects):
-            return self._split(records, unit, defaults)
-        if records and _DICT.issuperset(map(type, records)):
+            return self._cells_of_json(records, unit, defaults)
+        # The fast path is for plain dicts that have every field, with no lists or mappings as values.
+        if records and _DICT_TYPE.issuperset(map(type, records)):
             with suppress(KeyError):
                 picked = map(self._pick, records)
                 values = list(chain.from_iterable(picked) if width > 1 else picked)
                 if type(values[0]) is str:
-                    with suppress(TypeError):  # unless all are text already
+                    with suppress(TypeError):  # raised unless all the values are text
                         return Cells.of(values, width)
-                if _PLAIN.issuperset(map(type, values)):
+                if _PLAIN_TYPES.issuperset(map(type, values)):
                     return Cells.of([f"{value!s}" for value in values], width)
-        return self._one_by_one(records, range(len(records)), unit, defaults)
+        return self._cells_one_by_one(records, range(len(records)), unit, defaults)
 
-    def _split(self, records: JsonObjects, unit: str, defaults: Record) -> Cells:
-        keys, cells, is_whole = records.table
+    def _cells_of_json(self, records: JsonObjects, unit: str, defaults: Record) -> Cells:
+        """Take the cells straight from the JSON text, and decode only the objects that are irregular."""
+        keys, cells, is_complete = records.table
         header = Header(keys)
         try:
-            places = [header.position(name, self._taken) for name in self.names]
+            positions = [header.position(name, self._taken) for name in self.names]
         except DataError:
-            return self._one_by_one(records, range(len(records)), unit, defaults)
-        cells = Cells(cells.text, cells.start.take(places, axis=1), cells.end.take(places, axis=1))
-        if len(rest := np.flatnonzero(~is_whole)):
-            return cells.with_rows(rest, self._one_by_one(records, rest.tolist(), unit, defaults))
-        return cells
+            return self._cells_one_by_one(records, range(len(records)), unit, defaults)
+        cells = Cells(cells.text, cells.start.take(positions, axis=1), cells.end.take(positions, axis=1))
+        irregular = np.flatnonzero(~is_complete)
+        if not len(irregular):
+            return cells
+        return cells.with_rows(irregular, self._cells_one_by_one(records, irregular.tolist(), unit, defaults))
 
-    def _one_by_one(
-        self, records: Sequence[Record], chosen: Iterable[int], unit: str, defaults: Record
+    def _cells_one_by_one(
+        self, records: Sequence[Record], indices: Iterable[int], unit: str, defaults: Record
     ) -> Cells:
         texts: list[str] = []
-        for at in chosen:
+        for index in indices:
             try:
-                texts += self._texts(records[at], defaults)
+                texts += self._texts(records[index], defaults)
             except DataError as error:
-                raise DataError(f"{unit.format(at + 1)}: {error}") from None
+                raise DataError(f"{unit.format(index + 1)}: {error}") from None
         return Cells.of(texts, len(self.names))
 
     def _texts(self, record: Record, defaults: Record) -> list[str]:
         try:
-            is_dict = type(record) is dict
-            values = [record[name] for name in self.names] if is_dict else self._search(record, defaults)
+            if type(record) is dict:
+                values = [record[name] for name in self.names]
+            else:
+                values = self._find_values(record, defaults)
         except KeyError:
-            values = self._search(record, defaults)
-        texts = list(map(spell, values))
+            values = self._find_values(record, defaults)
+        texts = list(map(cell_text, values))
         for name, text in zip(self.names, texts, strict=True):
-            if text.startswith((LIST, MAPPING)) and name not in self._compound:
+            if text.startswith((LIST, MAPPING)) and name not in self._compound_names:
                 raise DataError(f"field {name!r} takes a single value, not a list or a mapping")
         return texts
 
-    def _search(self, record: Record, defaults: Record) -> list[Any]:
-        header, values = Header(column_names(list(checked_record(record)))), list(record.values())
-        others, other_values = Header(column_names(list(defaults))), list(defaults.values())
+    def _find_values(self, record: Record, defaults: Record) -> list[Any]:
+        """Look the fields up as a file's columns are, trimmed and in any letter case, then in `defaults`."""
+        header = Header(column_names(list(checked_record(record))))
+        values = list(record.values())
+        default_header = Header(column_names(list(defaults)))
+        default_values = list(defaults.values())
 
         def value(name: str) -> Any:
-            if header.find(name, self._taken) is None and (at := others.find(name, self._taken)) is not None:
-                return other_values[at]
+            if header.find(name, self._taken) is None:
+                position = default_header.find(name, self._taken)
+                if position is not None:
+                    return default_values[position]
             return values[header.position(name, self._taken, "field")]
 
         return list(map(value, self.names))
 
 
 def checked_record(record: Any) -> Record:
+    """Return `record`, or raise `DataError` if it is not a mapping."""
     if not isinstance(record, Mapping):
         raise DataError(f"expected a mapping of fields to values, not {type(record).__name__}")
     return record
 
 
-# By identity, because hashing a schema costs more than reading a record. A reader keeps its schema alive.
+# The key is the schema's `id`, because hashing a schema costs more than reading a record. A reader keeps its
+# schema alive, so the `id` cannot be reused.
 _readers: dict[tuple[int, bool], RecordReader] = {}
 
 
 def from_records(records: Sequence[Record], schema: Schema, *, labelled: bool) -> Rows:
-    """Records as rows. None is a missing value, and an absent field is an error."""
-    if (reader := _readers.get((id(schema), labelled))) is None:
-        if len(_readers) >= MOST_READERS:
+    """Read mappings of fields to values as rows. This is the quick way to read a few rows.
+
+    Args:
+        records: One mapping for each row. Each must have every feature of `schema`, with None for a missing
+            value. Other fields are ignored.
+        schema: The columns to read.
+        labelled: Whether to read the labels and weights too. The records must then have those fields.
+
+    Returns:
+        One row for each record, in order.
+
+    Raises:
+        DataError: If a record is not a mapping, lacks a field, or has a value that does not fit its column.
+    """
+    reader = _readers.get((id(schema), labelled))
+    if reader is None:
+        if len(_readers) >= MOST_CACHED_READERS:
             _readers.clear()
         reader = _readers[id(schema), labelled] = RecordReader(schema, labelled, schema.all_names)
     return reader.read(records, "row {}")[0]
@@ -129,15 +177,16 @@ def from_records(records: Sequence[Record], schema: Schema, *, labelled: bool) -
 
 @dataclass
 class DictRecords(InputPart):
-    """A list of dicts. As in JSON Lines, a key that only some of them lack is a missing value."""
+    """A list of dicts as an input. As in JSON Lines, a key that only some of them lack is a missing value."""
 
     records: Sequence[Record]
-    first: int = 1
+    first_row: int = 1
     keys: tuple[Any, ...] = ()
+    """The columns. By default, every key that any record has."""
     name = "the records"
 
     def __post_init__(self) -> None:
-        for number, record in enumerate(self.records, self.first):
+        for number, record in enumerate(self.records, self.first_row):
             if not isinstance(record, Mapping):
                 with blaming(f"row {number}"):
                     checked_record(record)
@@ -151,14 +200,14 @@ class DictRecords(InputPart):
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         step = block_rows(len(self.keys))
         for start in range(0, len(self.records), step):
-            yield Piece(partial(self._block, self.records[start : start + step]), self.first + start)
+            yield Piece(partial(self._parse, self.records[start : start + step]), self.first_row + start)
 
     def cut(self, count: int) -> list[InputPart]:
         return [
-            DictRecords(self.records[run], self.first + run.start, self.keys)
-            for run in runs(len(self.records), count)
+            DictRecords(self.records[rows], self.first_row + rows.start, self.keys)
+            for rows in even_slices(len(self.records), count)
         ]
 
-    def _block(self, records: Sequence[Record]) -> ParsedBlock:
-        texts = [spell(record.get(key)) for record in records for key in self.keys]
+    def _parse(self, records: Sequence[Record]) -> ParsedBlock:
+        texts = [cell_text(record.get(key)) for record in records for key in self.keys]
         return ParsedBlock(Cells.of(texts, len(self.keys)), np.arange(len(records)))

@@ -19,11 +19,16 @@ from ctr.schema import Schema
 
 
 def has_side_files(file: File) -> bool:
-    return not file.system and any(os.path.isfile(file.path + end) for end in (".query", ".weight", ".init"))
+    """Return whether a local file has any of LightGBM's side files beside it."""
+    suffixes = (".query", ".weight", ".init")
+    return not file.system and any(os.path.isfile(file.path + suffix) for suffix in suffixes)
 
 
 class TextWithSideFiles(TextFile):
-    """Parsed on one thread and never cut, because side files count rows from the top."""
+    """A sparse text file whose queries or weights are in side files.
+
+    It is parsed on one thread and never cut, because the side files count rows from the top.
+    """
 
     def header(self, schema: Schema | None = None) -> Header:
         header = super().header(schema)
@@ -33,29 +38,30 @@ class TextWithSideFiles(TextFile):
             raise DataError(
                 "side files are read for sparse formats only: move its .query or .weight file away"
             )
-        queries = os.path.isfile(self.file.path + ".query")
-        return replace(header, names=("label", "weight", "qid")) if queries else header
+        has_queries = os.path.isfile(self.file.path + ".query")
+        return replace(header, names=("label", "weight", "qid")) if has_queries else header
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        sizes, weights = self._side(".query"), self._side(".weight")
-        ends = None if sizes is None else np.cumsum(sizes)
+        query_sizes = self._read_side_file(".query")
+        query_ends = None if query_sizes is None else np.cumsum(query_sizes)
+        weights = self._read_side_file(".weight")
         done = 0
         for piece in super().pieces(header, peek):
             block = piece.parse()
             assert isinstance(block.table, SparseTable)
-            rows = np.arange(done, done := done + len(block.origin))
-            if ends is not None:
+            rows = done + np.arange(len(block.origin))
+            done += len(rows)
+            if query_ends is not None:
                 # The file's name keeps the queries of different files apart.
-                queries = np.searchsorted(ends, rows, side="right").tolist()
-                block.table.beside[TAG] = Cells.of([f"{self.name}:{query + 1}" for query in queries])
+                queries = np.searchsorted(query_ends, rows, side="right").tolist()
+                block.table.row_cells[TAG] = Cells.of([f"{self.name}:{query + 1}" for query in queries])
             if weights is not None:
-                block.table.beside[WEIGHT] = Cells.of(
-                    list(map(str, weights.take(rows, mode="clip").tolist()))
-                )
-            yield piece._replace(parse=partial(_parsed, block))
-        if ends is not None and ends[-1] != done:
+                row_weights = weights.take(rows, mode="clip").tolist()  # The length is checked below.
+                block.table.row_cells[WEIGHT] = Cells.of(list(map(str, row_weights)))
+            yield piece._replace(parse=partial(_already_parsed, block))
+        if query_ends is not None and query_ends[-1] != done:
             raise DataError(
-                f"it has {done:,} rows, but the sizes in its .query file add up to {ends[-1]:,.0f}"
+                f"it has {done:,} rows, but the sizes in its .query file add up to {query_ends[-1]:,.0f}"
             )
         if weights is not None and len(weights) != done:
             raise DataError(f"it has {done:,} rows, but its .weight file has {len(weights):,}")
@@ -63,8 +69,9 @@ class TextWithSideFiles(TextFile):
     def cut(self, count: int) -> list[InputPart]:
         return [self]
 
-    def _side(self, suffix: str) -> Array | None:
-        if not os.path.isfile(path := self.file.path + suffix):
+    def _read_side_file(self, suffix: str) -> Array | None:
+        path = self.file.path + suffix
+        if not os.path.isfile(path):
             return None
         try:
             values = np.loadtxt(path, ndmin=1, encoding="utf-8-sig")
@@ -75,5 +82,5 @@ class TextWithSideFiles(TextFile):
         return values
 
 
-def _parsed(block: ParsedBlock) -> ParsedBlock:
+def _already_parsed(block: ParsedBlock) -> ParsedBlock:
     return block

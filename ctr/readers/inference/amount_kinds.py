@@ -1,4 +1,4 @@
-"""Tells whether a column of text holds numbers in some spelling, and which text marks a missing one."""
+"""Infers whether a column of text holds numbers in some spelling, and which texts mark a missing number."""
 
 import logging
 import re
@@ -9,67 +9,78 @@ from typing import Literal
 
 from ctr.readers.inference.names import mentions, named_as_id
 from ctr.readers.parts import shown
-from ctr.readers.values.amounts import READERS, is_currency, is_symbol, split_amount
+from ctr.readers.values.amounts import PARSERS, duration, is_currency, is_symbol, split_amount
 from ctr.schema import Column
 
 MOST_MARKERS = 3
+# A column with at most this many distinct values is also a category, and any other text is one more value.
 FEW_VALUES = 20
-"""So few numbers are categories too, and then other text is one more."""
-_DURATION_NAMES = r"duration|length|elapsed|dwell|watch(ed)?|spent|away|since|runtime|delay|wait|age"
-_VERSION_NAMES = r"version|ver|build|release|sdk|firmware|osv"
-_TRIED = 200
+_DURATION_WORDS = r"duration|length|elapsed|dwell|watch(ed)?|spent|away|since|runtime|delay|wait|age"
+_VERSION_WORDS = r"version|ver|build|release|sdk|firmware|osv"
+_MOST_TRIED = 200  # the distinct values on which a spelling is tried before it is checked on all
 
 _log = logging.getLogger("ctr")
 
 
 def is_marker(text: str) -> bool:
-    """Whether text may stand for a missing number, as ? and unknown do, and $3 and 12x do not."""
+    """Return whether a text may stand for a missing number, as ? and unknown may, and $3 and 12x may not."""
     return len(text) <= 30 and not re.search(r"\d", text)
 
 
+def are_markers(texts: set[str]) -> bool:
+    """Return whether a column's distinct non-numbers are few, and may all stand for a missing number."""
+    return len(texts) <= MOST_MARKERS and all(map(is_marker, texts))
+
+
 def are_versions(name: str, texts: set[str]) -> bool:
-    """Whether these distinct values are named as versions, or include both 4.1 and 4.10."""
+    """Return whether these distinct values are versions: by the name, or by including both 4.1 and 4.10."""
     dotted = {text for text in texts if "." in text and re.match(r"[vV]?\d+\.\d", text)}
     if 2 * len(dotted) < len(texts):
         return False
-    # Prices that are written with and without their last zero are many, and soon reach .50 and beyond.
-    is_short = len(texts) <= 100 and all(re.match(r"\d+\.([1-3]\d|\d)(\.|$)", text) for text in dotted)
-    twins = any(f"{text}0" in dotted and not text.endswith(".0") for text in dotted)
-    return mentions(name, _VERSION_NAMES) or (is_short and twins)
+    # Prices may also be written with and without their last zero, but they are many and reach .50 and beyond.
+    unlike_prices = len(texts) <= 100 and all(re.match(r"\d+\.([1-3]\d|\d)(\.|$)", text) for text in dotted)
+    has_twins = any(f"{text}0" in dotted and not text.endswith(".0") for text in dotted)
+    return mentions(name, _VERSION_WORDS) or (unlike_prices and has_twins)
 
 
 def may_be_quantities(name: str, texts: set[str]) -> bool:
-    """A quick test, on a few distinct cells, that spares most ids the reading of their whole column."""
-    some, lasting = (
-        [text for text in sorted(texts)[:: len(texts) // _TRIED + 1] if not is_marker(text)],
-        Column(name, "number"),
-    )
-    spelt = (
-        re.search(r"[:(\[]|[ap]m$", text, re.IGNORECASE)
-        or split_amount(text)
-        or READERS["duration"](text, lasting) is not None
-        for text in some
-    )
-    return not named_as_id(name) and 3 * sum(map(bool, spelt)) > len(some)
+    """Return whether `quantity_column` is worth trying. This quick test rules out most columns of ids."""
+    if named_as_id(name):
+        return False
+    tried = [text for text in _spread_sample(sorted(texts)) if not is_marker(text)]
+    return 3 * sum(map(_looks_like_quantity, tried)) > len(tried)
+
+
+def _looks_like_quantity(text: str) -> bool:
+    is_clock_or_interval = re.search(r"[:(\[]|[ap]m$", text, re.IGNORECASE)
+    return bool(is_clock_or_interval or split_amount(text) or duration(text) is not None)
+
+
+def _spread_sample(values: list[str]) -> list[str]:
+    return values[:: len(values) // _MOST_TRIED + 1]
 
 
 def quantity_column(name: str, texts: set[str], decimal: Literal[".", ","] | None) -> Column | None:
-    """From a column's distinct cells other than plain numbers. All must fit one spelling, or be markers."""
+    """Return a column with the spelling that all these texts fit, apart from a few markers; or None.
+
+    `texts` are the column's distinct cells other than plain numbers.
+    """
     markers = {text for text in texts if is_marker(text)}
     values = sorted(texts - markers)
     if not values or len(markers) > MOST_MARKERS:
         return None
-    some = values[:: len(values) // _TRIED + 1]
-    for column in _candidates(name, values, some, decimal):
-        read = READERS[column.spelling]
-        if 2 * sum(read(text, column) is not None for text in some) <= len(some):
+    tried = _spread_sample(values)
+    for column in _plausible_spellings(name, values, tried, decimal):
+        parse = PARSERS[column.spelling]
+        fitting = [text for text in tried if parse(text, column) is not None]
+        if 2 * len(fitting) <= len(tried):
             continue
-        if (stray := next((text for text in values if read(text, column) is None), None)) is not None:
+        misfit = next((text for text in values if parse(text, column) is None), None)
+        if misfit is not None:
             if len(values) > FEW_VALUES and column.spelling != "time of day":
-                example = next(text for text in some if read(text, column) is not None)
                 _log.warning(
-                    f"Column {name!r} holds numbers such as {shown(example)}, but also {shown(stray)}, so it "
-                    "is not read as numbers. Write them all alike."
+                    f"Column {name!r} holds numbers such as {shown(fitting[0])}, but also {shown(misfit)}, "
+                    "so it is not read as numbers. Write them all alike."
                 )
             continue
         if len(column.units) > 1:
@@ -82,28 +93,44 @@ def quantity_column(name: str, texts: set[str], decimal: Literal[".", ","] | Non
     return None
 
 
-def _candidates(
-    name: str, values: list[str], some: list[str], decimal: Literal[".", ","] | None
+def _plausible_spellings(
+    name: str, values: list[str], tried: list[str], decimal: Literal[".", ","] | None
 ) -> Iterator[Column]:
-    # Pairs such as [0, 1] are lists or vectors.
-    if any(re.fullmatch(r"\(.*\]|\[.*\)", text) for text in some):
+    """Yield a column for each spelling that is worth trying, in order of preference."""
+    # Only a half-open interval counts, because a pair such as [0, 1] is a list or a vector.
+    if any(re.fullmatch(r"\(.*\]|\[.*\)", text) for text in tried):
         yield Column(name, "integer", spelling="interval")
-    is_clock = all(":" in text or text.lower().endswith("m") for text in some) and "day" not in "".join(some)
-    is_clock &= any(":" in text or text.lower().endswith(("am", "pm")) for text in some)
-    # 59:10 beside 1:02:03 is minutes and seconds.
-    is_even = len({text.count(":") for text in some}) == 1
-    if is_clock and is_even and not mentions(name, _DURATION_NAMES):
+    if _look_like_times_of_day(tried) and not mentions(name, _DURATION_WORDS):
         yield Column(name, "integer", spelling="time of day")
     yield Column(name, "number", spelling="duration")
-    if 2 * sum(split_amount(text) is not None for text in some) > len(some):
-        amounts = [found for found in map(split_amount, values) if found]
-        counts = Counter(found.unit for found in amounts if found.unit)
-        units = sorted(counts) if all(map(is_currency, counts)) else [counts.most_common(1)[0][0]]
-        # Letters make a unit only if nearly all values have it: ids in hexadecimal end in letters too.
-        is_usual = len(values) > FEW_VALUES and 2 * sum(counts[unit] for unit in units) > len(amounts)
-        if units and (all(map(is_symbol, units)) or is_usual):
-            marks = Counter(found.decimal for found in amounts)
-            proved: Literal[".", ","] | None = "," if marks[","] > marks["."] else "." if marks["."] else None
-            yield Column(
-                name, "number", spelling="amount", units=tuple(units), decimal=proved or decimal or "."
-            )
+    are_mostly_amounts = 2 * sum(split_amount(text) is not None for text in tried) > len(tried)
+    if are_mostly_amounts and (column := _amount_column(name, values, decimal)):
+        yield column
+
+
+def _look_like_times_of_day(texts: list[str]) -> bool:
+    return (
+        all(":" in text or text.lower().endswith("m") for text in texts)
+        and any(":" in text or text.lower().endswith(("am", "pm")) for text in texts)
+        and "day" not in "".join(texts)
+        # If the colons vary, as with 59:10 beside 1:02:03, the shorter cells are minutes and seconds.
+        and len({text.count(":") for text in texts}) == 1
+    )
+
+
+def _amount_column(name: str, values: list[str], decimal: Literal[".", ","] | None) -> Column | None:
+    """Return a column of amounts with the units and the decimal mark of these values, if they have a unit."""
+    amounts = [amount for amount in map(split_amount, values) if amount]
+    unit_counts = Counter(amount.unit for amount in amounts if amount.unit)
+    # Currencies may be mixed. Of other units, only the commonest is allowed.
+    units = sorted(unit_counts) if all(map(is_currency, unit_counts)) else [unit_counts.most_common(1)[0][0]]
+    # Letters make a unit only if most values have it, because hexadecimal ids end in letters too.
+    is_usual = len(values) > FEW_VALUES and 2 * sum(unit_counts[unit] for unit in units) > len(amounts)
+    if not units or not (all(map(is_symbol, units)) or is_usual):
+        return None
+    proved_marks = Counter(amount.decimal for amount in amounts)
+    if proved_marks[","] > proved_marks["."]:
+        decimal = ","
+    elif proved_marks["."]:
+        decimal = "."
+    return Column(name, "number", spelling="amount", units=tuple(units), decimal=decimal or ".")

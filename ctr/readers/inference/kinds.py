@@ -1,4 +1,4 @@
-"""Works out the kind of each column from its values and its name."""
+"""Infers the kind of each column from its values and its name. docs/data.md gives the rules in short."""
 
 import logging
 import re
@@ -13,12 +13,14 @@ from ctr.errors import SettingError
 from ctr.readers.inference.amount_kinds import (
     FEW_VALUES,
     MOST_MARKERS,
+    are_markers,
     are_versions,
     is_marker,
     may_be_quantities,
     quantity_column,
 )
 from ctr.readers.inference.compound_kinds import (
+    MOSTLY,
     compound_column,
     has_fractions,
     list_column,
@@ -26,7 +28,7 @@ from ctr.readers.inference.compound_kinds import (
     vector_column,
 )
 from ctr.readers.inference.first_rows import FirstRows, is_native
-from ctr.readers.inference.groups import LASTING, PASSING
+from ctr.readers.inference.groups import LONG_LIVED_WORDS, SHORT_LIVED_WORDS
 from ctr.readers.inference.integers import is_quantity
 from ctr.readers.inference.names import mentions, named_as_id, named_as_time, words
 from ctr.readers.parts import shown
@@ -35,12 +37,14 @@ from ctr.readers.values.times import find_clock, read_times
 from ctr.readers.values.vectors import read_number_lists
 from ctr.schema import Column, Kind
 
-_MOSTLY = 0.9
-_FEWEST_ROWS_FOR_IDS = 200
-_NUMERIC_BATCH = 32
-_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
-_ROW_WORDS = rf"id|uid|uuid|guid|idx|index|key|no|nr|number|row(id)?|record|event|log|bid(id)?|{PASSING}"
-_TIME_LOOK = re.compile(
+_FEWEST_ROWS_FOR_IDS = 200  # In fewer rows, no column is taken for a row id.
+_NUMERIC_BATCH = 32  # how many columns of numbers are parsed together
+_PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+# If a column's name has only these words, it is ignored as a row id without a warning.
+_ROW_ID_WORDS = (
+    rf"id|uid|uuid|guid|idx|index|key|no|nr|number|row(id)?|record|event|log|bid(id)?|{SHORT_LIVED_WORDS}"
+)
+_LOOKS_LIKE_TIME = re.compile(
     r"\d\d?[-/.:]\d|\d{8}[T ]|\d[A-Z][A-Za-z]{2}\d{4}|\d[-/ ,]+[A-Za-z]{3}|[A-Za-z]{3}\.? \d"
 )
 
@@ -48,187 +52,226 @@ _log = logging.getLogger("ctr")
 
 
 @dataclass(frozen=True)
-class Kinds:
-    """Infers the columns of a sample. `labels` are NaN where they say nothing."""
+class KindInference:
+    """Infers the kind and the spelling of the columns of a sample."""
 
     sample: FirstRows
     labels: Array
+    """A label for each row of the sample; NaN where it is unknown."""
     decimal: Literal[".", ","] | None
+    """The decimal mark that the user gave, if any."""
     has_counts: bool
     """Whether a row stands for many impressions, so that an id may well have just one row."""
 
-    def columns(self, places: list[int], declared: dict[str, Kind], time: str | None) -> list[Column]:
-        sample, columns, numeric = self.sample, {}, []
-        for at in places:
-            name = sample.header.names[at]
+    def columns(self, positions: list[int], declared: dict[str, Kind], time: str | None) -> list[Column]:
+        """Return the columns at these positions, given the kinds and the `time` that the user declared."""
+        names = self.sample.header.names
+        columns = {}
+        numeric = []
+        for position in positions:
+            name = names[position]
             kind = declared.get(name)
             if name == time:
-                if kind not in (None, "ignore"):
-                    raise SettingError(
-                        f"column {name!r} is given to `columns.time`, so it cannot also be a {kind}"
-                    )
-                values = sample.numbers([at])[0][0]
-                clock = find_clock(name, values)[0] if np.isfinite(values).any() else "calendar"
-                columns[at] = Column(name, kind or "time", clock=clock)
+                columns[position] = self._declared_time(position, name, kind)
             elif kind:
-                columns[at] = self._declared(at, name, kind)
-            elif column := self._of_text(at, name):
-                columns[at] = column
+                columns[position] = self._declared_column(position, name, kind)
+            elif column := self._infer_from_text(position, name):
+                columns[position] = column
             else:
-                numeric.append(at)
+                numeric.append(position)
         for first in range(0, len(numeric), _NUMERIC_BATCH):
             batch = numeric[first : first + _NUMERIC_BATCH]
-            for at, values, form in zip(batch, *sample.numbers(batch), strict=True):
-                columns[at] = self._of_numbers(at, sample.header.names[at], values, form)
-        return [columns[at] for at in places]
+            for position, values, form in zip(batch, *self.sample.numbers(batch), strict=True):
+                columns[position] = self._infer_from_numbers(position, names[position], values, form)
+        return [columns[position] for position in positions]
 
-    def _declared(self, at: int, name: str, kind: Kind) -> Column:
-        """The kind is given, but not how the cells are written."""
+    def _declared_time(self, position: int, name: str, kind: Kind | None) -> Column:
+        if kind not in (None, "ignore"):
+            raise SettingError(f"column {name!r} is given to `columns.time`, so it cannot also be a {kind}")
+        values = self.sample.values(position)
+        clock = find_clock(name, values)[0] if np.isfinite(values).any() else "calendar"
+        return Column(name, kind or "time", clock=clock)
+
+    def _declared_column(self, position: int, name: str, kind: Kind) -> Column:
+        """Infer how the cells of a column are written, when the user has given its kind."""
         sample = self.sample
         if kind == "vector":
-            lists = (read_number_lists(table, places[at]) for table, places in sample.tables)
-            return next((vector_column(name, own) for own in lists if len(own.values)), Column(name, kind))
+            for table, positions in sample.tables:
+                lists = read_number_lists(table, positions[position])
+                if len(lists.values):
+                    return vector_column(name, lists)
+            return Column(name, kind)
         if kind == "list":
-            return list_column(name, sample.glance(at).texts(), declared=True) or Column(name, kind)
-        if kind == "category" and len(cells := sample.glance(at)) and _is_time(name, cells):
-            return Column(name, kind, clock="calendar", spelling="date")
+            return list_column(name, sample.examples(position).texts(), declared=True) or Column(name, kind)
         if kind not in ("category", "number"):
             return Column(name, kind)
-        texts = self._other_texts(at)
-        if found := quantity_column(name, texts, self._decimal(at)) if texts else None:
-            if kind == "number":
-                return replace(found, kind=kind, markers=tuple(sorted(filter(is_marker, texts))))
-            if found.spelling in ("duration", "interval"):
-                return Column(name, kind, spelling=found.spelling)
-        # Words in a column that is declared to be numbers are mistakes, whereas a ? is meant.
-        signs = sorted(text for text in texts if not re.search(r"\w", text)) if kind == "number" else []
+        if kind == "category":
+            cells = sample.examples(position)
+            if len(cells) and _is_time(name, cells):
+                return Column(name, kind, clock="calendar", spelling="date")
+        texts = self._non_numbers(position)
+        quantity = quantity_column(name, texts, self._decimal_mark(position)) if texts else None
+        if kind == "category":
+            if quantity and quantity.spelling in ("duration", "interval"):
+                return Column(name, kind, spelling=quantity.spelling)
+            return Column(name, kind)
+        if quantity:
+            return replace(quantity, kind=kind, markers=tuple(sorted(filter(is_marker, texts))))
+        # In a column that is declared to be numbers, a sign such as ? marks a missing value, but a word is a
+        # mistake.
+        signs = sorted(text for text in texts if not re.search(r"\w", text))
         return Column(name, kind, markers=tuple(signs[:MOST_MARKERS]))
 
-    def _of_text(self, at: int, name: str) -> Column | None:
-        """What a column is, unless it is mostly plain numbers."""
-        table, places = self.sample.tables[0]
-        if table.number_lists(places[at]) and has_fractions(lists := read_number_lists(table, places[at])):
-            return vector_column(name, lists)
-        cells = self.sample.glance(at)
+    def _infer_from_text(self, position: int, name: str) -> Column | None:
+        """Infer a column from the text of some cells. Return None if it is mostly plain numbers."""
+        table, positions = self.sample.tables[0]
+        if table.number_lists(positions[position]):
+            lists = read_number_lists(table, positions[position])
+            if has_fractions(lists):
+                return vector_column(name, lists)
+        cells = self.sample.examples(position)
         if is_native(cells).any():
             return compound_column(name, cells.texts())
+
         form = cells.numbers().form[:, 0]
-        is_plain = (form <= CODE).all()
-        if is_plain and not (form == FRACTION).any():
+        are_plain_numbers = (form <= CODE).all()
+        if are_plain_numbers and not (form == FRACTION).any():
             return None
         texts = cells.texts()
         if np.isin(form, (GROUPED, AMBIGUOUS)).any() and not (form == TEXT).any():
-            # 101,102,103 is a list, but no list has short items in first place alone.
+            # 101,102,103 may be a list. It is numbers if some cell has a shorter first group, as 1,102 has,
+            # or a mark other than a comma.
             if any(re.search(r"^\s*-?\d\d?,|[.\xa0\u202f]", text) for text in texts):
                 return None
-        elif not is_plain and _is_time(name, cells):
+        elif not are_plain_numbers and _is_time(name, cells):
             return Column(name, "time", clock="calendar")
         if are_versions(name, set(map(str.strip, texts))):
             return Column(name, "integer", spelling="version")
-        if is_plain:
+        if are_plain_numbers:
             return None
-        others = set(map(str.strip, compress(texts, np.isin(form, (TEXT, TRUTH)).tolist())))
-        are_markers = len(others) <= MOST_MARKERS and all(map(is_marker, others))
-        if others and are_markers and len(set(texts)) > FEW_VALUES:
+
+        non_numbers = set(map(str.strip, compress(texts, np.isin(form, (TEXT, TRUTH)).tolist())))
+        if non_numbers and are_markers(non_numbers) and len(set(texts)) > FEW_VALUES:
             return None
-        is_spelt = any(re.search(r"\d\W|\W\d|\d[a-zA-Z]", text) for text in others) and may_be_quantities(
-            name, others
-        )
-        if is_spelt and (column := quantity_column(name, self._other_texts(at), self._decimal(at))):
-            return column
+        has_decorated_digits = any(re.search(r"\d\W|\W\d|\d[a-zA-Z]", text) for text in non_numbers)
+        if has_decorated_digits and may_be_quantities(name, non_numbers):
+            column = quantity_column(name, self._non_numbers(position), self._decimal_mark(position))
+            if column:
+                return column
         if column := compound_column(name, texts):
             return column
-        if (form < TRUTH).mean() >= _MOSTLY:
+        if (form < TRUTH).mean() >= MOSTLY:
             return None
-        if not "".join(texts).isascii() or not "".join(texts).isalnum():
-            counts = np.unique(self.sample.keys(at), return_counts=True)[1]
+
+        joined = "".join(texts)
+        if not (joined.isascii() and joined.isalnum()):
+            _, counts = np.unique(self.sample.keys(position), return_counts=True)
             if column := text_column(name, texts, np.count_nonzero(counts == 1) / counts.sum()):
                 return column
-        distinct = len(np.unique(cells.keys())) >= 0.99 * len(cells)
-        return self._of_ids(at, name) if distinct else Column(name, "category")
+        are_all_distinct = len(np.unique(cells.keys())) >= 0.99 * len(cells)
+        return self._category_or_row_id(position, name) if are_all_distinct else Column(name, "category")
 
-    def _of_numbers(self, at: int, name: str, values: Array, form: Array) -> Column:
-        counts = np.bincount(form, minlength=TEXT + 1)
-        filled, stray = len(form) - counts[EMPTY], counts[TEXT] + counts[TRUTH]
-        if _INDEX.fullmatch(name) and not counts[FRACTION]:
+    def _infer_from_numbers(self, position: int, name: str, values: Array, form: Array) -> Column:
+        """Infer a column that is mostly plain numbers, from the value and the form of every cell."""
+        form_counts = np.bincount(form, minlength=TEXT + 1)
+        filled = len(form) - form_counts[EMPTY]
+        text_cells = form_counts[TEXT] + form_counts[TRUTH]
+        if _PANDAS_INDEX.fullmatch(name) and not form_counts[FRACTION]:
             return Column(name, "ignore")
         if not filled:
             return Column(name, "integer")
         finite = values[np.isfinite(values)]
-        if named_as_time(name) and stray <= 0.01 * filled:
-            clock, plausible = find_clock(name, finite)
-            if plausible:
+        if named_as_time(name) and text_cells <= 0.01 * filled:
+            clock, is_plausible = find_clock(name, finite)
+            if is_plausible:
                 return Column(name, "time", clock=clock)
-        fractional = bool((finite != np.floor(finite)).any()) or counts[AMBIGUOUS] > 0
-        huge = np.count_nonzero(np.abs(finite) >= 2**31) > 0.1 * len(finite)
-        texts = self._other_texts(at) if stray else set()
-        is_marked = len(texts) <= MOST_MARKERS and all(map(is_marker, texts))
-        if (stray > (1 - _MOSTLY) * filled and not is_marked) or (
-            not fractional and (huge or named_as_id(name) or counts[CODE] > 0.01 * filled)
-        ):
-            return self._of_ids(at, name)
-        is_number = fractional or (is_marked and is_quantity(values, self.labels))
-        if stray:
-            column = Column(name, "number", markers=tuple(sorted(texts))) if is_number and is_marked else None
+
+        is_fractional = bool((finite != np.floor(finite)).any()) or form_counts[AMBIGUOUS] > 0
+        is_often_huge = np.count_nonzero(np.abs(finite) >= 2**31) > 0.1 * len(finite)
+        is_zero_padded = form_counts[CODE] > 0.01 * filled
+        texts = self._non_numbers(position) if text_cells else set()
+        has_only_markers = are_markers(texts)
+        if text_cells > (1 - MOSTLY) * filled and not has_only_markers:
+            return self._category_or_row_id(position, name)
+        if not is_fractional and (is_often_huge or named_as_id(name) or is_zero_padded):
+            return self._category_or_row_id(position, name)
+
+        is_number = is_fractional or (has_only_markers and is_quantity(values, self.labels))
+        if text_cells:
+            if is_number and has_only_markers:
+                column = Column(name, "number", markers=tuple(sorted(texts)))
+                read_as = "a missing value"
+            else:
+                column = Column(name, "integer")
+                read_as = "a category with no number"
             _log.warning(
-                f"Column {name!r} holds numbers, and text such as {shown(min(texts))} in {stray:,} of the "
-                "first "
-                f"{len(form):,} rows. The text is read as "
-                f"{'a missing value' if column else 'a category with no number'}."
+                f"Column {name!r} holds numbers, and text such as {shown(min(texts))} "
+                f"in {text_cells:,} of the first {len(form):,} rows. The text is read as {read_as}."
             )
-            return column or Column(name, "integer")
-        if not fractional and _counts_rows(values):
-            is_in_order = np.count_nonzero(np.diff(values) == 1) > _MOSTLY * len(values)
-            return Column(name, "ignore") if is_in_order else self._of_ids(at, name)
+            return column
+        if not is_fractional and _is_row_counter(values):
+            return Column(name, "ignore") if _counts_up(values) else self._category_or_row_id(position, name)
         return Column(name, "number" if is_number else "integer")
 
-    def _of_ids(self, at: int, name: str) -> Column:
-        """A category, unless no id will come twice."""
-        keys = self.sample.keys(at)
+    def _category_or_row_id(self, position: int, name: str) -> Column:
+        """Return a column of ids as a category, or as ignored if it seems that no id will occur twice."""
+        keys = self.sample.keys(position)
         repeats = len(keys) - 1 - np.count_nonzero(np.diff(np.sort(keys)))
         if len(keys) < _FEWEST_ROWS_FOR_IDS or (keys == MISSING_KEY).any() or repeats > 0.01 * len(keys):
             return Column(name, "category")
-        if _INDEX.fullmatch(name) or all(re.fullmatch(_ROW_WORDS, word) for word in words(name) or ["id"]):
+        if _PANDAS_INDEX.fullmatch(name) or all(re.fullmatch(_ROW_ID_WORDS, word) for word in words(name)):
             return Column(name, "ignore")
-        collisions = len(keys) ** 2 / 2**33
-        may_recur = not self.sample.is_whole and (mentions(name, LASTING) or repeats > 3 * collisions + 5)
-        if may_recur or self.has_counts:
+        expected_collisions = len(keys) ** 2 / 2**33  # among this many distinct values, with a 32-bit hash
+        may_recur_later = not self.sample.is_whole and (
+            mentions(name, LONG_LIVED_WORDS) or repeats > 3 * expected_collisions + 5
+        )
+        if may_recur_later or self.has_counts:
             return Column(name, "category")
-        example = self.sample.glance(at).texts()[0]
+        example = self.sample.examples(position).texts()[0]
         _log.warning(
             f"Column {name!r} is ignored: nearly every row has a value of its own, such as {shown(example)}. "
             "To use it, name it with `columns.categorical`, `columns.numeric` or `columns.text`."
         )
         return Column(name, "ignore")
 
-    def _other_texts(self, at: int) -> set[str]:
-        """The distinct cells that are not plain numbers."""
-        return set(self.sample.texts(at, np.isin(self.sample.numbers([at])[1][0], (TEXT, TRUTH))))
+    def _non_numbers(self, position: int) -> set[str]:
+        """Return the distinct cells of a column that are neither numbers nor missing, in the whole sample."""
+        _, forms = self.sample.numbers([position])
+        return set(self.sample.texts(position, np.isin(forms[0], (TEXT, TRUTH))))
 
-    def _decimal(self, at: int) -> Literal[".", ","] | None:
-        return self.decimal or ("," if next(self.sample.cells(at)).decimal == COMMA else None)
+    def _decimal_mark(self, position: int) -> Literal[".", ","] | None:
+        """Return the user's decimal mark, or else a comma if the file was found to use that."""
+        if self.decimal:
+            return self.decimal
+        return "," if next(self.sample.cells(position)).decimal == COMMA else None
 
 
 def _is_time(name: str, cells: Cells) -> bool:
-    few = cells.take(np.arange(min(len(cells), 50)))
-    texts = few.texts()
-    if sum(bool(_TIME_LOOK.search(text)) for text in texts) < _MOSTLY * len(texts):
+    """Return whether most of the first cells are times written as text."""
+    first_cells = cells.take(np.arange(min(len(cells), 50)))
+    texts = first_cells.texts()
+    if sum(bool(_LOOKS_LIKE_TIME.search(text)) for text in texts) < MOSTLY * len(texts):
         return False
-    readings = read_times(few)
-    read = (np.isfinite(readings.dmy) | np.isfinite(readings.mdy)) & (few.numbers().form[:, 0] == TEXT)
+    times = read_times(first_cells)
+    is_time = (np.isfinite(times.dmy) | np.isfinite(times.mdy)) & (first_cells.numbers().form[:, 0] == TEXT)
     # 10.2.11 is more often a version than a date.
-    versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in texts)
-    return read.mean() >= _MOSTLY and (not versions or named_as_time(name))
+    like_versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in texts)
+    return is_time.mean() >= MOSTLY and (not like_versions or named_as_time(name))
 
 
-def _counts_rows(values: Array) -> bool:
-    """Whether whole numbers number the rows, in order or shuffled, rather than measure something."""
+def _counts_up(values: Array) -> bool:
+    """Return whether most values are 1 more than the one before."""
+    return bool(np.count_nonzero(np.diff(values) == 1) > MOSTLY * len(values))
+
+
+def _is_row_counter(values: Array) -> bool:
+    """Return whether whole numbers number the rows, in order or shuffled, rather than measure something."""
     if len(values) < _FEWEST_ROWS_FOR_IDS or not np.isfinite(values).all():
         return False
-    if np.count_nonzero(np.diff(values) == 1) > 0.9 * len(values):
+    if _counts_up(values):
         return True
-    # Measurements that lie this close together would often coincide.
-    if len(np.unique(values[:1000])) < len(values[:1000]):
+    if len(np.unique(values[:1000])) < len(values[:1000]):  # a quick test that spares most columns the sort
         return False
+    # Many values are adjacent, yet none is repeated. Measurements this close together would often coincide.
     gaps = np.diff(np.sort(values))
     return bool(gaps.all() and np.count_nonzero(gaps == 1) > 20)

@@ -1,4 +1,4 @@
-"""The words in a column's name."""
+"""Reads hints about a column from the words in its name."""
 
 import re
 
@@ -12,7 +12,7 @@ _TIME_WORD = re.compile(
 
 
 def words(name: str) -> list[str]:
-    """In lower case, without digits.
+    """Split a name in snake or camel case into lower-case words, leaving out digits.
 
     >>> words("userID_hash2")
     ['user', 'id', 'hash']
@@ -21,18 +21,21 @@ def words(name: str) -> list[str]:
 
 
 def mentions(name: str, pattern: str) -> bool:
-    """Whether the pattern matches one of a name's words in full."""
+    """Return whether the regular expression matches one of a name's words in full."""
     return any(re.fullmatch(pattern, word) for word in words(name))
 
 
 def named_as_id(name: str) -> bool:
+    """Return whether a name is like `user_id`, `zip` or `id_3`."""
     parts = words(name)
     return bool(parts) and (parts[-1] in _ID_WORDS or parts[0] in ("id", "categorical"))
 
 
 def named_as_time(name: str) -> bool:
+    """Return whether a name is like `ts`, `hour` or `created_at`, and not that of an id."""
     return not named_as_id(name) and any(_TIME_WORD.search(word) for word in words(name))
 
 
 def named_as_quantity(name: str) -> bool:
+    """Return whether a name is like `age`, `bid_price` or `num_views`."""
     return mentions(name, r"age|price|bid|cost|amount|count|total|days|seconds|length|size|depth|score|n|num")

@@ -1,1 +1,1 @@
-"""Finding files, opening them, and reading their bytes in blocks."""
+"""Finds files, opens them, and reads their bytes in blocks."""

@@ -1,4 +1,4 @@
-"""Text files, read as blocks of whole records."""
+"""Reads text files and pipes in blocks of whole records."""
 
 import codecs
 from collections.abc import Generator, Iterator
@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,36 +14,49 @@ from ctr.dataset.rows import Array
 from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.formats.delimited_kernels import NEWLINE, count_lines, record_ends
-from ctr.readers.formats.detection import Format, encoding_of, parse_text, sniff
+from ctr.readers.formats.detection import TextFormat, detect_format, encoding_of, parse_text
 from ctr.readers.io.files import File
 from ctr.readers.parts import Header, InputPart, Piece
 from ctr.readers.values.cells import PADDING, padded
 from ctr.schema import ReadOptions, Schema
 
-BLOCK_BYTES = 1 << 20  # With its cells, about what a core has in cache.
-_MOST_CELLS = 4_000_000
+BLOCK_BYTES = 1 << 20  # A block and its cells are about the size of a core's cache.
+_MOST_CELLS = 4_000_000  # in one block of JSON Lines
 _NO_ENDS = np.empty(0, np.int64)
 
-Chunk = tuple[bytes, int]  # UTF-8, and the stored bytes that it took
+_TextChunk = tuple[bytes, int]  # some UTF-8, and the number of stored bytes that it came from
+
+
+class _ByteRange(NamedTuple):
+    """A range of whole records in a file."""
+
+    start: int
+    stop: int
+    first_line: int
 
 
 @dataclass
 class TextFile(InputPart):
+    """A file or pipe in any of the text formats. If `span` is given, only that range of the file."""
+
     file: File
     options: ReadOptions
-    span: tuple[int, int, int] | None = None
-    """The first byte, the end and the first line of a stretch."""
+    span: _ByteRange | None = None
 
     unit = "line"
 
     def __post_init__(self) -> None:
-        self.name, self._encoding = self.file.name, encoding_of(self.options)
-        self.size = self.span[1] - self.span[0] if self.span else self.file.size
-        self._format: Format
-        self._top_line = 1
-        self._pipe: Iterator[Chunk] | None = None
-        self._peeked: list[Chunk] | None = []
-        self._verbatim = not self.file.compression and self.file.size is not None
+        self.name = self.file.name
+        self.size = self.span.stop - self.span.start if self.span else self.file.size
+        self._encoding = encoding_of(self.options)
+        # `header` detects the format, and the line on which the first record is.
+        self._format: TextFormat
+        self._first_line = 1
+        self._pipe: Iterator[_TextChunk] | None = None
+        # What has been peeked from a pipe. None once the pipe has been used up.
+        self._peeked: list[_TextChunk] | None = []
+        # Whether the text is the stored bytes unchanged, so that a range of it can be read by seeking.
+        self._is_seekable = not self.file.compression and self.file.size is not None
 
     def header(self, schema: Schema | None = None) -> Header:
         head = b""
@@ -50,73 +64,97 @@ class TextFile(InputPart):
             for data, _ in chunks:
                 head += data
                 if head.count(b"\n") > 2 or len(head) > limits.RECORD_BYTES:
-                    head = head[: head.rfind(b"\n") + 1] if len(data) >= BLOCK_BYTES else head
+                    if len(data) >= BLOCK_BYTES:  # The file may go on, so the last line may be incomplete.
+                        head = head[: head.rfind(b"\n") + 1]
                     break
-        self._format = sniff(head, self.file.suffix, self.options, schema)
-        self._top_line = 1 + head.count(b"\n", 0, self._format.skip)
+        self._format = detect_format(head, self.file.suffix, self.options, schema)
+        self._first_line = 1 + head.count(b"\n", 0, self._format.header_bytes)
         return self._format.header(schema)
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
         parse = partial(parse_text, self._format, header=header)
-        for text, line, size in self._blocks(peek):
-            # A short JSON line still takes a cell for every column.
-            most = _MOST_CELLS // (len(header.names) + 1)
-            for number, part in enumerate(_in_parts(text, most) if header.open else [text]):
-                yield Piece(partial(parse, part), line + number * most, 0 if number else size)
+        # Even a short JSON line takes a cell for every column, so a block of them may have to be split.
+        most_lines = _MOST_CELLS // (len(header.names) + 1)
+        for block, line, size in self._blocks(peek):
+            texts = _split_by_lines(block, most_lines) if header.open else [block]
+            for index, text in enumerate(texts):
+                yield Piece(partial(parse, text), line + index * most_lines, size if index == 0 else 0)
 
     def cut(self, count: int) -> list[InputPart]:
         if self.size is None:
             raise DataError("it is a pipe, which cannot be shared out: save it to a file")
         self.header()
-        if count == 1 or self.span or not self._verbatim or not self.size:
+        if count == 1 or self.span or not self._is_seekable or not self.size:
             return [self]
-        at = self._format.skip
-        starts = [(at, self._top_line)]
+        # A quoted cell may hold line breaks, so only a scan from the top can tell where records end.
+        block_start = self._format.header_bytes
+        starts = [(block_start, self._first_line)]
         for text, line, _ in self._blocks(peek=True):
-            size = len(text) - PADDING
-            while len(starts) < count and (goal := self.size * len(starts) // count - at) < size:
-                end = record_ends(text, max(goal, 0), self._format.separator, _NO_ENDS)
-                starts.append((at + end, line + count_lines(text, end)))
-            at += size
-        bounds = pairwise([*starts, (self.size, 0)])
-        return [replace(self, span=(a, b, line)) for (a, line), (b, _) in bounds if b > a] or [self]
+            block_size = len(text) - PADDING
+            while len(starts) < count:
+                target = self.size * len(starts) // count - block_start
+                if target >= block_size:
+                    break
+                end = self._last_record_end(text, max(target, 0))
+                starts.append((block_start + end, line + count_lines(text, end)))
+            block_start += block_size
+        ranges: list[InputPart] = [
+            replace(self, span=_ByteRange(start, stop, line))
+            for (start, line), (stop, _) in pairwise([*starts, (self.size, 0)])
+            if stop > start
+        ]
+        return ranges or [self]
+
+    def _last_record_end(self, text: Array, size: int) -> int:
+        """Return where the last complete record in the first `size` bytes ends, or 0 if there is none."""
+        return record_ends(text, size, self._format.separator, _NO_ENDS)
 
     def _blocks(self, peek: bool) -> Iterator[tuple[Array, int, int]]:
-        """Padded texts that end where a record does, each with its first line and its stored size."""
-        stretch = None if peek else self.span
-        skip, line = (0, stretch[2]) if stretch else (self._format.skip, self._top_line)
-        rest, owed = np.empty(0, np.uint8), 0
-        for data, size in self._stretch(*stretch[:2]) if stretch else self._chunks(peek):
-            fresh, skip, owed = np.frombuffer(data, np.uint8)[skip:], max(skip - len(data), 0), owed + size
-            text = np.concatenate([rest, fresh, np.zeros(PADDING, np.uint8)])
-            filled = len(text) - PADDING
-            end = record_ends(text, filled, self._format.separator, _NO_ENDS)
-            if filled > limits.RECORD_BYTES and not record_ends(
-                text, limits.RECORD_BYTES, self._format.separator, _NO_ENDS
-            ):
+        """Yield padded texts of whole records, each with its first line's number and its stored size."""
+        chunks: Iterator[_TextChunk]
+        if self.span and not peek:
+            chunks = self._read_range(self.span)
+            to_skip = 0
+            line = self.span.first_line
+        else:
+            chunks = self._chunks(peek)
+            to_skip = self._format.header_bytes
+            line = self._first_line
+        unfinished = np.empty(0, np.uint8)  # the start of a record that the next chunk completes
+        stored_size = 0  # the stored bytes read since the last block
+        for data, size in chunks:
+            new_text = np.frombuffer(data, np.uint8)[to_skip:]
+            to_skip = max(to_skip - len(data), 0)
+            stored_size += size
+            text = np.concatenate([unfinished, new_text, np.zeros(PADDING, np.uint8)])
+            length = len(text) - PADDING
+            end = self._last_record_end(text, length)
+            if length > limits.RECORD_BYTES and not self._last_record_end(text, limits.RECORD_BYTES):
                 raise DataError(f"line {line} is longer than the limit of {limits.RECORD_BYTES >> 20} MB")
-            rest = text[end:filled].copy()
+            unfinished = text[end:length].copy()
             if end:
                 text[end : end + PADDING] = 0
-                lines = count_lines(text, end)
-                yield text[: end + PADDING], line, owed
-                line, owed = line + lines, 0
-        if len(rest) or owed:
-            yield np.concatenate([rest, np.frombuffer(b"\n" + bytes(PADDING), np.uint8)]), line, owed
+                lines = count_lines(text, end)  # now, because parsing changes the text in place
+                yield text[: end + PADDING], line, stored_size
+                line += lines
+                stored_size = 0
+        if len(unfinished) or stored_size:
+            ending = np.frombuffer(b"\n" + bytes(PADDING), np.uint8)
+            yield np.concatenate([unfinished, ending]), line, stored_size
 
-    def _stretch(self, start: int, stop: int) -> Iterator[Chunk]:
+    def _read_range(self, span: _ByteRange) -> Iterator[_TextChunk]:
         with self.file.unpacked() as (stream, _):
-            stream.seek(start)
-            for at in range(start, stop, BLOCK_BYTES):
-                data = stream.read(min(BLOCK_BYTES, stop - at))
+            stream.seek(span.start)
+            for offset in range(span.start, span.stop, BLOCK_BYTES):
+                data = stream.read(min(BLOCK_BYTES, span.stop - offset))
                 yield data, len(data)
 
-    def _chunks(self, peek: bool) -> Generator[Chunk, None, None]:
+    def _chunks(self, peek: bool) -> Generator[_TextChunk, None, None]:
+        """Yield the text from the top. What is peeked from a pipe is kept for the one real pass."""
         if self.file.size is not None:
-            yield from self._read()
+            yield from self._read_all()
             return
-        # What was peeked from a pipe is kept until the one real pass.
-        self._pipe = self._pipe or self._read()
+        self._pipe = self._pipe or self._read_all()
         if self._peeked is None:
             raise DataError("it is a pipe, which can be read only once: save it to a file")
         peeked = self._peeked
@@ -128,31 +166,34 @@ class TextFile(InputPart):
                 peeked.append(chunk)
             yield chunk
 
-    def _read(self) -> Iterator[Chunk]:
+    def _read_all(self) -> Iterator[_TextChunk]:
+        """Yield the whole file, decompressed and converted to UTF-8."""
         with self.file.unpacked() as (stream, stored):
             chunks = iter(partial(stream.read, BLOCK_BYTES), b"")
             if self._encoding != "utf-8":
-                self._verbatim, chunks = False, _transcoded(chunks, self._encoding)
+                self._is_seekable = False
+                chunks = _to_utf8(chunks, self._encoding)
             first = next(chunks, b"")
             chunks = chain([first], chunks)
-            if b"\r" in first and b"\n" not in first:
-                self._verbatim, chunks = False, (data.replace(b"\r", b"\n") for data in chunks)
+            if b"\r" in first and b"\n" not in first:  # Lines end as on the classic Mac OS.
+                self._is_seekable = False
+                chunks = (data.replace(b"\r", b"\n") for data in chunks)
             done = 0
             for data in chunks:
-                at = done + len(data) if self.file.size is None else stored.tell()
-                yield data, at - done
-                done = at
+                offset = done + len(data) if self.file.size is None else stored.tell()
+                yield data, offset - done
+                done = offset
 
 
-def _in_parts(text: Array, lines: int) -> list[Array]:
-    """Padded text as padded parts of at most so many lines."""
-    if count_lines(text, len(text) - PADDING) <= lines:
+def _split_by_lines(text: Array, most_lines: int) -> list[Array]:
+    """Split padded text into padded texts of at most `most_lines` lines each."""
+    if count_lines(text, len(text) - PADDING) <= most_lines:
         return [text]
-    ends = np.flatnonzero(text == NEWLINE)[:-1][lines - 1 :: lines] + 1
+    ends = np.flatnonzero(text == NEWLINE)[:-1][most_lines - 1 :: most_lines] + 1
     return [padded(part.data) for part in np.split(text[:-PADDING], ends)]
 
 
-def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+def _to_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     try:
         for text in codecs.iterdecode(chunks, encoding):
             yield text.encode()

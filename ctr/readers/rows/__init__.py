@@ -1,1 +1,1 @@
-"""Applies a schema to cells, to give `Rows`: for files, streams and a request's candidates."""
+"""Applies a schema to tables of cells to give `Rows`, for files, streams and ranking requests."""

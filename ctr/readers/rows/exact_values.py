@@ -1,4 +1,4 @@
-"""Chosen columns at full precision, with no schema."""
+"""Reads chosen columns at full precision and without a schema, as evaluation needs for scores and times."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,30 +12,47 @@ from ctr.readers.values.cells import FRACTION, WHOLE, Cells, CellTable
 from ctr.readers.values.times import find_clock, read_times
 from ctr.schema import Column
 
+_BLANKS = "".join(map(chr, range(33)))  # what the kernels trim from a cell
+
 
 @dataclass(frozen=True)
 class Values:
-    """Consecutive rows of some columns, under the names that were asked for."""
+    """Some columns of consecutive rows, under the names that they were asked for by.
 
-    numbers: dict[str, Array]  # float64, never NaN
-    times: dict[str, Array]  # float64 epoch seconds; NaN where empty
-    text: dict[str, Array]  # object arrays of str
+    Attributes:
+        numbers: A float64 array for each column of numbers. No value is NaN.
+        times: A float64 array of epoch seconds for each column of times, with NaN where a cell is empty.
+        text: An object array of `str` for each column that is kept as written.
+        label: The labels as 0 and 1, or the click rates if the rows count impressions.
+        weight: The row weights or the numbers of impressions; None if neither was asked for.
+    """
+
+    numbers: dict[str, Array]
+    times: dict[str, Array]
+    text: dict[str, Array]
     label: Array
     weight: Array | None
 
     def take(self, index: Array) -> "Values":
-        numbers, times, text = (
-            {name: values[index] for name, values in columns.items()}
-            for columns in (self.numbers, self.times, self.text)
-        )
-        return Values(
-            numbers, times, text, self.label[index], None if self.weight is None else self.weight[index]
-        )
+        """Select rows.
+
+        Args:
+            index: The positions of the rows.
+
+        Returns:
+            A copy of those rows, with all the columns.
+        """
+
+        def taken(columns: dict[str, Array]) -> dict[str, Array]:
+            return {name: values[index] for name, values in columns.items()}
+
+        weight = None if self.weight is None else self.weight[index]
+        return Values(taken(self.numbers), taken(self.times), taken(self.text), self.label[index], weight)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns to read, by role."""
+    """The names of the columns to read into `Values`, by role. `keep` are those to keep as text."""
 
     numbers: Sequence[str]
     times: Sequence[str]
@@ -48,58 +65,56 @@ class Selection:
 
     @property
     def names(self) -> list[str]:
-        return [
-            *self.numbers,
-            *self.times,
-            *self.keep,
-            self.label,
-            *filter(None, [self.weight, self.impressions]),
-        ]
+        """Every column that is read."""
+        optional = filter(None, [self.weight, self.impressions])
+        return [*self.numbers, *self.times, *self.keep, self.label, *optional]
 
     def reader(
         self, header: Header, date_order: str | None, top: Callable[[], CellTable | None]
     ) -> Callable[[CellTable], tuple[Values, list[BadRow]]]:
-        """What converts the tables of one input, whose `top` shows how it spells times."""
-        place = {name: header.position(name) for name in self.names}
-        spellings = {name: (Column(name, "time"), date_order) for name in self.times}
-        if self.times and (first := top()):
+        """Return a function that converts the tables of one input.
+
+        `top` returns the input's first rows, from which the spelling of its times is inferred.
+        """
+        positions = {name: header.position(name) for name in self.names}
+        time_columns = {name: Column(name, "time") for name in self.times}
+        date_orders: dict[str, str | None] = dict.fromkeys(self.times, date_order)
+        first_rows = top() if self.times else None
+        if first_rows:
             for name in self.times:
-                cells = first.column(place[name])
-                column = Column(name, "time", clock=find_clock(name, cells.numbers().double[:, 0])[0])
-                spellings[name] = column, date_order or read_times(cells, column.clock).order()
+                cells = first_rows.column(positions[name])
+                clock, _ = find_clock(name, cells.numbers().double[:, 0])
+                time_columns[name] = Column(name, "time", clock=clock)
+                date_orders[name] = date_order or read_times(cells, clock).order()
 
         def convert(table: CellTable) -> tuple[Values, list[BadRow]]:
             reading = Reading(table, header)
             weight: Array | None
             if self.impressions:
-                reading.note_totals([place[self.label], place[self.impressions]])
-                label, weight = reading.counts(place[self.label], place[self.impressions])
+                reading.note_totals([positions[self.label], positions[self.impressions]])
+                label, weight = reading.counts(positions[self.label], positions[self.impressions])
             else:
-                label = reading.label(place[self.label], self.positive, self.negatives)
-                weight = reading.weight(place[self.weight]) if self.weight else None
-            values = Values(
-                {name: _exact(reading, place[name]) for name in self.numbers},
-                {name: reading.seconds(place[name], *spellings[name]) for name in self.times},
-                {name: reading.texts(place[name]) for name in self.keep},
-                label,
-                weight,
-            )
-            return values, reading.faults
+                label = reading.label(positions[self.label], self.positive, self.negatives)
+                weight = reading.weight(positions[self.weight]) if self.weight else None
+            numbers = {name: _exact_numbers(reading, positions[name]) for name in self.numbers}
+            times = {
+                name: reading.seconds(positions[name], time_columns[name], date_orders[name])
+                for name in self.times
+            }
+            text = {name: reading.texts(positions[name]) for name in self.keep}
+            return Values(numbers, times, text, label, weight), reading.faults
 
         return convert
 
 
-def _exact(reading: Reading, position: int) -> Array:
-    read = reading.table.numbers(np.array([position]))
-    values = read.double[:, 0]
-    reading.check_numbers(read, 0, position, None)
+def _exact_numbers(reading: Reading, position: int) -> Array:
+    parsed = reading.table.numbers(np.array([position]))
+    values = parsed.double[:, 0]
+    reading.refuse_ambiguous(parsed.form[:, 0], position)
     reading.refuse(np.isnan(values), position, "{} is not a number")
     if isinstance(reading.table, Cells):
-        # The kernel can be a unit off in the last place, which would make or break ties.
-        plain = np.flatnonzero(np.isin(read.form[:, 0], (WHOLE, FRACTION)))
+        # The kernel can be a unit off in the last place, which would make or break ties. Python is exact.
+        plain = np.flatnonzero(np.isin(parsed.form[:, 0], (WHOLE, FRACTION)))
         texts = reading.table.column(position).take(plain).texts()
         values[plain] = [float(text.strip(_BLANKS).replace(",", ".")) for text in texts]
     return values
-
-
-_BLANKS = "".join(map(chr, range(33)))

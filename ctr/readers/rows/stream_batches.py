@@ -1,4 +1,4 @@
-"""Parsing a stream's Arrow batches, each row on its own merits."""
+"""Parses the Arrow batches of a stream. A bad row is reported, and does not affect the others."""
 
 from collections.abc import Sequence
 
@@ -15,39 +15,47 @@ from ctr.schema import ReadOptions, Schema
 
 
 class BatchParser:
-    """What `LineParser` is for text. The columns and date order are those of the batch `head`.
+    """The counterpart of `LineParser` for Arrow batches. The batch `head` fixes the columns and date order.
 
     A column that the batches lack is read as missing values, since a file of clicks has no features.
     """
 
     def __init__(self, schema: Schema, options: ReadOptions, head: pa.RecordBatch, name: str) -> None:
-        self.schema, self.options, self.name, self._head = schema, options, name, head
+        self.schema = schema
+        self.options = options
+        self.name = name
+        self._head = head
         self._header = with_folder_columns(Header(column_names(head.schema.names)), name, schema)
         self.columns = self._header.names
-        self._layouts: dict[tuple[bool, tuple[str, ...]], RowReader] = {}
+        self._readers: dict[tuple[bool, tuple[str, ...]], RowReader] = {}
 
     def parse(
         self, batch: pa.RecordBatch, *, labelled: bool, keep: Sequence[str] = ()
     ) -> tuple[Rows, list[tuple[int, str]]]:
-        """The good rows, and the index and reason of each of the others."""
-        layout = self.layout(labelled, tuple(keep))
+        """Return the good rows, and the index and reason of each bad one."""
+        reader = self.layout(labelled, tuple(keep))
         with blaming(self.name):
-            rows, faults = layout.convert(self._table(batch))
-        bad = {fault.at: fault.reason for fault in reversed(faults)}  # a row's first fault
-        return rows.take(np.delete(np.arange(len(rows)), list(bad))) if bad else rows, sorted(bad.items())
+            rows, bad_rows = reader.convert(self._table(batch))
+        # In reverse, so that a row with several faults keeps its first.
+        reasons = {row.position: row.reason for row in reversed(bad_rows)}
+        if reasons:
+            rows = rows.take(np.delete(np.arange(len(rows)), list(reasons)))
+        return rows, sorted(reasons.items())
 
     def layout(self, labelled: bool, keep: tuple[str, ...] = ()) -> RowReader:
-        if (labelled, keep) not in self._layouts:
+        """Return the reader that `parse` uses for these arguments, making it on first use."""
+        if (labelled, keep) not in self._readers:
             with blaming(self.name):
                 header = self._header.including([*self.schema.all_names, *keep])
-                layout = RowReader(self.schema, header, labelled, keep)
-                layout.settle_date_order(self.options.date_order, lambda: self._table(self._head))
-            self._layouts[labelled, keep] = layout
-        return self._layouts[labelled, keep]
+                reader = RowReader(self.schema, header, labelled, keep)
+                reader.settle_date_order(self.options.date_order, lambda: self._table(self._head))
+            self._readers[labelled, keep] = reader
+        return self._readers[labelled, keep]
 
     def _table(self, batch: pa.RecordBatch) -> CellTable:
-        """It is empty in every column past the batch's own."""
-        own = ArrowTable(
-            len(batch), lambda at: batch.column(at) if at < batch.num_columns else pa.nulls(len(batch))
-        )
-        return with_constants(own, self._header)
+        """Wrap a batch as a table in which every column after the batch's last one is empty."""
+
+        def fetch(position: int) -> pa.Array:
+            return batch.column(position) if position < batch.num_columns else pa.nulls(len(batch))
+
+        return with_constants(ArrowTable(len(batch), fetch), self._header)

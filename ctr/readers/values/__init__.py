@@ -1,1 +1,1 @@
-"""From cells of text to keys, numbers, times, labels, lists and vectors."""
+"""Parses cells of text as keys, numbers, times, labels, lists and vectors."""

@@ -1,6 +1,14 @@
-"""Cells of text, the form that every input takes, and the kernels that read keys and numbers from them.
+"""Tables of text cells, which every input is turned into, and the kernels that parse keys and numbers.
 
 Saved models depend on the hash and on the rules for missing values here: neither may change.
+
+In the kernels:
+
+    word         eight bytes of text as one integer, with the first byte lowest
+    first, last  the start of a cell, and the position just after its end
+    at           the position of the next byte to read
+    U(x)         x as an unsigned 64-bit integer; as an index, numba does not test it for being negative
+    bytes        up to 32 blanks, 43 `+`, 45 `-`, 48 to 57 the digits, 101 `e`; `| 32` gives lower case
 """
 
 from abc import ABC, abstractmethod
@@ -13,28 +21,41 @@ from ctr._core.jit import inline, kernel
 from ctr._core.simd import load_word
 from ctr.dataset.rows import KEY, NUMBER, Array
 
-PADDING = 64
-POSITION = np.int32
-FIRST = np.zeros(1, np.int64)
+PADDING = 64  # the spare bytes after a text, because kernels load up to this many at a time
+POSITION = np.int32  # the type of a byte's position in a text
+FIRST_COLUMN = np.zeros(1, np.int64)
 
-# What a cell holds. A CODE is a number spelt as ids are (007); GROUPED has thousands marks;
-# AMBIGUOUS is 1,234 or 1.234 in a file whose decimal mark is unknown.
-EMPTY, WHOLE, FRACTION, CODE, GROUPED, TRUTH, AMBIGUOUS, TEXT = range(8)
-POINT, COMMA, UNKNOWN_MARK = ord("."), ord(","), 0
+# The form of a cell: what it looks like when it is parsed as a number. Code relies on this order.
+EMPTY = 0  # a missing value
+WHOLE = 1
+FRACTION = 2  # also infinity
+CODE = 3  # a number with leading zeros, as ids have: 007
+GROUPED = 4  # a number with thousands marks
+TRUTH = 5  # true, false, yes or no, read as 1 or 0
+AMBIGUOUS = 6  # 1,234 or 1.234 in a file whose decimal mark is unknown
+TEXT = 7
+
+# Decimal marks.
+POINT = ord(".")
+COMMA = ord(",")
+UNKNOWN_MARK = 0
 
 
 class ParsedNumbers(NamedTuple):
-    """Cells as numbers, NaN where they are none. Each array is (rows, columns)."""
+    """Cells parsed as numbers, with NaN where a cell is not one. Each array has the shape (rows, columns)."""
 
     single: Array
+    """The values as float32."""
     double: Array
+    """The values as float64."""
     form: Array
+    """Each cell's form, from EMPTY to TEXT."""
     irregular: bool
-    """Whether any form is beyond CODE."""
+    """Whether any cell is neither empty nor a plain number, which means that its form is above CODE."""
 
 
 class CellTable(ABC):
-    """Consecutive rows, with columns addressed by position."""
+    """Consecutive rows of an input, whose columns can be read by position as keys, numbers or text."""
 
     __slots__ = ()
 
@@ -42,19 +63,23 @@ class CellTable(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def keys(self, columns: Array) -> Array: ...
+    def keys(self, columns: Array) -> Array:
+        """Return the hash of each cell's trimmed text, or MISSING_KEY, with the shape (rows, columns)."""
 
     @abstractmethod
-    def numbers(self, columns: Array) -> ParsedNumbers: ...
+    def numbers(self, columns: Array) -> ParsedNumbers:
+        """Parse these columns as numbers."""
 
     @abstractmethod
-    def column(self, position: int) -> "Cells": ...
+    def column(self, position: int) -> "Cells":
+        """Return one column as text."""
 
     def take(self, rows: Array) -> "CellTable":
+        """Return the rows at these indices."""
         raise NotImplementedError
 
     def number_lists(self, position: int) -> tuple[Array, Array] | None:
-        """The offsets and values of a column that is stored as lists of fractions, and needs no parsing."""
+        """Return the offsets and values of a column that is stored as lists of floats; None for any other."""
         return None
 
     def with_raw_durations(self) -> "CellTable":
@@ -73,8 +98,9 @@ class Cells(CellTable):
 
     @staticmethod
     def of(texts: list[str], width: int = 1, decimal: int = POINT) -> "Cells":
-        """The cells of a table `width` wide, given row by row."""
-        # No UTF-8 holds the byte FF, so it can stand between cells whatever they contain.
+        """Build a table of `width` columns from the texts of its cells, given row by row."""
+        # UTF-8 never has the byte FF, so that can end each cell whatever the cell contains. Joining with NUL
+        # lets all the cells be encoded at once, unless one of them has a NUL.
         joined = "\0".join(texts)
         if joined.count("\0") == len(texts) - 1:
             text = padded(joined.encode(errors="replace").replace(b"\0", b"\xff") + b"\xff")
@@ -88,15 +114,14 @@ class Cells(CellTable):
     def __len__(self) -> int:
         return len(self.start)
 
-    def keys(self, columns: Array = FIRST) -> Array:
-        """The hash of each cell's trimmed text; MISSING_KEY for a missing value."""
+    def keys(self, columns: Array = FIRST_COLUMN) -> Array:
         keys = np.empty((len(self.start), len(columns)), KEY)
         if len(columns):
             _hash_cells(self.text, self.start, self.end, columns, self.decimal, keys.ravel())
         return keys
 
-    def numbers(self, columns: Array = FIRST) -> ParsedNumbers:
-        """Doubles are exact up to 15 digits, and within a few units in the last place beyond."""
+    def numbers(self, columns: Array = FIRST_COLUMN) -> ParsedNumbers:
+        """Parse these columns as numbers. Beyond 15 digits, a double may be a few units off at the end."""
         shape = len(self.start), len(columns)
         single, double, form = np.empty(shape, NUMBER), np.empty(shape), np.empty(shape, np.uint8)
         irregular = len(columns) > 0 and _read_numbers(
@@ -119,24 +144,26 @@ class Cells(CellTable):
         return Cells(self.text, self.start[rows], self.end[rows], self.decimal)
 
     def with_rows(self, rows: Array, other: "Cells") -> "Cells":
-        """With these rows replaced by those of `other`."""
+        """Return a copy in which the rows at these indices are replaced by the rows of `other`."""
         start, end = self.start.copy(), self.end.copy()
         start[rows], end[rows] = other.start + len(self.text), other.end + len(self.text)
         return Cells(np.concatenate([self.text, other.text]), start, end, self.decimal)
 
     def texts(self) -> list[str]:
-        """Every cell as written, row by row."""
+        """Return every cell as it is written, row by row."""
         start, end = self.start.ravel(), self.end.ravel()
         joined = np.empty(int((end - start).sum()) + len(start), np.uint8)
         _join_cells(self.text, start, end, joined)
         texts = str(joined.data, "utf-8", "replace").split("\0")[:-1]
         if len(texts) == len(start):
             return texts
-        return [str(self.text[a:b].data, "utf-8", "replace") for a, b in zip(start, end, strict=True)]
+        # Some cell has a NUL in it, so decode the cells one by one.
+        bounds = zip(start, end, strict=True)
+        return [str(self.text[first:last].data, "utf-8", "replace") for first, last in bounds]
 
 
 def padded(data: bytes | memoryview) -> Array:
-    """A copy of some bytes that kernels may read a little past."""
+    """Copy bytes into an array with PADDING zeros after them, so that kernels may read past their end."""
     text = bytearray(data)
     text += bytes(PADDING)
     return np.frombuffer(text, np.uint8)
@@ -147,8 +174,11 @@ def _word(text: str) -> np.uint64:
 
 
 U = np.uint64
+# Words with the same value in each byte.
 _ONES = U(0x0101010101010101)
-_ZEROS, _HIGH, _LOWER = _ONES * U(0x30), _ONES * U(0x80), _ONES * U(0x20)
+_ZEROS = _ONES * U(0x30)  # the digit 0
+_HIGH = _ONES * U(0x80)  # the top bit
+_LOWER = _ONES * U(0x20)  # the bit that makes a letter lower case
 _POWERS = np.array([float(f"1e{power}") for power in range(309)])
 _MISSING_IN_ANY_CASE = tuple(map(_word, ("na", "n/a", "nan", "null", "<na>", "#n/a")))
 _MISSING_AS_WRITTEN = tuple(map(_word, ("None", "NaT", "\\N")))
@@ -157,6 +187,7 @@ _TRUE, _FALSE, _YES, _NO, _INF, _INFINITY = map(_word, ("true", "false", "yes", 
 
 @kernel
 def _find_cells(text: Array, start: Array, end: Array) -> None:
+    """Fill in the bounds of cells that each end with the byte FF."""
     at = 0
     for row in range(start.shape[0]):
         for column in range(start.shape[1]):
@@ -169,6 +200,7 @@ def _find_cells(text: Array, start: Array, end: Array) -> None:
 
 @kernel
 def _join_cells(text: Array, start: Array, end: Array, joined: Array) -> None:
+    """Copy the cells into `joined`, with a NUL after each."""
     size = 0
     for cell in range(len(start)):
         for at in range(start[cell], end[cell]):
@@ -192,7 +224,10 @@ def _seed(length: np.uint64) -> np.uint64:
 
 @kernel
 def _lower(word: np.uint64) -> np.uint64:
-    """Exact for letters; of the other bytes with bit 6 set, none is in a word that we look for."""
+    """Put a word's letters in lower case.
+
+    This also changes the other bytes that have bit 6 set, but no word that we look for has any of them.
+    """
     return word | ((word >> U(1)) & _LOWER)
 
 
@@ -201,44 +236,51 @@ def _is_missing(word: np.uint64) -> bool:
     return word == 0 or _lower(word) in _MISSING_IN_ANY_CASE or word in _MISSING_AS_WRITTEN
 
 
-# Nearly all cells are at most eight plain bytes. A tile of cells is gathered into words, which a loop
-# with no branches converts with vector instructions. It marks the rest for a general routine.
-_TILE = 1024
-_UNHASHED, _UNREAD = U(0xFFFFFFFF), 255
+# Nearly all cells are at most eight plain bytes, so they fit in a word. The cells are gathered into words a
+# tile at a time, and a loop with no branches converts these with vector instructions. That loop marks the
+# other cells as _UNHASHED or _UNREAD, and a general routine then handles them one by one.
+_TILE = 1024  # cells
+_UNHASHED = U(0xFFFFFFFF)
+_UNREAD = 255
 
 
 @kernel
 def _gather(
     text: Array, start: Array, end: Array, columns: Array, top: int, rows: int, words: Array, lengths: Array
 ) -> int:
+    """Load the first word and the length of each cell in `rows` rows from `top`. Return how many."""
     count = 0
     for row in range(top, min(top + rows, len(start))):
         for column in columns:
             first = start[U(row), U(column)]
-            words[U(count)], lengths[U(count)] = load_word(text, first), end[U(row), U(column)] - first
+            words[U(count)] = load_word(text, first)
+            lengths[U(count)] = end[U(row), U(column)] - first
             count += 1
     return count
 
 
 @kernel
 def _mask(length: np.uint64) -> Any:
-    """Ones over the first bytes of a word. Two shifts, as one by 64 is undefined."""
+    """Return a mask of a word's first `length` bytes. It shifts twice, because a shift by 64 is undefined."""
     half = min(length, U(8)) * U(4)
     return ~((~U(0) << half) << half)
 
 
 @kernel
 def _hash_words(words: Array, lengths: Array, count: int, keys: Array, base: int) -> int:
+    """Hash the cells that fit a word into `keys`, from index `base`. Return how many are left _UNHASHED."""
     left = 0
     for cell in range(count):
-        length, mask = U(lengths[cell]), _mask(lengths[cell])
+        length = U(lengths[cell])
+        mask = _mask(lengths[cell])
         word = words[cell] & mask
         filled = word | (_ZEROS & ~mask)
         punctuated = (filled - _ZEROS) & ~filled & _HIGH != 0
-        odd = (length > U(8)) | punctuated | ((length <= U(5)) & (word & U(0xFF) > U(57)))
+        # Blanks and points may have to be trimmed, and a short word may be a missing value, true or false.
+        is_special = (length > U(8)) | punctuated | ((length <= U(5)) & (word & U(0xFF) > U(57)))
         key = max(_mix(_seed(length) ^ word) >> U(32), min(length, U(1)))
-        keys[U(base + cell)] = _UNHASHED if odd else key
-        left += odd
+        keys[U(base + cell)] = _UNHASHED if is_special else key
+        left += is_special
     return left
 
 
@@ -246,7 +288,8 @@ def _hash_words(words: Array, lengths: Array, count: int, keys: Array, base: int
 def _hash_cells(text: Array, start: Array, end: Array, columns: Array, decimal: int, keys: Array) -> None:
     width = len(columns)
     rows = min(_TILE // width, len(start)) + 1
-    words, lengths = np.empty(rows * width, U), np.empty(rows * width, U)
+    words = np.empty(rows * width, U)
+    lengths = np.empty(rows * width, U)
     for top in range(0, len(start), rows):
         count = _gather(text, start, end, columns, top, rows, words, lengths)
         if not _hash_words(words, lengths, count, keys, top * width):
@@ -260,6 +303,7 @@ def _hash_cells(text: Array, start: Array, end: Array, columns: Array, decimal: 
 
 @inline
 def _hash_cell(text: Array, first: Any, last: Any, decimal: int) -> Any:
+    """Hash any cell, after trimming it and reading 7.0 as 7 and True as true. A missing value gives 0."""
     while first < last and text[U(first)] <= 32:
         first += 1
     while first < last and text[U(last - 1)] <= 32:
@@ -273,7 +317,8 @@ def _hash_cell(text: Array, first: Any, last: Any, decimal: int) -> Any:
             at += 1
         if at == point:
             last = point
-    state, word = _seed(U(last - first)), load_word(text, first) & _mask(U(last - first))
+    state = _seed(U(last - first))
+    word = load_word(text, first) & _mask(U(last - first))
     short = last - first <= 5
     if short and (_lower(word) == _TRUE or _lower(word) == _FALSE):
         word = _lower(word)
@@ -287,21 +332,24 @@ def _hash_cell(text: Array, first: Any, last: Any, decimal: int) -> Any:
 def _read_words(
     words: Array, lengths: Array, count: int, single: Array, double: Array, form: Array, base: int
 ) -> int:
+    """Parse the whole numbers that fit a word, from index `base`. Return how many cells are left _UNREAD."""
     left = 0
     for cell in range(count):
         negative = U((words[cell] & U(0xFF) == U(45)) & (lengths[cell] > U(1)))
-        word, length = words[cell] >> (negative * U(8)), lengths[cell] - negative
+        word = words[cell] >> (negative * U(8))
+        length = lengths[cell] - negative
         digits = ((word ^ _ZEROS) & _mask(length)) << ((U(64) - U(8) * length) & U(63))
-        other = (digits | (digits + _ONES * U(0x76))) & _HIGH != 0
-        odd = (lengths[cell] > U(8)) | other | ((word & U(0xFF) == U(48)) & (length > U(1)))
+        has_non_digit = (digits | (digits + _ONES * U(0x76))) & _HIGH != 0
+        is_special = (lengths[cell] > U(8)) | has_non_digit | ((word & U(0xFF) == U(48)) & (length > U(1)))
         # Neighbouring digits are summed into pairs, then fours, then the eight.
         digits = (digits * U(2561) >> U(8)) & U(0x00FF00FF00FF00FF)
         digits = (digits * U(6553601) >> U(16)) & U(0x0000FFFF0000FFFF)
         whole = np.int32(digits * U(42949672960001) >> U(32))
         value = np.float64(np.int32(-whole if negative else whole)) if length else np.nan
-        single[U(base + cell)], double[U(base + cell)] = value, value
-        form[U(base + cell)] = _UNREAD if odd else WHOLE if length else EMPTY
-        left += odd
+        single[U(base + cell)] = value
+        double[U(base + cell)] = value
+        form[U(base + cell)] = _UNREAD if is_special else WHOLE if length else EMPTY
+        left += is_special
     return left
 
 
@@ -316,9 +364,12 @@ def _read_numbers(
     double: Array,
     form: Array,
 ) -> bool:
-    width, irregular = len(columns), False
+    """Fill the flat arrays of `ParsedNumbers`, and return its `irregular`. `mark` is the decimal mark."""
+    width = len(columns)
+    irregular = False
     rows = min(_TILE // width, len(start)) + 1
-    words, lengths = np.empty(rows * width, U), np.empty(rows * width, U)
+    words = np.empty(rows * width, U)
+    lengths = np.empty(rows * width, U)
     for top in range(0, len(start), rows):
         count = _gather(text, start, end, columns, top, rows, words, lengths)
         if not _read_words(words, lengths, count, single, double, form, top * width):
@@ -329,13 +380,16 @@ def _read_numbers(
                 if form[cell] == _UNREAD:
                     first, last = np.int64(start[row, columns[out]]), np.int64(end[row, columns[out]])
                     value, kind = _read_number(text, first, last, mark)
-                    single[cell], double[cell], form[cell] = value, value, kind
+                    single[cell] = value
+                    double[cell] = value
+                    form[cell] = kind
                     irregular |= kind > CODE
     return irregular
 
 
 @kernel
-def _read_word(word: np.uint64) -> tuple[float, int]:
+def _read_keyword(word: np.uint64) -> tuple[float, int]:
+    """Return the value and the form of a short cell that does not start with digits, such as yes or inf."""
     if _is_missing(word):
         return np.nan, EMPTY
     word = _lower(word)
@@ -348,12 +402,13 @@ def _read_word(word: np.uint64) -> tuple[float, int]:
 
 @kernel
 def _no_break_space(word: np.uint64) -> int:
-    """The length of the no-break space that a word starts with, as between thousands; 0 if none."""
+    """Return the length of the no-break space, a thousands mark, that a word starts with; 0 if none."""
     return 2 if word & U(0xFFFF) == U(0xA0C2) else 3 if word & U(0xFFFFFF) == U(0xAF80E2) else 0
 
 
 @kernel
 def _scaled(mantissa: np.uint64, exponent: int) -> float:
+    """Return `mantissa * 10**exponent`."""
     if exponent >= 0:
         return mantissa * _POWERS[min(exponent, 308)] * (1.0 if exponent <= 308 else 10.0)
     return mantissa / _POWERS[min(-exponent, 308)] / _POWERS[min(max(-exponent - 308, 0), 308)]
@@ -361,6 +416,7 @@ def _scaled(mantissa: np.uint64, exponent: int) -> float:
 
 @inline
 def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, int]:
+    """Return the value and the form of any cell."""
     while first < last and text[U(first)] <= 32:
         first += 1
     while first < last and text[U(last - 1)] <= 32:
@@ -368,8 +424,14 @@ def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, 
     sign = -1.0 if text[U(first)] == 45 else 1.0
     if last - first > 1 and (text[U(first)] == 45 or text[U(first)] == 43):
         first += 1
-    mantissa, exponent, digits, run, groups = U(0), 0, 0, 0, 0
-    pointed, valid, at = False, True, first
+    mantissa = U(0)
+    exponent = 0
+    digits = 0
+    run = 0  # the digits since the last mark
+    groups = 0  # the thousands marks so far
+    pointed = False  # whether the decimal mark has been passed
+    valid = True
+    at = first
     while at < last:
         byte = text[U(at)]
         if 48 <= byte <= 57:
@@ -385,34 +447,40 @@ def _read_number(text: Array, first: Any, last: Any, mark: int) -> tuple[float, 
             if not 0 < space < last - at:
                 break
             valid &= run == 3 if groups else 1 <= run <= 3
-            groups, run, at = groups + 1, 0, at + space - 1
+            groups += 1
+            run = 0
+            at += space - 1
         elif pointed or (byte != POINT and byte != COMMA):
             break
         elif mark == UNKNOWN_MARK or byte == mark:
             valid &= groups == 0 or run == 3
-            pointed, run = True, 0
+            pointed = True
+            run = 0
         else:
             valid &= run == 3 if groups else 1 <= run <= 3 and text[U(first)] != 48
-            groups, run = groups + 1, 0
+            groups += 1
+            run = 0
         at += 1
     valid &= digits > 0 and (pointed or groups == 0 or run == 3)
     unsure = mark == UNKNOWN_MARK and pointed and not groups and run == 3 and 4 <= digits <= 6 and at == last
     if valid and at + 1 < last and text[U(at)] | 32 == 101:
-        down = text[U(at + 1)] == 45
-        at += 2 if at + 2 < last and (down or text[U(at + 1)] == 43) else 1
+        is_negative = text[U(at + 1)] == 45
+        at += 2 if at + 2 < last and (is_negative or text[U(at + 1)] == 43) else 1
         power = 0
         while at < last and 48 <= text[U(at)] <= 57:
             power = min(power * 10 + text[U(at)] - 48, 9999)
             at += 1
-        exponent += -power if down else power
-    value, kind = np.nan, TEXT
+        exponent += -power if is_negative else power
+    value = np.nan
+    kind = TEXT
     if valid and at == last:
         value = _scaled(mantissa, exponent)
         kind = GROUPED if groups else WHOLE if value == np.floor(value) else FRACTION
         if text[U(first)] == 48:
             kind = CODE if last - first > 1 and 48 <= text[U(first + 1)] <= 57 else kind
         elif unsure:
-            value, kind = np.nan, AMBIGUOUS
+            value = np.nan
+            kind = AMBIGUOUS
     elif last - first <= 8 and digits == 0:
-        value, kind = _read_word(load_word(text, first) & _mask(U(last - first)))
+        value, kind = _read_keyword(load_word(text, first) & _mask(U(last - first)))
     return sign * value + 0.0, kind

@@ -1,6 +1,7 @@
-"""Cells that hold several things as text: words, id:weight pairs, JSON, and Spark's sparse vectors.
+"""Parses cells that hold several things as text: words, id:weight pairs, JSON, and Spark's vectors.
 
-Each is respelt as a native list or mapping would be, or raises `DataError`.
+Each kind has a converter, which rewrites a cell as a native list or mapping (see `lists.py`), so that
+`split_items` can read them all. A converter raises `DataError` for a cell that it cannot read.
 """
 
 import ast
@@ -8,12 +9,12 @@ import re
 import unicodedata
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import DECODER
 from ctr.readers.values.lists import ITEM, LIST, MAPPING
-from ctr.readers.values.python_values import spell
+from ctr.readers.values.python_values import cell_text
 from ctr.schema import Column
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -23,20 +24,25 @@ _SPARK_FIELDS = {"type", "size", "indices", "values"}
 
 
 def words_of(text: str) -> list[str]:
-    """Words in lower case, and emoji. Scripts without spaces give each pair of neighbouring characters.
+    """Split text into lower-case words and emoji.
+
+    In a script that is written without spaces, each pair of neighbouring characters counts as a word.
 
     >>> words_of("Cheap FLIGHTS, 東京都!")
     ['cheap', 'flights', '東京', '京都']
     """
-    found = []
-    for run, word in _word_pattern().findall(unicodedata.normalize("NFKC", text).casefold()):
-        found += [run[at : at + 2] for at in range(max(len(run) - 1, 1))] if run else [word]
-    return found
+    words = []
+    for unspaced, word in _word_pattern().findall(unicodedata.normalize("NFKC", text).casefold()):
+        if unspaced:
+            words += [unspaced[start : start + 2] for start in range(max(len(unspaced) - 1, 1))]
+        else:
+            words.append(word)
+    return words
 
 
 @cache
 def _word_pattern() -> Any:
-    import regex  # unlike `re`, it knows scripts, and the marks that belong to a word
+    import regex  # Unlike `re`, it knows Unicode's scripts and the combining marks that belong to a word.
 
     scripts = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar")
     unspaced = "[" + "".join(rf"\p{{{name}}}" for name in scripts) + "ー]"
@@ -45,7 +51,10 @@ def _word_pattern() -> Any:
 
 
 def parsed_json(text: str) -> Any:
-    """An object or a list, in JSON or as Python prints it, which is how pandas writes them to CSV."""
+    """Parse an object or a list, or return None.
+
+    It may be in JSON or as Python prints it, which is how pandas writes such values to CSV.
+    """
     for parse in (DECODER.decode, ast.literal_eval):
         try:
             value = parse(text)
@@ -56,47 +65,60 @@ def parsed_json(text: str) -> Any:
     return None
 
 
-def spark_vector(text: str) -> tuple[int, list[int] | None, list[str]] | None:
-    """The size, the indices if it is sparse, and the values of a vector as Spark prints or stores it."""
-    if found := _SPARK_TEXT.fullmatch(text):
-        indices, values = (part.replace(",", " ").split() for part in found.groups()[1:])
-        size, is_sparse = found[1], True
+class SparkVector(NamedTuple):
+    """A dense or sparse vector of Spark's."""
+
+    size: int
+    entries: list[tuple[int, str]]
+    """The index and the value, still as text, of each element that is stored."""
+
+
+def spark_vector(text: str) -> SparkVector | None:
+    """Parse a vector as Spark prints it, `(5,[0,3],[1.0,2.0])`, or as the struct that it stores; or None."""
+    if printed := _SPARK_TEXT.fullmatch(text):
+        is_sparse = True
+        size = printed[1]
+        indices = printed[2].replace(",", " ").split()
+        values = printed[3].replace(",", " ").split()
     else:
-        text = spell(parsed_json(text)) if text.startswith("{") else text
+        if text.startswith("{"):
+            text = cell_text(parsed_json(text))
+        # In a native mapping, each element of a list field is a key of its own, such as `indices=3`.
         parts = text[1:].split(ITEM)
         fields = dict(zip(parts[::2], parts[1::2], strict=False))
-        named = [name.partition("=") for name in parts[::2]]
-        if not (
-            text.startswith(MAPPING) and "type" in fields and {each[0] for each in named} <= _SPARK_FIELDS
-        ):
+        keys = [key.partition("=") for key in parts[::2]]
+        field_names = {name for name, _, _ in keys}
+        if not (text.startswith(MAPPING) and "type" in fields and field_names <= _SPARK_FIELDS):
             return None
-        indices, values = (
-            [value for name, _, value in named if name == own] for own in ("indices", "values")
-        )
         is_sparse = fields["type"] in ("0", "0.0")
+        indices = [element for name, _, element in keys if name == "indices"]
+        values = [element for name, _, element in keys if name == "values"]
         size = fields.get("size", "").removesuffix(".0") if is_sparse else str(len(values))
-    if not all(each.isdecimal() and len(each) < 12 for each in (size, *indices)):
+    if not all(number.isdecimal() and len(number) < 12 for number in (size, *indices)):
         return None
-    places = list(map(int, indices))
-    if is_sparse and (len(places) != len(values) or max(places, default=-1) >= int(size)):
+    if not is_sparse:
+        return SparkVector(int(size), list(enumerate(values)))
+    positions = list(map(int, indices))
+    if len(positions) != len(values) or max(positions, default=-1) >= int(size):
         return None
-    return int(size), places if is_sparse else None, values
+    return SparkVector(int(size), list(zip(positions, values, strict=True)))
 
 
-def respeller(column: Column) -> Callable[[str, Column], str] | None:
-    """What turns a filled cell of this column into a native list or mapping, unless it needs nothing."""
+def native_converter(column: Column) -> Callable[[str, Column], str] | None:
+    """Return the converter for this column's filled cells, or None if they can be split as they are."""
     if column.kind == "text" or column.has_words:
-        return _words
+        return _convert_words
     if column.kind == "sparse":
-        return _indices if column.spelling == "indices" else _object
-    return {"pairs": _pairs, "json": _json_list}.get(column.spelling)
+        return _convert_spark_vector if column.spelling == "indices" else _convert_object
+    return {"pairs": _convert_pairs, "json": _convert_json_list}.get(column.spelling)
 
 
-def _words(text: str, column: Column) -> str:
+def _convert_words(text: str, column: Column) -> str:
     return LIST + ITEM.join(words_of(text))
 
 
-def _pairs(text: str, column: Column) -> str:
+def _convert_pairs(text: str, column: Column) -> str:
+    """Convert a list such as `t3:0.9,t8:0.1`. An item with no weight gets 1."""
     if text.startswith(MAPPING):
         return text
     if text.startswith(LIST):
@@ -105,39 +127,44 @@ def _pairs(text: str, column: Column) -> str:
         items = text.strip("[]{}").split(None if column.separator == " " else column.separator)
     parts: list[str] = []
     for item in filter(None, (item.strip(" '\"") for item in items)):
-        if ":" in item and not PAIR.fullmatch(item):
+        if ":" not in item:
+            parts += [item, "1"]
+            continue
+        if not PAIR.fullmatch(item):
             raise DataError("has a weight that is not a number")
-        name, _, weight = item.rpartition(":") if ":" in item else (item, "", "1")
+        name, _, weight = item.rpartition(":")
         parts += [name.strip(" '\""), weight]
     return MAPPING + ITEM.join(parts)
 
 
-def _json_list(text: str, column: Column) -> str:
+def _convert_json_list(text: str, column: Column) -> str:
     if text.startswith((LIST, MAPPING)):
         return text
     value = parsed_json(text) if text.startswith(("[", "{")) else text.split(column.separator)
     if value is None:
         raise DataError("is not a JSON list")
-    return spell(value)
+    return cell_text(value)
 
 
-def _object(text: str, column: Column) -> str:
+def _convert_object(text: str, column: Column) -> str:
+    """Convert an object. Each of the column's `id_fields` becomes a feature `field=id` with the value 1."""
     if not text.startswith((LIST, MAPPING)):
-        if (value := parsed_json(text)) is None:
+        value = parsed_json(text)
+        if value is None:
             raise DataError("is not a mapping of features to values")
-        text = spell(value)
+        text = cell_text(value)
     if not (column.id_fields and text.startswith(MAPPING)):
         return text
     parts = text[1:].split(ITEM)
-    for at in range(0, len(parts) - 1, 2):
-        if parts[at] in column.id_fields:
-            parts[at : at + 2] = f"{parts[at]}={parts[at + 1].removesuffix('.0')}", "1"
+    for index in range(0, len(parts) - 1, 2):
+        if parts[index] in column.id_fields:
+            parts[index] = f"{parts[index]}={parts[index + 1].removesuffix('.0')}"
+            parts[index + 1] = "1"
     return MAPPING + ITEM.join(parts)
 
 
-def _indices(text: str, column: Column) -> str:
-    if not (vector := spark_vector(text)):
+def _convert_spark_vector(text: str, column: Column) -> str:
+    vector = spark_vector(text)
+    if not vector:
         raise DataError("is not one of Spark's vectors")
-    size, indices, values = vector
-    pairs = zip(range(size) if indices is None else indices, values, strict=True)
-    return MAPPING + ITEM.join(f"{index}{ITEM}{value}" for index, value in pairs)
+    return MAPPING + ITEM.join(f"{index}{ITEM}{value}" for index, value in vector.entries)

@@ -1,4 +1,4 @@
-"""Labels in their usual spellings, or as classes of which one is named positive."""
+"""Parses labels: either in one of their usual spellings, or as classes of which one is positive."""
 
 from typing import Any
 
@@ -8,32 +8,46 @@ from ctr.dataset.rows import MISSING_KEY, NUMBER, Array
 from ctr.errors import DataError
 from ctr.readers.parts import shown
 from ctr.readers.values.cells import Cells
-from ctr.readers.values.python_values import spell
+from ctr.readers.values.python_values import cell_text
 
 USUAL_LABELS = "0/1, -1/1, true/false or yes/no"
 
 
 def not_labels(values: Array) -> Array:
+    """Mark the numbers other than 0, 1 and -1. NaN is marked too."""
     return (values != 0) & (np.abs(values) != 1)
 
 
 def class_keys(texts: list[str]) -> Array:
-    """A key for each label, the same in any letter case; MISSING_KEY for a missing one."""
+    """Return a key for each label that is the same in any letter case, or MISSING_KEY if it is missing."""
     filled = Cells.of(texts).keys()[:, 0] != MISSING_KEY
     return Cells.of([text.casefold() for text in texts]).keys()[:, 0] * filled
 
 
 def labels_of(values: Any) -> Array:
-    """Labels in any of their spellings as float32 0 and 1.
+    """Convert labels to 0 and 1.
 
-    >>> labels_of(["yes", "FALSE", -1, 1.0])
-    array([1., 0., 0., 1.], dtype=float32)
+    Args:
+        values: An array or sequence of 0/1, -1/1, true/false or yes/no, as numbers, booleans or text in any
+            letter case. It is flattened.
+
+    Returns:
+        A float32 array with 1 for a click and 0 otherwise.
+
+    Raises:
+        DataError: If a value is missing or is none of these.
+
+    Examples:
+        >>> labels_of(["yes", "FALSE", -1, 1.0])
+        array([1., 0., 0., 1.], dtype=float32)
     """
     given = np.asarray(values).ravel()
-    numeric = given.dtype.kind in "biuf"
-    numbers = given.astype(float) if numeric else Cells.of([*map(spell, given)]).numbers().double[:, 0]
-    if len(wrong := np.flatnonzero(not_labels(numbers))):
-        raise DataError(
-            f"row {wrong[0] + 1}: the label {shown(spell(given[wrong[0]]))} is not one of {USUAL_LABELS}"
-        )
+    if given.dtype.kind in "biuf":
+        numbers = given.astype(float)
+    else:
+        numbers = Cells.of([cell_text(value) for value in given]).numbers().double[:, 0]
+    wrong = np.flatnonzero(not_labels(numbers))
+    if len(wrong):
+        label = shown(cell_text(given[wrong[0]]))
+        raise DataError(f"row {wrong[0] + 1}: the label {label} is not one of {USUAL_LABELS}")
     return (numbers > 0).astype(NUMBER)

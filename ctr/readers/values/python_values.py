@@ -1,4 +1,4 @@
-"""Python values as the text of cells."""
+"""Converts Python values to the text of cells."""
 
 from collections.abc import Iterator, Mapping
 from numbers import Number
@@ -12,8 +12,8 @@ from ctr.readers.values.lists import ITEM, LIST, MAPPING
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
-def spell(value: object) -> str:
-    """A value as a file would hold it."""
+def cell_text(value: object) -> str:
+    """Return a value as a file would hold it. A list or mapping gets the native form of `lists.py`."""
     if value is None:
         return ""
     if isinstance(value, str):
@@ -35,7 +35,7 @@ def _check_depth(depth: int) -> None:
 
 
 def _items(value: object, depth: int) -> Iterator[str]:
-    """The leaves of nested lists. Those inside a mapping are `name=leaf`."""
+    """Yield the scalars in nested lists. A scalar inside a mapping becomes `key=scalar`."""
     _check_depth(depth)
     if isinstance(value, Mapping):
         for name, inner in value.items():
@@ -44,11 +44,11 @@ def _items(value: object, depth: int) -> Iterator[str]:
         for inner in value:
             yield from _items(inner, depth + 1)
     elif value is not None:
-        yield spell(value).replace(ITEM, " ")
+        yield cell_text(value).replace(ITEM, " ")
 
 
 def _features(mapping: Mapping[object, object], prefix: str, depth: int) -> Iterator[str]:
-    """Names and values in turn. Anything but a number is the feature `name=text`, of value 1."""
+    """Yield feature names and values in turn. Anything but a number is `name=text`, with the value 1."""
     _check_depth(depth)
     for key, value in mapping.items():
         name = f"{prefix}{key}".replace(ITEM, " ")

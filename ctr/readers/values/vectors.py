@@ -1,4 +1,4 @@
-"""Cells that hold a list of numbers, such as an embedding."""
+"""Parses cells that hold a list of numbers, such as an embedding."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ from ctr.readers.values.compound import spark_vector
 from ctr.readers.values.lists import ITEM, LIST, MAPPING, split_items
 from ctr.schema import VECTOR_SUMMARY
 
-# Whatever may stand around or between the numbers becomes a space.
+# A table for translating bytes, in which whatever may stand around or between the numbers becomes a space.
 _SPACED = np.arange(256, dtype=np.uint8)
 _SPACED[list(f",;|^[](){{}}\"'\t\r\n{LIST}{ITEM}".encode())] = ord(" ")
 
 
 class NumberLists(NamedTuple):
-    """Row i has `values[offsets[i]:offsets[i + 1]]`, which is nothing where the cell is missing."""
+    """Lists of numbers. Row i has `values[offsets[i]:offsets[i + 1]]`, which is empty for a missing cell."""
 
     offsets: Array
     values: Array
@@ -29,18 +29,21 @@ class NumberLists(NamedTuple):
         return np.diff(self.offsets)
 
     def as_vectors(self, size: int) -> Array:
-        """Shape (rows, size). A row of another length is all NaN."""
-        vectors, fits = np.full((len(self.lengths), size), np.nan, NUMBER), self.lengths == size
+        """Return the lists with the shape (rows, size). A list of another length gives a row of NaN."""
+        vectors = np.full((len(self.lengths), size), np.nan, NUMBER)
+        fits = self.lengths == size
         with np.errstate(over="ignore"):
             vectors[fits] = self.values[np.repeat(fits, self.lengths)].reshape(-1, size)
         return vectors
 
     def summary(self) -> Array:
-        """Each row's `VECTOR_SUMMARY`."""
-        summary, filled = np.full((len(self.lengths), len(VECTOR_SUMMARY)), np.nan, NUMBER), self.lengths > 0
+        """Return each list's `VECTOR_SUMMARY`. An empty list has NaN for all but its length."""
+        summary = np.full((len(self.lengths), len(VECTOR_SUMMARY)), np.nan, NUMBER)
+        filled = self.lengths > 0
         summary[:, 0] = self.lengths
         with np.errstate(over="ignore", invalid="ignore"):
-            values, starts = self.values.astype(NUMBER), self.offsets[:-1][filled]
+            values = self.values.astype(NUMBER)
+            starts = self.offsets[:-1][filled]
             if len(starts):
                 summary[filled, 1] = np.add.reduceat(values, starts, dtype=np.float64) / self.lengths[filled]
                 summary[filled, 2] = np.fmin.reduceat(values, starts)
@@ -50,29 +53,30 @@ class NumberLists(NamedTuple):
 
 
 def read_number_lists(table: CellTable, position: int) -> NumberLists:
+    """Read a column as lists of numbers, without parsing it if the table stores it as such."""
     if stored := table.number_lists(position):
         return NumberLists(*stored, np.zeros(len(table), bool))
     return parse_number_lists(table.column(position))
 
 
 def parse_number_lists(cells: Cells) -> NumberLists:
-    """From one column of text."""
+    """Parse one column of text as lists of numbers."""
     if np.isin(cells.text[cells.start[:, 0]], list(f"({{{MAPPING}".encode())).any():
-        cells = Cells.of([_dense(text) for text in cells.texts()])
-    spaced = Cells(
-        _SPACED[cells.text], cells.start, np.where(cells.keys() == MISSING_KEY, cells.start, cells.end)
-    )
-    offsets, items = split_items(spaced, " ")
+        cells = Cells.of([_spark_vector_as_list(text) for text in cells.texts()])
+    end = np.where(cells.keys() == MISSING_KEY, cells.start, cells.end)  # Missing values become empty.
+    offsets, items = split_items(Cells(_SPACED[cells.text], cells.start, end), " ")
+    # Spaces in a row give empty items, which are dropped.
     filled = (items.end > items.start)[:, 0]
-    offsets, read = offsets_of(filled)[offsets], items.take(np.flatnonzero(filled)).numbers()
-    return NumberLists(offsets, read.double[:, 0], np.diff(offsets_of(read.form[:, 0] > CODE)[offsets]) > 0)
+    offsets = offsets_of(filled)[offsets]
+    parsed = items.take(np.flatnonzero(filled)).numbers()
+    non_numbers_per_row = np.diff(offsets_of(parsed.form[:, 0] > CODE)[offsets])
+    return NumberLists(offsets, parsed.double[:, 0], non_numbers_per_row > 0)
 
 
-def _dense(text: str) -> str:
-    """One of Spark's vectors as a plain list; any other text as it is."""
+def _spark_vector_as_list(text: str) -> str:
+    """Write one of Spark's vectors as a plain list. Any other mapping is marked as not being numbers."""
     vector = spark_vector(text) if text.startswith(("(", "{", MAPPING)) else None
-    if not vector or vector[0] > limits.VECTOR:
+    if not vector or vector.size > limits.VECTOR:
         return text.replace(MAPPING, "?")
-    size, indices, values = vector
-    given = dict(zip(range(size) if indices is None else indices, values, strict=True))
-    return " ".join(given.get(at, "0") for at in range(size))
+    values = dict(vector.entries)
+    return " ".join(values.get(index, "0") for index in range(vector.size))
