@@ -1,4 +1,4 @@
-"""`ctr rollback`."""
+"""`ctr rollback`: serve an earlier version of a stream's model, or list the versions."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,30 +13,31 @@ from ctr.errors import CTRError, SettingError
 def rollback(
     state: Annotated[Path, Argument(metavar="DIR", help="A stream's state folder.")],
     to: Annotated[int | None, Option(metavar="VERSION", help="Default: the one before.")] = None,
-    show: Annotated[bool, Option("--list", help="List the versions, and change nothing.")] = False,
+    list_only: Annotated[bool, Option("--list", help="List the versions, and change nothing.")] = False,
 ) -> None:
     """Serve an earlier version of a stream's model, and have the stream go on from it."""
     from ctr.streaming.versions import Versions
 
     versions = Versions(state)
-    if not show:
+    if not list_only:
         chosen = versions.roll_back(to)
         print(
-            f"Serving version {chosen.number}, of {chosen.rows:,} rows. The rows since then are not learned "
-            "again."
+            f"Serving version {chosen.number}, of {chosen.rows:,} rows. "
+            "The rows since then are not learned again."
         )
         return
     if to is not None:
         raise SettingError("choose one of --list and --to")
-    if not (current := versions.current()):
+    current = versions.current()
+    if current is None:
         raise CTRError(f"{state}: no stream has published a model there")
-    rows = (
-        (
-            str(each.number),
-            datetime.fromtimestamp(each.time, UTC).strftime("%F %T"),
-            each.rows,
-            "served" if each == current else "rolled back" * each.is_undone,
-        )
-        for each in versions.all()
-    )
+    rows = []
+    for version in versions.all():
+        published = datetime.fromtimestamp(version.time, UTC).strftime("%F %T")
+        remark = ""
+        if version == current:
+            remark = "served"
+        elif version.is_undone:
+            remark = "rolled back"
+        rows.append((str(version.number), published, version.rows, remark))
     print_table(f"Versions in {state}", ("version", "published, UTC", "rows learned", ""), rows)

@@ -1,4 +1,4 @@
-"""`ctr stream`."""
+"""`ctr stream`: keep a model learning from live events."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ctr.schema import ReadOptions
     from ctr.streaming import Report
 
-_HOLDING_STATUS = 3
+_HOLDING_STATUS = 3  # the exit status of a run that ends while the guard is holding
 _SOURCES = "A file, folder or glob; - is stdin; kafka://HOST:PORT/TOPIC; redis://HOST:PORT/KEY."
 
 
@@ -90,15 +90,17 @@ def stream(
     threads: Threads = None,
 ) -> None:
     """Keep a model learning from live events. After any crash, run the same command again."""
+    # Every parameter but these is the field of `StreamSettings` with the same name.
     given = {name: value for name, value in locals().items() if value is not None}
-    stop = _stop_on_signals()
-    from ctr import streaming
-
     for name in ("model_path", "source", "state", "reading", "as_json", "threads"):
         given.pop(name, None)
+    stop = _stop_on_signals()  # before the slow import, so that an early signal is not missed
+    from ctr import streaming
+
     settings = streaming.StreamSettings(**given)
 
     def show(report: "Report") -> None:
+        """Print a report. A hold is a warning, and goes to standard output too only as JSON."""
         if report.event == "hold":
             logging.getLogger("ctr").warning(report.message)
         if as_json or report.event != "hold":
@@ -114,13 +116,13 @@ def stream(
 
 
 def _stop_on_signals() -> Event:
-    """The first SIGTERM or Ctrl-C asks for a checkpoint. A second ends the process, which is also safe."""
+    """Return an event that the first SIGTERM or Ctrl-C sets. A second ends the process, which is safe too."""
     stop = Event()
 
-    def ask(number: int, _: object) -> None:
+    def ask_to_stop(number: int, _: object) -> None:
         stop.set()
         signal.signal(number, signal.SIG_DFL)
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, ask)
+        signal.signal(number, ask_to_stop)
     return stop
