@@ -1,4 +1,4 @@
-"""Learning from a live source, through any crash. See docs/streaming.md."""
+"""Keep a model learning from a live source, and resume after any crash. See docs/streaming.md."""
 
 from ctr.streaming.loop import stream
 from ctr.streaming.reports import Report

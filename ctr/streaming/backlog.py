@@ -1,4 +1,4 @@
-"""Rows that wait their turn."""
+"""A queue of rows that wait to be labelled, judged or learned."""
 
 from collections import deque
 
@@ -7,24 +7,25 @@ from ctr.dataset.rows import Rows
 
 
 class Backlog:
-    """A first-in, first-out queue of rows."""
+    """A first-in, first-out queue of rows. It starts with the rows in `state`, if that is given."""
 
     def __init__(self, state: State | None = None) -> None:
         self._parts: deque[Rows] = deque([Rows.from_state(state)] if state else [])
-        self._rows = sum(map(len, self._parts))
+        self._length = sum(map(len, self._parts))
 
     def __len__(self) -> int:
-        return self._rows
+        return self._length
 
     def append(self, rows: Rows) -> None:
         if len(rows):
             self._parts.append(rows)
-            self._rows += len(rows)
+            self._length += len(rows)
 
     def pop(self, count: int | None = None) -> Rows:
-        """Remove the oldest rows: at least one, and by default all."""
-        wanted, taken = self._rows if count is None else count, []
-        self._rows -= wanted
+        """Remove and return the oldest `count` rows, or by default all. There must be at least one."""
+        wanted = self._length if count is None else count
+        self._length -= wanted
+        taken = []
         while wanted:
             part = self._parts.popleft()
             if len(part) > wanted:
@@ -34,14 +35,15 @@ class Backlog:
             wanted -= len(part)
         return Rows.concat(taken)
 
-    def keep_last(self, count: int) -> None:
-        if self._rows > count:
-            self.pop(self._rows - count)
+    def clear(self) -> None:
+        self._parts.clear()
+        self._length = 0
 
     def peek(self) -> Rows:
-        """All the rows, of which there must be some."""
-        self.append(self.pop())
+        """Return all the rows, and leave them in the queue. There must be at least one."""
+        self.append(self.pop())  # joins the parts into one
         return self._parts[0]
 
     def state(self) -> State:
-        return self.peek().state() if self._rows else {}
+        """Return the rows as named arrays, or no arrays if the queue is empty."""
+        return self.peek().state() if self._length else {}

@@ -1,4 +1,4 @@
-"""From a source's records to labelled rows, or to impressions and clicks."""
+"""Turn a source's records into labelled rows, or into impressions and clicks."""
 
 import logging
 from dataclasses import replace
@@ -21,18 +21,28 @@ _log = logging.getLogger("ctr")
 
 
 class Decoder:
+    """Parses records for one model. A bad record is returned as a fault, so that the stream can go on."""
+
     def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
-        self.reading, self.settings = reading, settings
+        self.reading = reading
+        self.settings = settings
         schema = replace(model.schema, label=settings.label or model.schema.label)
+        self.time_column = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
+        """The column that gives the events' time, for joining."""
+        if settings.window:
+            if self.time_column not in schema.names("time", "ignore"):
+                schema = replace(schema, columns=(*schema.columns, Column(self.time_column, "ignore")))
+            schema = replace(schema, time=self.time_column)
+        self.schema = schema
         self._most_weight = max(model.ensembles[0].most_weight, 1.0)
-        self.time = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
-        if settings.window and self.time not in schema.names("time", "ignore"):
-            schema = replace(schema, columns=(*schema.columns, Column(self.time, "ignore")))
-        self.schema = replace(schema, time=self.time) if settings.window else schema
-        self._warned: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def parser(self, head: Any, name: str) -> Any:
-        """A `MakeParser`: for text or Arrow batches that begin like `head`. Refuses an input of no use."""
+        """Return a parser for the text or Arrow batches that begin with `head`. This is a `MakeParser`.
+
+        Raises:
+            DataError: If the input called `name` lacks columns that the stream cannot do without.
+        """
         parser: Any
         if isinstance(head, bytes):
             parser = LineParser(self.schema, self.reading, head, name)
@@ -41,22 +51,19 @@ class Decoder:
 
             parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}
+        has_label = self.schema.label.casefold() in columns
         if self.settings.window:
-            ids = (("`id`", column) for column in self.settings.id_columns)
-            for option, column in (("`event`", self.settings.event), *ids, ("`time`", self.time)):
-                if columns and column.casefold() not in columns:
-                    hint = suggest(column, parser.columns)
-                    raise DataError(f"{name}: joining needs the column {column!r} (see {option}); {hint}")
-        elif self.settings.event in columns and self.schema.label.casefold() not in columns:
+            self._check_join_columns(parser.columns, name)
+        elif self.settings.event in columns and not has_label:
             raise DataError(
                 f"{name}: there is no label column {self.schema.label!r}. "
                 "If these are impressions and clicks, join them with `window`"
             )
-        parser.layout(labelled=False)  # Refuses delimited text that lacks a feature.
+        parser.layout(labelled=False)  # refuses delimited text that lacks a feature
         features = self.schema.names("category", "number", "integer", "time", "list", "text", "vector")
         absent = [feature for feature in features if feature.casefold() not in columns]
         if features and columns and not self.settings.window:
-            if self.schema.label.casefold() not in columns:
+            if not has_label:
                 others = [column for column in parser.columns if column not in self.schema.all_names]
                 hint = suggest(self.schema.label, others or parser.columns)
                 raise DataError(
@@ -65,60 +72,98 @@ class Decoder:
             if len(absent) == len(features):
                 raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
         parser.layout(labelled=not self.settings.window)
-        # JSON may leave out an empty field, so this is no error.
-        if absent := [feature for feature in absent if feature not in self._warned]:
-            self._warned.update(absent)
-            _log.warning(f"{name}: the first events lack {', '.join(absent[:12])}; taken as missing values.")
+        self._warn_of_absent(absent, name)
         return parser
 
     def rows(self, records: Records) -> tuple[Rows, Faults]:
+        """Return the labelled rows of the good records, and the faults of the others."""
         rows, faults = records.parse(labelled=True)
-        heavy = np.flatnonzero(rows.weights > self._most_weight)
-        if len(heavy):
+        too_heavy = np.flatnonzero(rows.weights > self._most_weight)
+        if len(too_heavy):
             reason = f"the weight is over the limit of {self._most_weight:g}"
-            faults = sorted([*faults, *((at, reason) for at in _parsed(records, faults)[heavy].tolist())])
-            rows = rows.take(np.delete(np.arange(len(rows)), heavy))
+            heavy_records = _record_indices(records, faults)[too_heavy].tolist()
+            faults = sorted([*faults, *((index, reason) for index in heavy_records)])
+            rows = rows.take(np.delete(np.arange(len(rows)), too_heavy))
         return rows, faults
 
     def events(self, records: Records) -> tuple[Events, Faults]:
+        """Return the impressions and clicks of the good records, and the faults of the others."""
         from pandas.util import hash_array
 
-        event, key, weight = self.settings.event, self.settings.id_columns, self.schema.weight
-        rows, faults = records.parse(labelled=False, keep=[event, *key, *filter(None, [weight])])
+        event_column = self.settings.event
+        id_columns = self.settings.id_columns
+        weight_column = self.schema.weight
+        as_text = [event_column, *id_columns]
+        if weight_column:
+            as_text.append(weight_column)
+        rows, faults = records.parse(labelled=False, keep=as_text)
         assert rows.time is not None
-        is_click, is_impression = _kinds(rows.text[event])
+
+        is_click, is_impression = _clicks_and_impressions(rows.text[event_column])
+        # Each check has the rows that fail it, the column to blame, and a reason with a place for the cell.
         checks = [
-            (~(is_click | is_impression), event, "{} is neither 'impression' nor 'click'"),
-            *((rows.text[id] == "", id, "the request id is empty") for id in key),
-            (np.isnan(rows.time), self.time, "the time is empty"),
+            (~(is_click | is_impression), event_column, "{} is neither 'impression' nor 'click'"),
+            *((rows.text[column] == "", column, "the request id is empty") for column in id_columns),
+            (np.isnan(rows.time), self.time_column, "the time is empty"),
         ]
-        weights = Cells.of(rows.text[weight].tolist()).numbers().single[:, 0] if weight else None
-        if weight and weights is not None:
-            unfit = is_impression & ~((weights >= 0) & (weights <= self._most_weight))
-            checks.append((unfit, weight, f"the weight {{}} is not a number from 0 to {self._most_weight:g}"))
-        record, good = _parsed(records, faults), np.ones(len(rows), bool)
-        for wrong, column, reason in checks:
-            for row in np.flatnonzero(wrong & good).tolist():
+        weights = None
+        if weight_column:
+            # Only impressions need a weight, so it is read here and not by the parser.
+            weights = Cells.of(rows.text[weight_column].tolist()).numbers().single[:, 0]
+            is_unfit = is_impression & ~((weights >= 0) & (weights <= self._most_weight))
+            reason = f"the weight {{}} is not a number from 0 to {self._most_weight:g}"
+            checks.append((is_unfit, weight_column, reason))
+
+        record_of_row = _record_indices(records, faults)
+        is_good = np.ones(len(rows), bool)
+        for fails, column, reason in checks:
+            for row in np.flatnonzero(fails & is_good).tolist():
                 cell = shown(rows.text[column][row]) if column in rows.text else ""
-                faults.append((int(record[row]), f"column {column!r}: {reason.format(cell)}"))
-            good &= ~wrong
-        features = replace(rows, weight=weights, text={}).take(np.flatnonzero(good))
+                faults.append((int(record_of_row[row]), f"column {column!r}: {reason.format(cell)}"))
+            is_good &= ~fails
+
+        features = replace(rows, weight=weights, text={}).take(np.flatnonzero(is_good))
+        # Checkpoints hold these hashes, so the way that they are made may not change.
         ids = np.zeros(len(features), np.uint64)
-        for id in key:
-            ids = ids * np.uint64(0x9E3779B97F4A7C15) + hash_array(rows.text[id][good], categorize=False)
-        partition = None if records.partitions is None else records.partitions[record[good]]
-        return Events(ids, rows.time[good], is_click[good], features, partition), sorted(faults)
+        for column in id_columns:
+            hashes = hash_array(rows.text[column][is_good], categorize=False)
+            ids = ids * np.uint64(0x9E3779B97F4A7C15) + hashes
+        partition = None if records.partitions is None else records.partitions[record_of_row[is_good]]
+        return Events(ids, rows.time[is_good], is_click[is_good], features, partition), sorted(faults)
+
+    def _check_join_columns(self, columns: list[str], name: str) -> None:
+        present = {column.casefold() for column in columns}
+        needed = [
+            ("`event`", self.settings.event),
+            *(("`id`", column) for column in self.settings.id_columns),
+            ("`time`", self.time_column),
+        ]
+        for option, column in needed:
+            if present and column.casefold() not in present:
+                hint = suggest(column, columns)
+                raise DataError(f"{name}: joining needs the column {column!r} (see {option}); {hint}")
+
+    def _warn_of_absent(self, features: list[str], name: str) -> None:
+        """Warn once of each absent feature. It is no error, because JSON may leave out an empty field."""
+        unreported = [feature for feature in features if feature not in self._warned_of]
+        if unreported:
+            self._warned_of.update(unreported)
+            listed = ", ".join(unreported[:12])
+            _log.warning(f"{name}: the first events lack {listed}; taken as missing values.")
 
 
-def _parsed(records: Records, faults: Faults) -> Array:
-    """The index of each row's record."""
+def _record_indices(records: Records, faults: Faults) -> Array:
+    """Return the index of each parsed row's record. Records with faults gave no rows."""
     return np.delete(np.arange(records.count), [index for index, _ in faults])
 
 
-def _kinds(texts: Array) -> tuple[Array, Array]:
-    """Which events are clicks, and which impressions, in any letter case."""
-    is_click, is_impression = texts == "click", texts == "impression"
-    if len(rest := np.flatnonzero(~(is_click | is_impression))):
-        spelt = np.array([text.strip().casefold() for text in texts[rest]], object)
-        is_click[rest], is_impression[rest] = spelt == "click", spelt == "impression"
+def _clicks_and_impressions(kinds: Array) -> tuple[Array, Array]:
+    """Return which of these cells say "click", and which "impression", in any letter case."""
+    is_click = kinds == "click"
+    is_impression = kinds == "impression"
+    others = np.flatnonzero(~(is_click | is_impression))
+    if len(others):
+        normalised = np.array([kind.strip().casefold() for kind in kinds[others]], object)
+        is_click[others] = normalised == "click"
+        is_impression[others] = normalised == "impression"
     return is_click, is_impression

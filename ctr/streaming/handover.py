@@ -1,4 +1,4 @@
-"""Carries a stream's state over to another model, whose columns may differ."""
+"""Carry a stream's state over to another model, whose columns may differ."""
 
 import logging
 from dataclasses import replace
@@ -6,75 +6,88 @@ from dataclasses import replace
 import numpy as np
 
 from ctr._core.state import nest, part
-from ctr.dataset.rows import FIELD, MISSING_KEY, NUMBER, OFFSET, Array, Items, Rows, offsets_of
+from ctr.dataset.rows import FIELD, KEY, MISSING_KEY, NUMBER, OFFSET, Array, Items, Rows, offsets_of
 from ctr.model.model import Model
-from ctr.model.store import Attachment
 from ctr.readers.rows.column_reader import keys_of_numbers
 from ctr.schema import Schema
+from ctr.streaming.checkpoint import Checkpoint
 
 
-def handed_over(saved: Attachment, old: Schema, new: Schema) -> Attachment:
-    """The position, counts and open windows of `saved`, without what belongs to the old model."""
-    notes = {name: note for name, note in saved.notes.items() if name not in ("guard", "refresh")}
-    arrays = nest({"joiner": part(saved.arrays, "joiner")})
-    if old != new and (pending := part(arrays, "joiner/pending")):
-        arrays = {
-            name: own
-            for name, own in arrays.items()
-            if not name.startswith(("joiner/pending", "joiner/content"))
-        }
-        arrays |= nest({"joiner/pending": laid_out(Rows.from_state(pending), old, new).state()})
-    return Attachment(notes, arrays)
+def hand_over(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+    """Return a checkpoint from which `model` goes on.
+
+    The position, the counts and the open windows stay. The guard, the challenger and the waiting rows belong
+    to the old model, and are dropped.
+    """
+    old, new = checkpoint.model.schema, model.schema
+    joiner = part(checkpoint.arrays, "joiner")
+    pending = part(joiner, "pending")
+    if pending and old != new:
+        joiner = {name: array for name, array in joiner.items() if not name.startswith("pending/")}
+        joiner |= nest({"pending": _convert_rows(Rows.from_state(pending), old, new).state()})
+        # The same impression has another hash under the new columns. A hash of 0 stands for an unknown one.
+        joiner["content"] = np.zeros_like(joiner["content"])
+    pipeline = replace(checkpoint.notes.pipeline, guard=None, refresh=None)
+    return Checkpoint(model, replace(checkpoint.notes, pipeline=pipeline), nest({"joiner": joiner}))
 
 
-def laid_out(rows: Rows, old: Schema, new: Schema) -> Rows:
-    """Parsed rows for another schema. What the old one did not read is missing."""
+def rows_for_new_model(model: Model, rows: Rows, old: Schema) -> Rows:
+    """Return the waiting rows, which were parsed for the schema `old`, as `model` should be fed them.
+
+    A fingerprint cannot recognise rows that lack some of its columns. In that case, only the rows that are
+    later than the model's training rows are kept, so that none is learned twice.
+    """
+    rows = _convert_rows(rows, old, model.schema)
+    if not (_added_columns(old, model.schema) and model.fingerprint):
+        return rows
+    if rows.time is None:
+        return rows.span(0, 0)
+    return rows.where(rows.time > model.fingerprint.recogniser().last_time)
+
+
+def _convert_rows(rows: Rows, old: Schema, new: Schema) -> Rows:
+    """Return parsed rows in the layout of another schema. Columns that `old` did not read are missing."""
     if old == new:
         return rows
-    if lacking := _lacking(old, new):
+    if added := _added_columns(old, new):
         logging.getLogger("ctr").warning(
             f"{len(rows):,} rows were read for the old model, so they are learned without "
-            f"{', '.join(lacking[:12])}."
+            f"{', '.join(added[:12])}."
         )
+    # A last column of missing values, which the position -1 selects.
     keys = np.pad(rows.keys, ((0, 0), (0, 1)), constant_values=MISSING_KEY)
     numbers = np.pad(rows.numbers, ((0, 0), (0, 1)), constant_values=np.nan)
-    items = None
-    if new.item_names:
-        own = rows.items or Items(
-            np.zeros(len(rows) + 1, OFFSET), np.empty(0, FIELD), keys[:0, 0], np.empty(0, NUMBER)
-        )
-        column = _places(old.item_names, new.item_names).astype(FIELD)[own.column]
-        kept = column >= 0
-        items = Items(offsets_of(kept)[own.offsets], column[kept], own.key[kept], own.value[kept])
-    keys = keys.take(_places(new.key_names, old.key_names), axis=1)
-    for name in set(new.names("integer")) & set(old.names("number")):  # a retraining may tip it either way
+    keys = keys.take(_positions(new.key_names, old.key_names), axis=1)
+    numbers = numbers.take(_positions(new.number_names, old.number_names), axis=1)
+    # Retraining may infer `integer` for a column that was a `number`. Its keys follow from its values.
+    for name in set(new.names("integer")) & set(old.names("number")):
         values = rows.numbers[:, old.number_names.index(name)].astype(np.float64)
         is_whole = np.isfinite(values) & (values == np.floor(values))
         keys[is_whole, new.key_names.index(name)] = keys_of_numbers(values[is_whole])
     return replace(
         rows,
         keys=keys,
-        numbers=numbers.take(_places(new.number_names, old.number_names), axis=1),
-        items=items,
+        numbers=numbers,
+        items=_convert_items(rows, old, new) if new.item_names else None,
         position=rows.position if new.position == old.position else None,
     )
 
 
-def unlearned_by(model: Model, rows: Rows, old: Schema) -> Rows:
-    """Waiting rows for another model. If it cannot recognise them, only those after its training are new."""
-    rows, fingerprint = laid_out(rows, old, model.schema), model.fingerprint
-    if not (_lacking(old, model.schema) and fingerprint):
-        return rows
-    return (
-        rows.span(0, 0) if rows.time is None else rows.where(rows.time > fingerprint.recogniser().last_time)
+def _convert_items(rows: Rows, old: Schema, new: Schema) -> Items:
+    """Return the rows' list items with their columns renumbered, less those that `new` does not read."""
+    items = rows.items or Items(
+        np.zeros(len(rows) + 1, OFFSET), np.empty(0, FIELD), np.empty(0, KEY), np.empty(0, NUMBER)
     )
+    column = _positions(old.item_names, new.item_names).astype(FIELD)[items.column]
+    kept = column >= 0
+    return Items(offsets_of(kept)[items.offsets], column[kept], items.key[kept], items.value[kept])
 
 
-def _lacking(old: Schema, new: Schema) -> list[str]:
-    had = {*old.key_names, *old.number_names, *old.item_names}
-    return [name for name in (*new.key_names, *new.number_names, *new.item_names) if name not in had]
+def _added_columns(old: Schema, new: Schema) -> list[str]:
+    known = {*old.key_names, *old.number_names, *old.item_names}
+    return [name for name in (*new.key_names, *new.number_names, *new.item_names) if name not in known]
 
 
-def _places(names: tuple[str, ...], among: tuple[str, ...]) -> Array:
-    """-1 for a name that is not there."""
+def _positions(names: tuple[str, ...], among: tuple[str, ...]) -> Array:
+    """Return the position of each name in `among`, or -1 for a name that is not there."""
     return np.array([among.index(name) if name in among else -1 for name in names], np.int64)

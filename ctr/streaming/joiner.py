@@ -1,14 +1,26 @@
-"""The click joiner: labels impressions by their clicks, in event time.
+"""The click joiner, which labels impressions by their clicks, in event time.
 
-Each impression, and each click that has no impression yet, is an entry in one queue, in order of arrival:
+Each impression, and each click that has no impression yet, is an entry in one queue, in order of arrival.
+Three marks divide the queue:
 
     forgotten ... | _OLDEST  closed, but remembered | _OPEN  windows still open | _END  room to grow
 
-Entries with the same hash bucket are chained from newest to oldest. A search stops below _OLDEST, so
-nothing is ever deleted from a chain.
+Entries whose ids have the same hash bucket are chained from newest to oldest. A search stops below _OLDEST,
+so nothing is ever deleted from a chain.
 
-The impressions of a partition are one feed, and its clicks another. A window closes when the watermark of
-every feed has passed it, or when the impressions are further past it than the lateness allows.
+A feed is the impressions of one partition, or its clicks. Its watermark is how far in time it has come. A
+window closes when the watermark of every feed has passed its end, or when the impressions are further past
+its end than the lateness allows.
+
+The kernels' arrays:
+
+    ids, times, kinds, contents   for each entry: its id's hash, its time, its kind, and its features' hash
+    before                        for each entry: the next older entry in its chain, or -1
+    newest                        for each hash bucket: its newest entry, or -1
+    tally                         the COUNTS, and then the three marks
+    feeds                         a row for each feed: 2p for partition p's impressions, 2p + 1 for its clicks
+    block                         the times of the latest impressions; last, the median of the last full block
+    verdicts                      for each impression whose window closes: its label, or _LEFT_OUT
 """
 
 # Inside kernels, numpy's scalar types are casts to machine types.
@@ -19,27 +31,31 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr._core.jit import inline, kernel
-from ctr._core.state import State, nest, part
+from ctr._core.state import State, ensure, nest, part
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.streaming.backlog import Backlog
 
-COUNTS = (
-    "impressions", "clicks", "duplicate_impressions", "duplicate_clicks", "late_impressions", "late_clicks",
-    "orphan_clicks", "misdated_impressions", "overflow_impressions", "ambiguous_impressions",
+ANOMALY_COUNTS = (
+    "duplicate_impressions", "duplicate_clicks", "late_impressions", "late_clicks", "orphan_clicks",
+    "misdated_impressions", "overflow_impressions", "ambiguous_impressions",
 )  # fmt: skip
+COUNTS = ("impressions", "clicks", *ANOMALY_COUNTS)
 
-# The tally: COUNTS, then the queue's marks.
+# Places in the tally.
 _IMPRESSIONS, _CLICKS, _TWICE_SHOWN, _TWICE_CLICKED, _LATE_SHOWN, _LATE_CLICKED = range(6)
 _ORPHANS, _MISDATED, _OVERFLOW, _AMBIGUOUS = range(6, 10)
 _OLDEST, _OPEN, _END = range(10, 13)
-# The kinds of entry. A closed impression's verdict is its label, or _SHARED if it is left out.
-_UNCLICKED, _CLICKED, _EARLY_CLICK, _CLAIMED_CLICK, _SHARED = range(5)
+# The kinds of entry. The first two are impressions, and equal their labels. An early click has no impression
+# yet, and a claimed click has since met its impression. An impression that is left out is not learned.
+_UNCLICKED, _CLICKED, _EARLY_CLICK, _CLAIMED_CLICK, _LEFT_OUT = range(5)
 
-# A feed's watermark is the middle time of its latest events, so that a few absurd ones do not move it.
+# A feed's watermark is the median time of this many latest events, so that a few absurd ones do not move it.
 _LATEST = 15
-_SEEN, _WATERMARK = _LATEST, _LATEST + 1  # a feed's row holds those times, then these
-# Lateness closes windows without the clicks, so it goes by the middle time of many more impressions.
+# A feed's row holds those times, then its number of events, and then its watermark.
+_SEEN = _LATEST
+_WATERMARK = _LATEST + 1
+# Lateness closes windows without their clicks, so it goes by the median time of many more impressions.
 _BLOCK = 1001
 
 
@@ -55,40 +71,49 @@ class Events:
 
 
 class Joiner:
-    """Emits each impression, clicked or not, when its window closes."""
+    """Emits each impression, clicked or not, when its window closes. An empty `state` starts a new one."""
 
     def __init__(self, window: float, lateness: float, max_pending: int, state: State) -> None:
         self._limits = (float(window), float(lateness), max_pending)
+        state = state or _empty_state()
         self.pending = Backlog(part(state, "pending"))
-        self._tally = state.get("tally", np.zeros(_END + 1, np.int64))
-        self._feeds = state.get("feeds", np.zeros((0, _WATERMARK + 1)))
-        self._block = state.get("block", np.full(_BLOCK + 1, -np.inf))  # its last place holds the clock
-        self._id = state.get("id", np.empty(0, np.uint64))
-        self._time = state.get("time", np.empty(0))
-        self._kind = state.get("kind", np.empty(0, np.uint8))
-        self._content = state.get("content", np.zeros(len(self._id), np.uint32))  # 0 where unknown
+        """The rows of the impressions whose windows are open."""
+        self._tally = state["tally"]
+        self._feeds = state["feeds"]
+        self._block = state["block"]
+        self._id = state["id"]
+        self._time = state["time"]
+        self._kind = state["kind"]
+        self._content = state["content"]  # 0 where it is unknown
+        self._check_state(state)
         self._make_room(0)
 
     @property
     def counts(self) -> dict[str, int]:
+        """The `COUNTS` by name, and the number of open windows as `pending`."""
         return dict(zip(COUNTS, self._tally.tolist(), strict=False)) | {"pending": len(self.pending)}
 
     @property
     def click_lag(self) -> float | None:
-        """The seconds by which the slowest feed of clicks is behind the foremost of impressions."""
-        shown, clicks = (own[own[:, _SEEN] > 0, _WATERMARK] for own in (self._feeds[::2], self._feeds[1::2]))
-        return max(float(shown.max() - clicks.min()), 0.0) if len(shown) and len(clicks) else None
+        """The seconds by which the slowest feed of clicks is behind the foremost feed of impressions."""
+        impressions = _active_watermarks(self._feeds[::2])
+        clicks = _active_watermarks(self._feeds[1::2])
+        if not (len(impressions) and len(clicks)):
+            return None
+        return max(float(impressions.max() - clicks.min()), 0.0)
 
     def join(self, events: Events) -> Rows | None:
-        """The labelled rows whose windows these events close."""
+        """Take the next events, and return the labelled rows whose windows they close."""
         size = len(events.id)
         if self._tally[_END] + size > len(self._id):
             self._make_room(size)
         feed = events.is_click.astype(np.int64) + (0 if events.partition is None else 2 * events.partition)
-        self._feeds = np.pad(self._feeds, ((0, max(feed.max(initial=0) + 1 - len(self._feeds), 0)), (0, 0)))
+        new_feeds = max(feed.max(initial=0) + 1 - len(self._feeds), 0)
+        self._feeds = np.pad(self._feeds, ((0, new_feeds), (0, 0)))
         # A second delivery of an impression may have another time, but not another ad.
         content = np.maximum(row_hashes(replace(events.rows, time=None)).astype(np.uint32), 1)
-        queued, verdicts = np.zeros(size, bool), np.empty(len(self.pending) + size, np.uint8)
+        queued = np.zeros(size, bool)
+        verdicts = np.empty(len(self.pending) + size, np.uint8)
         closed = _join(
             events.id, events.time, feed, content, self._limits, self._id, self._time, self._kind,
             self._content, self._before, self._newest, self._tally, self._feeds, self._block, queued,
@@ -98,45 +123,81 @@ class Joiner:
         return self._emit(verdicts[:closed])
 
     def flush(self) -> Rows | None:
-        """Close every window now."""
-        verdicts, never = np.empty(len(self.pending), np.uint8), (np.inf, np.inf)
-        _close(np.inf, never, self._limits, self._time, self._kind, self._tally, verdicts, 0)
+        """Close every window now, and return the labelled rows."""
+        verdicts = np.empty(len(self.pending), np.uint8)
+        _close(np.inf, (np.inf, np.inf), self._limits, self._time, self._kind, self._tally, verdicts, 0)
         return self._emit(verdicts)
 
     def state(self) -> State:
-        return (
-            self._live()
-            | {"feeds": self._feeds, "block": self._block}
-            | nest({"pending": self.pending.state()})
-        )
+        """Return the arrays from which the constructor restores this joiner."""
+        watermarks = {"feeds": self._feeds, "block": self._block}
+        return self._remembered() | watermarks | nest({"pending": self.pending.state()})
 
-    def _live(self) -> State:
-        """The entries that are not forgotten, and the tally with its marks counted from the first of them."""
-        live, tally = slice(self._tally[_OLDEST], self._tally[_END]), self._tally.copy()
-        tally[_OLDEST:] -= live.start
+    def _check_state(self, state: State) -> None:
+        """Refuse stored arrays that the kernels, which check no bounds, could not run on."""
+        entries = len(self._id)
+        for name, empty in _empty_state().items():
+            array = state[name]
+            length = {"tally": _END + 1, "block": _BLOCK + 1, "feeds": len(array)}.get(name, entries)
+            fits = array.dtype == empty.dtype and array.shape == (length, *empty.shape[1:])
+            ensure(fits, f"the joiner's array {name!r} has the wrong type or shape")
+        oldest, first_open, end = self._tally[_OLDEST:]
+        ensure(0 <= oldest <= first_open <= end <= entries, "the joiner's queue is out of order")
+        is_click = np.isin(self._kind[first_open:end], (_EARLY_CLICK, _CLAIMED_CLICK))
+        ensure(np.count_nonzero(~is_click) == len(self.pending), "the open windows do not match their rows")
+
+    def _remembered(self) -> State:
+        """Return the entries that are not forgotten, and the tally with its marks counted from the first."""
+        remembered = slice(self._tally[_OLDEST], self._tally[_END])
+        tally = self._tally.copy()
+        tally[_OLDEST:] -= remembered.start
         entries = {"id": self._id, "time": self._time, "kind": self._kind, "content": self._content}
-        return {name: own[live] for name, own in entries.items()} | {"tally": tally}
+        return {name: array[remembered] for name, array in entries.items()} | {"tally": tally}
 
     def _make_room(self, events: int) -> None:
-        """Drop the forgotten entries, and leave room for as many again as remain."""
-        live = self._live()
-        self._tally, room = live.pop("tally"), len(live["id"]) + 4 * events
-        self._id, self._time, self._kind, self._content = (np.pad(own, (0, room)) for own in live.values())
-        self._before, self._newest = np.empty(len(self._id), np.int64), np.full(len(self._id) + 1, -1)
+        """Drop the forgotten entries, and make room for as many as remain plus four times `events`."""
+        remembered = self._remembered()
+        room = (0, len(remembered["id"]) + 4 * events)
+        self._tally = remembered["tally"]
+        self._id = np.pad(remembered["id"], room)
+        self._time = np.pad(remembered["time"], room)
+        self._kind = np.pad(remembered["kind"], room)
+        self._content = np.pad(remembered["content"], room)
+        self._before = np.empty(len(self._id), np.int64)
+        self._newest = np.full(len(self._id) + 1, -1)
         _chain_all(self._id, self._before, self._newest, self._tally[_END])
 
     def _emit(self, verdicts: Array) -> Rows | None:
+        """Remove the oldest pending rows, one for each verdict, and return those that have a label."""
         if not len(verdicts):
             return None
-        return replace(self.pending.pop(len(verdicts)), label=verdicts.astype(NUMBER)).where(
-            verdicts <= _CLICKED
-        )
+        rows = replace(self.pending.pop(len(verdicts)), label=verdicts.astype(NUMBER))
+        return rows.where(verdicts <= _CLICKED)
+
+
+def _empty_state() -> State:
+    return {
+        "tally": np.zeros(_END + 1, np.int64),
+        "feeds": np.zeros((0, _WATERMARK + 1)),
+        "block": np.full(_BLOCK + 1, -np.inf),
+        "id": np.empty(0, np.uint64),
+        "time": np.empty(0),
+        "kind": np.empty(0, np.uint8),
+        "content": np.empty(0, np.uint32),
+    }
+
+
+def _active_watermarks(feeds: Array) -> Array:
+    """Return the watermarks of the feeds that have had an event."""
+    return feeds[feeds[:, _SEEN] > 0, _WATERMARK]
 
 
 @inline
 def _chain(entry: int, ids: Array, before: Array, newest: Array) -> None:
+    """Put an entry at the head of its bucket's chain."""
     bucket = ids[entry] % np.uint64(len(newest))
-    before[entry], newest[bucket] = newest[bucket], entry
+    before[entry] = newest[bucket]
+    newest[bucket] = entry
 
 
 @kernel
@@ -146,28 +207,37 @@ def _chain_all(ids: Array, before: Array, newest: Array, entries: int) -> None:
 
 
 @inline
-def _advance(feeds: Array, feed: int, time: float) -> None:
-    """Take an event's time into its feed's watermark."""
+def _advance_watermark(feeds: Array, feed: int, time: float) -> None:
+    """Record an event's time, and set its feed's watermark to the lower median of the latest times."""
     seen = int(feeds[feed, _SEEN])
-    feeds[feed, seen % _LATEST], feeds[feed, _SEEN] = time, seen + 1
-    count, middle = min(seen + 1, _LATEST), np.inf
-    for one in range(count):
-        reached = 0
+    feeds[feed, seen % _LATEST] = time
+    feeds[feed, _SEEN] = seen + 1
+    count = min(seen + 1, _LATEST)
+    median = np.inf
+    for candidate in range(count):
+        rank = 0
         for other in range(count):
-            reached += feeds[feed, other] <= feeds[feed, one]
-        middle = min(middle, feeds[feed, one] if 2 * reached >= count else np.inf)
-    feeds[feed, _WATERMARK] = middle
+            rank += feeds[feed, other] <= feeds[feed, candidate]
+        median = min(median, feeds[feed, candidate] if 2 * rank >= count else np.inf)
+    feeds[feed, _WATERMARK] = median
 
 
 @inline
 def _watermarks(feeds: Array) -> tuple[float, tuple[float, float]]:
-    """The lowest of all, which waits for both kinds of event; and the highest of each kind."""
-    lowest, shown, clicked = np.inf, -np.inf, -np.inf
+    """Return the lowest watermark of all, and the highest of impressions and of clicks.
+
+    The lowest is minus infinity until both kinds of event have come.
+    """
+    lowest = np.inf
+    shown = -np.inf
+    clicked = -np.inf
     for feed in range(len(feeds)):
         if feeds[feed, _SEEN]:
-            own = feeds[feed, _WATERMARK]
-            lowest = min(lowest, own)
-            shown, clicked = (shown, max(clicked, own)) if feed % 2 else (max(shown, own), clicked)
+            watermark = feeds[feed, _WATERMARK]
+            lowest = min(lowest, watermark)
+            shown, clicked = (
+                (shown, max(clicked, watermark)) if feed % 2 else (max(shown, watermark), clicked)
+            )
     return min(lowest, shown, clicked), (shown, clicked)
 
 
@@ -176,16 +246,21 @@ def _close(
     passed: float, foremost: tuple[float, float], limits: tuple[float, float, int], times: Array,
     kinds: Array, tally: Array, verdicts: Array, closed: int,
 ) -> int:  # fmt: skip
-    """Close the windows that end before `passed`. Verdicts go on from `closed`, which is returned."""
-    window, lateness, most = limits
+    """Close the windows that end before the time `passed`, and forget old entries.
+
+    `foremost` has the highest watermarks of impressions and of clicks. `closed` is the number of verdicts so
+    far, and the new number is returned.
+    """
+    window, lateness, max_pending = limits
     while tally[_OPEN] < tally[_END]:
         entry = tally[_OPEN]
         is_click = _EARLY_CLICK <= kinds[entry] <= _CLAIMED_CLICK
-        # An entry from the far future would block the queue for good. It is ahead of its own feed, and of
-        # most of the entries that came after it.
-        later, behind = tally[_END] - entry, 0
+        # An entry from the far future would block the queue for good. Such an entry is ahead of its own
+        # feed, and of most of five entries sampled from those that came after it.
+        later = tally[_END] - entry
+        behind = 0
         if times[entry] > (foremost[1] if is_click else foremost[0]) + window and later > min(
-            2 * _BLOCK, most - 1
+            2 * _BLOCK, max_pending - 1
         ):
             for fifth in range(1, 6):
                 behind += times[entry + (later - 1) * fifth // 5] + window < times[entry]
@@ -196,13 +271,14 @@ def _close(
         if is_click:
             tally[_ORPHANS] += kinds[entry] == _EARLY_CLICK
             continue
-        verdicts[closed] = _SHARED if misdated else kinds[entry]
-        tally[_MISDATED] += misdated and kinds[entry] != _SHARED
+        verdicts[closed] = _LEFT_OUT if misdated else kinds[entry]
+        tally[_MISDATED] += misdated and kinds[entry] != _LEFT_OUT
         closed += 1
+    # Forget a closed entry after two windows, or if it is misdated, or if too many are remembered.
     while tally[_OLDEST] < tally[_OPEN] and (
         times[tally[_OLDEST]] + 2 * window < passed
         or times[tally[_OLDEST]] > foremost[0] + 2 * window + lateness
-        or tally[_OPEN] - tally[_OLDEST] > most
+        or tally[_OPEN] - tally[_OLDEST] > max_pending
     ):
         tally[_OLDEST] += 1
     return closed
@@ -214,55 +290,65 @@ def _join(
     limits: tuple[float, float, int], ids: Array, times: Array, kinds: Array, contents: Array, before: Array,
     newest: Array, tally: Array, feeds: Array, block: Array, queued: Array, verdicts: Array,
 ) -> int:  # fmt: skip
-    window, lateness, most = limits
+    """Take events in order. Mark in `queued` those that open a window, and return the number of verdicts."""
+    window, lateness, max_pending = limits
     closed = np.int64(0)
     for event in range(len(event_id)):
-        time, is_click = event_time[event], event_feed[event] % 2
-        _advance(feeds, event_feed[event], time)
+        time = event_time[event]
+        is_click = event_feed[event] % 2
+        _advance_watermark(feeds, event_feed[event], time)
         if not is_click:
             block[tally[_IMPRESSIONS] % _BLOCK] = time
             if (tally[_IMPRESSIONS] + 1) % _BLOCK == 0:
                 block[_BLOCK] = np.median(block[:_BLOCK])
         lowest, foremost = _watermarks(feeds)
         passed = max(lowest, min(block[_BLOCK], foremost[0]) - lateness)
-        full = tally[_END] - tally[_OPEN] >= most
-        found = newest[event_id[event] % np.uint64(len(newest))]
-        while found >= tally[_OLDEST] and ids[found] != event_id[event]:
-            found = before[found]
-        known, kind = found >= tally[_OLDEST], -1
+        is_full = tally[_END] - tally[_OPEN] >= max_pending
+
+        # Find the newest entry with this event's id.
+        earlier = newest[event_id[event] % np.uint64(len(newest))]
+        while earlier >= tally[_OLDEST] and ids[earlier] != event_id[event]:
+            earlier = before[earlier]
+        is_known = earlier >= tally[_OLDEST]
+        kind = -1  # of the entry to add, if any
         if is_click:
             tally[_CLICKS] += 1
-            if not known:
-                tally[_ORPHANS] += full
-                kind = -1 if full else _EARLY_CLICK
-            elif kinds[found] != _UNCLICKED:
-                tally[_TWICE_CLICKED] += kinds[found] != _SHARED
-            elif found < tally[_OPEN] or time > times[found] + window:
+            if not is_known:
+                tally[_ORPHANS] += is_full
+                kind = -1 if is_full else _EARLY_CLICK
+            elif kinds[earlier] != _UNCLICKED:
+                tally[_TWICE_CLICKED] += kinds[earlier] != _LEFT_OUT
+            elif earlier < tally[_OPEN] or time > times[earlier] + window:
                 tally[_LATE_CLICKED] += 1
             else:
-                kinds[found] = _CLICKED
+                kinds[earlier] = _CLICKED
         else:
             tally[_IMPRESSIONS] += 1
-            if known and not _EARLY_CLICK <= kinds[found] <= _CLAIMED_CLICK:
-                if contents[found] == 0 or contents[found] == event_content[event]:
+            if is_known and not _EARLY_CLICK <= kinds[earlier] <= _CLAIMED_CLICK:
+                if contents[earlier] == 0 or contents[earlier] == event_content[event]:
                     tally[_TWICE_SHOWN] += 1
-                else:  # A click could be for either, so both are left out.
-                    tally[_AMBIGUOUS] += 1 + (found >= tally[_OPEN] and kinds[found] != _SHARED)
-                    kinds[found] = _SHARED
+                else:
+                    # Two impressions share an id. A click could be for either, so both are left out.
+                    tally[_AMBIGUOUS] += 1 + (earlier >= tally[_OPEN] and kinds[earlier] != _LEFT_OUT)
+                    kinds[earlier] = _LEFT_OUT
             elif time + window < passed:
                 tally[_LATE_SHOWN] += 1
-            elif full:  # Turning new ones away leaves the labels unbiased; closing windows early would not.
+            elif is_full:
+                # Turning new impressions away leaves the labels unbiased; closing windows early would not.
                 tally[_OVERFLOW] += 1
             else:
-                queued[event], kind = True, _UNCLICKED
-                if known:
-                    kind = _CLICKED if times[found] <= time + window else _UNCLICKED
+                queued[event] = True
+                kind = _UNCLICKED
+                if is_known:  # its click came first
+                    kind = _CLICKED if times[earlier] <= time + window else _UNCLICKED
                     tally[_LATE_CLICKED] += kind == _UNCLICKED
-                    tally[_ORPHANS] -= found < tally[_OPEN]
-                    kinds[found] = _CLAIMED_CLICK
+                    tally[_ORPHANS] -= earlier < tally[_OPEN]
+                    kinds[earlier] = _CLAIMED_CLICK
         if kind >= 0:
             entry = tally[_END]
-            ids[entry], times[entry], kinds[entry] = event_id[event], time, kind
+            ids[entry] = event_id[event]
+            times[entry] = time
+            kinds[entry] = kind
             contents[entry] = event_content[event]
             _chain(entry, ids, before, newest)
             tally[_END] += 1

@@ -1,8 +1,9 @@
-"""Keeps from a model the rows that it has learned already: in training, or in an earlier stream.
+"""Skip the rows that a model has already learned, in training or in an earlier stream.
 
-The model's fingerprint can speak for a sample of rows only. The rows between two of those wait, and share
-their fate. A known row counts for a stretch of learned rows, and a new one against it, so neither a chance
-repeat nor a row that training left out changes the verdict.
+A model's fingerprint holds only a sample of hashes, so it gives a finding, known or new, for only some rows.
+The rows between two findings wait, and are then skipped or learned together. Each known row raises a score
+and each new one lowers it, and skipping begins only at a high score. So neither a chance repeat nor a row
+that training left out changes the verdict.
 """
 
 from collections.abc import Iterator
@@ -17,89 +18,113 @@ from ctr.dataset.rows import Array, Rows
 from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Report
 
-_PROOF = 12  # known rows, less new ones
-_SCORE, _IS_SKIPPING, _SKIPPED = range(3)
+_SKIPPING_SCORE = 12  # known rows less new ones, at which skipping begins
 
 
 class KnownRows:
+    """A filter that drops the rows that a fingerprint recognises. With no fingerprint, all rows pass.
+
+    A finding is one of the constants of `Recogniser`: positive for a known row, negative for a new one, and
+    0 where the fingerprint cannot tell.
+    """
+
     def __init__(self, fingerprint: Fingerprint | None, state: State) -> None:
         self._recogniser = fingerprint.recogniser() if fingerprint else None
         self.waiting = Backlog(part(state, "waiting"))
-        self._findings = state.get("findings", np.empty(0, np.int32))
-        self._before = state.get("before", np.empty(0, np.uint64))
-        self._marks: list[int] = state["marks"].tolist() if state else [0, 0, 0]
-
-    @property
-    def skipped(self) -> int:
-        return self._marks[_SKIPPED]
+        self._findings = state["findings"] if state else np.empty(0, np.int32)  # one for each waiting row
+        self._last_hashes = state["before"] if state else np.empty(0, np.uint64)
+        score, is_skipping, skipped = state["marks"].tolist() if state else (0, 0, 0)
+        self._score: int = score
+        self._is_skipping = bool(is_skipping)
+        self.skipped: int = skipped
+        """How many rows have been dropped."""
 
     def admit(self, rows: Rows) -> Iterator[Rows | Report]:
-        """The rows that are new, in order, with a report where a stretch of known ones begins."""
+        """Yield the rows that prove to be new, in order, with a report wherever skipping begins."""
         if self._recogniser is None or not len(rows):
             yield rows
             return
-        first = len(self.waiting)
+        already_scored = len(self.waiting)
         self.waiting.append(rows)
         findings = np.append(self._findings, self._probe(rows, self._recogniser))
-        if self._marks[_SCORE] or (findings > 0).any():
-            yield from self._sort(findings, first)
-        else:
-            probed = np.flatnonzero(findings)
-            self._findings = findings[probed[-1] + 1 :] if len(probed) else findings
-            if len(probed):
-                yield self.waiting.pop(int(probed[-1]) + 1)
+        if self._score or (findings > 0).any():
+            yield from self._decide(findings, already_scored)
+            return
+        # The usual case: no row is known, so all pass up to the last that is surely new.
+        surely_new = np.flatnonzero(findings)
+        passed = int(surely_new[-1]) + 1 if len(surely_new) else 0
+        self._findings = findings[passed:]
+        if passed:
+            yield self.waiting.pop(passed)
 
     def presumed_new(self) -> Rows | None:
-        """The waiting rows, unless they may be known. Decides nothing."""
+        """Return the waiting rows that are probably new. They go on waiting."""
         if not self.waiting:
             return None
         rows = self.waiting.peek()
-        if self._marks[_IS_SKIPPING]:
+        if self._is_skipping:
             return rows.where(self._findings < 0)
-        return None if self._marks[_SCORE] > _PROOF // 2 else rows
+        return None if self._score > _SKIPPING_SCORE // 2 else rows
 
     def state(self) -> State:
-        own = {"findings": self._findings, "before": self._before, "marks": np.array(self._marks, np.int64)}
-        return own | nest({"waiting": self.waiting.state()})
+        """Return the arrays from which the constructor restores this filter."""
+        marks = np.array([self._score, self._is_skipping, self.skipped], np.int64)
+        arrays = {"findings": self._findings, "before": self._last_hashes, "marks": marks}
+        return arrays | nest({"waiting": self.waiting.state()})
 
     def _probe(self, rows: Rows, recogniser: Recogniser) -> Array:
-        # The joiner gives rows a time, which training's rows may not have had.
+        """Return the finding for each of the next rows."""
+        # The joiner gives rows a time, which the training rows may not have had.
         hashes = row_hashes(rows if np.isfinite(recogniser.last_time) else replace(rows, time=None))
-        findings = recogniser.probe(self._before, hashes).astype(np.int32)
-        # A burst of one and the same row is no more evidence than one.
-        previous = np.concatenate([self._before[-1:] if len(self._before) else ~hashes[:1], hashes[:-1]])
-        findings[(findings == recogniser.KNOWN) & (hashes == previous)] = recogniser.UNKNOWN
-        self._before = np.concatenate([self._before, hashes])[-recogniser.LOOKBACK :]
+        findings = recogniser.probe(self._last_hashes, hashes).astype(np.int32)
+        # A burst of copies of one row is no more evidence than the row itself. The stream's first row has no
+        # predecessor, so it is compared with its own complement, which it never equals.
+        before_first = self._last_hashes[-1:] if len(self._last_hashes) else ~hashes[:1]
+        is_repeat = hashes == np.concatenate([before_first, hashes[:-1]])
+        findings[(findings == recogniser.KNOWN) & is_repeat] = recogniser.UNKNOWN
+        self._last_hashes = np.concatenate([self._last_hashes, hashes])[-recogniser.LOOKBACK :]
         if rows.time is not None:
             findings[rows.time > recogniser.last_time] = recogniser.NEW
         return findings
 
-    def _sort(self, findings: Array, first: int) -> Iterator[Rows | Report]:
-        """Decide on the waiting rows as far as their findings go. Those before `first` have been counted."""
+    def _decide(self, findings: Array, already_scored: int) -> Iterator[Rows | Report]:
+        """Skip or yield the waiting rows, as far as their findings settle the matter."""
         assert self._recogniser
-        score, is_skipping, _ = self._marks
-        skip, decided, begun = np.zeros(len(findings), bool), 0, []
-        probed = first + np.flatnonzero(findings[first:])
-        for at, finding in zip(probed.tolist(), findings[probed].tolist(), strict=True):
-            is_last = finding == Recogniser.LAST
-            score = _PROOF if is_last else min(max(score + finding, 0), _PROOF)
-            if score == _PROOF and not is_skipping:
+        is_timed = np.isfinite(self._recogniser.last_time)
+        score = self._score
+        is_skipping = self._is_skipping
+        skip = np.zeros(len(findings), bool)
+        decided = 0  # the rows before this one are settled
+        skip_starts = []
+        probed = already_scored + np.flatnonzero(findings[already_scored:])
+        for row, finding in zip(probed.tolist(), findings[probed].tolist(), strict=True):
+            is_last_training_row = finding == Recogniser.LAST
+            score = min(max(score + finding, 0), _SKIPPING_SCORE)
+            if is_last_training_row:
+                score = _SKIPPING_SCORE
+            if score == _SKIPPING_SCORE and not is_skipping:
                 is_skipping = True
-                begun.append(decided)
+                skip_starts.append(decided)
             if finding > 0 and is_skipping:
-                skip[decided : at + 1], decided = findings[decided : at + 1] >= 0, at + 1
-            if is_last or score == 0:
-                if is_skipping and np.isfinite(
-                    self._recogniser.last_time
-                ):  # the last stretch before that time
-                    skip[decided : at + 1] = findings[decided : at + 1] >= 0
-                score, is_skipping, decided = 0, False, at + 1
+                skip[decided : row + 1] = findings[decided : row + 1] >= 0
+                decided = row + 1
+            if is_last_training_row or score == 0:
+                # In a timed log, a row with no finding is no later than the training rows. Count it as known.
+                if is_skipping and is_timed:
+                    skip[decided : row + 1] = findings[decided : row + 1] >= 0
+                score = 0
+                is_skipping = False
+                decided = row + 1
         self._findings = findings[decided:]
-        self._marks = [score, int(is_skipping), self.skipped + int(skip.sum())]
-        if decided:
-            rows, done = self.waiting.pop(decided), 0
-            for start in (*begun, decided):
-                yield rows.span(done, start).where(~skip[done:start])
-                if start < decided:
-                    yield Report("skip", "Skipping rows that the model has learned before.")
-                done = start
+        self._score = score
+        self._is_skipping = is_skipping
+        self.skipped += int(skip.sum())
+        if not decided:
+            return
+        rows = self.waiting.pop(decided)
+        start = 0
+        for stop in (*skip_starts, decided):
+            yield rows.span(start, stop).where(~skip[start:stop])
+            if stop < decided:
+                yield Report("skip", "Skipping rows that the model has learned before.")
+            start = stop

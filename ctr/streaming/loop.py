@@ -1,41 +1,54 @@
-"""The stream's loop: read, learn, checkpoint, publish."""
+"""The stream's main loop: read, learn, checkpoint, publish."""
 
 import hashlib
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from threading import Event
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ctr._core.output import StrPath
 from ctr._core.threads import default_threads
+from ctr.dataset.rows import Array
 from ctr.errors import CTRError, SettingError
 from ctr.model import store
 from ctr.model.model import Model
-from ctr.model.store import Attachment
 from ctr.schema import ReadOptions
-from ctr.streaming.decoding import Decoder, Faults
+from ctr.streaming.checkpoint import (
+    Checkpoint,
+    CheckpointNotes,
+    EventCounts,
+    JoinSettings,
+    Origin,
+    refusing_malformed,
+)
+from ctr.streaming.decoding import Decoder
 from ctr.streaming.folder import DEAD_LETTERS, REPORTS, StateFolder
-from ctr.streaming.handover import handed_over, unlearned_by
-from ctr.streaming.joiner import COUNTS
+from ctr.streaming.handover import hand_over, rows_for_new_model
+from ctr.streaming.joiner import ANOMALY_COUNTS
 from ctr.streaming.monitor import serving_metrics
-from ctr.streaming.pipeline import Pipeline
+from ctr.streaming.pipeline import Pipeline, PipelineNotes
 from ctr.streaming.reports import Report
 from ctr.streaming.schedule import Schedule
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources import Records, open_stream
+from ctr.streaming.sources.base import Faults
 
 _log = logging.getLogger("ctr")
 
 _BATCH_RECORDS = 8192
-_BAD_EVENTS_LOGGED = 5
+_BAD_EVENTS_LOGGED = 5  # in each run; all of them go to the dead letters
 _STATUS_SECONDS = 10
+# The summary's message gives these counts where they are not zero.
+_SUMMARY_COUNTS = (
+    "bad_events", "bad_files", "lost_events", "skipped", "withheld", "waiting", "pending", *ANOMALY_COUNTS,
+)  # fmt: skip
 
 
 def stream(
@@ -49,11 +62,39 @@ def stream(
     report: Callable[[Report], None] = lambda report: None,
     stop: Event | None = None,
 ) -> Report:
-    """Keep the model in the file `model` learning from `source`, until that ends or `stop` is set.
+    """Keep a model learning from a source of events, until the source ends or `stop` is set.
 
-    The current model is `model.ctr` in the folder `state`. Returns the summary.
+    Each row is predicted and then learned. The current model is published as `model.ctr` in the state
+    folder. After a crash, the same call resumes from the last checkpoint, and ends with the same model as an
+    unbroken run, unless the source is a pipe. See docs/streaming.md.
+
+    Args:
+        model: The file of the model to begin with. It is never changed. Give the same file on every run,
+            unless `settings.adopt` is set.
+        source: A file, folder, glob or named pipe; `-` for standard input; or a `kafka://`, `redis://` or
+            `rediss://` URL.
+        state: The folder for checkpoints, published models and journals. It is created if need be.
+        settings: The stream's options. By default, labelled rows are learned up to the source's end.
+        reading: How the records are written. By default, that is worked out from the first ones.
+        threads: How many threads to use; by default, one a core. The model does not depend on it.
+        report: Called with each report as it is made, but not with the summary.
+        stop: An event that another thread or a signal handler may set. The stream then checkpoints,
+            publishes and returns.
+
+    Returns:
+        The summary. Its `figures` cover all runs on this folder, except `new_events`, which counts this
+        run's. `figures["holding"]` says why the guard is withholding rows, or is None.
+
+    Raises:
+        SettingError: If the settings do not suit the model or the source, or if the folder belongs to
+            another model, source or join.
+        DataError: If the source cannot be read for this model, or no longer holds what was read from it.
+        ModelFileError: If the model or the checkpoint cannot be read.
+        CTRError: If the model can only score, another stream is running on the folder, or a broker cannot
+            be reached.
     """
-    folder, first = StateFolder(state), store.load(model)
+    folder = StateFolder(state)
+    first = store.load(model)
     first.require_learning()
     if folder.overwrites(model):
         raise SettingError(
@@ -62,7 +103,8 @@ def stream(
         )
     with open(model, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    settings, reading = settings or StreamSettings(), reading or ReadOptions()
+    settings = settings or StreamSettings()
+    reading = reading or ReadOptions()
     with folder.locked(), ExitStack() as stack:
         run = _Run(first, digest, source, folder, settings, reading, threads or default_threads(), report)
         if settings.metrics_port is not None:
@@ -72,60 +114,112 @@ def stream(
         return run.until(stop or Event())
 
 
-def _stored_join(window: float | None, **columns: str | None) -> str | None:
-    """The join's settings as checkpoints hold them. This text is a stored format, and must not change."""
-    if not window:
-        return None
-    return f"{window:g}s" + "".join(f", --{name} {column}" for name, column in columns.items())
-
-
-def _described_join(stored: str | None) -> str:
-    """What `_stored_join` wrote, for a message."""
-    if stored is None:
-        return "without `window`"
-    window, *columns = re.split(r", --(\w+) ", stored)
-    settings = [("window", window), *zip(columns[::2], columns[1::2], strict=True)]
-    return "with " + ", ".join(f"`{name}={value!r}`" for name, value in settings)
-
-
 class _Run:
+    """One run of a stream on a locked state folder. `first` is the model that the caller gave."""
+
     def __init__(
         self, first: Model, digest: str, source: StrPath, folder: StateFolder, settings: StreamSettings,
         reading: ReadOptions, threads: int, report: Callable[[Report], None],
     ) -> None:  # fmt: skip
-        self.folder, self.settings, self.reading, self.report = folder, settings, reading, report
-        self.first, self.where, self.threads = first, os.fspath(source), threads
-        join = _stored_join(settings.window, id=settings.id, time=Decoder(first, reading, settings).time)
-        self.origin = {"model": digest, "window": join}
+        self.first = first
+        self.source_address = os.fspath(source)
+        self.folder = folder
+        self.settings = settings
+        self.reading = reading
+        self.threads = threads
+        self.on_report = report
+        self.origin = Origin(digest, JoinSettings.of(settings, Decoder(first, reading, settings).time_column))
         self.schedule = Schedule(settings.checkpoint_rows)
-        self.version, self.status_at = folder.versions.current(), time.monotonic()
+        self.version = folder.versions.current()
+        self.status_written_at = time.monotonic()
         self.published_at = folder.model.stat().st_mtime if folder.model.exists() else None
-        model, saved = self._resume() or (first.copy(), Attachment({}, {}))
-        self.counts = {"events": 0, "bad_events": 0, "bad_files": 0, "lost_events": 0} | saved.notes.get(
-            "counts", {}
-        )
-        self.event_time: float | None = saved.notes.get("event_time")
-        self.is_new, self.is_adopting = not saved.notes, saved.notes.get("origin", self.origin) != self.origin
-        self.published = self.version.rows if self.version and not self.is_new else None
+
+        checkpoint = self._checkpoint_to_resume()
+        self.is_new = checkpoint is None
+        self.is_adopting = checkpoint is not None and checkpoint.notes.origin != self.origin
+        self.counts = checkpoint.notes.counts if checkpoint else EventCounts()
+        self.event_time = checkpoint.notes.event_time if checkpoint else None
+        self.published_rows = self.version.rows if self.version and checkpoint else None
         """The rows that the stream had learned when it published the served model."""
-        self._assemble(model, saved)
-        folder.rewind(saved)
-        self.files = self.pipeline.guard.files
-        self.at_start = self._figures()
-        self.warned = self.at_start.copy()
+        self._assemble(checkpoint)
+        if checkpoint:
+            folder.rewind_journals(checkpoint.notes)
+
+        self.withheld_files = self.pipeline.guard.files
+        """The files of withheld rows that the latest checkpoint refers to."""
+        self.counts_at_start = replace(self.counts)
+        self.figures_last_warned = self._figures()
         self.status = self._status()
 
     def until(self, stop: Event) -> Report:
+        """Learn until the source ends or `stop` is set, and return the summary."""
+        self._begin()
+        while (outcome := self._read(stop)) == "rollback":
+            self._roll_back_if_asked()
+        has_ended = outcome == "ended"
+        self._checkpoint(publish=not has_ended, preview=True)
+        if has_ended:
+            # After the checkpoint, so that if the source grows, the next run goes on as if it had not ended.
+            self.pipeline.flush()
+            self._publish(self.pipeline.model)
+        return self._summary()
+
+    def _checkpoint_to_resume(self) -> Checkpoint | None:
+        """Return the folder's checkpoint, after checking that it belongs to this run's model and join."""
+        checkpoint = self.folder.load(self.settings)
+        if checkpoint is None:
+            return None
+        notes = checkpoint.notes
+        # Ignore a checkpoint that has consumed no events, so that a mistaken first run can be corrected.
+        if not (notes.counts.events or notes.began_at_end):
+            self.folder.rewind_journals(notes)
+            return None
+        if notes.origin.model_sha256 != self.origin.model_sha256 and not self.settings.adopt:
+            raise SettingError(
+                f"{self.folder.path}: this stream began with another model. Give that one to go on, "
+                "or add `adopt` to hand the stream over to this one"
+            )
+        if notes.origin.join != self.origin.join:
+            join = f"with {notes.origin.join}" if notes.origin.join else "without `window`"
+            raise SettingError(
+                f"{self.folder.path}: this stream runs {join}. Keep to that, or stream from "
+                f"{self.folder.model} with a new `state` folder and `start='latest'`"
+            )
+        return checkpoint
+
+    def _assemble(self, checkpoint: Checkpoint | None) -> None:
+        """Build the decoder, source and pipeline from a checkpoint, or else for a new stream."""
+        model = checkpoint.model if checkpoint else self.first.copy()
+        bookmark = checkpoint.notes.source if checkpoint else None
+        notes = checkpoint.notes.pipeline if checkpoint else PipelineNotes.new(self.settings)
+        self.decoder = Decoder(model, self.reading, self.settings)
+        self.source = open_stream(
+            self.source_address, self.settings, self.decoder.parser, bookmark, self.folder.path
+        )
+        with refusing_malformed(self.folder.checkpoint) if checkpoint else nullcontext():
+            self.pipeline = Pipeline(
+                model,
+                self.first.fingerprint,
+                self.settings,
+                notes,
+                checkpoint.arrays if checkpoint else {},
+                self.folder.withheld,
+                self.threads,
+                self._report,
+            )
+
+    def _begin(self) -> None:
+        """Find the place to start from, and act on what the operator has asked for since the last run."""
         if not self.is_new:
-            _log.info(f"Going on after {self.counts['events']:,} events.")
+            _log.info(f"Going on after {self.counts.events:,} events.")
         elif self.settings.starts_at_end:
             self.source.skip_to_end()
         elif self.first.fingerprint is None and self.settings.start_time is None:
             _log.warning(
-                "This model is of format version 1, and cannot recognise its training rows. If the source "
-                "holds them, begin after them with `start`."
+                "This model has no fingerprint of its training rows, so it cannot recognise them. "
+                "If the source holds them, begin after them with `start`."
             )
-        self._roll_back()
+        self._roll_back_if_asked()
         if self.is_adopting:
             self._adopt()
         elif self.is_new:
@@ -133,229 +227,213 @@ class _Run:
         self.pipeline.apply_guard_settings()
         if reason := self.pipeline.guard.reason:
             _log.warning(f"The guard is holding. {reason}")
-        while (ended := self._read(stop)) is None:
-            self._roll_back()
-        self._checkpoint(publish=not ended, preview=True)
-        if ended:
-            # After the checkpoint, so that if the source grows, the next run goes on as if it had not ended.
-            self.pipeline.flush()
-            self._publish(self.pipeline.model)
-        return self._summary()
-
-    def _assemble(self, model: Model, saved: Attachment) -> None:
-        self.decoder = Decoder(model, self.reading, self.settings)
-        self.source = open_stream(
-            self.where, self.settings, self.decoder.parser, saved.notes.get("source"), self.folder.path
-        )
-        self.pipeline = Pipeline(
-            model,
-            self.first.fingerprint,
-            self.settings,
-            saved,
-            self.folder.withheld,
-            self.threads,
-            self._tell,
-        )
-
-    def _resume(self) -> tuple[Model, Attachment] | None:
-        checkpoint = self.folder.load()
-        if checkpoint is None:
-            return None
-        notes, path = checkpoint[1].notes, self.folder.path
-        if not (notes["counts"]["events"] or notes.get("began_at_end")):  # A false start binds it to nothing.
-            self.folder.rewind(checkpoint[1])
-            return None
-        if notes["origin"]["model"] != self.origin["model"] and not self.settings.adopt:
-            raise SettingError(
-                f"{path}: this stream began with another model. Give that one to go on, "
-                "or add `adopt` to hand the stream over to this one"
-            )
-        if (window := notes["origin"]["window"]) != self.origin["window"]:
-            raise SettingError(
-                f"{path}: this stream runs {_described_join(window)}. Keep to that, or stream from "
-                f"{self.folder.model} with a new `state` folder and `start='latest'`"
-            )
-        return checkpoint
 
     def _adopt(self) -> None:
-        """Go on with the model that this run was given. The rows that wait are new to it, or are skipped."""
-        old, waiting = self.pipeline.model.schema, self.pipeline.unlearned()
-        self._hand_over(self.first.copy())
-        self.pipeline.tell(Report("adopt", "Going on with the new model, from the same place."))
+        """Switch to the model that this run was given, and pass it the waiting rows that it has not seen."""
+        old_schema = self.pipeline.model.schema
+        waiting = self.pipeline.take_waiting_rows()
+        self._switch_to(self.first.copy())
+        self.pipeline.report(Report("adopt", "Going on with the new model, from the same place."))
         for rows in waiting:
-            self.pipeline.feed(unlearned_by(self.first, rows, old))
+            self.pipeline.feed(rows_for_new_model(self.first, rows, old_schema))
         self._checkpoint(is_final=True)
 
-    def _roll_back(self) -> None:
-        """Take up a request of `ctr rollback`, if there is one. The rows that wait may be bad, and are
-        dropped."""
+    def _roll_back_if_asked(self) -> None:
+        """Switch to the version that `ctr rollback` has chosen. Waiting rows may be bad, and are dropped."""
         versions = self.folder.versions
         with versions.locked():
             if not versions.request.exists():
                 return
-            self._hand_over(store.load(versions.request))
+            self._switch_to(store.load(versions.request))
             self.version = versions.current()
-            number = self.version and self.version.number
-            self.pipeline.tell(Report("rollback", f"Going on from version {number}.", {"version": number}))
+            number = self.version.number if self.version else None
+            self.pipeline.report(Report("rollback", f"Going on from version {number}.", {"version": number}))
             self._checkpoint(publish=False, is_final=True)
             self.is_adopting = False
-            self.published = self.pipeline.total.rows
+            self.published_rows = self.pipeline.rows_learned
             versions.request.unlink()
 
-    def _hand_over(self, model: Model) -> None:
-        source, old = self.source, self.pipeline.model.schema
-        if not source.may_reopen and self.counts["events"] > self.at_start["events"] and old != model.schema:
+    def _switch_to(self, model: Model) -> None:
+        """Go on with another model, from the same place in the source and with the same open windows."""
+        old_source = self.source
+        has_same_columns = model.schema == self.pipeline.model.schema
+        has_read = self.counts.events > self.counts_at_start.events
+        if not old_source.may_reopen and has_read and not has_same_columns:
             raise CTRError(
                 "that version reads other columns, so a pipe cannot go on with it: start the stream again"
             )
-        self._assemble(model, handed_over(self._attachment(), old, model.schema))
-        self.source = self.source if source.may_reopen or old != model.schema else source
-        self.published = None
+        self._assemble(hand_over(self._snapshot(), model))
+        if not old_source.may_reopen and has_same_columns:
+            self.source = old_source
+        self.published_rows = None
 
-    def _read(self, stop: Event) -> bool | None:
-        """Whether the source ended, rather than the stream being stopped; `None` if a rollback is asked
-        for."""
-        size, previewed = min(self.settings.checkpoint_rows or _BATCH_RECORDS, _BATCH_RECORDS), False
+    def _read(self, stop: Event) -> Literal["ended", "stopped", "rollback"]:
+        """Learn from the source and checkpoint on schedule. Return why the reading came to an end."""
+        size = min(self.settings.checkpoint_rows or _BATCH_RECORDS, _BATCH_RECORDS)
+        is_saved_while_idle = False
         with closing(self.source.batches(size)) as batches:
             while not (stop.is_set() and self.source.may_stop):
                 if self.folder.versions.request.exists():
                     if self.source.may_reopen:
-                        return None
-                    self._roll_back()
+                        return "rollback"
+                    self._roll_back_if_asked()
                 try:
                     batch = next(batches)
                 except StopIteration:
-                    return True
+                    return "ended"
                 except CTRError:
-                    # The source failed between batches, so all that is learned is whole.
+                    # The source failed between batches, so the state is consistent and can be saved.
                     self._checkpoint(preview=True)
                     raise
-                if batch:
-                    self._take(batch)
-                    previewed = False
-                if not previewed and self.schedule.is_due(is_idle=not batch):
-                    previewed = not batch
-                    self._checkpoint(preview=previewed)
+                is_idle = batch is None
+                if batch is not None:
+                    self._learn_batch(batch)
+                    is_saved_while_idle = False
+                if not is_saved_while_idle and self.schedule.is_due(is_idle):
+                    self._checkpoint(preview=is_idle)
+                    is_saved_while_idle = is_idle
                 self.status = self._status()
-                if time.monotonic() - self.status_at > _STATUS_SECONDS and not self.schedule.unsaved:
+                if time.monotonic() - self.status_written_at > _STATUS_SECONDS and not self.schedule.unsaved:
                     self._write_status()
-        return False
+        return "stopped"
 
-    def _take(self, batch: Records) -> None:
+    def _learn_batch(self, batch: Records) -> None:
         decode = self.decoder.events if self.settings.window else self.decoder.rows
         arrived, faults = decode(batch)
         if faults:
-            self._set_aside(batch, faults)
+            self._write_dead_letters(batch, faults)
         self.pipeline.feed(arrived)
-        self.counts["events"] += batch.count
+        self.counts.events += batch.count
         self.schedule.unsaved += batch.count
-        if arrived.time is not None and len(latest := arrived.time[np.isfinite(arrived.time)][-15:]):
+        if arrived.time is not None:
+            self._update_event_time(arrived.time)
+
+    def _update_event_time(self, times: Array) -> None:
+        # The median of the last few, so that one absurd time does not show as lag.
+        latest = times[np.isfinite(times)][-15:]
+        if len(latest):
             self.event_time = float(np.median(latest))
 
-    def _set_aside(self, batch: Records, faults: Faults) -> None:
+    def _write_dead_letters(self, batch: Records, faults: Faults) -> None:
         places = batch.places()
         letters = [
-            {"at": places[at], "reason": reason, "record": batch.written(at).decode(errors="surrogateescape")}
-            for at, reason in faults
+            {
+                "at": places[index],
+                "reason": reason,
+                "record": batch.text_of(index).decode(errors="surrogateescape"),
+            }
+            for index, reason in faults
         ]
         self.folder.append(DEAD_LETTERS, letters)
-        logged = self.counts["bad_events"] - self.at_start["bad_events"]
+        logged = self.counts.bad_events - self.counts_at_start.bad_events
         for letter in letters[: max(_BAD_EVENTS_LOGGED - logged, 0)]:
             _log.warning(f"Set aside {letter['at']}: {letter['reason']}")
-        self.counts["bad_events"] += len(letters)
+        self.counts.bad_events += len(letters)
 
-    def _tell(self, report: Report) -> None:
+    def _report(self, report: Report) -> None:
         self.folder.append(REPORTS, [report.to_dict()])
-        self.report(report)
+        self.on_report(report)
 
-    def _attachment(self) -> Attachment:
-        self.counts["lost_events"] += self.source.take_lost()
+    def _snapshot(self) -> Checkpoint:
+        """Count the losses that the source has found, and return the present state. Nothing is copied."""
+        self.counts.lost_events += self.source.take_lost()
         if damaged := self.source.take_damaged():
             self.folder.append(DEAD_LETTERS, damaged)
-            self.counts["bad_files"] += len(damaged)
-        own = self.pipeline.attachment()
-        notes = {"origin": self.origin, "counts": self.counts, "source": self.source.bookmark()}
-        notes |= {"event_time": self.event_time, "began_at_end": self.settings.starts_at_end}
-        return Attachment(own.notes | notes, own.arrays)
+            self.counts.bad_files += len(damaged)
+        notes = CheckpointNotes(
+            origin=self.origin,
+            counts=self.counts,
+            source=self.source.bookmark,
+            pipeline=self.pipeline.notes,
+            event_time=self.event_time,
+            began_at_end=self.settings.starts_at_end,
+        )
+        return Checkpoint(self.pipeline.model, notes, self.pipeline.state())
 
     def _checkpoint(self, publish: bool = True, preview: bool = False, is_final: bool = False) -> None:
-        started, folder = time.monotonic(), self.folder
-        folder.save(self.pipeline.model, self._attachment(), is_final)
-        # The checkpoint before may need its own withheld rows.
-        earlier, self.files = self.files, self.pipeline.guard.files
-        folder.withheld.keep_only(earlier | self.files)
-        written = folder.checkpoint.stat().st_size
+        """Save the stream's state, and then publish the model.
+
+        With `preview`, the published model also learns the rows that are only waiting for their step to fill.
+        `is_final` is as in `StateFolder.save`.
+        """
+        started = time.monotonic()
+        folder = self.folder
+        folder.save(self._snapshot(), is_final)
+        # A restart may fall back to the checkpoint before, so its withheld rows stay too.
+        earlier_files = self.withheld_files
+        self.withheld_files = self.pipeline.guard.files
+        folder.withheld.keep_only(earlier_files | self.withheld_files)
+        bytes_written = folder.checkpoint.stat().st_size
         if publish and self._publish(self.pipeline.preview() if preview else self.pipeline.model):
-            written += folder.model.stat().st_size
-        self.schedule.saved(started, written)
+            bytes_written += folder.model.stat().st_size
+        self.schedule.saved(started, bytes_written)
 
     def _publish(self, model: Model) -> bool:
-        """Whether the model was new, and was written."""
-        ahead = model.ensembles[0].rows_learned - self.pipeline.model.ensembles[0].rows_learned
-        rows = self.pipeline.total.rows + ahead
-        if is_written := rows != self.published and self.folder.versions.publish(
-            model, rows, self.settings.compact
-        ):
-            self.published, self.published_at = rows, time.time()
-            self.version = self.folder.versions.current()
+        """Publish a model if it differs from the served one. Return whether it was written."""
+        previewed_rows = model.ensembles[0].rows_learned - self.pipeline.model.ensembles[0].rows_learned
+        rows = self.pipeline.rows_learned + previewed_rows
+        versions = self.folder.versions
+        is_written = rows != self.published_rows and versions.publish(model, rows, self.settings.compact)
+        if is_written:
+            self.published_rows = rows
+            self.published_at = time.time()
+            self.version = versions.current()
         self._write_status()
         return is_written
 
     def _write_status(self) -> None:
-        status = self.status = self._status()
-        self.folder.write_status(status)
-        self.status_at = time.monotonic()
-        advice = {
+        """Write status.json, and warn of each count of lost rows that has doubled since its last warning."""
+        self.status = self._status()
+        self.folder.write_status(self.status)
+        self.status_written_at = time.monotonic()
+        warnings = {
             "bad_events": f"bad events are in {self.folder.path / DEAD_LETTERS}",
             "overflow_impressions": "impressions were left out for want of room; raise `max_pending`",
             "misdated_impressions": "impressions were dated far in the future, and were left out",
             "late_impressions": "impressions came after their windows had closed, and were left out",
             "ambiguous_impressions": "impressions shared their id with a different one, and were left out",
         }
-        for name, text in advice.items():
-            if status.get(name, 0) > 2 * self.warned.get(name, 0):
-                self.warned[name] = status[name]
-                _log.warning(f"{status[name]:,} {text}.")
+        for name, text in warnings.items():
+            count = self.status.get(name, 0)
+            if count > 2 * self.figures_last_warned.get(name, 0):
+                self.figures_last_warned[name] = count
+                _log.warning(f"{count:,} {text}.")
 
     def _figures(self) -> dict[str, Any]:
-        return self.counts | self.pipeline.status()
+        """Return the figures that depend on the events alone, and not on the clock."""
+        return asdict(self.counts) | self.pipeline.status()
 
     def _status(self) -> dict[str, Any]:
-        now, joiner = time.time(), self.pipeline.joiner
+        """Return the contents of status.json."""
+        now = time.time()
+        joiner = self.pipeline.joiner
         return self._figures() | {
             "time": datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds"),
-            "position": self.source.place(),
+            "position": self.source.describe_position(),
             "event_time": self.event_time,
             "lag_seconds": self.event_time and now - self.event_time,
             "lag_events": self.source.lag,
-            "click_lag_seconds": joiner and joiner.click_lag,
-            "version": self.version and self.version.number,
+            "click_lag_seconds": joiner.click_lag if joiner else None,
+            "version": self.version.number if self.version else None,
             "published_at": self.published_at,
-            "latest": self.pipeline.latest,
+            "latest": self.pipeline.notes.latest,
         }
 
     def _summary(self) -> Report:
-        status = self._figures()
-        new = status["events"] - self.at_start["events"]
-        counted = (
-            "bad_events",
-            "bad_files",
-            "lost_events",
-            "skipped",
-            "withheld",
-            "waiting",
-            "pending",
-            *COUNTS[2:],
-        )
-        counts = ", ".join(
-            f"{name.replace('_', ' ')} {status[name]:,}" for name in counted if status.get(name)
-        )
-        is_open = status.get("pending") and not self.settings.follow
-        message = (
-            f"Read {new:,} new events. Learned {status['rows']:,} rows in all: {self.pipeline.total}."
-            + (f" {counts.capitalize()}." if counts else "")
-            + (" If no more clicks will come, `complete` closes the open windows." if is_open else "")
-            + (" The guard is holding." if status["holding"] else "")
-            + f" The model is {self.folder.model}"
-        )
-        return Report("summary", message, status | {"new_events": new})
+        figures = self._figures()
+        new_events = self.counts.events - self.counts_at_start.events
+        sentences = [
+            f"Read {new_events:,} new events.",
+            f"Learned {figures['rows']:,} rows in all: {self.pipeline.notes.total}.",
+        ]
+        counts = [
+            f"{name.replace('_', ' ')} {figures[name]:,}" for name in _SUMMARY_COUNTS if figures.get(name)
+        ]
+        if counts:
+            sentences.append(", ".join(counts).capitalize() + ".")
+        if figures.get("pending") and not self.settings.follow:
+            sentences.append("If no more clicks will come, `complete` closes the open windows.")
+        if figures["holding"]:
+            sentences.append("The guard is holding.")
+        sentences.append(f"The model is {self.folder.model}")
+        return Report("summary", " ".join(sentences), figures | {"new_events": new_events})

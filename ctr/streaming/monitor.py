@@ -1,4 +1,4 @@
-"""A stream's figures for Prometheus."""
+"""Serve a stream's figures to Prometheus."""
 
 import logging
 import time
@@ -8,6 +8,7 @@ from typing import Any
 
 from ctr.errors import CTRError, require
 from ctr.streaming.joiner import COUNTS
+from ctr.streaming.reports import QUALITY_FIGURES
 
 _COUNTERS = {
     "events": "Events read.",
@@ -37,7 +38,10 @@ _GAUGES = {
 
 @contextmanager
 def serving_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    """`status` gives what status.json holds, as of the last batch. It is called on another thread."""
+    """Serve `/metrics` on a background thread, until the context ends.
+
+    That thread calls `status`, which must return the contents of status.json as of the last batch.
+    """
     prometheus = require("prometheus_client", "serve")
     registry = prometheus.CollectorRegistry()
     registry.register(_Collector(status))
@@ -57,23 +61,24 @@ def serving_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) 
 
 
 class _Collector:
+    """A Prometheus collector that turns a stream's status into metrics at each scrape."""
+
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self.status = status
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        status, now = self.status(), time.time()
-        gauges = status | {
-            name: status["latest"].get(name) for name in ("log_loss", "normalized_entropy", "calibration")
-        }
+        status = self.status()
+        now = time.time()
+        gauges = status | {name: status["latest"].get(name) for name in QUALITY_FIGURES}
         gauges["holding"] = bool(status["holding"])
         for name, since in (("lag_seconds", "event_time"), ("model_age_seconds", "published_at")):
             gauges[name] = status[since] and now - status[since]
-        for family, texts, values in (
+        for family, descriptions, values in (
             (CounterMetricFamily, _COUNTERS, status),
             (GaugeMetricFamily, _GAUGES, gauges),
         ):
-            for name, text in texts.items():
+            for name, description in descriptions.items():
                 if values.get(name) is not None:
-                    yield family(f"ctr_stream_{name}", text, value=values[name])
+                    yield family(f"ctr_stream_{name}", description, value=values[name])

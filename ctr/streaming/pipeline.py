@@ -1,175 +1,241 @@
-"""The path of an event: joiner, known rows, guard, model. Nothing depends on how events fall into batches."""
+"""The path of an event: the joiner, the filter of known rows, the guard, and then the model.
+
+No result depends on how the events fall into batches.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ctr._core.state import nest, part
+from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
-from ctr.dataset.rows import Rows
+from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.model.model import Model
-from ctr.model.store import Attachment
-from ctr.streaming.guard import Guard, Withheld
+from ctr.streaming.guard import Guard, GuardNotes, Withheld
 from ctr.streaming.joiner import Events, Joiner
 from ctr.streaming.known import KnownRows
-from ctr.streaming.refresh import Refresher
+from ctr.streaming.refresh import Refresher, RefreshNotes
 from ctr.streaming.reports import Meter, Report
 from ctr.streaming.settings import StreamSettings
 
-# Among a stream's first impressions, so many with a shared id show that the key is wrong.
-_FIRST_IMPRESSIONS, _LEAST_SHARED, _MOST_SHARED_SHARE = 100_000, 20, 0.02
+# The join key is refused if, among a stream's first impressions, both too many and too great a share have
+# the id of a different impression.
+_FIRST_IMPRESSIONS = 100_000
+_MOST_AMBIGUOUS = 20
+_MOST_AMBIGUOUS_SHARE = 0.02
+
+
+@dataclass
+class PipelineNotes:
+    """The part of a pipeline's state that is not arrays. Checkpoints store it."""
+
+    total: Meter
+    """The metrics of all the rows learned."""
+    recent: Meter
+    """The metrics of the rows since the last `metrics` report."""
+    latest: dict[str, int | float | None]
+    """The figures of the last `metrics` report."""
+    start_time: float | None
+    """Rows before this time are skipped. The stream's first run sets it."""
+    early_rows: int
+    """How many rows were skipped for that reason."""
+    guard: GuardNotes | None
+    """None starts a new guard."""
+    refresh: RefreshNotes | None
+    """None starts a new cycle of challengers, if the settings allow any."""
+
+    @staticmethod
+    def new(settings: StreamSettings) -> "PipelineNotes":
+        """Return the notes of a stream that has read nothing."""
+        return PipelineNotes(
+            Meter(),
+            Meter(),
+            latest={},
+            start_time=settings.start_time,
+            early_rows=0,
+            guard=None,
+            refresh=None,
+        )
 
 
 class Pipeline:
-    """Has `model` learn, going on from what `saved` holds. `known` is of the rows that it began with."""
+    """Teaches `model` the events that it is fed, going on from `notes` and `arrays`.
+
+    It changes `model` and `notes` in place. `known_rows` is the fingerprint of the model that the stream
+    began with; the rows that it recognises are skipped.
+    """
 
     def __init__(
-        self, model: Model, known: Fingerprint | None, settings: StreamSettings, saved: Attachment,
-        withheld: Withheld, threads: int, report: Callable[[Report], None],
+        self, model: Model, known_rows: Fingerprint | None, settings: StreamSettings, notes: PipelineNotes,
+        arrays: State, withheld: Withheld, threads: int, report: Callable[[Report], None],
     ) -> None:  # fmt: skip
-        self.model, self.settings, self._report = model, settings, report
-        self._pool = ThreadPoolExecutor(threads) if threads > 1 and len(model.settings.members) > 1 else None
-        notes, arrays = saved.notes, saved.arrays
         if settings.refresh_rows and not model.settings.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
         if settings.start_time is not None and not (model.schema.time or settings.window):
             raise SettingError("`start` names a time, and the model has no time column; use latest")
+        self.model = model
+        self.settings = settings
+        self.notes = notes
+        self._on_report = report
+        self._pool = ThreadPoolExecutor(threads) if threads > 1 and len(model.settings.members) > 1 else None
         for ensemble in model.ensembles:
-            ensemble.settings = replace(
-                ensemble.settings, half_life=settings.half_life or ensemble.settings.half_life
-            )
-        model.fingerprint = copy.deepcopy(model.fingerprint)  # it takes in the rows that are learned
-        self.total, self._recent = (Meter(**notes.get(name, {})) for name in ("total", "recent"))
-        self.latest: dict[str, Any] = notes.get("latest", {})
-        """The figures of the last full report."""
-        self._start_time, self._early = notes.get("start_time", settings.start_time), notes.get("early", 0)
-        self._known = KnownRows(known, part(arrays, "known"))
-        self.guard = Guard(model, withheld, notes.get("guard"), part(arrays, "guard"))
-        self.joiner = self._refresher = None
+            half_life = settings.half_life or ensemble.settings.half_life
+            ensemble.settings = replace(ensemble.settings, half_life=half_life)
+        # Learned rows are added to the model's fingerprint, which must not change `known_rows`.
+        model.fingerprint = copy.deepcopy(model.fingerprint)
+
+        self._known = KnownRows(known_rows, part(arrays, "known"))
+        self.guard = Guard(model, withheld, notes.guard, part(arrays, "guard"))
+        self.joiner = None
         if settings.window:
             self.joiner = Joiner(
                 settings.window, settings.lateness, settings.max_pending, part(arrays, "joiner")
             )
+        self._refresher = None
         if settings.refresh_rows != 0:
-            self._refresher = Refresher(
-                model, settings, threads, notes.get("refresh", {}), part(arrays, "refresh")
-            )
+            self._refresher = Refresher(model, settings, threads, notes.refresh, part(arrays, "refresh"))
+        # The guard and the refresher keep their notes current, in place.
+        notes.guard = self.guard.notes
+        notes.refresh = self._refresher.notes if self._refresher else None
+
+    @property
+    def rows_learned(self) -> int:
+        """The rows learned over all runs of the stream."""
+        return self.notes.total.rows
 
     def apply_guard_settings(self) -> None:
-        """Act on what the operator has decided since the last run."""
+        """Act on what the operator has decided about the guard since the last run."""
         if not self.settings.guard:
-            self._learn(self.guard.trust())
+            self._learn(self.guard.release_all())
         if self.settings.accept:
             self._learn(self.guard.accept(self.settings.accept))
         if self.settings.accept_rate:
             self._learn(self.guard.accept_rate(self.settings.accept_rate))
 
     def feed(self, arrived: Rows | Events | None) -> None:
+        """Take labelled rows, or impressions and clicks, and learn whatever they make ready."""
         if isinstance(arrived, Events):
             assert self.joiner
             arrived = self.joiner.join(arrived)
-            self._check_ids(self.joiner.counts)
+            self._check_join_key(self.joiner.counts)
         if arrived:
-            self._learn(self._admitted(arrived))
+            self._learn(self._admit(arrived))
 
     def flush(self) -> None:
-        """The source has ended: decide on the rows that wait. Only a `complete` log's windows are closed."""
+        """Decide on the waiting rows, once the source has ended. Windows close only with `complete`."""
         if self.joiner and self.settings.complete:
             self.feed(self.joiner.flush())
         rows = self._known.presumed_new()
-        self._known.waiting.keep_last(0)
-        self._learn(self.guard.flush(rows) if self.settings.guard else [rows] if rows else [])
+        self._known.waiting.clear()
+        if self.settings.guard:
+            self._learn(self.guard.flush(rows))
+        elif rows:
+            self._learn_rows(rows)
 
     def preview(self) -> Model:
-        """The model with the rows that only wait for the next step. Changes nothing."""
+        """Return the model as it would be after the waiting rows that look sound. Nothing is changed."""
         rows = self._known.presumed_new()
-        rows = self.guard.presumed_good(rows) if self.settings.guard else rows
+        if self.settings.guard:
+            rows = self.guard.presumed_sound(rows)
         if not rows:
             return self.model
         model = replace(self.model.copy(), fingerprint=copy.deepcopy(self.model.fingerprint))
-        _learn_for_good(model, rows, self._pool)
+        _learn_and_remember(model, rows, self._pool)
         return model
 
-    def unlearned(self) -> list[Rows]:
-        """Remove the labelled rows that wait in memory."""
-        return [*self.guard.drain(), *([self._known.waiting.pop()] if self._known.waiting else [])]
+    def take_waiting_rows(self) -> list[Rows]:
+        """Remove and return the labelled rows that wait in memory, oldest first."""
+        waiting = self.guard.drain()
+        if self._known.waiting:
+            waiting.append(self._known.waiting.pop())
+        return waiting
 
     def status(self) -> dict[str, Any]:
+        """Return the pipeline's figures for the summary and status.json."""
         return {
-            **self.total.figures(),
+            **self.notes.total.figures(),
             "holding": self.guard.reason,
             "withheld": self.guard.withheld,
             "waiting": self.guard.waiting + len(self._known.waiting),
-            "skipped": self._known.skipped + self._early,
+            "skipped": self._known.skipped + self.notes.early_rows,
             **(self.joiner.counts if self.joiner else {}),
         }
 
-    def attachment(self) -> Attachment:
-        """All that goes on from one event to the next, besides the model."""
-        notes: dict[str, Any] = {
-            "total": asdict(self.total),
-            "recent": asdict(self._recent),
-            "latest": self.latest,
-        }
-        notes |= {"guard": self.guard.notes(), "start_time": self._start_time, "early": self._early}
+    def state(self) -> State:
+        """Return the arrays that a restart needs, besides the model's."""
         arrays = {"guard": self.guard.state(), "known": self._known.state()}
         if self.joiner:
             arrays["joiner"] = self.joiner.state()
         if self._refresher:
-            notes["refresh"], arrays["refresh"] = self._refresher.notes(), self._refresher.state()
-        return Attachment(notes, nest(arrays))
+            arrays["refresh"] = self._refresher.state()
+        return nest(arrays)
 
-    def tell(self, report: Report) -> None:
-        self._report(replace(report, figures={"learned": self.total.rows, **report.figures}))
+    def report(self, report: Report) -> None:
+        """Pass a report on, with the number of rows learned so far among its figures."""
+        self._on_report(replace(report, figures={"learned": self.rows_learned, **report.figures}))
 
-    def _check_ids(self, counts: dict[str, int]) -> None:
-        shared, shown = counts["ambiguous_impressions"], counts["impressions"]
-        if shown <= _FIRST_IMPRESSIONS and shared > max(_LEAST_SHARED, _MOST_SHARED_SHARE * shown):
+    def _check_join_key(self, counts: dict[str, int]) -> None:
+        ambiguous = counts["ambiguous_impressions"]
+        impressions = counts["impressions"]
+        most_ambiguous = max(_MOST_AMBIGUOUS, _MOST_AMBIGUOUS_SHARE * impressions)
+        if impressions <= _FIRST_IMPRESSIONS and ambiguous > most_ambiguous:
             raise DataError(
-                f"{shared:,} of {shown:,} impressions share their {self.settings.id!r} with a different one, "
-                "so a "
-                "click could be for either. Give `id` the columns that name one ad shown, as in "
-                "request_id,ad_id"
+                f"{ambiguous:,} of {impressions:,} impressions share their {self.settings.id!r} with a "
+                "different one, so a click could be for either. "
+                "Give `id` the columns that name one ad shown, as in request_id,ad_id"
             )
 
-    def _admitted(self, rows: Rows) -> Iterator[Rows | Report]:
-        if self._start_time is not None and rows.time is not None:
-            is_early = rows.time < self._start_time
-            rows, self._early = rows.where(~is_early), self._early + int(np.count_nonzero(is_early))
+    def _admit(self, rows: Rows) -> Iterator[Rows | Report]:
+        """Yield the rows that pass the start time, the filter of known rows and the guard, with reports."""
+        if self.notes.start_time is not None and rows.time is not None:
+            is_early = rows.time < self.notes.start_time
+            self.notes.early_rows += int(np.count_nonzero(is_early))
+            rows = rows.where(~is_early)
         for item in self._known.admit(rows):
-            yield from self.guard.admit(item) if isinstance(item, Rows) and self.settings.guard else [item]
+            if isinstance(item, Rows) and self.settings.guard:
+                yield from self.guard.admit(item)
+            else:
+                yield item
 
     def _learn(self, items: Iterable[Rows | Report]) -> None:
         for item in items:
             if isinstance(item, Rows):
                 self._learn_rows(item)
             else:
-                self.tell(item)
+                self.report(item)
 
     def _learn_rows(self, rows: Rows) -> None:
-        start, refresher = 0, self._refresher
+        """Learn rows in pieces, each of which ends where a report or a step of the refresher is due."""
+        notes = self.notes
+        start = 0
         while start < len(rows):
-            size = max(self.settings.report_rows - self._recent.rows, 1)
-            piece = rows.span(start, start + (min(size, refresher.rows_to_next_step) if refresher else size))
+            size = max(self.settings.report_rows - notes.recent.rows, 1)
+            if self._refresher:
+                size = min(size, self._refresher.rows_to_next_step)
+            piece = rows.span(start, start + size)
             start += len(piece)
-            probability = _learn_for_good(self.model, piece, self._pool)
-            self.total.add(piece, probability)
-            self._recent.add(piece, probability)
-            if self._recent.rows >= self.settings.report_rows:
-                recent, self._recent = self._recent, Meter()
-                self.latest = recent.figures()
-                self.tell(Report("metrics", f"{self.total.rows:,} rows: {recent}", self.latest))
-            if refresher and (report := refresher.observe(piece, probability, self._pool)):
-                self.tell(report)
+            probability = _learn_and_remember(self.model, piece, self._pool)
+            notes.total.add(piece, probability)
+            notes.recent.add(piece, probability)
+            if notes.recent.rows >= self.settings.report_rows:
+                self._report_metrics()
+            if self._refresher and (report := self._refresher.observe(piece, probability, self._pool)):
+                self.report(report)
+
+    def _report_metrics(self) -> None:
+        recent = self.notes.recent
+        self.notes.recent = Meter()
+        self.notes.latest = recent.figures()
+        self.report(Report("metrics", f"{self.rows_learned:,} rows: {recent}", self.notes.latest))
 
 
-def _learn_for_good(model: Model, rows: Rows, pool: Executor | None) -> np.ndarray:
-    """Learn rows, and have the fingerprint remember them, so that no later stream teaches them again."""
+def _learn_and_remember(model: Model, rows: Rows, pool: Executor | None) -> Array:
+    """Learn rows, and add them to the model's fingerprint so that no later stream teaches them again."""
     if model.fingerprint:
         model.fingerprint.add(rows if model.schema.time else replace(rows, time=None))
     return model.learn_rows(rows, pool)

@@ -1,18 +1,21 @@
-"""Keeping up: a challenger with new trees, or another half-life, replaces the model if it predicts better.
+"""Keep up with drift: a challenger with new trees or another half-life replaces the model if it is better.
 
-Each cycle ends with two stretches of rows. At the start of the first, the model is copied. At its end,
-trees are grown on it, and the copy learns it with those trees. The copy's encoder is as it was when the
-rows arrived, so no row meets its own label, and none is learned twice. On the second stretch, the trial,
+Each cycle ends with two stretches of rows:
+
+    | ordinary rows | recent rows                 | trial rows                 |
+                    ^ the model is copied         ^ the copy gets new trees    ^ the better one is kept
+
+Trees are grown on the recent rows, and the copy then learns those rows with the new trees. The copy's encoder
+is as it was when the rows arrived, so no row meets its own label, and none is learned twice. In the trial,
 both models predict each row and then learn it.
 
 Under drift, the right half-life gains far more than new trees do, and costs less to try. So short cycles try
-a shorter or a longer one, and trees are regrown only in some. A clear win keeps the cycles short.
+a shorter or a longer half-life, and only some cycles regrow the trees. A clear win keeps the cycles short.
 """
 
 from concurrent.futures import Executor
 from copy import deepcopy
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,173 +31,269 @@ from ctr.streaming.reports import Meter, Report
 from ctr.streaming.settings import StreamSettings
 from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 
-_TRIAL_SHARE, _MOST_TRIAL_ROWS = 0.2, 100_000
-_LEAST_PERIOD, _MOST_PERIOD = 40_000, 500_000
-_CHANGES, _HALF_LIVES_A_CYCLE, _LEAST_HALF_LIFE = (1 / 3, 3), 4, 4000
-_HALF_LIVES_OF_TREES = 25
-_UNSEEN_EVERY = 5
-_CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted blend about half a unit a member
+# The bounds on a cycle's rows, unless the user sets `refresh_rows`.
+_LEAST_PERIOD = 40_000
+_MOST_PERIOD = 500_000
+# The trial is this share of a cycle, up to a limit.
+_TRIAL_SHARE = 0.2
+_MOST_TRIAL_ROWS = 100_000
+# A challenger's half-life is the model's times one of these factors.
+_SHORTER = 1 / 3
+_LONGER = 3
+_LEAST_HALF_LIFE = 4000
+_HALF_LIVES_A_CYCLE = 4
+_HALF_LIVES_BETWEEN_TREES = 25
+# In the later half of the recent rows, one row in this many is held out from the trees.
+_HOLD_OUT_EVERY = 5
+_CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted stacker about half a unit a member
 # Trees are grown on as many rows as the model's memory budget affords, within these bounds.
-_BYTES_PER_FEATURE, _LEAST_ROWS, _MOST_ROWS = 64, 2_000, 120_000
+_BYTES_PER_FEATURE = 64
+_LEAST_TREE_ROWS = 2_000
+_MOST_TREE_ROWS = 120_000
+
+
+@dataclass
+class RefreshNotes:
+    """The part of a refresher's state that is not arrays. Checkpoints store it."""
+
+    period: int
+    """The length of the present cycle, in rows."""
+    longest_half_life: int | None
+    """The longest half-life to try, or None if the half-life is not to be tuned."""
+    tries_longer: bool = False
+    """Whether this cycle tries a longer half-life, rather than a shorter one."""
+    rows_since_trees: int = 0
+    """The rows of the whole cycles since new trees were last tried."""
+    rows: int = 0
+    """The rows of the present cycle so far."""
+    live: Meter = field(default_factory=Meter)
+    """The live model's score in the present trial."""
+    challenger: Meter = field(default_factory=Meter)
+    """The challenger's score on the same rows."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rows < self.period:
+            raise ValueError(f"a cycle of {self.period} rows cannot be at row {self.rows}")
+
+    def restart_cycle(self) -> None:
+        """Go back to the cycle's first row, and forget the trial's scores."""
+        self.rows = 0
+        self.live = Meter()
+        self.challenger = Meter()
 
 
 class Refresher:
-    """Watches the rows that `model` learns, in cycles, and may swap its ensembles."""
+    """Watches the rows that `model` learns, and gives the model a challenger's ensembles if they win."""
 
     def __init__(
-        self, model: Model, settings: StreamSettings, threads: int, notes: dict[str, Any], state: State
+        self, model: Model, settings: StreamSettings, threads: int, notes: RefreshNotes | None, state: State
     ) -> None:
-        self.model, self.settings, self.threads = model, settings, threads
-        self._longest_half_life: int | None = notes.get("longest_half_life", _tunable_half_life(model))
-        self._turn: int = notes.get("turn", 0)
-        self._age: int = notes.get("age", 0)
-        """The rows of the cycles since new trees were last tried."""
-        first = min(max(model.summary.rows, _LEAST_PERIOD), _MOST_PERIOD)
-        self.period: int = settings.refresh_rows or notes.get("period", first)
-        if notes.get("period") != self.period:  # a cycle of another length starts afresh
-            notes, state = {}, {}
-        self._rows: int = notes.get("rows", 0)
-        self._trial = [Meter(**meter) for meter in notes.get("trial", [{}, {}])]
+        self.model = model
+        self.settings = settings
+        self.threads = threads
+        self.notes = notes or RefreshNotes(_bounded_period(model.summary.rows), tunable_half_life(model))
+        if settings.refresh_rows and settings.refresh_rows != self.notes.period:
+            self.notes.period = settings.refresh_rows
+            self.notes.restart_cycle()
+            state = {}
         self._recent = Backlog(part(state, "recent"))
-        copies = [
-            Ensemble.from_state(model.schema, replace(ensemble.settings, half_life=self._half_life), arrays)
-            for at, ensemble in enumerate(model.ensembles)
-            if (arrays := part(state, f"challenger/{at}"))
-        ]
-        self._challenger = replace(model, ensembles=copies) if copies else None
+        self._challenger = self._restore_challenger(state)
         self._copy_if_due()
-
-    @property
-    def _regrow_at(self) -> int:
-        return self.period - min(int(_TRIAL_SHARE * self.period), _MOST_TRIAL_ROWS)
-
-    @property
-    def _copy_at(self) -> int:
-        return max(self._regrow_at - _affordable_rows(self.model), 0)
 
     @property
     def rows_to_next_step(self) -> int:
-        return min(at for at in (self._copy_at, self._regrow_at, self.period) if at > self._rows) - self._rows
+        """How many rows may be learned before the model is copied, trees are grown or the trial ends."""
+        steps = (self._copy_at, self._regrow_at, self.notes.period)
+        return min(row for row in steps if row > self.notes.rows) - self.notes.rows
 
     def observe(self, rows: Rows, probability: Array, pool: Executor | None) -> Report | None:
-        """Take at most `rows_to_next_step` rows that the model has just learned, and its predictions."""
-        if self._challenger and self._rows < self._regrow_at:
+        """Take rows that the model has just learned, and its predictions. Return the report of any trial.
+
+        There may be at most `rows_to_next_step` rows.
+        """
+        notes = self.notes
+        if self._challenger and notes.rows < self._regrow_at:
             self._recent.append(rows)
         elif self._challenger:
-            self._trial[0].add(rows, probability)
-            self._trial[1].add(rows, self._challenger.learn_rows(rows, pool))
-        self._rows += len(rows)
-        if self._rows == self._regrow_at and self._challenger:
-            self._regrow(pool)
-        report = self._decide() if self._rows == self.period else None
+            notes.live.add(rows, probability)
+            notes.challenger.add(rows, self._challenger.learn_rows(rows, pool))
+        notes.rows += len(rows)
+        if notes.rows == self._regrow_at and self._challenger:
+            self._train_challenger(pool)
+        report = self._end_trial() if notes.rows == notes.period else None
         self._copy_if_due()
         return report
 
-    def notes(self) -> dict[str, Any]:
-        cycle = {"period": self.period, "rows": self._rows, "trial": [asdict(meter) for meter in self._trial]}
-        return cycle | {"longest_half_life": self._longest_half_life, "turn": self._turn, "age": self._age}
-
     def state(self) -> State:
+        """Return the arrays of the challenger and of the recent rows."""
         ensembles = self._challenger.ensembles if self._challenger else []
-        copies = {f"challenger/{at}": ensemble.state() for at, ensemble in enumerate(ensembles)}
+        copies = {f"challenger/{fold}": ensemble.state() for fold, ensemble in enumerate(ensembles)}
         return nest(copies | {"recent": self._recent.state()})
 
-    def _copy_if_due(self) -> None:
-        if self._rows == self._copy_at and (
-            self._tries_trees or self._half_life != self.model.settings.half_life
-        ):
-            self._challenger = self.model.copy()
-            for ensemble in self._challenger.ensembles:
-                ensemble.settings = replace(ensemble.settings, half_life=self._half_life)
+    @property
+    def _regrow_at(self) -> int:
+        """The row of the cycle at which the trial begins."""
+        return self.notes.period - min(int(_TRIAL_SHARE * self.notes.period), _MOST_TRIAL_ROWS)
 
-    def _regrow(self, pool: Executor | None) -> None:
-        assert self._challenger
-        rows, ensembles = self._recent.pop(), self._challenger.ensembles
-        if not self._tries_trees:
-            self._challenger.learn_rows(rows, pool)
-            return
-        # The trees do without some of the later rows, which then show how to blend the members.
-        unseen = np.arange(len(rows) // 2, len(rows), _UNSEEN_EVERY)
-        if len(np.unique(rows.labels[np.setdiff1d(np.flatnonzero(rows.weights), unseen)])) < 2:
-            self._challenger = None
-            return
-        grown_on = np.setdiff1d(np.arange(len(rows)), unseen)
-        for at, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
-            encoded = _encoded(old, rows)
-            examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
-            new = ensembles[at] = _regrown(old, examples, at, self.threads)
-            logits = new.learn_members(rows, pool)
-            new.stacker = deepcopy(live.stacker)
-            if self.model.calibration is None:
-                _reblend(new, logits[unseen], rows.take(unseen))
-
-    def _decide(self) -> Report | None:
-        challenger, (old, new), half_life = self._challenger, self._trial, self._half_life
-        with_trees = self._tries_trees
-        self._age = 0 if with_trees else self._age + self.period
-        self._rows, self._challenger, self._trial = 0, None, [Meter(), Meter()]
-        if challenger is None or not old.sums[0]:
-            self._next_cycle(has_moved=False)
-            report = Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
-            return report if with_trees else None
-        gain, is_other = (old.log_loss - new.log_loss) * old.rows, half_life != self.model.settings.half_life
-        # A short trial cannot show what forgetting costs in the long run, so that must win clearly.
-        if swapped := gain > (_CLEAR_GAIN if is_other else 0):
-            self.model.ensembles = challenger.ensembles
-        self._next_cycle(has_moved=swapped and is_other)
-        tried = ["new trees"] * with_trees + [f"a half-life of {half_life:,}"] * is_other
-        return Report(
-            "refresh",
-            f"{'Swapped in' if swapped else 'Kept the model against'} {' and '.join(tried)}: on "
-            f"{old.rows:,} unseen rows, log loss was {new.log_loss:.5f} against {old.log_loss:.5f}.",
-            {"swapped": swapped, "rows": old.rows, "log_loss": old.log_loss, "new_log_loss": new.log_loss}
-            | {"half_life": self.model.settings.half_life},
-        )
-
-    def _next_cycle(self, has_moved: bool) -> None:
-        """`has_moved` says that the half-life has changed, so the next try goes the same way."""
-        half_life = self.model.settings.half_life or _MOST_PERIOD
-        if not has_moved:
-            self._turn = 0 if half_life == self._longest_half_life else 1 - self._turn
-        if not self.settings.refresh_rows:
-            wanted = _HALF_LIVES_A_CYCLE * half_life if has_moved else 3 * self.period
-            self.period = min(max(wanted, _LEAST_PERIOD), _MOST_PERIOD)
+    @property
+    def _copy_at(self) -> int:
+        """The row of the cycle at which the model is copied."""
+        return max(self._regrow_at - _affordable_rows(self.model), 0)
 
     @property
     def _tries_trees(self) -> bool:
-        due = min(_HALF_LIVES_OF_TREES * (self.model.settings.half_life or _MOST_PERIOD), _MOST_PERIOD)
-        is_due = bool(self.settings.refresh_rows) or self._age + self.period >= due
+        """Whether this cycle's challenger gets new trees."""
+        half_life = self.model.settings.half_life or _MOST_PERIOD
+        interval = min(_HALF_LIVES_BETWEEN_TREES * half_life, _MOST_PERIOD)
+        is_due = (
+            bool(self.settings.refresh_rows) or self.notes.rows_since_trees + self.notes.period >= interval
+        )
         return is_due and bool(self.model.settings.batch_members)
 
     @property
-    def _half_life(self) -> int | None:
-        """The challenger's. One that is long beside the cycle would make no difference within it."""
-        own = self.model.settings.half_life
-        if not (own and self._longest_half_life) or self.settings.half_life or self.period < _LEAST_PERIOD:
-            return own
-        tried = own * _CHANGES[self._turn]
-        tried = min(tried, self.period // _HALF_LIVES_A_CYCLE) if tried < own else tried
-        return int(min(max(tried, _LEAST_HALF_LIFE), self._longest_half_life))
+    def _challenger_half_life(self) -> int | None:
+        """The half-life that this cycle tries. It is the model's own if none is to be tried."""
+        notes = self.notes
+        present = self.model.settings.half_life
+        if (
+            not (present and notes.longest_half_life)
+            or self.settings.half_life
+            or notes.period < _LEAST_PERIOD
+        ):
+            return present
+        tried: float
+        if notes.tries_longer:
+            tried = present * _LONGER
+        else:
+            # A half-life that is long beside the cycle would make no difference within it.
+            tried = min(present * _SHORTER, notes.period // _HALF_LIVES_A_CYCLE)
+        return int(min(max(tried, _LEAST_HALF_LIFE), notes.longest_half_life))
+
+    def _restore_challenger(self, state: State) -> Model | None:
+        ensembles = []
+        for fold, live in enumerate(self.model.ensembles):
+            if arrays := part(state, f"challenger/{fold}"):
+                settings = replace(live.settings, half_life=self._challenger_half_life)
+                ensembles.append(Ensemble.from_state(self.model.schema, settings, arrays))
+        return replace(self.model, ensembles=ensembles) if ensembles else None
+
+    def _copy_if_due(self) -> None:
+        """Copy the model as the challenger, if this is the row for it and the cycle has something to try."""
+        if self.notes.rows != self._copy_at:
+            return
+        half_life = self._challenger_half_life
+        if self._tries_trees or half_life != self.model.settings.half_life:
+            self._challenger = self.model.copy()
+            for ensemble in self._challenger.ensembles:
+                ensemble.settings = replace(ensemble.settings, half_life=half_life)
+
+    def _train_challenger(self, pool: Executor | None) -> None:
+        """Have the challenger learn the recent rows, with new trees if they are due.
+
+        The challenger is dropped if the rows for the trees lack a class.
+        """
+        assert self._challenger
+        rows = self._recent.pop()
+        if not self._tries_trees:
+            self._challenger.learn_rows(rows, pool)
+            return
+        # The trees do without some of the later rows, on which the stacker can then be refitted.
+        held_out = np.arange(len(rows) // 2, len(rows), _HOLD_OUT_EVERY)
+        grown_on = np.setdiff1d(np.arange(len(rows)), held_out)
+        with_weight = np.setdiff1d(np.flatnonzero(rows.weights), held_out)
+        if len(np.unique(rows.labels[with_weight])) < 2:
+            self._challenger = None
+            return
+        ensembles = self._challenger.ensembles
+        for fold, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
+            encoded = _encode_in_order(old, rows)
+            examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
+            new = _with_new_trees(old, examples, fold, self.threads)
+            ensembles[fold] = new
+            logits = new.learn_members(rows, pool)
+            new.stacker = deepcopy(live.stacker)
+            if self.model.calibration is None:
+                _refit_stacker(new, logits[held_out], rows.take(held_out))
+
+    def _end_trial(self) -> Report | None:
+        """Keep the better of the model and its challenger, begin the next cycle, and return the report."""
+        notes = self.notes
+        challenger = self._challenger
+        old, new = notes.live, notes.challenger
+        half_life = self._challenger_half_life
+        tried_trees = self._tries_trees
+        tried_half_life = half_life != self.model.settings.half_life
+
+        notes.rows_since_trees = 0 if tried_trees else notes.rows_since_trees + notes.period
+        notes.restart_cycle()
+        self._challenger = None
+        if challenger is None or not old.weight:
+            self._plan_next_cycle(half_life_changed=False)
+            if not tried_trees:
+                return None
+            return Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
+
+        gain = (old.log_loss - new.log_loss) * old.rows
+        # A short trial cannot show what forgetting costs in the long run, so a half-life must win clearly.
+        swapped = gain > (_CLEAR_GAIN if tried_half_life else 0)
+        if swapped:
+            self.model.ensembles = challenger.ensembles
+        self._plan_next_cycle(half_life_changed=swapped and tried_half_life)
+
+        tried = []
+        if tried_trees:
+            tried.append("new trees")
+        if tried_half_life:
+            tried.append(f"a half-life of {half_life:,}")
+        message = (
+            f"{'Swapped in' if swapped else 'Kept the model against'} {' and '.join(tried)}: "
+            f"on {old.rows:,} unseen rows, log loss was {new.log_loss:.5f} against {old.log_loss:.5f}."
+        )
+        figures = {
+            "swapped": swapped,
+            "rows": old.rows,
+            "log_loss": old.log_loss,
+            "new_log_loss": new.log_loss,
+            "half_life": self.model.settings.half_life,
+        }
+        return Report("refresh", message, figures)
+
+    def _plan_next_cycle(self, half_life_changed: bool) -> None:
+        """If a new half-life won, soon try further the same way. Otherwise try the other way, later."""
+        notes = self.notes
+        half_life = self.model.settings.half_life or _MOST_PERIOD
+        if not half_life_changed:
+            notes.tries_longer = half_life != notes.longest_half_life and not notes.tries_longer
+        if not self.settings.refresh_rows:
+            wanted = _HALF_LIVES_A_CYCLE * half_life if half_life_changed else 3 * notes.period
+            notes.period = _bounded_period(wanted)
 
 
-def _tunable_half_life(model: Model) -> int | None:
-    """The model's half-life, unless the user chose it in training."""
+def tunable_half_life(model: Model) -> int | None:
+    """Return the model's half-life if it is the default, or None if the user chose it in training."""
     half_life = model.settings.half_life
     return half_life if half_life == default_half_life(model.summary.rows) else None
 
 
-def _encoded(ensemble: Ensemble, rows: Rows) -> Encoded:
-    """The features that the ensemble will give these rows as it learns them, decay and all."""
-    encoder, pieces, half_life = ensemble.encoder.copy(), [], ensemble.settings.half_life or np.inf
+def _bounded_period(rows: int) -> int:
+    return min(max(rows, _LEAST_PERIOD), _MOST_PERIOD)
+
+
+def _encode_in_order(ensemble: Ensemble, rows: Rows) -> Encoded:
+    """Return the features that the ensemble will give these rows as it learns them, decay included."""
+    encoder = ensemble.encoder.copy()
+    half_life = ensemble.settings.half_life or np.inf
+    pieces = []
     for piece in ensemble.as_sampled(rows).chunks(ensemble.maintenance_period()):
         pieces.append(replace(encoder.transform_then_update(piece), tokens={}, numbers=None))
         encoder.decay(0.5 ** (len(piece) / half_life))
     return Encoded.concat(pieces)
 
 
-def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:
-    """A copy with new trees. Its leaf weights are blank, so it must learn before it scores well."""
-    new, spec = old.copy(), replace(old.settings, bags=1, seed=(old.settings.seed + fold) % 2**31)
+def _with_new_trees(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:
+    """Return a copy with new trees. Its leaf weights are blank, so it must learn before it scores well."""
+    new = old.copy()
+    spec = replace(old.settings, bags=1, seed=(old.settings.seed + fold) % 2**31)
     for member in new.members.values():
         member.reset(np.arange(member.layout.leaf_slots))
     new.leaves = grow_leaves(spec, examples, threads)
@@ -202,17 +301,22 @@ def _regrown(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ense
     return new
 
 
-def _reblend(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
-    """Fit the blend afresh if the old one clearly does not suit the new trees. It rests on far more rows,
-    so a small gain here would be noise."""
-    stacker, rows = ensemble.stacker, ensemble.in_training_units(rows)
+def _refit_stacker(ensemble: Ensemble, logits: Array, rows: Rows) -> None:
+    """Refit the stacker on the members' logits for held-out rows, if that gains clearly.
+
+    The old coefficients rest on far more rows, so a small gain here would be noise.
+    """
+    stacker = ensemble.stacker
+    rows = ensemble.in_training_units(rows)
     weight = rows.weights.astype(np.float64)
-    fitted = Stacker.fit(logits, rows.labels, weight, stacker.base)
-    old, new = (row_losses(rows.labels, sigmoid(each.predict(logits))) for each in (stacker, fitted))
-    if (weight * (old - new)).sum() > _CLEAR_GAIN:
-        stacker.coefficients[:] = fitted.coefficients
+    refitted = Stacker.fit(logits, rows.labels, weight, stacker.base)
+    old_losses = row_losses(rows.labels, sigmoid(stacker.predict(logits)))
+    new_losses = row_losses(rows.labels, sigmoid(refitted.predict(logits)))
+    if (weight * (old_losses - new_losses)).sum() > _CLEAR_GAIN:
+        stacker.coefficients[:] = refitted.coefficients
 
 
 def _affordable_rows(model: Model) -> int:
+    """Return how many recent rows to grow trees on."""
     row_bytes = _BYTES_PER_FEATURE * max(len(model.ensembles[0].encoder.features), 1)
-    return min(max(model.settings.memory_bytes // row_bytes, _LEAST_ROWS), _MOST_ROWS)
+    return min(max(model.settings.memory_bytes // row_bytes, _LEAST_TREE_ROWS), _MOST_TREE_ROWS)

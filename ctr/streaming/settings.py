@@ -15,7 +15,41 @@ _JOIN_OPTIONS = ("id", "time", "event", "max_pending", "lateness", "complete")
 
 @dataclass(frozen=True)
 class StreamSettings(Checked):
-    """The options of `ctr stream`, which docs/streaming.md describes."""
+    """The options of a stream, as `ctr stream` takes them. docs/streaming.md gives the details.
+
+    Attributes:
+        label: The label column of labelled rows, if it is not the model's. It does not go with `window`.
+        follow: Whether to wait for more events at the end of the source.
+        new_source: Whether to go on although the source has another name, or was replaced.
+        kafka_config: A file of librdkafka's `name=value` properties, such as credentials.
+        checkpoint_rows: Save and publish after about this many events. By default, as often as the cost
+            allows. It changes nothing that is learned.
+        report_rows: Report metrics for each run of this many rows.
+        half_life: The rows in which evidence fades by half; at least 100. By default it is the model's, and
+            the stream tries others unless the model's was set in training.
+        refresh_rows: Try new trees every so many rows; at least 1,000. With 0, neither trees nor half-lives
+            are tried. By default, the stream finds how often trials pay.
+        guard: Whether to withhold rows while the feed looks broken.
+        accept_rate: A click rate for the guard to take as the usual one. Each value takes effect once.
+        window: How long after an impression a click still counts, as seconds, a timedelta or text such as
+            "30m". With it, the events are impressions and clicks to join, rather than labelled rows.
+        id: The column that ties a click to its impression, or several parted by commas. Needs `window`.
+        time: The column of the events' time. By default, the model's. Needs `window`.
+        event: The column that says "impression" or "click". Needs `window`.
+        max_pending: The most open windows. Further impressions are left out. Needs `window`.
+        lateness: How long windows wait for a feed that is behind, written as `window` is. Needs `window`.
+        complete: Whether no more events will come, so that open windows close at the end of the source.
+            Needs `window`, and does not go with `follow`.
+        start: Where a new stream begins: "earliest", "latest", or a time such as "2025-01-31T12:00".
+        adopt: Whether to go on with the given model although the folder began with another.
+        compact: Whether to publish `compact.ctr` too, for serving. Once that exists, it is kept current.
+        accept: The number of a hold whose rows the guard should learn after all.
+        metrics_port: The port on which to serve Prometheus metrics; 0 picks a free one. By default, none.
+        metrics_host: The address on which to serve them. Needs `metrics_port`.
+
+    Raises:
+        SettingError: If a value is out of range, or does not go with another.
+    """
 
     label: str | None = None
     follow: bool = False
@@ -25,13 +59,10 @@ class StreamSettings(Checked):
     report_rows: int = between(10_000, 1)
     half_life: int | None = between(None, 100)
     refresh_rows: int | None = between(None, 0)
-    """0 never regrows the trees. With `None`, the stream finds how often that pays."""
     guard: bool = True
     accept_rate: float | None = between(None, 1e-6, 1 - 1e-6)
     window: float | None = between(None, 1e-3)
-    """In seconds; "30m" or a timedelta is converted. With it, events are impressions and clicks, not rows."""
     id: str = "id"
-    """One column, or several parted by commas."""
     time: str | None = None
     event: str = "event"
     max_pending: int = between(5_000_000, 1)
@@ -64,21 +95,24 @@ class StreamSettings(Checked):
             raise SettingError("`metrics_host` needs `metrics_port`")
         if not self.id_columns:
             raise SettingError("`id` must name a column")
-        if (time := self.start_time) is not None and math.isnan(time):
+        if self.start_time is not None and math.isnan(self.start_time):
             raise SettingError(
                 f"`start` must be earliest, latest or a time like 2025-01-31T12:00, not {self.start!r}"
             )
 
     @property
     def id_columns(self) -> list[str]:
+        """The columns that `id` names."""
         return [name.strip() for name in self.id.split(",") if name.strip()]
 
     @property
     def starts_at_end(self) -> bool:
+        """Whether a new stream passes over all that its source already holds."""
         return self.start.lower() == "latest"
 
     @property
     def start_time(self) -> float | None:
+        """The time that `start` names, in epoch seconds, or None for "earliest" and "latest"."""
         if self.start.lower() in ("earliest", "latest"):
             return None
         return read_times(Cells.of([self.start]), "calendar").seconds(None).item()

@@ -3,6 +3,7 @@
 import subprocess
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from scipy.special import expit, logit
 import ctr
 from ctr.dataset.rows import Rows
 from ctr.simulate import Simulation, frame
-from ctr.streaming.guard import Guard, Withheld
+from ctr.streaming.guard import Guard, GuardNotes, Withheld
 from tests.streaming.running import COMMAND, LIVE, SMALL, assert_same, taught
 
 ROWS, BROKEN = 60_000, slice(15_300, 36_700)
@@ -43,7 +44,8 @@ def watch(judge, rows, folder, piece=ROWS):
                 learned[item.group] += 1
             else:
                 reports.append(item)
-        guard = Guard(model, Withheld(folder), guard.notes(), guard.state())
+        notes = msgspec.convert(msgspec.to_builtins(guard.notes), GuardNotes)
+        guard = Guard(model, Withheld(folder), notes, guard.state())
     return learned, reports
 
 

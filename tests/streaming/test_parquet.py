@@ -14,7 +14,7 @@ from ctr.model import store
 from ctr.streaming import StreamSettings
 from ctr.streaming import stream as run_stream
 from ctr.streaming.sources import parquet
-from tests.released.test_released import EXPECTED, FILES, LEARNING
+from tests.released.test_released import EXPECTED, LEARNING, V1
 from tests.streaming.running import assert_same, taught
 
 
@@ -89,8 +89,9 @@ def test_clicks_are_joined_as_from_json(stream, trained, events, tmp_path):
 
 
 def test_only_a_few_rows_are_written_as_json(stream, log, tmp_path, monkeypatch):
-    counts, spelt = [], parquet._spelt
-    monkeypatch.setattr(parquet, "_spelt", lambda batch: counts.append(len(batch)) or spelt(batch))
+    counts = []
+    json_lines = parquet._json_lines
+    monkeypatch.setattr(parquet, "_json_lines", lambda batch: counts.append(len(batch)) or json_lines(batch))
     log[:4000].to_parquet(tmp_path / "log.parquet")
     assert stream(tmp_path / "log.parquet").summary["rows"] == 4000
     assert sum(counts) < 200
@@ -99,8 +100,8 @@ def test_only_a_few_rows_are_written_as_json(stream, log, tmp_path, monkeypatch)
 @pytest.mark.parametrize("layout", ["renamed", "in the middle", "both"])
 def test_a_checkpoint_of_the_first_release_is_resumed(layout, tmp_path):
     """Its mark is after the 300 rows of 1.parquet: the middle of a file that goes on with 2.parquet's."""
-    expected, logs = EXPECTED["streams"]["parquet"], shutil.copytree(FILES / "parts", tmp_path / "parts")
-    state = shutil.copytree(FILES / "parquet", tmp_path / "state")
+    expected, logs = EXPECTED[V1]["streams"]["parquet"], shutil.copytree(V1 / "parts", tmp_path / "parts")
+    state = shutil.copytree(V1 / "parquet", tmp_path / "state")
     if layout != "renamed":
         pq.write_table(pq.read_table(logs), logs / "1.parquet", row_group_size=170)
         (logs / "2.parquet").unlink()
@@ -112,8 +113,8 @@ def test_a_checkpoint_of_the_first_release_is_resumed(layout, tmp_path):
     store.save(model, state / "checkpoint.ctr", saved)
     for new_events in (300, 0):
         settings = StreamSettings(**expected["settings"])
-        summary = run_stream(FILES / "down-sampled.ctr", logs, state, settings, threads=1)
+        summary = run_stream(V1 / "down-sampled.ctr", logs, state, settings, threads=1)
         assert (summary.figures["new_events"], summary.figures["rows"]) == (new_events, expected["rows"])
         shutil.copy(min(logs.iterdir()), logs / "copy.parquet")
-    scores = ctr.load(state / "model.ctr").predict(FILES / "ads.csv")[:50]
+    scores = ctr.load(state / "model.ctr").predict(V1 / "ads.csv")[:50]
     np.testing.assert_allclose(scores, expected["scores"], rtol=LEARNING)

@@ -1,4 +1,4 @@
-"""Each column of some rows on its own, coarsely enough to be tallied at every step of a stream."""
+"""Sort each column's values into a few buckets, so that clicks can be tallied by column at every step."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -12,76 +12,102 @@ from ctr.features.columns import ColumnsBlock
 from ctr.model.model import Model
 
 BUCKETS = 1024
-_MOST_COLUMNS = 256  # of each kind
-_OCTAVE_QUARTERS = 21  # the bits of a float32 below these
+_MOST_COLUMNS = 256  # of each kind: ids, numbers and lists
+# Without this many low bits, a float32 keeps its sign, its exponent and which quarter of its octave it is in.
+_FINE_BITS = 21
 
 
 class Buckets:
-    """`codes` has shape (rows, columns): a bucket of the value, which is 0 just where that is missing."""
+    """Rows with each value replaced by a bucket. The columns are the ids, the numbers, then the lists."""
 
     def __init__(self, model: Model, rows: Rows) -> None:
-        self.model, self.rows, schema = model, rows, model.schema
-        self.keys = min(len(schema.names("category", "integer")), _MOST_COLUMNS)
-        is_own = [
+        self.model = model
+        self.rows = rows
+        schema = model.schema
+        self.id_columns = min(len(schema.names("category", "integer")), _MOST_COLUMNS)
+        # Numbers that are derived from a time's hour, or from two columns, are left out.
+        is_direct = [
             len(schema.sources(name)) == 1 and not name.endswith(":hour") for name in schema.number_names
         ]
-        self._numbers = np.flatnonzero(is_own)[:_MOST_COLUMNS]
-        self._lists = min(len(schema.item_names), _MOST_COLUMNS)
+        self._number_positions = np.flatnonzero(is_direct)[:_MOST_COLUMNS]
+        self._list_columns = min(len(schema.item_names), _MOST_COLUMNS)
 
     def name(self, column: int) -> str:
+        """Return the name of the input column behind a column of `codes`."""
         schema = self.model.schema
-        numbers = (schema.sources(schema.number_names[at])[0] for at in self._numbers)
-        return (*schema.key_names[: self.keys], *numbers, *schema.item_names)[column]
+        numbers = (schema.sources(schema.number_names[position])[0] for position in self._number_positions)
+        return (*schema.key_names[: self.id_columns], *numbers, *schema.item_names)[column]
 
     @cached_property
     def codes(self) -> Array:
-        rows, block = self.rows, self.model.ensembles[0].encoder.blocks.get(ColumnsBlock.name)
-        parts = [rows.keys[:, : self.keys]]
-        if isinstance(block, ColumnsBlock) and len(self._numbers):
-            # Training's bins, cut again by size: a column that was always 0 has only one.
-            numbers = rows.numbers.take(self._numbers, axis=1)
-            bins = find_bins(numbers, block.edges[self._numbers])
-            parts.append(((numbers.view(KEY) >> _OCTAVE_QUARTERS << 8) + bins) * (bins > 0))
+        """Shape (rows, columns): each value's bucket, which is 0 only if it is missing.
+
+        A list is bucketed by its length.
+        """
+        rows = self.rows
+        parts = [rows.keys[:, : self.id_columns]]
+        block = columns_block(self.model)
+        if block is not None and len(self._number_positions):
+            # Training's bins are cut again by size, because a column that was always 0 has only one bin.
+            numbers = rows.numbers.take(self._number_positions, axis=1)
+            bins = find_bins(numbers, block.edges[self._number_positions])
+            parts.append(((numbers.view(KEY) >> _FINE_BITS << 8) + bins) * (bins > 0))
         if rows.items:
-            cells = (
-                np.repeat(np.arange(len(rows)), np.diff(rows.items.offsets)) * self._lists + rows.items.column
-            )
-            lengths = np.bincount(cells[rows.items.column < self._lists], minlength=len(rows) * self._lists)
+            row_of_item = np.repeat(np.arange(len(rows)), np.diff(rows.items.offsets))
+            cells = row_of_item * self._list_columns + rows.items.column
+            is_watched = rows.items.column < self._list_columns
+            lengths = np.bincount(cells[is_watched], minlength=len(rows) * self._list_columns)
             parts.append(lengths.reshape(len(rows), -1).astype(KEY))
         values = np.concatenate(parts, axis=1)
-        return ((1 + (values * KEY(0x9E3779B1) >> 16) % (BUCKETS - 1)) * (values != 0)).astype(np.uint16)
+        hashed = 1 + (values * KEY(0x9E3779B1) >> 16) % (BUCKETS - 1)
+        return (hashed * (values != 0)).astype(np.uint16)
 
     def tally(self, weight: Array, label: Array) -> Array:
-        """Shape (2, columns, buckets): the weight of the rows, and of their clicks."""
+        """Return the weight of the rows, and of their clicks, with shape (2, columns, buckets)."""
         totals = np.zeros((2, self.codes.shape[1], BUCKETS))
         _tally(self.codes, weight, label, totals)
         return totals
 
     def emptied(self, column: int) -> Rows:
-        """The rows with no value in this column."""
-        name, rows, schema = self.name(column), self.rows, self.model.schema
-        keys, numbers, items = rows.keys.copy(), rows.numbers.copy(), rows.items
-        keys[:, [own == name for own in schema.key_names]] = MISSING_KEY
-        numbers[:, [name in schema.sources(own) for own in schema.number_names]] = np.nan
+        """Return a copy of the rows in which this column, and all that is derived from it, is missing."""
+        name = self.name(column)
+        schema = self.model.schema
+        keys = self.rows.keys.copy()
+        keys[:, [key_name == name for key_name in schema.key_names]] = MISSING_KEY
+        numbers = self.rows.numbers.copy()
+        numbers[:, [name in schema.sources(number_name) for number_name in schema.number_names]] = np.nan
+        items = self.rows.items
         if items and name in schema.item_names:
             items = replace(items, value=items.value * (items.column != schema.item_names.index(name)))
-        return replace(rows, keys=keys, numbers=numbers, items=items)
+        return replace(self.rows, keys=keys, numbers=numbers, items=items)
+
+
+def columns_block(model: Model) -> ColumnsBlock | None:
+    """Return the feature block that holds the model's bin edges and id counts, if it has one."""
+    block = model.ensembles[0].encoder.blocks.get(ColumnsBlock.name)
+    return block if isinstance(block, ColumnsBlock) else None
 
 
 @kernel
 def association(tally: Array, rate: float, purity: float, beyond_chance: float) -> Array:
-    """For each column of a `tally`: its chi-squared statistic less what chance gives, and the weight of the
-    rarer outcome in buckets that hold little else."""
-    found, rarer = np.zeros((tally.shape[1], 2)), min(rate, 1 - rate)
-    least = beyond_chance / -np.log(rarer)
+    """Return two measures of how much each column of a `Buckets.tally` says about the label.
+
+    The first is the chi-squared statistic, less what chance gives. The second is the weight of the rarer
+    outcome in pure buckets: those in which it has a share of `purity`, and so much weight that chance would
+    give that with a probability of `exp(-beyond_chance)` at most. The shape is (columns, 2).
+    """
+    measures = np.zeros((tally.shape[1], 2))
+    rarer_rate = min(rate, 1 - rate)
+    least_weight = beyond_chance / -np.log(rarer_rate)
     for column in range(tally.shape[1]):
         for bucket in range(BUCKETS):
-            seen, clicks = tally[0, column, bucket], tally[1, column, bucket]
+            seen = tally[0, column, bucket]
+            clicks = tally[1, column, bucket]
             rare = clicks if rate < 0.5 else seen - clicks
             if seen > 0:
-                found[column, 0] += (rare - rarer * seen) ** 2 / (seen * rate * (1 - rate)) - 1
-                found[column, 1] += rare * (rare >= max(purity * seen, least))
-    return found
+                measures[column, 0] += (rare - rarer_rate * seen) ** 2 / (seen * rate * (1 - rate)) - 1
+                measures[column, 1] += rare * (rare >= max(purity * seen, least_weight))
+    return measures
 
 
 @kernel

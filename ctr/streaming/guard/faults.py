@@ -1,8 +1,10 @@
 """The ways in which a feed breaks, and each row's evidence for them.
 
-Evidence is a log likelihood ratio: of the row if the feed has the fault, against a sound feed. Its running
-sum falls while the feed is sound and rises while it is broken, so the turn says where a fault begins or ends
-(Page's CUSUM).
+A row's evidence is a log likelihood ratio: of the row if the feed has the fault, against a sound feed. Its
+running sum falls while the feed is sound and rises while it is broken, so the sum's lowest point says where a
+fault begins. This is Page's CUSUM.
+
+A model's separation is how far its logits for clicks lie above those for other rows, in standard deviations.
 """
 
 import math
@@ -18,186 +20,244 @@ from ctr.dataset.rows import Array, Rows
 from ctr.model.model import Model
 from ctr.streaming.guard.columns import BUCKETS, Buckets, association
 
-LEAST_SEPARATION = 0.25
-"""Below this, an AUC of 0.57, a model has no signal whose loss could be told from chance."""
-# Evidence for these shifts in the odds grows once they are under 0.5 or over 2.5 times the usual ones.
-_SHIFTS = {"fall": -math.log(5), "rise": math.log(5)}
-_SUSPECT_SHIFT = math.log(1.5)
+# Below this separation, an AUC of 0.57, a model has no signal whose loss could be told from chance.
+_LEAST_SEPARATION = 0.25
 # A sound feed keeps at least about this share of the usual separation.
 _SOUND_SHARE = 0.7
-_SCREENED_OF_A_CLASS = 48
+# Evidence for these shifts in the log odds grows once the odds are under 0.5 or over 2.5 times the usual.
+_SHIFTS = {"fall": -math.log(5), "rise": math.log(5)}
+# A step whose log odds are further than this from the usual ones is scored in full.
+_SUSPECT_SHIFT = math.log(1.5)
+# The quick look at a step scores this many rows of each class.
+_SAMPLED_OF_A_CLASS = 48
+# A row that counts impressions weighs at most as much as would bring this many of the rarer outcome.
 _MOST_OUTCOMES_OF_A_ROW = 5
-# A column is implausible if it explains this share of the label's variance, or if this share of the rarer
-# outcome is in buckets that have little else, beyond this log of chance.
-_LEAK_VARIANCE, _LEAK_SHARE, _PURITY, _PURE_BEYOND_CHANCE = 0.3, 0.04, 0.9, 10.0
+
+# A column may be a leak if it explains this share of the label's variance,
+_LEAK_VARIANCE = 0.3
+# or if this share of the rarer outcome lies in pure buckets, as `association` defines them.
+_LEAK_SHARE = 0.04
+_PURITY = 0.9
+_PURE_BEYOND_CHANCE = 10.0
+# It is a leak only if the model's logit is out by this much in some bucket.
 _LEAST_OFFSET = 2.0
-_EMPTY, _USUALLY_FILLED, _NEEDED = 0.9, 0.5, 0.9
-# The weight of a step in each moving average.
-_RECENT, _SETTLED, _SEPARATION = 0.7, 0.02, 0.15
-# On a busy feed they also last this long, or they would follow a stall as its delayed clicks die away.
-_RECENT_SECONDS, _SETTLED_SECONDS = 1800, 12 * 3600
+
+# A column has gone empty if more than the first share of it is missing, where less than the second is usual.
+_EMPTY_SHARE = 0.9
+_MOST_USUALLY_MISSING = 0.5
+# The model needs a column if less than this share of its logits' variance survives emptying it.
+_LEAST_SURVIVING_VARIANCE = 0.9
+
+# The weight of a step in the moving averages: of the recent rate, of the long-run rate, and of the rest.
+_RECENT_WEIGHT = 0.7
+_LONG_RUN_WEIGHT = 0.02
+_SEPARATION_WEIGHT = 0.15
+# On a busy feed the rates' averages also last this long, or they would follow a stall as its delayed clicks
+# die away.
+_RECENT_SECONDS = 1800
+_LONG_RUN_SECONDS = 12 * 3600
+# The recent and the long-run rate stay within this distance of each other, in log odds.
 _WIDEST_SWING = math.log(3)
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One way in which a feed may be broken.
+
+    The click rate may `fall` or `rise`, or the labels may show `no signal` of the columns. One column may be
+    a `leak` of the label, or be `empty`.
+    """
+
     kind: Literal["fall", "rise", "no signal", "leak", "empty"]
     column: int = -1
+    """For a fault of one column, its position in `Buckets`."""
     offsets: tuple[float, ...] = ()
-    """Of a leak: what each of the column's buckets adds to the model's logit."""
+    """For a leak, what each of the column's buckets adds to the model's logit."""
 
 
-LABEL_FAULTS = (Fault("fall"), Fault("rise"), Fault("no signal"))
+NO_SIGNAL = Fault("no signal")
+LABEL_FAULTS = (Fault("fall"), Fault("rise"), NO_SIGNAL)
 
 
 @dataclass(frozen=True)
-class Usual:
-    """What sound rows have been like."""
+class UsualTraffic:
+    """Moving averages of what sound rows have been like."""
 
     rate: float
+    """The click rate in the long run."""
     recent_rate: float
     separation: float
-    """How far the model's logits of clicks lie above the others', in deviations."""
     missing: tuple[float, ...] = ()
-    """For each column of `Buckets`."""
+    """The share of missing values in each column of `Buckets`. Empty before the first step."""
     steps: int = 0
 
     @staticmethod
-    def of(model: Model) -> "Usual":
-        ensemble, summary = model.ensembles[0], model.summary
+    def of(model: Model) -> "UsualTraffic":
+        """Return the model's base rate, and the separation that its validation AUC implies."""
+        ensemble = model.ensembles[0]
+        summary = model.summary
         rate = float(expit(ensemble.encoder.base_logit + ensemble.shift))
         auc = summary.scores[-1].auc if summary.scores and summary.beats_base_rate is not False else None
-        return Usual(rate, rate, math.sqrt(2) * NormalDist().inv_cdf(min(max(auc or 0.5, 0.5), 0.99)))
+        # For two normal distributions of equal spread, AUC = Φ(separation / √2).
+        separation = math.sqrt(2) * NormalDist().inv_cdf(min(max(auc or 0.5, 0.5), 0.99))
+        return UsualTraffic(rate, rate, separation)
 
-    def after(self, step: "Stretch", afresh: bool = False) -> "Usual":
-        """With these sound rows taken in. `afresh` forgets all but the long-run rate."""
-        share, missing = 1 if afresh else _SEPARATION, np.array(self.missing or step.missing)
-        separation = self.separation if step.separation is None else step.separation
-        rate = self.rate + max(1 / (self.steps + 5), step.share(_SETTLED, _SETTLED_SECONDS)) * (
-            step.rate - self.rate
-        )
-        return Usual(
-            _near(rate, step.rate) if afresh else rate,
-            step.rate if afresh else self.following(step).recent_rate,
-            self.separation + share * (separation - self.separation),
-            tuple((missing + share * (step.missing - missing)).tolist()),
-            self.steps + 1,
+    def after(self, step: "Stretch", afresh: bool = False) -> "UsualTraffic":
+        """Return the averages after a step of sound rows. `afresh` forgets all but the long-run rate."""
+        rate_weight = max(1 / (self.steps + 5), step.averaging_weight(_LONG_RUN_WEIGHT, _LONG_RUN_SECONDS))
+        rate = self.rate + rate_weight * (step.rate - self.rate)
+        weight = 1 if afresh else _SEPARATION_WEIGHT
+        step_separation = self.separation if step.separation is None else step.separation
+        missing = np.array(self.missing or step.missing)
+        return UsualTraffic(
+            rate=_kept_near(rate, step.rate) if afresh else rate,
+            recent_rate=step.rate if afresh else self.with_recent_rate_after(step).recent_rate,
+            separation=self.separation + weight * (step_separation - self.separation),
+            missing=tuple((missing + weight * (step.missing - missing)).tolist()),
+            steps=self.steps + 1,
         )
 
-    def following(self, step: "Stretch") -> "Usual":
-        """With the recent rate moved towards that of a step. It cannot follow clicks that fade to nothing."""
-        recent = self.recent_rate + step.share(_RECENT, _RECENT_SECONDS) * (step.rate - self.recent_rate)
-        return replace(self, recent_rate=_near(recent, self.rate))
+    def with_recent_rate_after(self, step: "Stretch") -> "UsualTraffic":
+        """Return the averages with only the recent rate moved towards a step's.
+
+        It stays near the long-run rate, so that it cannot follow clicks that fade to nothing.
+        """
+        weight = step.averaging_weight(_RECENT_WEIGHT, _RECENT_SECONDS)
+        recent_rate = self.recent_rate + weight * (step.rate - self.recent_rate)
+        return replace(self, recent_rate=_kept_near(recent_rate, self.rate))
 
 
 class Stretch:
-    """Rows that the model has not learned. Its `logits` for them are found only if they are needed."""
+    """Consecutive rows that the model has not learned, with the statistics by which the guard judges them.
 
-    def __init__(self, model: Model, usual: Usual, rows: Rows, logits: Array | None = None) -> None:
-        self.model, self.usual, self.rows, self._logits = model, usual, rows, logits
+    Unless `logits` are given, the model scores the rows only when that is needed.
+    """
+
+    def __init__(self, model: Model, usual: UsualTraffic, rows: Rows, logits: Array | None = None) -> None:
+        self.model = model
+        self.usual = usual
+        self.rows = rows
+        self._logits = logits
         weighted = model.ensembles[0].in_training_units(rows)
-        self.label, weight = weighted.labels.astype(np.float64), weighted.weights.astype(np.float64)
-        # Each row's weight as evidence, in impressions. One heavy row must be no alarm.
+        self.label = weighted.labels.astype(np.float64)
+        weight = weighted.weights.astype(np.float64)
+        # Each row's weight as evidence, in impressions. One heavy row must not set off the alarm.
         if model.schema.impressions:
             self.weight = np.minimum(weight, _MOST_OUTCOMES_OF_A_ROW / min(usual.rate, 1 - usual.rate))
         else:
+            # Scaled to add up to the effective sample size.
             self.weight = weight * weight.sum() / max(np.square(weight).sum(), 1e-300)
         self.rate = float(((self.weight * self.label).sum() + 0.1) / (self.weight.sum() + 0.2))
+        """The click rate, smoothed so that it is never 0 or 1."""
         self.buckets = Buckets(model, rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def span(self, start: int, stop: int | None = None) -> "Stretch":
+        """Return the rows from `start` to `stop`, or by default to the end."""
         stop = len(self) if stop is None else stop
         return Stretch(self.model, self.usual, self.rows.span(start, stop), self.logits[start:stop])
 
     @property
     def logits(self) -> Array:
+        """The model's logit for each row."""
         if self._logits is None:
             self._logits = self.model.logits(self.rows)
         return self._logits
 
     @cached_property
     def missing(self) -> Array:
+        """The share of missing values in each column of `buckets`."""
         return self._tally[0, :, 0] / max(self.weight.sum(), 1e-9)
 
     @cached_property
     def separation(self) -> float | None:
-        """As in `Usual`; without `logits`, from a few rows of each class. `None` if a class is too small."""
-        masses = self.weight * self.label, self.weight * (1 - self.label)
-        if min(map(np.count_nonzero, masses)) < 10:
+        """The model's separation on these rows, or None if a class has too few.
+
+        If the rows have not been scored, it is estimated from an evenly spaced sample of each class.
+        """
+        class_weights = (self.weight * self.label, self.weight * (1 - self.label))
+        if min(map(np.count_nonzero, class_weights)) < 10:
             return None
         if self._logits is None:
-            shares = (np.arange(_SCREENED_OF_A_CLASS) + 0.5) / _SCREENED_OF_A_CLASS
-            drawn = np.concatenate([np.cumsum(mass).searchsorted(shares * mass.sum()) for mass in masses])
-            clicks, others = np.split(self.model.logits(self.rows.take(drawn)), 2)
-            gap, variance = clicks.mean() - others.mean(), (clicks.var() + others.var()) / 2
+            quantiles = (np.arange(_SAMPLED_OF_A_CLASS) + 0.5) / _SAMPLED_OF_A_CLASS
+            samples = [np.cumsum(weight).searchsorted(quantiles * weight.sum()) for weight in class_weights]
+            clicks, others = np.split(self.model.logits(self.rows.take(np.concatenate(samples))), 2)
+            gap = clicks.mean() - others.mean()
+            variance = (clicks.var() + others.var()) / 2
         else:
-            means = [np.average(self._logits, weights=mass) for mass in masses]
-            spreads = [
-                np.average((self._logits - m) ** 2, weights=w) for m, w in zip(means, masses, strict=True)
+            means = [np.average(self._logits, weights=weight) for weight in class_weights]
+            variances = [
+                np.average((self._logits - mean) ** 2, weights=weight)
+                for mean, weight in zip(means, class_weights, strict=True)
             ]
-            gap, variance = means[0] - means[1], sum(spreads) / 2
+            gap = means[0] - means[1]
+            variance = sum(variances) / 2
         return float(gap / math.sqrt(variance + 1e-9))
 
-    def share(self, most: float, seconds: float) -> float:
-        """Its weight in a moving average that lasts at least so many seconds."""
+    def averaging_weight(self, most: float, seconds: float) -> float:
+        """Return these rows' weight in a moving average that lasts at least `seconds`, up to `most`."""
         time = self.rows.time
         if time is None or np.isnan(time).any():
             return most
-        # Under a coarse clock, most steps seem to take no time.
-        return min(2 * float(np.subtract(*np.percentile(time, (75, 25)))) / seconds, most) or most / 10
+        late, early = np.percentile(time, (75, 25))
+        duration = 2 * float(late - early)
+        # Under a coarse clock, most steps seem to take no time. They must still count for something.
+        return min(duration / seconds, most) or most / 10
 
     def is_rate_near(self, rate: float) -> bool:
         return bool(abs(logit(self.rate) - logit(rate)) < _SUSPECT_SHIFT)
 
     def looks_sound(self) -> bool:
-        """A quick look at the labels, which spares scoring every row. It passes no step that is all
-        broken."""
+        """Take a quick look at the labels, without scoring every row. No wholly broken step passes."""
         usual = self.usual
         if not (self.is_rate_near(usual.rate) or self.is_rate_near(usual.recent_rate)):
             return False
         return (
-            usual.separation < LEAST_SEPARATION
+            usual.separation < _LEAST_SEPARATION
             or self.separation is None
             or self.separation > usual.separation / 2
         )
 
-    def column_fault(self, before: Rows | None, trusted: list[str]) -> Fault | None:
-        """A column that tells too much; or that is empty, though the model needed it on the rows `before`."""
-        for column in self._telling_columns():
-            if self.buckets.name(column) not in trusted and any(offsets := self._offsets(column)):
-                return Fault("leak", column, offsets)
-        if before and self.usual.missing:
-            for column in np.flatnonzero(
-                (self.missing > _EMPTY) & (np.array(self.usual.missing) < _USUALLY_FILLED)
-            ).tolist():
-                kept = Buckets(self.model, before.where(Buckets(self.model, before).codes[:, column] > 0))
-                if len(kept.rows) > 20 and _agreement(self.model, kept.rows, kept.emptied(column)) < _NEEDED:
+    def column_fault(self, earlier: Rows | None, trusted: list[str]) -> Fault | None:
+        """Return a column's fault, if these rows show one.
+
+        That is a leak in a column that is not `trusted`, or else an empty column that the model needed on the
+        `earlier` rows.
+        """
+        for column in self._possible_leaks():
+            if self.buckets.name(column) not in trusted:
+                offsets = self._offsets(column)
+                if any(offsets):
+                    return Fault("leak", column, offsets)
+        if earlier and self.usual.missing:
+            is_usually_filled = np.array(self.usual.missing) < _MOST_USUALLY_MISSING
+            for column in np.flatnonzero((self.missing > _EMPTY_SHARE) & is_usually_filled).tolist():
+                if _needs_column(self.model, earlier, column):
                     return Fault("empty", column)
         return None
 
     def evidence(self, fault: Fault) -> Array:
-        """Shape (baselines, rows). A click rate is sound if any baseline expects it."""
+        """Return each row's evidence for a fault, with shape (baselines, rows).
+
+        A fall or a rise is measured against three baselines: the model, the long-run rate and the recent
+        rate. The clicks are sound if any of them expects them. The other faults have one baseline.
+        """
         if fault.kind in _SHIFTS:
             rates = (np.full(len(self), logit(rate)) for rate in (self.usual.rate, self.usual.recent_rate))
-            return np.array([self.gain(own + _SHIFTS[fault.kind], own) for own in (self.logits, *rates)])
+            shift = _SHIFTS[fault.kind]
+            return np.array([self.gain(baseline + shift, baseline) for baseline in (self.logits, *rates)])
         if fault.kind == "leak":
             offsets = np.array(fault.offsets)[self.buckets.codes[:, fault.column]]
             return self.gain(self.logits + offsets, self.logits)[None]
         if fault.kind == "empty":
+            # The sum rises where more than nine values in ten are missing.
             return np.where(self.buckets.codes[:, fault.column] == 0, 0.2, -1.8)[None]
-        if self.usual.separation < LEAST_SEPARATION:
-            return np.full((1, len(self)), -1.0)
-        flat = np.full(len(self), logit(self.rate))
-        scores = np.clip((self.logits - self.logits.mean()) / (self.logits.std() + 1e-9), -3, 3)
-        sound = flat + _SOUND_SHARE * self.usual.separation * scores
-        sound += flat - logit(expit(sound).mean())
-        return self.gain(flat, sound)[None]
+        return self._evidence_of_no_signal()[None]
 
     def gain(self, logits: Array, against: Array) -> Array:
-        """How much likelier each row's label is under the first logits."""
+        """Return the weighted log likelihood ratio of each row's label: under `logits`, over `against`."""
         return self.weight * (
             self.label * (logits - against) - np.logaddexp(0, logits) + np.logaddexp(0, against)
         )
@@ -206,17 +266,30 @@ class Stretch:
     def _tally(self) -> Array:
         return self.buckets.tally(self.weight, self.label)
 
-    def _telling_columns(self) -> list[int]:
-        """The most telling first."""
-        rate, total = min(self.rate, 1 - self.rate), self.weight.sum()
-        if rate * total < 10:
+    def _evidence_of_no_signal(self) -> Array:
+        """Compare one click rate for all rows with logits that keep most of the usual separation."""
+        if self.usual.separation < _LEAST_SEPARATION:
+            return np.full(len(self), -1.0)
+        flat = np.full(len(self), logit(self.rate))
+        standardised = np.clip((self.logits - self.logits.mean()) / (self.logits.std() + 1e-9), -3, 3)
+        sound = flat + _SOUND_SHARE * self.usual.separation * standardised
+        sound += flat - logit(expit(sound).mean())  # so that both expect about the same click rate
+        return self.gain(flat, sound)
+
+    def _possible_leaks(self) -> list[int]:
+        """Return the columns that say implausibly much about the label, those that say most first."""
+        rarer_rate = min(self.rate, 1 - self.rate)
+        total = self.weight.sum()
+        if rarer_rate * total < 10:
             return []
         explained, in_pure_buckets = association(self._tally, self.rate, _PURITY, _PURE_BEYOND_CHANCE).T
-        is_telling = (explained > _LEAK_VARIANCE * total) | (in_pure_buckets > _LEAK_SHARE * rate * total)
-        return sorted(np.flatnonzero(is_telling).tolist(), key=lambda column: -explained[column])
+        says_much = (explained > _LEAK_VARIANCE * total) | (
+            in_pure_buckets > _LEAK_SHARE * rarer_rate * total
+        )
+        return sorted(np.flatnonzero(says_much).tolist(), key=lambda column: -explained[column])
 
     def _offsets(self, column: int) -> tuple[float, ...]:
-        """How far the model is out in each bucket of a column, where that is very far."""
+        """Return how far the model's logit is out in each bucket of a column, or 0 where that is not far."""
         seen, clicks = self._tally[:, column]
         expected = np.bincount(self.buckets.codes[:, column], self.weight * expit(self.logits), BUCKETS)
         prior = (expected + self.rate) / (seen + 1)
@@ -224,28 +297,33 @@ class Stretch:
         return tuple(np.where(np.abs(offsets) > _LEAST_OFFSET, offsets, 0).tolist())
 
 
-def turn(evidence: Array) -> tuple[int, float]:
-    """The first row of the last stretch that speaks for something, and by how much it does."""
+def change_point(evidence: Array) -> tuple[int, float]:
+    """Return the row from which the evidence up to the end is greatest, and the sum of that evidence."""
     sums = np.concatenate([[0], np.cumsum(evidence)])
-    start = len(sums) - 1 - int(np.argmin(sums[::-1]))
+    start = len(sums) - 1 - int(np.argmin(sums[::-1]))  # the last of the lowest points
     return start, float(sums[-1] - sums[start])
 
 
 def onset(stretch: Stretch, fault: Fault) -> tuple[int, float]:
-    """The `turn` towards a fault, by the baseline that makes the least of it."""
-    return min(map(turn, stretch.evidence(fault)), key=lambda found: found[1])
+    """Return the row at which a fault begins and the evidence for it, by the baseline that gives least."""
+    return min(map(change_point, stretch.evidence(fault)), key=lambda point: point[1])
 
 
 def recovery(stretch: Stretch, fault: Fault) -> tuple[int, float]:
-    """The `turn` away from a fault, by the baseline that makes the most of it."""
-    return max(map(turn, -stretch.evidence(fault)), key=lambda found: found[1])
+    """Return the row at which a fault ends and the evidence for that, by the baseline that gives most."""
+    return max(map(change_point, -stretch.evidence(fault)), key=lambda point: point[1])
 
 
-def _near(rate: float, other: float) -> float:
+def _kept_near(rate: float, other: float) -> float:
+    """Return `rate`, clipped to within the widest swing of `other`."""
     return float(expit(np.clip(logit(rate), logit(other) - _WIDEST_SWING, logit(other) + _WIDEST_SWING)))
 
 
-def _agreement(model: Model, rows: Rows, changed: Rows) -> float:
-    """The share of the variance of the rows' logits that survives the change."""
-    before, after = model.logits(rows), model.logits(changed)
-    return float(1 - (after - before).var() / (before.var() + 1e-9))
+def _needs_column(model: Model, rows: Rows, column: int) -> bool:
+    """Return whether emptying a column would much change the model's logits for the rows that have it."""
+    filled = rows.where(Buckets(model, rows).codes[:, column] > 0)
+    if len(filled) <= 20:
+        return False
+    before = model.logits(filled)
+    after = model.logits(Buckets(model, filled).emptied(column))
+    return float(1 - (after - before).var() / (before.var() + 1e-9)) < _LEAST_SURVIVING_VARIANCE

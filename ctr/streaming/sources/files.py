@@ -1,4 +1,8 @@
-"""A file, folder or glob. Files are known by their contents, so none is learned twice under a new name."""
+"""A file, folder or glob. Files are known by their contents, so none is learned twice under a new name.
+
+A file's mark says how far it has been read. Its stamp is its inode, size and modification time, which show
+cheaply whether it may have changed.
+"""
 
 import logging
 import os
@@ -6,7 +10,7 @@ import re
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -15,39 +19,45 @@ from typing import Any, cast
 from ctr.errors import DamagedFileError, DataError
 from ctr.readers.io.files import File, find_files
 from ctr.readers.source import is_parquet
-from ctr.streaming.folder import OWN_NAMES
+from ctr.streaming.bookmarks import FilesBookmark, Mark
+from ctr.streaming.folder import RESERVED_NAMES
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
-from ctr.streaming.sources.logfile import LogFile, Mark
+from ctr.streaming.sources.logfile import LogFile
 from ctr.streaming.sources.text import TextSource
 from ctr.streaming.sources.textfile import TextLog
 
 _log = logging.getLogger("ctr")
-_MOST_VANISHED_FILES, _FILES_SHOWN = 1000, 10
-_ROTATED = r"[.-]\d[\d_T-]*(\.(gz|bz2|xz|zst|lz4))?"  # what logrotate and its like add to a name
+
+_MOST_VANISHED_FILES = 1000  # whose marks are kept, in case their contents turn up again
+_FILES_SHOWN = 10
+_ROTATED_SUFFIX = r"[.-]\d[\d_T-]*(\.(gz|bz2|xz|zst|lz4))?"  # what logrotate and its like add to a name
 
 
 class Files(TextSource):
-    """Reads each file that has changed, in the order of their names, from its mark."""
+    """Reads each file that has changed from its mark, in the order of the files' names."""
+
+    bookmark: FilesBookmark
 
     def __init__(self, pattern: str, settings: StreamSettings, make_parser: MakeParser, state: Path) -> None:
-        # A followed text file is opened at each change, so its parser is kept.
+        # A followed text file is opened at each change, so its parser is cached.
         super().__init__(settings, cast(MakeParser, lru_cache(16)(make_parser)))
         self._make_batch_parser = make_parser
-        self.name, self._pattern = os.path.abspath(os.path.expanduser(pattern)), pattern
-        self._own = {os.path.abspath(state / name) for name in OWN_NAMES}
-        self._stamps: dict[str, str] = {}
-        self._rotating: set[str] = set()
-        find_files(pattern)
+        self.bookmark = FilesBookmark(os.path.abspath(os.path.expanduser(pattern)))
+        self._pattern = pattern
+        self._state_paths = {os.path.abspath(state / name) for name in RESERVED_NAMES}
+        self._stamps: dict[str, str] = {}  # of each file when this run last opened it
+        self._rotated_paths: set[str] = set()  # those that this run has seen being rotated
+        find_files(pattern)  # refuses a pattern that matches nothing
 
     def batches(self, size: int) -> Generator[Records | None]:
         while True:
-            for file in self._listing():
+            for file in self._list_files():
                 try:
-                    yield from self._read_rotated(file, size)
+                    yield from self._read_late_writes(file, size)
                     yield from self._read_if_changed(file, size)
                 except DamagedFileError as error:
-                    if file.path == self.name:
+                    if file.path == self.name:  # the only file of the source
                         raise
                     self._set_aside(file, error)
                 except FileNotFoundError:  # moved away since it was listed
@@ -57,70 +67,77 @@ class Files(TextSource):
             time.sleep(POLL_SECONDS)
             yield None
 
-    def place(self) -> dict[str, Any]:
-        """The next line of each of the last few files."""
-        marks = islice(reversed(self.position.items()), _FILES_SHOWN)
+    def describe_position(self) -> dict[str, Any]:
+        """Return the next line and offset in each of the last few files."""
+        latest = islice(reversed(self._marks.items()), _FILES_SHOWN)
         return {
-            path: {"line": mark["line"], "offset": mark["offset"]}
-            for path, mark in marks
-            if path in self._stamps
+            path: {"line": mark.line, "offset": mark.offset} for path, mark in latest if path in self._stamps
         }
 
-    def _set_aside(self, file: File, error: DamagedFileError) -> None:
-        """What was read of it stands. If the file changes, as when the rest arrives, it is read on from
-        there."""
-        _log.warning(f"{error}. It is set aside until it changes.")
-        self.notes[file.path] = self._stamps[file.path]
-        self._damaged.append({"at": file.name, "reason": str(error), "record": ""})
+    @property
+    def _marks(self) -> dict[str, Mark]:
+        return self.bookmark.marks
 
-    def _read_rotated(self, file: File, size: int) -> Iterator[Records]:
-        """What a writer that still had it open has added to a file since it was rotated."""
-        if file.path not in self._rotating and file.path != self.name:
-            return
-        for path in sorted(_rotated_copies(file), key=os.path.getmtime):
-            (old,), stamp = find_files(path), _stamp(str(path))
-            if not old.compression and self._stamps.get(old.path) != stamp:
-                self._stamps[old.path] = stamp
-                with closing(self._open(old, self.settings.follow)) as log:
-                    if mark := self._find_mark(log):
-                        yield from self._read(log, mark, file.name, size)
-
-    def _listing(self) -> list[File]:
+    def _list_files(self) -> list[File]:
+        """Return the files that match now, less the stream's own, and forget files that vanished long ago."""
         try:
             files = [
                 file
                 for file in find_files(self._pattern)
-                if self._own.isdisjoint((file.path, os.path.dirname(file.path)))
+                if self._state_paths.isdisjoint((file.path, os.path.dirname(file.path)))
             ]
         except (DataError, FileNotFoundError):  # in the middle of a rotation
             return []
         listed = {file.path for file in files}
-        for path in [path for path in self.position if path not in listed][:-_MOST_VANISHED_FILES]:
-            del self.position[path]
+        vanished = [path for path in self._marks if path not in listed]
+        for path in vanished[:-_MOST_VANISHED_FILES]:
+            del self._marks[path]
             self._stamps.pop(path, None)
         return files
 
-    def _read_if_changed(self, file: File, size: int) -> Iterator[Records]:
-        stamp, own = _stamp(file.path), self.position.get(file.path, {})
-        if stamp in (self._stamps.get(file.path), own.get("finished"), self.notes.get(file.path)):
+    def _set_aside(self, file: File, error: DamagedFileError) -> None:
+        """Pass over a damaged file until it changes, as when the rest arrives. Its mark stays."""
+        _log.warning(f"{error}. It is set aside until it changes.")
+        self.bookmark.damaged[file.path] = self._stamps[file.path]
+        self._damaged.append({"at": file.name, "reason": str(error), "record": ""})
+
+    def _read_late_writes(self, file: File, size: int) -> Iterator[Records]:
+        """Read what has been added to a file's rotated copies, by a writer that still had one open."""
+        if file.path not in self._rotated_paths and file.path != self.name:
             return
-        self.notes.pop(file.path, None)
+        for path in sorted(_rotated_copies(file), key=os.path.getmtime):
+            (copy,) = find_files(path)
+            stamp = _stamp(str(path))
+            if not copy.compression and self._stamps.get(copy.path) != stamp:
+                self._stamps[copy.path] = stamp
+                with closing(self._open(copy, self.settings.follow)) as log:
+                    if mark := self._seek_mark(log):
+                        yield from self._read(log, mark, file.name, size)
+
+    def _read_if_changed(self, file: File, size: int) -> Iterator[Records]:
+        """Read the part of a file that has not been read under this name or any other."""
+        stamp = _stamp(file.path)
+        old_mark = self._marks.get(file.path)
+        finished = old_mark.finished if old_mark else None
+        if stamp in (self._stamps.get(file.path), finished, self.bookmark.damaged.get(file.path)):
+            return
+        self.bookmark.damaged.pop(file.path, None)
         self._stamps[file.path] = stamp
         if os.path.exists(file.path + ".weight"):
             raise DataError(f"{file.name}: a stream cannot take weights from the .weight file beside it")
         with closing(self._open(file, self.settings.follow)) as log:
             if isinstance(log, TextLog) and log.growing and not self._shows_format(log.head, file.name):
                 return
-            mark = self._find_mark(log)
-            if mark is None and not own and self._is_partial_copy(log):
+            mark = self._seek_mark(log)
+            if not mark and not old_mark and self._is_partial_copy(log):
                 return
-            if mark is None and own:
-                yield from self._leave_behind(file, Mark(**own), size)
-            elif mark and not own:
+            if not mark and old_mark:
+                yield from self._finish_replaced(file, old_mark, size)
+            elif mark and not old_mark:
                 _log.info(f"{file.name}: its first {mark.line - 1:,} lines were read under another name.")
             yield from self._read(log, mark, file.name, size)
-        if not log.growing and file.path in self.position:
-            self.position[file.path]["finished"] = stamp
+        if not log.growing and file.path in self._marks:
+            self._marks[file.path] = replace(self._marks[file.path], finished=stamp)
 
     def _open(self, file: File, follow: bool = False) -> LogFile:
         if not is_parquet(file):
@@ -130,38 +147,40 @@ class Files(TextSource):
         return ParquetLog(file, self._make_batch_parser)
 
     def _read(self, log: LogFile, mark: Mark | None, name: str, size: int) -> Iterator[Records]:
-        """Read from `mark`, where `log` is, or else from the start."""
-        path, is_new = log.file.path, mark is None
+        """Read from the start, or from a mark that `log` has gone to, and keep the file's mark current."""
+        path = log.file.path
         if mark:
-            if self.position.get(path, {}).get("head_crc") != mark.head_crc:
+            if path in self._marks and self._marks[path].head_crc != mark.head_crc:
                 self._retire(path)
-            self.position[path] = asdict(mark)
+            self._marks[path] = mark
+        is_first_batch_of_new_file = mark is None
         for records, reached in log.records(mark, name, size):
-            # The name keeps its old mark until the new file has a record, so a second rotation is noticed.
-            if is_new:
+            # The path keeps its old mark until the new file has a record, so a second rotation is noticed.
+            if is_first_batch_of_new_file:
                 self._retire(path)
-                is_new = False
-            self.position[path] = asdict(reached)
+                is_first_batch_of_new_file = False
+            self._marks[path] = reached
             yield records
 
-    def _find_mark(self, log: LogFile, among: list[Mark] | None = None) -> Mark | None:
-        """The furthest mark that these contents bear out, under any name. `log` is left there."""
-        for mark in sorted(self._alike(log, among), key=lambda mark: (mark.line, mark.offset), reverse=True):
+    def _seek_mark(self, log: LogFile, among: list[Mark] | None = None) -> Mark | None:
+        """Move `log` to the furthest mark that its contents match, under any name, and return that mark."""
+        marks = self._marks_with_same_head(log, among)
+        for mark in sorted(marks, key=lambda mark: (mark.line, mark.offset), reverse=True):
             if log.go_to(mark):
                 return replace(mark, finished=None)
         return None
 
-    def _alike(self, log: LogFile, among: list[Mark] | None = None) -> list[Mark]:
-        """The marks of files that start as this one does."""
+    def _marks_with_same_head(self, log: LogFile, among: list[Mark] | None = None) -> list[Mark]:
+        """Return the marks of files that start as this one does: of all marks, or of those in `among`."""
         head_crc = cache(log.head_crc)
-        marks = among or (Mark(**mark) for mark in self.position.values())
-        return [mark for mark in marks if head_crc(mark.head_bytes) == mark.head_crc]
+        return [mark for mark in among or self._marks.values() if head_crc(mark.head_bytes) == mark.head_crc]
 
-    def _leave_behind(self, file: File, mark: Mark, size: int) -> Iterator[Records]:
-        """A file no longer holds what was read from it. If that was rotated away, read the rest of it."""
-        if rotated := self._rotated_since(file, mark):
-            self._rotating.add(file.path)
-            _log.info(f"{file.name} was rotated; finishing {', '.join(old.name for old in rotated)} first.")
+    def _finish_replaced(self, file: File, mark: Mark, size: int) -> Iterator[Records]:
+        """Deal with a file that no longer holds what was read from it. If it was rotated, read the rest."""
+        rotated = self._rotated_since(file, mark)
+        if rotated:
+            self._rotated_paths.add(file.path)
+            _log.info(f"{file.name} was rotated; finishing {', '.join(copy.name for copy in rotated)} first.")
         elif self.settings.new_source:
             _log.warning(f"{file.name} has been truncated or replaced; reading it from its start.")
         else:
@@ -170,38 +189,37 @@ class Files(TextSource):
                 "lines were read, and no rotated copy is beside it. If it now holds only new events, use "
                 "`new_source` to learn from its start"
             )
-        for old in rotated:
-            with closing(self._open(old)) as log:
-                yield from self._read(log, self._find_mark(log), file.name, size)
+        for copy in rotated:
+            with closing(self._open(copy)) as log:
+                yield from self._read(log, self._seek_mark(log), file.name, size)
         self._retire(file.path)
-        if rotated and (latest := self.position.get(rotated[-1].path)):
-            self.position[file.path] = latest | {"finished": None}
+        if rotated and (latest := self._marks.get(rotated[-1].path)):
+            self._marks[file.path] = replace(latest, finished=None)
 
     def _is_partial_copy(self, log: LogFile) -> bool:
-        """Whether this starts like a file that was read further than its end, as a copy under way does."""
-        return any(map(log.ends_before, self._alike(log)))
+        """Return whether a file starts like a known one but ends before its mark, like a copy under way."""
+        return any(map(log.ends_before, self._marks_with_same_head(log)))
 
     def _rotated_since(self, file: File, mark: Mark) -> list[File]:
-        """The rotated copy that bears out this mark and those that came after it, oldest first."""
+        """Return the rotated copy that matches a mark, and those that came after it, oldest first."""
         files = []
-        for copy in sorted(_rotated_copies(file), key=os.path.getmtime, reverse=True):
-            files += find_files(copy)
+        for path in sorted(_rotated_copies(file), key=os.path.getmtime, reverse=True):
+            files += find_files(path)
             with closing(self._open(files[-1])) as log:
-                if self._find_mark(log, [mark]):
+                if self._seek_mark(log, [mark]):
                     return files[::-1]
         return []
 
     def _retire(self, path: str) -> None:
-        """Free a name, and keep its mark for when the contents turn up under another."""
-        if mark := self.position.pop(path, None):
-            self.position[f"{path}:{mark['head_crc']}:{mark['line']}:{mark['tail_crc']}"] = mark
+        """Free a path for a new file, and keep its mark for when the contents turn up under another name."""
+        if mark := self._marks.pop(path, None):
+            self._marks[f"{path}:{mark.head_crc}:{mark.line}:{mark.tail_crc}"] = mark
 
 
 def _rotated_copies(file: File) -> list[Path]:
     path = Path(file.path)
-    return [
-        each for each in path.parent.iterdir() if re.fullmatch(re.escape(path.name) + _ROTATED, each.name)
-    ]
+    pattern = re.escape(path.name) + _ROTATED_SUFFIX
+    return [sibling for sibling in path.parent.iterdir() if re.fullmatch(pattern, sibling.name)]
 
 
 def _stamp(path: str) -> str:

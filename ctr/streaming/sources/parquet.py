@@ -1,8 +1,8 @@
 """One Parquet file of a stream, read in Arrow batches.
 
 Like a text file, it is known by checksums of its first rows and of those just before the mark, so a copy
-is recognised however it was compressed or cut into row groups. They are taken over those few rows as JSON.
-Checkpoints hold them, so that spelling may not change.
+is recognised however it was compressed or cut into row groups. The checksums are taken over those few rows
+written as JSON Lines. Checkpoints hold them, so the way that the rows are written may not change.
 """
 
 import json
@@ -19,24 +19,30 @@ from pyarrow import types
 from ctr.readers.formats.columnar import ParquetFile, as_text, plain
 from ctr.readers.io.files import File
 from ctr.readers.parts import blaming
+from ctr.streaming.bookmarks import Mark
 from ctr.streaming.sources.base import MakeParser, Records
-from ctr.streaming.sources.logfile import TAIL_BYTES, LogFile, Mark
+from ctr.streaming.sources.logfile import TAIL_BYTES, LogFile
 
 _HEAD_BYTES = 16 << 10
-_ROWS_SPELT_AT_ONCE = 16
+_JSON_ROWS_AT_ONCE = 16
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class ParquetLog(LogFile):
-    """A mark's `line` is the next row. Its `offset`, where release 0.1.0 counted bytes of JSON, is unused."""
+    """A Parquet file. Its mark's `line` is the number of the next row."""
 
     def __init__(self, file: File, make_parser: MakeParser) -> None:
-        self.file, self._make_parser = file, make_parser
-        self._batches, self._line, self._tail = self._read(), 1, b""
+        self.file = file
+        self._make_parser = make_parser
+        self._batches = self._read()
+        self._line = 1
+        self._tail = b""  # the JSON of the rows just before the line
         batches = self._read()
-        self._top = next(batches, None)
-        self._head = bytearray()
-        self._more_head = _in_pieces(() if self._top is None else chain([self._top], batches))
+        self._first_batch = next(batches, None)
+        self._head = bytearray()  # as much of the first rows' JSON as has been needed
+        self._more_head = _json_pieces(
+            () if self._first_batch is None else chain([self._first_batch], batches)
+        )
 
     def head_crc(self, size: int) -> int:
         while len(self._head) < size and (text := next(self._more_head, None)):
@@ -46,18 +52,19 @@ class ParquetLog(LogFile):
     def go_to(self, mark: Mark) -> bool:
         self._rewind()
         batches = self._batches
-        while (wanted := mark.line - self._line) and (batch := next(batches, None)) is not None:
-            self._pass(batch[:wanted])
+        while self._line != mark.line and (batch := next(batches, None)) is not None:
+            wanted = mark.line - self._line
+            self._advance(batch[:wanted])
             self._batches = chain([batch[wanted:]], batches)
-        return (self._line, zlib.crc32(self._tail)) == (mark.line, mark.tail_crc)
+        return self._line == mark.line and zlib.crc32(self._tail) == mark.tail_crc
 
     def ends_before(self, mark: Mark) -> bool:
         return sum(map(len, self._read())) < mark.line - 1
 
     def records(self, mark: Mark | None, name: str, size: int) -> Iterator[tuple[Records, Mark]]:
-        if self._top is None:
+        if self._first_batch is None:
             return
-        parser = self._make_parser(self._top, name)
+        parser = self._make_parser(self._first_batch, name)
         if mark is None:
             self._rewind()
             head_crc = self.head_crc(_HEAD_BYTES)
@@ -66,8 +73,8 @@ class ParquetLog(LogFile):
             for start in range(0, len(block), size):
                 batch = block[start : start + size]
                 places = partial(_places, name, self._line, len(batch))
-                records = Records(len(batch), partial(parser.parse, batch), places, partial(_row, batch))
-                self._pass(batch)
+                records = Records(len(batch), partial(parser.parse, batch), places, partial(_row_json, batch))
+                self._advance(batch)
                 yield records, replace(mark, line=self._line, tail_crc=zlib.crc32(self._tail))
 
     def _read(self) -> Iterator[pa.RecordBatch]:
@@ -75,38 +82,44 @@ class ParquetLog(LogFile):
             yield from filter(len, ParquetFile(self.file).batches())
 
     def _rewind(self) -> None:
-        self._batches, self._line, self._tail = self._read(), 1, b""
+        self._batches = self._read()
+        self._line = 1
+        self._tail = b""
 
-    def _pass(self, batch: pa.RecordBatch) -> None:
-        """Move past these rows, spelling only as many of the last as the checksum covers."""
-        text, stop = b"", len(batch)
+    def _advance(self, batch: pa.RecordBatch) -> None:
+        """Move past these rows. Only as many of the last as the checksum covers are written as JSON."""
+        text = b""
+        stop = len(batch)
         while stop and len(text) < TAIL_BYTES:
-            start = max(stop - _ROWS_SPELT_AT_ONCE, 0)
-            text, stop = _spelt(batch[start:stop]) + text, start
-        self._line, self._tail = self._line + len(batch), (self._tail + text)[-TAIL_BYTES:]
+            start = max(stop - _JSON_ROWS_AT_ONCE, 0)
+            text = _json_lines(batch[start:stop]) + text
+            stop = start
+        self._line += len(batch)
+        self._tail = (self._tail + text)[-TAIL_BYTES:]
 
 
 def _places(name: str, first: int, count: int) -> list[str]:
     return [f"{name}, row {row}" for row in range(first, first + count)]
 
 
-def _row(batch: pa.RecordBatch, at: int) -> bytes:
-    return _spelt(batch[at : at + 1])
+def _row_json(batch: pa.RecordBatch, row: int) -> bytes:
+    return _json_lines(batch[row : row + 1])
 
 
-def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
+def _json_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
     for batch in batches:
-        for start in range(0, len(batch), _ROWS_SPELT_AT_ONCE):
-            yield _spelt(batch[start : start + _ROWS_SPELT_AT_ONCE])
+        for start in range(0, len(batch), _JSON_ROWS_AT_ONCE):
+            yield _json_lines(batch[start : start + _JSON_ROWS_AT_ONCE])
 
 
-def _spelt(batch: pa.RecordBatch) -> bytes:
-    """A few rows as JSON Lines, for a checksum or a dead letter."""
-    names, rows = batch.schema.names, zip(*map(_values, batch.columns), strict=True)
+def _json_lines(batch: pa.RecordBatch) -> bytes:
+    """Return a few rows as JSON Lines, for a checksum or a dead letter."""
+    names = batch.schema.names
+    rows = zip(*map(_python_values, batch.columns), strict=True)
     return "".join(_encode(dict(zip(names, row, strict=True))) + "\n" for row in rows).encode()
 
 
-def _values(array: pa.Array) -> list[Any]:
+def _python_values(array: pa.Array) -> list[Any]:
     array = plain(array)
     if types.is_map(array.type):
         return [pairs and dict(pairs) for pairs in array.to_pylist()]

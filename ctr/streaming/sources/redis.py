@@ -9,17 +9,24 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from ctr.errors import CTRError, DataError, SettingError, require
+from ctr.streaming.bookmarks import RedisBookmark
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, Broker, MakeParser, Records
 
 _log = logging.getLogger("ctr")
+
 _TIMEOUT_SECONDS = 10
-Entry = tuple[bytes, dict[bytes, bytes]]
+_Entry = tuple[bytes, dict[bytes, bytes]]  # an id and its fields
 
 
 class Redis(Broker):
-    """The position is the last id read, and how many entries had been added up to it. Trimming leaves
-    no trace in a stream but its counts, so that number is what shows a loss."""
+    """Reads the entries of one key.
+
+    The position is the last id read, and how many entries had been added up to that one. Trimming leaves no
+    trace in a stream but its counts, so that number is what shows a loss.
+    """
+
+    bookmark: RedisBookmark
 
     def __init__(self, url: str, settings: StreamSettings, make_parser: MakeParser) -> None:
         super().__init__(settings, make_parser)
@@ -39,101 +46,125 @@ class Redis(Broker):
         self._key = unquote(parts.path.removeprefix("/"))
         if not self._key:
             raise SettingError("name the stream's key, as in redis://HOST:PORT/KEY")
-        database = self._client.get_connection_kwargs().get("db")
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{self._key}"
-        self.name += f"?db={database}" if database else ""
-        self._entry, self._has_warned = f"key {self._key}", False
+        host = parts.netloc.rpartition("@")[2]  # without the user and password
+        name = f"{parts.scheme}://{host}/{self._key}"
+        if database := self._client.get_connection_kwargs().get("db"):
+            name += f"?db={database}"
+        self.bookmark = RedisBookmark(name)
+        self._position_name = f"key {self._key}"
+        self._has_warned_of_crash = False
 
     def batches(self, size: int) -> Generator[Records | None]:
-        errors, reached, is_down = self._redis.exceptions, False, False
+        errors = self._redis.exceptions
+        has_connected = False
+        is_down = False
         with self._client:
             while True:
                 try:
                     entries = self._next_entries(size)
-                    reached, is_down = True, False
+                    has_connected = True
+                    is_down = False
                 except errors.RedisError as error:
-                    passing = isinstance(error, errors.ConnectionError | errors.TimeoutError)
-                    if not (passing and reached and self.settings.follow):
+                    is_outage = isinstance(error, errors.ConnectionError | errors.TimeoutError)
+                    if not (is_outage and has_connected and self.settings.follow):
                         raise CTRError(f"{self.name}: {error}") from None
                     if not is_down:
                         _log.warning(f"{self.name}: {error} Trying again.")
-                    entries, is_down = [], True
+                    entries = []
+                    is_down = True
                 if entries and self._can_begin(_record(fields) for _, fields in entries):
-                    yield self._pass(entries)
+                    yield self._consume(entries)
                 elif not self.settings.follow:
                     return
                 else:
                     time.sleep(POLL_SECONDS)
                     yield None
 
-    def _next_entries(self, size: int) -> list[Entry]:
-        last, passed = self.position.get(self._entry, ("0-0", None))
-        # Not in a transaction, which a user who may only read, or a server that is full, would refuse.
-        steps = self._client.pipeline(transaction=False).exists(self._key).xinfo_stream(self._key)
-        steps = steps.xrange(self._key, f"({last}", count=size).xinfo_stream(self._key)
-        exists, info, entries, after = steps.execute(raise_on_error=False)
-        if not exists:
-            if self.settings.follow:
-                return []
-            raise DataError(f"{self.name}: there is no such stream")
-        for reply in (exists, info, entries, after):
-            if isinstance(reply, Exception):
-                raise reply
-        if "entries-added" not in info:
-            raise CTRError(f"{self.name}: telling whether entries were trimmed unread needs Redis 7 or newer")
-        removed = info["entries-added"] - info["length"]
-        holds_read_entries = bool(info["length"]) and _order(info["first-entry"][0]) <= _order(last)
-        if passed is None:
-            passed = removed
-        elif after["entries-added"] < passed + len(entries) or _order(after["last-generated-id"]) < _order(
-            last
-        ):
-            if not holds_read_entries:
-                return self._begin_again(size)
-            if not self._has_warned:
-                _log.warning(
-                    f"{self.name} has lost entries that were read, as in a crash. Going on after them."
-                )
-            self._has_warned, passed = True, min(passed, after["entries-added"] - len(entries))
-        elif removed > passed and not holds_read_entries:
-            self._report_lost(removed - passed, self.name)
-            passed = removed
-        self.position[self._entry] = (last, passed)
-        self.lag = max(after["entries-added"] - passed - len(entries), 0)
-        return entries
+    def describe_position(self) -> dict[str, Any]:
+        return dict(self.bookmark.positions)
 
     def skip_to_end(self) -> None:
         try:
             if self._client.exists(self._key):
                 info = self._client.xinfo_stream(self._key)
-                self.position[self._entry] = (info["last-generated-id"].decode(), info.get("entries-added"))
+                last_id = info["last-generated-id"].decode()
+                self.bookmark.positions[self._position_name] = (last_id, info.get("entries-added"))
         except self._redis.exceptions.RedisError as error:
             raise CTRError(f"{self.name}: {error}") from None
 
-    def _begin_again(self, size: int) -> list[Entry]:
+    def _next_entries(self, size: int) -> list[_Entry]:
+        """Fetch the entries after the position, and account for any that were trimmed or lost."""
+        last_id, passed = self.bookmark.positions.get(self._position_name, ("0-0", None))
+        # Not in a transaction, which Redis refuses to a user who may only read, or when it is full. So the
+        # stream is described both before and after the read.
+        commands = self._client.pipeline(transaction=False)
+        commands.exists(self._key)
+        commands.xinfo_stream(self._key)
+        commands.xrange(self._key, f"({last_id}", count=size)
+        commands.xinfo_stream(self._key)
+        exists, before, entries, after = commands.execute(raise_on_error=False)
+        if not exists:
+            if self.settings.follow:
+                return []
+            raise DataError(f"{self.name}: there is no such stream")
+        for reply in (exists, before, entries, after):
+            if isinstance(reply, Exception):
+                raise reply
+        if "entries-added" not in before:
+            raise CTRError(f"{self.name}: telling whether entries were trimmed unread needs Redis 7 or newer")
+
+        removed = before["entries-added"] - before["length"]
+        added = after["entries-added"]
+        holds_read_entries = bool(before["length"]) and _parse_id(before["first-entry"][0]) <= _parse_id(
+            last_id
+        )
+        if passed is None:
+            passed = removed
+        elif added < passed + len(entries) or _parse_id(after["last-generated-id"]) < _parse_id(last_id):
+            # The stream has gone backwards: it was made anew, or a crash lost its latest entries.
+            if not holds_read_entries:
+                return self._begin_again(size)
+            if not self._has_warned_of_crash:
+                _log.warning(
+                    f"{self.name} has lost entries that were read, as in a crash. Going on after them."
+                )
+            self._has_warned_of_crash = True
+            passed = min(passed, added - len(entries))
+        elif removed > passed and not holds_read_entries:
+            self._report_lost(removed - passed, self.name)
+            passed = removed
+        self.bookmark.positions[self._position_name] = (last_id, passed)
+        self.lag = max(added - passed - len(entries), 0)
+        return entries
+
+    def _begin_again(self, size: int) -> list[_Entry]:
+        """Read a stream that has been made anew from its start, if the settings allow that."""
         if not self.settings.new_source:
             raise DataError(
                 f"{self.name}: the stream has been made anew, since it holds none of the entries that were "
-                "read. "
-                "If it now holds only new events, use `new_source` to learn from its start"
+                "read. If it now holds only new events, use `new_source` to learn from its start"
             )
         _log.warning(f"{self.name} has been made anew; reading it from its start.")
-        del self.position[self._entry]
+        del self.bookmark.positions[self._position_name]
         return self._next_entries(size)
 
-    def _pass(self, entries: list[Entry]) -> Records:
+    def _consume(self, entries: list[_Entry]) -> Records:
+        """Return fetched entries as records, and move the position past them."""
         messages = [_record(fields) for _, fields in entries]
         records = self._records(messages, lambda: [f"{self.name}, entry {id.decode()}" for id, _ in entries])
-        self.position[self._entry] = (entries[-1][0].decode(), self.position[self._entry][1] + len(entries))
+        _, passed = self.bookmark.positions[self._position_name]
+        assert passed is not None  # `_next_entries` has set it
+        self.bookmark.positions[self._position_name] = (entries[-1][0].decode(), passed + len(entries))
         return records
 
 
-def _order(id: Any) -> tuple[int, ...]:
+def _parse_id(id: bytes | str) -> tuple[int, ...]:
+    """Return an entry's id as its time and sequence number, which compare in the order of the entries."""
     return tuple(map(int, os.fsdecode(id).split("-")))
 
 
 def _record(fields: dict[bytes, bytes]) -> bytes:
-    """An entry's only field holds a record; several fields are its columns."""
+    """Return an entry's record: the value of its only field, or several fields as a JSON object."""
     if len(fields) == 1:
         return next(iter(fields.values()))
     # Latin-1 carries each byte through unchanged, for the parser to decode.
