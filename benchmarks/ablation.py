@@ -23,7 +23,7 @@ from ctr.features import Encoded
 from ctr.features.target_encoding import ROW_STATISTICS
 from ctr.readers import open_source
 from ctr.schema import Roles
-from ctr.training.rehearsal import encode_all, encode_pass
+from ctr.training.schedule import encode_all, encode_pass
 
 LABELS = {
     "criteo": "click",
@@ -58,8 +58,8 @@ class Splits:
 def _row_by_row() -> Iterator[None]:
     """Target encodings from the rows before, in every module that has imported `encode_all`."""
 
-    def encode(encoder, rehearsal, seed):
-        return Encoded.concat(list(encode_pass(encoder, rehearsal)))
+    def encode(encoder, schedule):
+        return Encoded.concat(list(encode_pass(encoder, schedule)))
 
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):

@@ -22,7 +22,7 @@ from benchmarks.harness import (
     warm_up,
 )
 from ctr import cluster
-from ctr.cluster.loading import count_rounds
+from ctr.cluster.loading import RoundLimits, count_rounds
 from ctr.simulate import Simulation
 from ctr.training.encoding import LEARNER_SHARE, VOCABULARY_SHARE
 
@@ -140,9 +140,9 @@ def _memory_table(sizes: tuple[int, ...], runs: list[Run]) -> str:
 
 def _estimate(rows: int, measured: Run, with_defaults: Run) -> str:
     """Rates are those of one thread. Updates and merges cover two passes: target encoding, and an epoch."""
-    spec = ctr.Spec()
+    spec = ctr.Spec().settings
     row_bytes = measured.nbytes["take"] / 2 / rows  # each row is dealt twice
-    rounds = 2 * count_rounds(spec, BIG_ROWS, row_bytes * BIG_ROWS, BIG_WORKERS)
+    rounds = 2 * count_rounds(spec, BIG_ROWS, row_bytes * BIG_ROWS, BIG_WORKERS, RoundLimits())
     # Both passes' mean: the first has no learners. Every change is taken to be as large as the tables.
     tables = (VOCABULARY_SHARE + LEARNER_SHARE / 2) * spec.memory_bytes
     in_turn = 2 * math.sqrt(BIG_WORKERS) + 7  # through the relays, then up a tree with four branches

@@ -57,6 +57,8 @@ def inspect(
         print(json.dumps(found, indent=2))
         return
     print(readers.describe(model.schema), end="\n\n")
+    if model.summary.plan:
+        print(f"Plan: {model.summary.plan}")
     print_scores(model.summary)
     if found["rows_learned_since"]:
         print(f"Since training it has learned from {found['rows_learned_since']:,} more rows.")

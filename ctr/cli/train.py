@@ -1,6 +1,8 @@
 """`ctr train`."""
 
+import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +39,9 @@ def train(
     id: Annotated[str | None, Option(metavar="COL", help="A column to echo in the --oof file.")] = None,
     address: Address = None,
     shards: Shards = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print the schema, the plan and the closing table as JSON.")
+    ] = False,
 ) -> None:
     """Fit a model on a click log."""
     from ctr import training
@@ -52,10 +57,8 @@ def train(
         raise SettingError("--shards needs --cluster, and no --folds: each fold is trained on one worker")
     if valid and folds:
         raise SettingError("--valid does not go with --folds, which validates on its own folds")
-    source, valid_source = (
-        open_source(data, spec.reading),
-        open_source(valid, spec.reading) if valid else None,
-    )
+    source = open_source(data, spec.reading)
+    valid_source = open_source(valid, spec.reading) if valid else None
     inputs = [*source.paths, *(valid_source.paths if valid_source else ()), *filter(None, [spec.origin])]
     for path in filter(None, (output, oof)):
         check_output(path, inputs)
@@ -76,5 +79,13 @@ def train(
     store.save(model, output)
     if oof:
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])
-    print_scores(model.summary)
+    if as_json:
+        summary = asdict(model.summary)
+        print(
+            json.dumps(
+                {"schema": asdict(model.schema), "plan": summary.pop("plan"), "summary": summary}, indent=2
+            )
+        )
+    else:
+        print_scores(model.summary)
     logging.getLogger("ctr").info(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")

@@ -40,7 +40,8 @@ def tune(
     from ctr.training.tune import METRIC_NAMES
     from ctr.training.tune import tune as search
 
-    source, study = open_source(data, spec.reading), study or output.with_name(f"{output.name}.study")
+    source = open_source(data, spec.reading)
+    study = study or output.with_name(f"{output.name}.study")
     if study.resolve() == output.resolve():
         raise SettingError(f"{study}: --study and --output name the same file")
     for path in (output, study):

@@ -8,17 +8,19 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 from ctr._core.state import State
 from ctr.cluster.piles import WorkerSpill, load
 from ctr.cluster.workers import Cluster, Future
 from ctr.dataset.rows import Rows
 from ctr.features import Encoded, Encoder
+from ctr.members import Member, Mergeable
 from ctr.members.inputs import batches_of
-from ctr.members.mixing import Change, Mixing, sum_changes
+from ctr.members.mixing import Change, Mixing, mean_change, sum_changes, take_mean_change
 from ctr.model.ensemble import Ensemble
 from ctr.training.epochs import fit_epoch
-from ctr.training.rehearsal import in_pieces
+from ctr.training.schedule import in_pieces
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def run_round(
     cluster: Cluster, ensemble: Future, examples: Sequence[Future], log: Sequence[Future],
     mixings: dict[str, Mixing], counted: bool,
 ) -> Future:  # fmt: skip
-    """The ensemble once the members in `mixings` have learned `examples`, and its encoder holds `log`."""
+    """Return the ensemble after the members in `mixings` have learned `examples`, and its encoder `log`."""
     if not (examples or log):
         return ensemble
     starts = zip(cluster.relayed(ensemble), zip_longest(examples, log), strict=False)
@@ -48,20 +50,21 @@ def local_update(
     ensemble: Ensemble, examples: WorkerSpill | None, log: WorkerSpill | None, mixings: dict[str, Mixing],
     counted: bool,
 ) -> Update:  # fmt: skip
+    """Return what the members learn from one shard of `examples`, and the encoder from one of `log`."""
     members = {}
     if examples and mixings:
-        copies = {name: ensemble.members[name].local_copy(mixing) for name, mixing in mixings.items()}
+        copies = {name: _local_copy(ensemble.members[name], mixing) for name, mixing in mixings.items()}
         inputs = {name: ensemble.inputs[name] for name in copies}
         pieces = transformed(ensemble.encoder, load(examples), counted)
         fit_epoch(copies, (batches_of(inputs, ensemble.with_leaves(piece)) for piece in pieces))
-        members = {name: ensemble.members[name].change(own, mixings[name]) for name, own in copies.items()}
+        members = {name: _change(ensemble.members[name], copies[name], mixings[name]) for name in copies}
     # Once rows are counted, all that they add is labels, which reach only the matrix.
     adds = log and (ensemble.encoder.features or not counted)
     return Update(statistics_of(ensemble.encoder, log) if log and adds else {}, members)
 
 
 def statistics_of(encoder: Encoder, *shards: WorkerSpill) -> State:
-    """What these rows add to the encoder."""
+    """Return what the rows of these shards add to the encoder."""
     blank = encoder.blank()
     for rows in (rows for shard in shards for rows in shard):
         for piece in in_pieces(rows):
@@ -70,6 +73,7 @@ def statistics_of(encoder: Encoder, *shards: WorkerSpill) -> State:
 
 
 def sum_statistics(encoder: Encoder, *states: State) -> State:
+    """Add up several results of `statistics_of`."""
     blank = encoder.blank()
     for state in states:
         blank.merge(state)
@@ -77,23 +81,49 @@ def sum_statistics(encoder: Encoder, *states: State) -> State:
 
 
 def total(ensemble: Ensemble, *updates: Update) -> Update:
-    states, changes = (
-        [each.encoder for each in updates if each.encoder],
-        [u.members for u in updates if u.members],
+    """Add up the updates of several shards."""
+    states = [update.encoder for update in updates if update.encoder]
+    changes = [update.members for update in updates if update.members]
+    members = (
+        {name: sum_changes([change[name] for change in changes]) for name in changes[0]} if changes else {}
     )
-    members = {name: sum_changes([each[name] for each in changes]) for name in (changes or [{}])[0]}
     return Update(sum_statistics(ensemble.encoder, *states) if states else {}, members)
 
 
 def merged(ensemble: Ensemble, update: Update, mixings: dict[str, Mixing], counted: bool) -> Ensemble:
+    """Return a new ensemble: this one after the total update of a round."""
     after = copy.copy(ensemble)
     if update.encoder:
         after.encoder = ensemble.encoder.copy()
         after.encoder.merge(update.encoder, counted)
-    changed = update.members.items()
-    after.members = ensemble.members | {n: ensemble.members[n].merged(own, mixings[n]) for n, own in changed}
+    after.members = ensemble.members | {
+        name: _merged(ensemble.members[name], change, mixings[name])
+        for name, change in update.members.items()
+    }
     return after
 
 
 def transformed(encoder: Encoder, rows: Rows, counted: bool) -> Iterator[Encoded]:
+    """Yield the rows' features in pieces, without updating the encoder."""
     return (encoder.transform(piece, counted) for piece in in_pieces(rows))
+
+
+# A member that is not `Mergeable` has its copies' arrays averaged.
+
+
+def _local_copy(member: Member, mixing: Mixing) -> Member:
+    return member.local_copy(mixing) if isinstance(member, Mergeable) else member.copy()
+
+
+def _change(member: Member, learned: Any, mixing: Mixing) -> Change:
+    if isinstance(member, Mergeable):
+        return member.change(learned, mixing)
+    return mean_change(member.state(), learned.state())
+
+
+def _merged(member: Member, change: Change, mixing: Mixing) -> Member:
+    if isinstance(member, Mergeable):
+        return member.merged(change, mixing)
+    after = member.copy()
+    take_mean_change(after.state(), change)
+    return after

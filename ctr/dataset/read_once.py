@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from ctr.dataset.base import Dataset
 from ctr.dataset.rows import Rows
 
-_HELD_BACK_ROWS = 50_000
-
 
 @dataclass(frozen=True, eq=False)
 class ReadOnce(Dataset):
+    """Rows that `read` yields a single time."""
+
     size: int
     """An estimate."""
     sample: Rows
     """The first rows."""
     read: Callable[[], Iterator[Rows]]
+    held_back: int = 0
+    """How many of the last rows `split` sets apart."""
     rereadable = False
 
     @property
@@ -27,17 +29,17 @@ class ReadOnce(Dataset):
         return self.read()
 
     def split(self, rank: float) -> tuple["ReadOnce", "ReadOnce"]:
-        """The second part is the last rows, whatever `rank`. It fills as the first part is read."""
+        """Set apart the last rows, whatever `rank` is. They are known only once the others have been read."""
         last: deque[Rows] = deque()
 
         def all_but_last() -> Iterator[Rows]:
             for rows in self.read():
                 last.append(rows)
-                while sum(map(len, last)) - len(last[0]) >= _HELD_BACK_ROWS:
+                while sum(map(len, last)) - len(last[0]) >= self.held_back:
                     yield last.popleft()
 
-        first = ReadOnce(self.size - _HELD_BACK_ROWS, self.sample, all_but_last)
-        return first, ReadOnce(_HELD_BACK_ROWS, self.sample.span(0, 0), lambda: iter(last))
+        first = ReadOnce(self.size - self.held_back, self.sample, all_but_last)
+        return first, ReadOnce(self.held_back, self.sample.span(0, 0), lambda: iter(last))
 
     def reordered(self, change: Callable[[Rows], Rows]) -> Dataset:
         raise TypeError("rows that are read once keep their order")

@@ -19,7 +19,7 @@ from ctr.model.stacker import sigmoid
 
 @dataclass(frozen=True)
 class Target:
-    """What rows are to be learned with."""
+    """The labels and weights of some rows, and the name that `y` had."""
 
     label: Array  # (rows,) NUMBER, 0 or 1
     weight: Array | None
@@ -55,13 +55,27 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
         """A core that has learned from these rows."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn afresh from `X` and the labels `y`, which may be any two values."""
+        """Learn afresh, and return the estimator.
+
+        Args:
+            X: An array, a sparse matrix or a frame. NaN is a missing value.
+            y: The labels, which may be any two values.
+            sample_weight: Each row's weight. Only the ratios matter.
+
+        Raises:
+            DataError: If the rows cannot be read, or the labels are not of two classes.
+            SettingError: If a parameter is out of range or inapplicable.
+        """
         return self._fit(X, y, None, sample_weight, streaming=False)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from more rows. After the first call, pieces of any size give the same model.
+        """Learn from more rows, in order unless they are sorted by label, and return the estimator.
 
-        Rows are learned in order, unless they are sorted by label.
+        After the first call, pieces of any size give the same model. The errors are those of `fit`.
+
+        Args:
+            X, y, sample_weight: As for `fit`.
+            classes: Both labels, if the first call's rows have only one.
         """
         if not self.__sklearn_is_fitted__():
             return self._fit(X, y, classes, sample_weight, streaming=True)
@@ -72,17 +86,17 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
         return self
 
     def decision_function(self, X: Any) -> Array:
-        """The logit of `classes_[1]` for each row."""
+        """Return the logit of `classes_[1]` for each row of `X`."""
         X = self._fitted_input(X)
         return self._logits(X) * (1 if self._click else -1)
 
     def predict_proba(self, X: Any) -> Array:
-        """Shape (rows, 2): the probability of each of `classes_`, strictly between 0 and 1."""
+        """Return the probabilities of `classes_` for the rows of `X`, of shape (rows, 2). None is 0 or 1."""
         logits = self.decision_function(X)
         return np.column_stack((sigmoid(-logits), sigmoid(logits)))
 
     def predict(self, X: Any) -> Array:
-        """The likelier class of each row."""
+        """Return the likelier class of each row of `X`."""
         second = self.decision_function(X) > 0
         return self.classes_[second.astype(int)]
 
@@ -95,7 +109,8 @@ class OnlineClassifier(ClassifierMixin, BaseEstimator, ABC):
     ) -> tuple[Any, Target]:
         """Forget any earlier fit, and take the classes and the columns from these rows."""
         forget_fit(self)
-        labels, X = self._labels(y), self._read(X, reset=True)
+        labels = self._labels(y)
+        X = self._read(X, reset=True)
         self.classes_ = _two_classes(labels if classes is None else np.asarray(classes), streaming)
         self._click = self._click_class()
         target = self._target(y, labels, sample_weight, X.shape[0])

@@ -37,6 +37,10 @@ class Blender(OnlineClassifier):
     `X` has a column for each model: its probability of `classes_[1]`. Fit it on out-of-fold predictions,
     or make it the `final_estimator` of a `StackingClassifier`.
 
+    Attributes:
+        classes_, n_features_in_, feature_names_in_: As in scikit-learn.
+        weights_: The weight of each column's logit.
+
     >>> random = np.random.default_rng(0)
     >>> truth, noise = random.beta(2, 8, (2, 20_000))
     >>> Blender().fit(np.c_[truth, noise], random.random(20_000) < truth).weights_.round(1).tolist()
@@ -63,5 +67,6 @@ class Blender(OnlineClassifier):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.input_tags.positive_only = False, True
+        tags.input_tags.allow_nan = False
+        tags.input_tags.positive_only = True
         return tags

@@ -17,8 +17,7 @@ from ctr.readers.source import collected
 
 
 def as_frame(X: Any) -> pd.DataFrame | None:
-    """A pandas or polars frame, an Arrow table or stream, or a list of dicts as a pandas frame; otherwise
-    `None`."""
+    """Return any frame, Arrow table or list of dicts as a pandas frame, and anything else as `None`."""
     if isinstance(X, pd.DataFrame):
         return X
     if isinstance(X, list) and X and isinstance(X[0], Mapping):
@@ -38,7 +37,7 @@ def text_columns(frame: pd.DataFrame) -> list[Any]:
 
 
 def may_hold_ids(frame: pd.DataFrame) -> bool:
-    """Integers of several digits may be ids. The pipeline's encoder tells those from quantities."""
+    """Return whether a column has integers of several digits, which only the readers can tell from ids."""
     return bool((frame.loc[:, [dtype.kind in "iu" for dtype in frame.dtypes]].max() > 9).any())
 
 
@@ -74,6 +73,7 @@ def _check_indices(X: Any) -> None:
 
 
 def weights_of(sample_weight: Any, rows: int) -> Array | None:
+    """Return `sample_weight` checked: one weight for each row, and none negative."""
     if sample_weight is None:
         return None
     weight = check_array(
@@ -95,7 +95,7 @@ def seed_setting(random_state: Any) -> dict[str, Any]:
 
 
 def threads_of(n_jobs: Any) -> int:
-    """`None` and -1 are all cores, -2 all but one."""
+    """Return the threads for `n_jobs`: `None` and -1 are all cores, and -2 is all but one."""
     if n_jobs is None:
         return default_threads()
     if not isinstance(n_jobs, Integral) or n_jobs == 0:

@@ -1,6 +1,6 @@
 """Trees as a transformer: each row becomes a one-hot of the leaf that it reaches in each tree."""
 
-from dataclasses import asdict, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +30,8 @@ from ctr.estimators.tree_inputs import EnsembleColumns, TargetEncoding
 from ctr.members.trees import Forest, flatten, grow
 from ctr.members.trees.forest import Link
 from ctr.members.trees.settings import TreeSettings
-from ctr.model.spec import Spec
+from ctr.members.trees.tuning import small_leaves
+from ctr.model.settings import Settings
 
 # Whole numbers with more values than this are taken for amounts.
 _MOST_CLASSES = 20
@@ -43,6 +44,7 @@ def _gives_probabilities(encoder: "LeafEncoder") -> bool:
     return encoder.objective in (None, "logistic", "multiclass")
 
 
+@dataclass(repr=False, eq=False)
 class LeafEncoder(TransformerMixin, BaseEstimator):
     """Sparse leaf one-hots (He et al. 2014), with a column for every leaf, reached in training or not.
 
@@ -62,6 +64,10 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         random_state: The seed. `None` is a fixed one.
         n_jobs: Threads for growing; all cores by default.
 
+    Attributes:
+        classes_, n_features_in_, feature_names_in_: As in scikit-learn; `classes_` only if `y` has classes.
+        forest_: The trees, as flat arrays.
+
     >>> encoder = LeafEncoder(trees=2, leaves=2).fit([[1], [2], [3], [4]], ["no", "no", "yes", "yes"])
     >>> encoder.transform([[0], [9]]).toarray().astype(int).tolist()
     [[1, 0, 1, 0], [0, 1, 0, 1]]
@@ -69,62 +75,54 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
     ['tree0_leaf0', 'tree0_leaf1', 'tree1_leaf0', 'tree1_leaf1']
     """
 
-    forest_: Forest
-
-    def __init__(
-        self,
-        ensemble: Any = None,
-        *,
-        kind: str | None = None,
-        objective: str | None = None,
-        trees: int | None = None,
-        leaves: int | None = None,
-        min_rows: int | None = None,
-        learning_rate: float | None = None,
-        row_sample: float | None = None,
-        column_sample: float | None = None,
-        l1: float | None = None,
-        l2: float | None = None,
-        bins: int | None = None,
-        random_splits: bool | None = None,
-        random_state: Any = None,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.ensemble = ensemble
-        self.kind = kind
-        self.objective = objective
-        self.trees = trees
-        self.leaves = leaves
-        self.min_rows = min_rows
-        self.learning_rate = learning_rate
-        self.row_sample = row_sample
-        self.column_sample = column_sample
-        self.l1 = l1
-        self.l2 = l2
-        self.bins = bins
-        self.random_splits = random_splits
-        self.random_state = random_state
-        self.n_jobs = n_jobs
+    ensemble: Any = None
+    _: KW_ONLY
+    kind: str | None = None
+    objective: str | None = None
+    trees: int | None = None
+    leaves: int | None = None
+    min_rows: int | None = None
+    learning_rate: float | None = None
+    row_sample: float | None = None
+    column_sample: float | None = None
+    l1: float | None = None
+    l2: float | None = None
+    bins: int | None = None
+    random_splits: bool | None = None
+    random_state: Any = None
+    n_jobs: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Grow the trees. `groups` holds each row's query or request, in any order, for ranking."""
+        """Grow the trees, or take over the ensemble's, and return the encoder.
+
+        Args:
+            X: An array, a sparse matrix or a frame.
+            y: Each row's class, amount or grade. A fitted ensemble needs none.
+            sample_weight: Each row's weight.
+            groups: For ranking, each row's query or request, in any order.
+
+        Raises:
+            DataError: If the rows or the labels do not suit the objective or the ensemble.
+            SettingError: If a parameter is out of range, or is for growing trees and there is an ensemble.
+        """
         self._fit(X, y, sample_weight, groups)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Any:
+        """`fit` on `X`, `y`, `sample_weight` and `groups`, and return one-hots that leak no row's label."""
         return self._one_hots(self._fit(X, y, sample_weight, groups))
 
     def transform(self, X: Any) -> Any:
-        """A CSR matrix of shape (rows, leaves), with a 1 for each tree."""
+        """Return a CSR matrix of shape (rows of `X`, leaves), with a 1 for each tree."""
         return self._one_hots(self._matrix(X))
 
     def apply(self, X: Any) -> Array:
-        """Shape (rows, trees): the leaf that each row reaches, numbered within its tree."""
+        """Return the leaf that each row of `X` reaches, numbered within its tree; shape (rows, trees)."""
         matrix = self._matrix(X)
         return self.forest_.leaves(matrix)
 
     def predict(self, X: Any) -> Array:
-        """The likeliest class, the amount, or a score by which to rank the rows of a group."""
+        """Return, for each row of `X`, the likeliest class, the amount, or a score to rank a group by."""
         if hasattr(self, "classes_"):
             return self.classes_[self.predict_proba(X).argmax(1)]
         matrix = self._matrix(X)
@@ -132,12 +130,13 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
 
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Array:
-        """Shape (rows, classes)."""
+        """Return each class's probability for each row of `X`, of shape (rows, classes)."""
         matrix = self._matrix(X)
         shares = self.forest_.probabilities(matrix)
         return np.column_stack((1 - shares, shares)) if shares.ndim == 1 else shares
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Return the name of each leaf's column. `input_features` is only checked against the fit."""
         check_is_fitted(self)
         _check_feature_names_in(self, input_features, generate_names=False)
         sizes = enumerate(np.diff(self.forest_.leaf_offsets))
@@ -150,41 +149,32 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
             return self._adopt(X, y, sample_weight, groups)
         if y is None:
             raise DataError("LeafEncoder requires y to be passed, but the target y is None")
-        frame, threads = as_frame(X), threads_of(self.n_jobs)
+        frame = as_frame(X)
+        threads = threads_of(self.n_jobs)
         objective, labels = self._labels(column_or_1d(y, warn=True), groups)
         is_raw = frame is not None and (
             bool(text_columns(frame)) or (objective == "logistic" and may_hold_ids(frame))
         )
         X = read_table(self, X, None) if is_raw else checked(self, X, reset=True)
         if len(labels) != X.shape[0]:
-            raise DataError(
-                f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(labels):,}"
-            )
-        spec, weight = self._spec(len(labels)), weights_of(sample_weight, len(labels))
+            raise DataError(f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(y):,}")
+        settings = self._settings(len(labels))
+        weight = weights_of(sample_weight, len(labels))
         self.columns_: TargetEncoding | EnsembleColumns | None = None
         if is_raw:
-            self.columns_, X = TargetEncoding.fit(X, labels, objective, weight, spec.seed)
-        self.forest_ = grow(
-            X,
-            labels,
-            spec.leaves,
-            objective=objective,
-            weight=weight,
-            groups=groups,
-            seed=spec.seed,
+            self.columns_, X = TargetEncoding.fit(X, labels, objective, weight, settings.seed)
+        self.forest_: Forest = grow(
+            X, labels, settings.leaves, objective=objective, weight=weight, groups=groups, seed=settings.seed,
             threads=threads,
-        )
+        )  # fmt: skip
         return X
 
     def _labels(self, y: Array, groups: Any) -> tuple[Any, Array]:
         """The objective, and the labels as it wants them."""
         assert_all_finite(y, input_name="y")
         objective = self.objective or ("lambdarank" if groups is not None else None)
-        if (
-            objective is None
-            and y.dtype.kind in "iuf"
-            and ((y % 1).any() or len(np.unique(y)) > _MOST_CLASSES)
-        ):
+        may_be_amounts = objective is None and y.dtype.kind in "iuf"
+        if may_be_amounts and ((y % 1).any() or len(np.unique(y)) > _MOST_CLASSES):
             objective = "squared"
         if objective not in (None, "logistic", "multiclass"):
             return objective, y
@@ -199,16 +189,18 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
     def _given(self) -> dict[str, Any]:
         return {name: value for name in sorted(_GROWING) if (value := getattr(self, name, None)) is not None}
 
-    def _spec(self, rows: int) -> Spec:
+    def _settings(self, rows: int) -> Settings:
         given = {name: value for name, value in self._given().items() if hasattr(TreeSettings, name)}
-        spec = Spec().updated({"leaves": given, **seed_setting(self.random_state)})
-        if spec.leaves.kind != Spec().leaves.kind:
-            spec = spec.resolved({"leaves": asdict(spec.settings_of(spec.leaves.kind)) | given})
-        few_rows = {"leaves.min_rows": max(min(spec.leaves.min_rows, rows // 40), 1)}
-        return spec if "min_rows" in given else spec.resolved(few_rows)
+        settings = Settings().changed({"leaves": given, **seed_setting(self.random_state)})
+        if settings.leaves.kind != "gbdt":
+            settings = settings.changed({"leaves": settings.of_member(settings.leaves.kind)})
+        return settings.changed(
+            {"leaves": {"min_rows": min(settings.leaves.min_rows, small_leaves(rows))} | given}
+        )
 
     def _adopt(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
-        for name in (*self._given(), *([] if groups is None else ["groups"])):
+        if self._given() or groups is not None:
+            name = next(iter(self._given()), "groups")
             raise SettingError(
                 f"{name} is for trees that LeafEncoder grows; it does not apply to an ensemble"
             )

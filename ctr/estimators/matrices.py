@@ -12,9 +12,9 @@ from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.scaling import Scaling
-from ctr.members import Layout, Member
+from ctr.members import Layout
 from ctr.members.inputs import TokenRules
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
 from ctr.training.epochs import fit_epoch
 
 # Batches are made this many tokens at a time, so that no pass copies the whole matrix.
@@ -22,7 +22,7 @@ _CHUNK_TOKENS = 1 << 17
 
 
 def as_csr(X: Any) -> sparse.csr_array:
-    """Each non-zero value once, in the order of the columns. `X` is left as it is."""
+    """Return `X` with each non-zero value once, in the order of the columns. `X` is left as it is."""
     X = sparse.csr_array(X)
     if not (X.has_canonical_format and X.data.all()):
         X = X.copy()
@@ -32,7 +32,7 @@ def as_csr(X: Any) -> sparse.csr_array:
 
 
 def fields_of(X: sparse.csr_array, given: Any) -> Array:
-    """Each column's field, numbered from 0."""
+    """Return each column's field, numbered from 0: those that are `given`, or else a guess."""
     rows, columns = X.shape
     if given is not None:
         if np.shape(given) != (columns,):
@@ -68,7 +68,8 @@ class MatrixInputs:
         assert X.shape[1] == self.layout.slots
         if (X.data == 1).all() and (self.scaling is None or self.scaling.is_identity):
             return X
-        step, parts = _chunk_rows(X), []
+        step = _chunk_rows(X)
+        parts = []
         for start in range(0, X.shape[0], step):
             part = X[start : start + step]
             part = self.scaling.apply(part) if self.scaling else part
@@ -81,7 +82,8 @@ class MatrixInputs:
 
     def batch(self, values: sparse.csr_array, rows: Array, target: Target | None = None) -> Batch:
         """These rows of the scaled matrix, in this order."""
-        part, label, weight = values[rows], None, None
+        part = values[rows]
+        label = weight = None
         if target:
             label = target.label[rows]
             weight = None if target.weight is None else target.weight[rows] / NUMBER(self.weight_unit)
@@ -93,22 +95,24 @@ class MatrixInputs:
         step = _chunk_rows(values)
         return (self.batch(values, rows[start : start + step], target) for start in range(0, len(rows), step))
 
-    def table_bytes(self, spec: Spec) -> int:
-        """The size of the spec's one learner, which is refused if it is over the spec's memory."""
-        (name,) = spec.members
-        size = self.layout.slots * spec.kind_of(name).slot_bytes(spec.settings_of(name), self.layout)
-        if size > spec.memory_bytes:
+    def table_bytes(self, settings: Settings) -> int:
+        """Return the size of the settings' one learner, and refuse one that is over their memory."""
+        (name,) = settings.members
+        size = self.layout.slots * settings.kind_of(name).slot_bytes(settings.of_member(name), self.layout)
+        if size > settings.memory_bytes:
             raise SettingError(
                 f"the tables of {name} would take {size / 2**20:,.0f} MB, and `memory_limit` is "
-                f"{spec.memory}; raise it, or use fewer columns, factors or fields"
+                f"{settings.memory}; raise it, or use fewer columns, factors or fields"
             )
         return size
 
 
 @dataclass(frozen=True)
 class MatrixCore:
+    """A fitted learner, with the way in which it reads a matrix."""
+
     inputs: MatrixInputs
-    learner: Member
+    learner: Any
 
     def fit_epoch(self, values: sparse.csr_array, rows: Array, target: Target) -> None:
         fit_epoch({"": self.learner}, ({"": batch} for batch in self.inputs.batches(values, rows, target)))

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,14 +19,16 @@ from ctr.estimators.inputs import seed_setting, threads_of
 from ctr.estimators.tables import TableCore, laid_out_like, layout_of, read_table
 from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
-from ctr.model.spec import Spec, as_spec
+from ctr.model.spec import Spec
 from ctr.readers import labels_of
 from ctr.readers.parts import column_names
 from ctr.readers.values.labels import class_keys
+from ctr.training.job import Job
 
 Names = str | Sequence[str] | None
 
 
+@dataclass(repr=False, eq=False)
 class CTRClassifier(OnlineClassifier):
     """From raw columns to a stacked, calibrated click probability: `ctr train` as an estimator.
 
@@ -45,6 +48,11 @@ class CTRClassifier(OnlineClassifier):
         random_state: The seed. `None` is the spec's, so fits repeat.
         n_jobs: Threads; all cores by default. The model does not depend on it.
 
+    Attributes:
+        classes_, n_features_in_, feature_names_in_: As in scikit-learn.
+        model_: The fitted `Model`.
+        feature_importances_: Each column's share of the model's explanations.
+
     >>> from ctr.simulate import Simulation, frame
     >>> log = frame(Simulation(rows=2000))
     >>> X, y = log.drop(columns="click"), log["click"]
@@ -53,40 +61,22 @@ class CTRClassifier(OnlineClassifier):
     (3, 2)
     """
 
-    def __init__(
-        self,
-        spec: Spec | Mapping[str, Any] | StrPath | None = None,
-        *,
-        members: Names = None,
-        epochs: int | None = None,
-        metric: str | None = None,
-        time: str | None = None,
-        group: str | None = None,
-        position: str | None = None,
-        positive: Any = None,
-        categorical: Names = None,
-        numeric: Names = None,
-        text: Names = None,
-        vectors: Names = None,
-        ignore: Names = None,
-        random_state: Any = None,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.spec = spec
-        self.members = members
-        self.epochs = epochs
-        self.metric = metric
-        self.time = time
-        self.group = group
-        self.categorical = categorical
-        self.numeric = numeric
-        self.text = text
-        self.vectors = vectors
-        self.position = position
-        self.positive = positive
-        self.ignore = ignore
-        self.random_state = random_state
-        self.n_jobs = n_jobs
+    spec: Spec | Mapping[str, Any] | StrPath | None = None
+    _: KW_ONLY
+    members: Names = None
+    epochs: int | None = None
+    metric: str | None = None
+    time: str | None = None
+    group: str | None = None
+    position: str | None = None
+    positive: Any = None
+    categorical: Names = None
+    numeric: Names = None
+    text: Names = None
+    vectors: Names = None
+    ignore: Names = None
+    random_state: Any = None
+    n_jobs: int | None = None
 
     @property
     def model_(self) -> Model:
@@ -97,37 +87,42 @@ class CTRClassifier(OnlineClassifier):
     @property
     def feature_importances_(self) -> Array:
         """Each column's share of the model's explanations, in the order of `X`; 0 if it is ignored."""
-        model, table = self.model_, self.core_.table
+        model = self.model_
+        table = self.core_.table
         if table.is_sparse:
             raise AttributeError("feature_importances_ needs a table; a sparse matrix is read as one column")
-        names = (
-            column_names(table.columns) if table.columns else [column.name for column in model.schema.columns]
-        )
+        names = column_names(table.columns) if table.columns else [each.name for each in model.schema.columns]
         shares = model.explanation().importance()
         return np.array([shares.get(name, 0.0) for name in names])
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Learn afresh from `X` and the labels `y`, which may be any two values.
+        """Learn afresh, and return the estimator.
 
-        `eval_set` is `(X, y)` or `(X, y, sample_weight)`, alone or in a list of one: validation rows that
-        steer the search and the stacker, and are not learned.
+        Args:
+            X, y, sample_weight: As for every classifier here; see `OnlineClassifier.fit`.
+            eval_set: Validation rows that steer the search and the stacker, and are not learned: `(X, y)`
+                or `(X, y, sample_weight)`, alone or in a list of one.
+
+        Raises:
+            DataError: If the rows cannot be read, or lack a class. A leak gives only a `LeakWarning`.
+            SettingError: If a parameter or a setting is wrong or inapplicable.
         """
         X, target = self._first_rows(X, y, None, sample_weight, streaming=False)
         valid = None if eval_set is None else self._validation(eval_set, X)
-        self.core_ = TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs), valid)
+        self.core_ = TableCore.fit(X, target, self._job(), threads_of(self.n_jobs), valid)
         return self
 
     def set_params(self, **params: Any) -> Self:
-        """Also takes any setting of the spec, as in `spec__gbdt.leaves` or `spec__gbdt__leaves`."""
+        """Set `params`, which may be settings of the spec: `spec__gbdt.leaves` or `spec__gbdt__leaves`."""
         nested = {name: params.pop(name) for name in list(params) if name.startswith("spec__")}
         super().set_params(**params)
         if nested:
-            settings = {name.removeprefix("spec__").replace("__", "."): own for name, own in nested.items()}
+            settings = {name.removeprefix("spec__").replace("__", "."): nested[name] for name in nested}
             self.spec = self._given_spec().updated(settings)
         return self
 
     def save(self, path: StrPath) -> None:
-        """Write a model file for `ctr.load` and the command line. Its label has the name that `y` had."""
+        """Write a model file to `path`, for `ctr.load` and the command line. Its label has `y`'s name."""
         store.save(self.model_, path)
         try:
             labels_of([] if self.model_.schema.positive else self.classes_)
@@ -141,18 +136,19 @@ class CTRClassifier(OnlineClassifier):
         parts = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or isinstance(parts[0], tuple):
             raise SettingError("eval_set must be one (X, y) or (X, y, sample_weight)")
-        rows, y, weight = laid_out_like(self, parts[0], *layout_of(X)), parts[1], (*parts, None)[2]
-        return rows, self._target(y, self._labels(y), weight, rows.shape[0])
+        rows = laid_out_like(self, parts[0], *layout_of(X))
+        weight = parts[2] if len(parts) == 3 else None
+        return rows, self._target(parts[1], self._labels(parts[1]), weight, rows.shape[0])
 
     def _read(self, X: Any, reset: bool) -> Any:
         return read_table(self, X, None if reset else self.core_.table)
 
     def _start(self, X: Any, target: Target, streaming: bool) -> TableCore:
-        return TableCore.fit(X, target, self._spec(), threads_of(self.n_jobs))
+        return TableCore.fit(X, target, self._job(), threads_of(self.n_jobs))
 
     def _click_class(self) -> int:
         """As on the command line, "Yes" is the click, though it sorts before "no"."""
-        if (positive := self._spec().columns.positive) is not None:
+        if (positive := self._job().settings.columns.positive) is not None:
             names = [str(name) for name in self.classes_.tolist()]
             if not (found := class_keys(names) == class_keys([positive])).any():
                 raise DataError(f"no class of y is {positive!r}; {suggest(positive, names)}")
@@ -168,22 +164,17 @@ class CTRClassifier(OnlineClassifier):
         spec = Spec.read(self.spec) if isinstance(self.spec, str | os.PathLike) else self.spec
         if not isinstance(spec, Spec | Mapping | None):
             raise SettingError(f"spec must be a Spec, a mapping or a path, not {spec!r}")
-        return spec if isinstance(spec, Spec) else Spec().updated(spec or {})
+        return Spec.of(spec)
 
-    def _spec(self) -> Spec:
-        given = {
-            f"columns.{role}": _names(getattr(self, role))
-            for role in ("categorical", "numeric", "text", "vectors", "ignore")
-        }
+    def _job(self) -> Job:
+        kinds = ("categorical", "numeric", "text", "vectors", "ignore")
+        given = {f"columns.{kind}": _names(getattr(self, kind)) for kind in kinds}
+        given |= {f"columns.{role}": getattr(self, role) for role in ("time", "group", "position")}
+        given["columns.positive"] = None if self.positive is None else str(self.positive)
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
-        given |= {"members": _names(members), "columns.time": self.time, "columns.group": self.group}
-        given |= {
-            "columns.position": self.position,
-            "columns.positive": None if self.positive is None else str(self.positive),
-        }
-        given |= {"metric": self.metric} | seed_setting(self.random_state)
+        given |= {"members": _names(members), "metric": self.metric} | seed_setting(self.random_state)
         spec = self._given_spec().updated({name: value for name, value in given.items() if value is not None})
-        return as_spec(spec if self.epochs is None else spec.with_epochs(self.epochs))
+        return Job.of(spec if self.epochs is None else spec.with_epochs(self.epochs))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

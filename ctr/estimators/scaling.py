@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from ctr.dataset.rows import NUMBER, Array
+from ctr.members.inputs import TokenRules
 
 _SAMPLE_VALUES = 1 << 20
 _TRIMMED = 0.01
 # Beyond this many spreads a value grows as its logarithm, and beyond the second figure not at all.
-_LINEAR, _FARTHEST = 5.0, 25.0
-# Rows of a greater squared length are scaled down, as the pipeline does with rows of many tokens.
-_USUAL_LENGTH = 64
+_LINEAR = 5.0
+_FARTHEST = 25.0
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ class Scaling:
 
     @staticmethod
     def fit(X: sparse.csr_array) -> "Scaling":
-        """Columns of 0 and 1 keep their values. Outliers do not sway the rest."""
+        """Fit a scaling that outliers do not sway, and under which columns of 0 and 1 keep their values."""
         rows, columns = X.shape
-        shrink = math.sqrt(_USUAL_LENGTH / max(X.nnz / rows, _USUAL_LENGTH))
+        # Rows of many values are scaled down, as the pipeline does with rows of many tokens.
+        shrink = math.sqrt(TokenRules.usual_tokens / max(X.nnz / rows, TokenRules.usual_tokens))
         if (X.data == 1).all():
             return Scaling(np.zeros(columns), np.ones(columns), shrink)
         if X.nnz > _SAMPLE_VALUES:
@@ -41,7 +42,8 @@ class Scaling:
         def total(values: Array | None) -> Array:
             return np.bincount(column, values, columns)
 
-        filled, mean = total(None), total(value) / present
+        filled = total(None)
+        mean = total(value) / present
         size = np.sqrt(total(value**2) / np.maximum(filled, 1))
         varies = total((value - (total(value) / np.maximum(filled, 1))[column]) ** 2) > (1e-9 * size) ** 2
         centred = varies & (filled > present / 2)
@@ -58,15 +60,12 @@ class Scaling:
         return np.flatnonzero(self.centre)
 
     def apply(self, X: sparse.csr_array) -> sparse.csr_array:
-        """Finite values, apart from NaN, which stays."""
+        """Return `X` scaled, with extreme values pulled in. NaN stays NaN."""
         if len(centred := self._centred):
             rows = X.shape[0]
-            parts = (
-                np.tile(self.centre[centred], rows),
-                np.tile(centred, rows),
-                np.arange(rows + 1) * len(centred),
-            )
-            X = X - sparse.csr_array(parts, X.shape)
+            centres = np.tile(self.centre[centred], rows)
+            offsets = np.arange(rows + 1) * len(centred)
+            X = X - sparse.csr_array((centres, np.tile(centred, rows), offsets), X.shape)
         with np.errstate(over="ignore"):
             value = X.data / self.spread[X.indices]
         far = np.flatnonzero(np.abs(value) > _LINEAR)
@@ -80,5 +79,6 @@ def _winsorized(column: Array, value: Array) -> tuple[Array, Array]:
     order = np.lexsort((value, column))
     column, value = column[order], value[order]
     counts = np.bincount(column)
-    ends, trim = counts.cumsum(), np.minimum(np.ceil(_TRIMMED * counts).astype(int), counts // 10)
+    ends = counts.cumsum()
+    trim = np.minimum(np.ceil(_TRIMMED * counts).astype(int), counts // 10)
     return column, value.clip(value[(ends - counts + trim)[column]], value[(ends - 1 - trim)[column]])

@@ -17,17 +17,18 @@ from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, checked
 from ctr.model.model import CHUNK_ROWS, Model
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
 from ctr.readers import open_source
 from ctr.schema import ReadOptions, Schema
 from ctr.training.backend import LocalBackend
 from ctr.training.checks.leaks import LeakWarning
-from ctr.training.loading import Log
-from ctr.training.train import train_on
+from ctr.training.data.loading import Log
+from ctr.training.job import Job
+from ctr.training.train import train_log
 
 
 def read_table(estimator: Any, X: Any, table: "FrameReader | None") -> Any:
-    """`X` as a frame, an array or a sparse matrix: whichever the fitted `table` was, if there is one."""
+    """Return `X` as a frame, an array or a sparse matrix: in the form of the fitted `table`, if any."""
     if table:
         return laid_out_like(estimator, X, table.columns, table.is_sparse)
     if (frame := as_frame(X)) is None:
@@ -38,12 +39,12 @@ def read_table(estimator: Any, X: Any, table: "FrameReader | None") -> Any:
 
 
 def layout_of(X: Any) -> tuple[list[Any] | None, bool]:
-    """The column labels of a frame, and whether `X` is sparse."""
+    """Return the column labels of `X` if it is a frame, and whether it is sparse."""
     return list(X.columns) if isinstance(X, pd.DataFrame) else None, sparse.issparse(X)
 
 
 def laid_out_like(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: bool) -> Any:
-    """`X` in the form of training rows that had this `layout_of`."""
+    """Return `X` in the form of training rows that had these column labels, or were sparse."""
     if columns and (frame := as_frame(X)) is not None:
         return frame
     X = checked(estimator, X, reset=False, dtype=None)
@@ -64,22 +65,23 @@ class FrameReader:
     is_sparse: bool
 
     @staticmethod
-    def infer(X: Any, target: Target, spec: Spec) -> "FrameReader":
-        if spec.columns.weight:
+    def infer(X: Any, target: Target, settings: Settings) -> "FrameReader":
+        """Infer the schema of the training data, and refuse settings that an estimator cannot follow."""
+        if settings.columns.weight:
             raise SettingError("columns.weight does not apply to an estimator; give sample_weight to fit")
-        if spec.columns.impressions:
+        if settings.columns.impressions:
             raise SettingError(
                 "columns.impressions does not apply to an estimator, whose y is classes; use ctr.train"
             )
-        if spec.reading.skip_bad_rows:
+        if settings.reading.skip_bad_rows:
             raise SettingError("reading.skip_bad_rows does not apply to an estimator, which keeps every row")
-        roles = replace(spec.columns, label=spec.columns.label or _label_name(X, target))
+        roles = replace(settings.columns, label=settings.columns.label or _label_name(X, target))
         columns, is_sparse = layout_of(X)
         if columns and roles.label in columns:
             message = f"the column {roles.label!r} is the label, so it is not used as a feature"
             warnings.warn(message, LeakWarning, stacklevel=2)
-        schema = open_source(X, spec.reading).infer(roles, labels=target.label)
-        return FrameReader(schema, spec.reading, columns, is_sparse)
+        schema = open_source(X, settings.reading).infer(roles, labels=target.label)
+        return FrameReader(schema, settings.reading, columns, is_sparse)
 
     def rows(self, X: Any, target: Target | None = None, threads: int = 1) -> Iterator[Rows]:
         chunks = open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads)
@@ -87,18 +89,17 @@ class FrameReader:
 
     def log(self, X: Any, target: Target) -> Log:
         """The rows, as training takes them."""
-        return Log(
-            open_source(X, self.reading), self.schema, partial(_labelled, target=target), labelled=False
-        )
+        source = open_source(X, self.reading)
+        return Log(source, self.schema, partial(_labelled, target=target), labelled=False)
 
 
 def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
     start = 0
     for rows in chunks:
-        part = slice(start, start := start + len(rows))
-        yield replace(
-            rows, label=target.label[part], weight=None if target.weight is None else target.weight[part]
-        )
+        part = slice(start, start + len(rows))
+        start = part.stop
+        weight = None if target.weight is None else target.weight[part]
+        yield replace(rows, label=target.label[part], weight=weight)
 
 
 @dataclass(frozen=True)
@@ -110,23 +111,19 @@ class TableCore:
 
     @staticmethod
     def fit(
-        X: Any, target: Target, spec: Spec, threads: int, valid: tuple[Any, Target] | None = None
+        X: Any, target: Target, job: Job, threads: int, valid: tuple[Any, Target] | None = None
     ) -> "TableCore":
-        table = FrameReader.infer(X, target, spec)
+        table = FrameReader.infer(X, target, job.settings)
         valid_log = valid and replace(table.log(*valid), schema=replace(table.schema, group=None))
-        return TableCore(
-            table, train_on(table.log(X, target), spec, LocalBackend(threads), valid_log, warn_of_leaks=True)
-        )
+        model = train_log(table.log(X, target), job, LocalBackend(threads), valid_log, warn_of_leaks=True)
+        return TableCore(table, model)
 
     def learn(self, X: Any, target: Target) -> None:
         self.model.learn_chunks(self.model.watched(self.table.rows(X, target)))
 
     def logits(self, X: Any, threads: int = 1) -> Array:
-        pieces = (
-            piece
-            for rows in self.model.watched(self.table.rows(X, None, threads))
-            for piece in rows.chunks(CHUNK_ROWS)
-        )
+        chunks = self.model.watched(self.table.rows(X, None, threads))
+        pieces = (piece for rows in chunks for piece in rows.chunks(CHUNK_ROWS))
         return np.concatenate([np.empty(0), *ordered_map(self.model.logits, pieces, threads)])
 
     def uncertainty(self, X: Any) -> Array:

@@ -13,12 +13,12 @@ from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, by_name, text_columns
 from ctr.estimators.tables import FrameReader
 from ctr.features import Encoder
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
+from ctr.training.data.loading import click_rate
+from ctr.training.data.profile import Profile
 from ctr.training.encoding import fit_encoder
-from ctr.training.lag import with_longest_lag
-from ctr.training.loading import click_rate
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import matrix_in_given_order
+from ctr.training.schedule import matrix_in_given_order
+from ctr.training.tuning.lag import possible_lags
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,18 @@ class TargetEncoding:
     def fit(
         frame: pd.DataFrame, y: Array, objective: str, weight: Array | None, seed: int
     ) -> tuple["TargetEncoding", Array]:
-        """Also gives the frame's own matrix, in which no row's rates include its label.
+        """Return the encoding, and the frame's own matrix, in which no row's rates include its label.
 
         Rates are of an event. Of several classes, that is the commonest; of amounts, one above the mean.
         """
         event = y == np.bincount(y).argmax() if objective == "multiclass" else y > y.mean()
-        spec, target = Spec(members=Spec().batch_members), Target(event.astype(NUMBER), weight)
+        settings = Settings(members=("gbdt",))
+        target = Target(event.astype(NUMBER), weight)
         target = Target(target.label, target.weights / NUMBER(target.weight_unit))
-        table = FrameReader.infer(frame, target, spec)
+        table = FrameReader.infer(frame, target, settings)
         rows = Rows.concat(list(table.log(frame, target).rows()))
         profile = Profile.of(table.schema, rows, click_rate(rows), ())
-        encoder = fit_encoder(profile, with_longest_lag(profile, spec), rows)
+        encoder = fit_encoder(profile, settings.changed({"features.lag": possible_lags(profile)[0]}), rows)
         return TargetEncoding(table, encoder), matrix_in_given_order(encoder, rows, profile, seed)
 
     def matrix(self, X: Any) -> Array:
@@ -50,7 +51,7 @@ class TargetEncoding:
         return np.concatenate([empty, *(self.encoder.transform(rows).matrix for rows in self.table.rows(X))])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Through bytes, so that joblib cannot map the vocabularies read-only, which kernels cannot take."""
+        """Pickle the encoder as bytes: joblib would map its arrays read-only, which kernels cannot take."""
         return _unpickled, (self.table, pickle.dumps(self.encoder, protocol=4))
 
 
@@ -67,7 +68,7 @@ class EnsembleColumns:
 
     @staticmethod
     def of(ensemble: Any, frame: pd.DataFrame | None) -> "EnsembleColumns":
-        """An array is taken as it is, with codes for categories, as LightGBM takes it."""
+        """Match a frame's columns to the ensemble's. An array is taken as it is, as LightGBM takes it."""
         if frame is None:
             return EnsembleColumns(None, {})
         booster = getattr(ensemble, "booster_", ensemble)
@@ -78,7 +79,8 @@ class EnsembleColumns:
             names = list(frame.columns)
         spelt = {str(name).replace(" ", "_"): name for name in frame.columns}
         frame = by_name(frame, [spelt.get(name, name) for name in names])
-        coded, known = text_columns(frame), booster.pandas_categorical or []
+        coded = text_columns(frame)
+        known = booster.pandas_categorical or []
         if len(coded) != len(known):
             raise DataError(
                 f"the LightGBM model was fitted on {len(known)} columns of pandas categories, but X has "

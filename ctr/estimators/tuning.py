@@ -1,4 +1,4 @@
-"""Chooses a learner's steps and epochs for a matrix, on validation rows.
+"""Chooses a learner's steps and epochs for a matrix, with training's own evaluator and search.
 
 The pipeline's defaults suit rows of some forty rare tokens. A matrix may hold anything, and a few dense
 columns want steps that are many times larger.
@@ -11,77 +11,62 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ctr.dataset.rows import Array, Batch
+from ctr.dataset.rows import Array
 from ctr.estimators.base import Target
 from ctr.estimators.matrices import MatrixInputs
-from ctr.members import Member
-from ctr.members.learner import Learner
-from ctr.model.spec import Spec
-from ctr.training.coordinate_search import EpochSearch
-from ctr.training.scoring import Scorer
-from ctr.training.split import stratified
+from ctr.training.data.split import has_both_classes, stratified
+from ctr.training.job import Job
+from ctr.training.plan import FOLDS
+from ctr.training.tuning.evaluator import FoldBatches, FoldEvaluator
+from ctr.training.tuning.member_search import MemberSearch
+from ctr.training.tuning.trials import Scorer
 
-_USUAL_TOKENS, _FEWEST_TOKENS = 40, 4
-_FOLDS, _ROUNDS = 5, 2
-# A matrix's best settings may lie far from the defaults, so moves are this much longer than a log's.
+_USUAL_TOKENS = 40
+_FEWEST_TOKENS = 4
+# A matrix's best settings may lie far from the defaults, so each factor is this much larger than on a log.
 _STRIDE = 1.5
-_LEAST_OF_A_CLASS, _ENOUGH_VALIDATION_ROWS, _MOST_TOKENS = 10, 2000, 4_000_000
-# Table cells that all trials together may visit, a few seconds' worth; a token costs some more to fetch.
-_BUDGET, _FETCH = 5e9, 30
+_ENOUGH_VALIDATION_ROWS = 2000
 
 
 def tuned(
-    spec: Spec, inputs: MatrixInputs, values: sparse.csr_array, target: Target, order: Array, streaming: bool
+    job: Job, inputs: MatrixInputs, values: sparse.csr_array, target: Target, order: Array, streaming: bool
 ) -> Any:
-    """The settings of the spec's one learner, for the rows of `order`, which is that of the first pass."""
-    (name,) = spec.members
-    kind, settings = spec.kind_of(name), spec.settings_of(name)
-    assert issubclass(kind, Learner)
+    """Return the settings of the job's one learner, for the rows of `order`, which is the first pass's."""
+    (name,) = job.settings.members
+    tuning = job.settings.kind_of(name).tuning
     width = max(values.nnz / values.shape[0], _FEWEST_TOKENS)
-    changes = kind.for_narrow_rows(settings, max(_USUAL_TOKENS / width, 1))
-    settings = replace(settings, **{key: changes[key] for key in changes if spec.is_tunable(f"{name}.{key}")})
+    start = tuning.for_narrow_rows(job.settings.of_member(name), max(_USUAL_TOKENS / width, 1))
+    settings = job.settings.changed(job.tunable({name: start}))
     # The start of a stream may be too short to show any signal, so it can only make learning bolder.
-    left_out = (*kind.leaf_settings, "l1", *(["l2"] if streaming else []))
+    left_out = (*tuning.leaf_settings, "l1", *(["l2"] if streaming else []))
     factors = {
-        each.name: _STRIDE * each.factor
-        for each in kind.search_space
-        if each.factor and each.name not in left_out and spec.is_tunable(f"{name}.{each.name}")
+        dimension.name: _STRIDE * dimension.factor
+        for dimension in tuning.search_space
+        if dimension.factor and dimension.name not in left_out and job.is_tunable(f"{name}.{dimension.name}")
     }
-    sample, stops_early = order[: int(_MOST_TOKENS / width)], spec.is_tunable(f"{name}.epochs")
-    rarer = np.bincount(target.label[sample] > 0, minlength=2).min()
-    if rarer < _LEAST_OF_A_CLASS or not (factors or stops_early):
-        return settings
-    search = _MatrixSearch(spec, inputs, values, target, sample)
-    search.start(settings)
-    for _ in range(_ROUNDS):
-        moved = [search.climbs(key, by, *([] if streaming else [1 / by])) for key, by in factors.items()]
+    rows = order[: int(job.thresholds.sample_rows * _USUAL_TOKENS / width)]
+    if not (has_both_classes(target.label[rows]) and (factors or job.stops_early(name, settings))):
+        return settings.of_member(name)
+
+    affordable = settings.memory_bytes // inputs.table_bytes(settings)
+    count = min(math.ceil(_ENOUGH_VALIDATION_ROWS * FOLDS / len(rows)), FOLDS, affordable)
+    in_fold = stratified(target.label[rows], FOLDS) == np.arange(count)[:, None]
+    folds = [
+        FoldBatches(inputs.layout, inputs.batch(values, rows[~out], target), inputs.batch(values, rows[out]))
+        for out in in_fold
+    ]
+    valid = np.concatenate([rows[out] for out in in_fold])
+    scorer = Scorer(target.label[valid], target.weights[valid] / inputs.weight_unit)
+    evaluator = FoldEvaluator(lambda _: folds, scorer, settings.seed)
+    search = MemberSearch(name, settings, job, evaluator, job.thresholds.search_tokens)
+    for _ in range(2):
+        moved = [
+            search.climb(key, by) if streaming else search.climb(key, by, 1 / by)
+            for key, by in factors.items()
+        ]
         if not any(moved):
             break
-    if not stops_early:
+    if not search.stops_early:
         return search.best
     # More rows need fewer passes.
-    return replace(search.best, epochs=math.ceil(search.best.epochs * math.sqrt(len(sample) / len(order))))
-
-
-class _MatrixSearch(EpochSearch):
-    def __init__(
-        self, spec: Spec, inputs: MatrixInputs, values: sparse.csr_array, target: Target, rows: Array
-    ) -> None:
-        size, fold = inputs.table_bytes(spec), stratified(target.label[rows], _FOLDS)
-        count = min(
-            math.ceil(_ENOUGH_VALIDATION_ROWS * _FOLDS / len(rows)), _FOLDS, spec.memory_bytes // size
-        )
-        valid = np.concatenate([rows[fold == n] for n in range(count)])
-        scorer = Scorer(target.label[valid], target.weights[valid] / inputs.weight_unit)
-        super().__init__(spec.members[0], spec, spec, scorer, _BUDGET)
-        self.layout, cells = inputs.layout, size / 4
-        self.batches = [
-            (inputs.batch(values, rows[fold != n], target), inputs.batch(values, rows[fold == n]))
-            for n in range(count)
-        ]
-        self.cost = sum(
-            len(train.slot) * (cells / self.layout.slots + _FETCH) + cells for train, _ in self.batches
-        )
-
-    def folds(self, settings: Any) -> tuple[list[tuple[Member, Batch, Batch]], float]:
-        return [(self.kind(settings, self.layout, self.spec.seed), *pair) for pair in self.batches], self.cost
+    return replace(search.best, epochs=math.ceil(search.best.epochs * math.sqrt(len(rows) / len(order))))

@@ -25,8 +25,8 @@ from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import TARGET_FOLDS, Rehearsal, encode_pass, target_folds
+from ctr.training.data.profile import Profile
+from ctr.training.schedule import TARGET_FOLDS, EncodingSchedule, encode_pass, target_folds
 
 History = Literal["auto", "frozen", "out-of-fold"]
 Find = Callable[[Array], Array]
@@ -39,13 +39,15 @@ _NEARLY_ALL = 0.9
 def leak_free_leaves(
     model: Model, chunks: Iterable[Rows], find: Find, history: History, threads: int
 ) -> Iterator[tuple[Rows, Array | None]]:
-    """The rows in order, each chunk with its leaves, or with None if the model's own encodings are right."""
+    """Yield each chunk in order with its leaves, or with None if the model's own encodings are right."""
     if history == "auto" and model.fingerprint is None:
         raise SettingError(
-            "this model is of format version 1, and cannot recognise its training rows. Give "
+            "this model keeps no fingerprint, and cannot recognise its training rows. Give "
             "`history='out-of-fold'` for those, or `history='frozen'` for new rows"
         )
-    spill, classes, is_causal = Spill(), set[float](), False
+    spill = Spill()
+    classes: set[float] = set()
+    is_causal = False
     matcher = model.fingerprint and model.fingerprint.matcher()
     for rows in chunks:
         spill.append(rows)
@@ -82,7 +84,10 @@ def _are_training_rows(overlap: Overlap) -> bool:
 def _from_earlier_rows(
     ensemble: Ensemble, spill: Spill, find: Find, threads: int
 ) -> Iterator[tuple[Rows, Array]]:
-    spec, encoder, random = ensemble.settings, ensemble.encoder.copy(), np.random.default_rng(0)
+    """Encode the rows as training encodes a log with times or groups, and yield them in the given order."""
+    settings = ensemble.settings
+    encoder = ensemble.encoder.copy()
+    random = np.random.default_rng(0)
 
     def numbered() -> Iterator[Rows]:
         """Once a row has its rank, its `group` is free to hold its place in the input."""
@@ -91,31 +96,33 @@ def _from_earlier_rows(
             rows = ranked(ensemble.as_sampled(rows), random.random(len(rows)))
             yield replace(rows, group=np.arange(done, done := done + len(rows), dtype=KEY))
 
-    data = StoredDataset.build(numbered(), Budget.for_sorting(spec.memory_bytes, threads))
+    data = StoredDataset.build(numbered(), Budget.for_sorting(settings.memory_bytes, threads))
     profile = Profile.of(encoder.context.schema, data.sample, encoder.context.base_rate, ())
-    rehearsal = Rehearsal.of(data, profile, spec.features.lag, spec.seed)
-    places = np.concatenate([np.asarray(rows.group) for rows in (rehearsal.examples or data).chunks()])
-    found = (_as_rows(find(piece.matrix)) for piece in encode_pass(encoder, rehearsal))
-    in_order, done = Cursor(at_places(found, places, spec.memory_bytes).chunks()), 0
+    schedule = EncodingSchedule(data, profile, settings.features.lag, settings.seed)
+    places = np.concatenate([np.asarray(rows.group) for rows in schedule.examples.chunks()])
+    found = (_as_rows(find(piece.matrix)) for piece in encode_pass(encoder, schedule))
+    in_order = Cursor(at_places(found, places, settings.memory_bytes).chunks())
+    done = 0
     for rows in spill:
         done += len(rows)
         yield rows, Rows.concat(list(in_order.before(done))).keys.astype(SLOT)
 
 
 def _out_of_fold(ensemble: Ensemble, spill: Spill, find: Find, threads: int) -> Iterator[tuple[Rows, Array]]:
-    """The folds span the input, whatever its order."""
-    encoder, by_fold = ensemble.encoder.copy(), [Spill() for _ in range(TARGET_FOLDS)]
+    """Encode each row from the other folds, which are drawn at random over the whole input."""
+    encoder = ensemble.encoder.copy()
+    by_fold = [Spill() for _ in range(TARGET_FOLDS)]
 
     def leaves_of(rows: Rows) -> Rows:
         return _as_rows(find(encoder.transform(rows, counted=True).matrix))
 
     with progress.step("Finding leaves out of fold", TARGET_FOLDS) as advance:
-        for own, found in enumerate(by_fold):
+        for number, found in enumerate(by_fold):
             encoder.reset(counted=True)
             for rows, fold in _with_folds(spill):
-                encoder.update(ensemble.as_sampled(rows.where(fold != own)), counted=True)
-            own_rows = (rows.where(fold == own) for rows, fold in _with_folds(spill))
-            for part in ordered_map(leaves_of, own_rows, threads):
+                encoder.update(ensemble.as_sampled(rows.where(fold != number)), counted=True)
+            held_out = (rows.where(fold == number) for rows, fold in _with_folds(spill))
+            for part in ordered_map(leaves_of, held_out, threads):
                 found.append(part)
             advance(1)
     for (rows, fold), *parts in zip(_with_folds(spill), *by_fold, strict=True):

@@ -316,6 +316,13 @@ class Encoder:
         """
         return _with_columns_emptied(rows, self.unused_keys, self.unused_numbers)
 
+    def with_lag(self, lag: float) -> "Encoder":
+        """Return a copy whose staleness feature is capped at a shorter `lag`, to compare lags in training."""
+        twin = self.copy()
+        if isinstance(staleness := twin.blocks.get(Staleness.name), Staleness):
+            staleness.lag = lag
+        return twin
+
     def copy(self) -> "Encoder":
         """Return a deep copy.
 

@@ -6,7 +6,7 @@ It scores by unpacking the slots that some rows use, and running the learner's o
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ctr.errors import ScoringOnlyError
 from ctr.members.learner import Learner
 from ctr.members.member import Inputs, Layout, Member
 from ctr.members.parts import Explainer
+from ctr.members.protocols import Explainable, HasEmbeddings, HasUncertainty
 
 LEVELS = (0, 7, 127)
 """The largest code of a row of factors that is dropped, coarse or fine."""
@@ -58,7 +59,7 @@ class Compact(Member):
         return np.concatenate(logits)
 
     def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array | None:
-        if type(self._shell).uncertainty is Member.uncertainty:
+        if not isinstance(self._shell, HasUncertainty):
             return None
         return self._in_blocks(batch, lambda learner, rows: learner.uncertainty(rows, shift))
 
@@ -69,10 +70,13 @@ class Compact(Member):
         return self._weights[:, 0]
 
     def embeddings(self) -> Array | None:
-        return self._whole().embeddings()
+        if not isinstance(self._shell, HasEmbeddings):
+            return None
+        return cast(HasEmbeddings, self._whole()).embeddings()
 
     def explainer(self, usual: Batch) -> Explainer | None:
-        return self._whole().explainer(usual)
+        learner = self._whole()
+        return learner.explainer(usual) if isinstance(learner, Explainable) else None
 
     def state(self) -> State:
         return self._state
@@ -90,7 +94,7 @@ class Compact(Member):
             replace(batch, slot=slot) for batch, slot in zip(batches, own, strict=True)
         ]
 
-    def _in_blocks(self, batch: Batch, score: Callable[[Learner, Batch], Any]) -> Array:
+    def _in_blocks(self, batch: Batch, score: Callable[[Any, Batch], Any]) -> Array:
         scores = [np.empty(0)]
         for rows in _blocks(batch):
             learner, (renumbered,) = self.unpacked(rows)

@@ -5,9 +5,9 @@ g gradient; x a token's value.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from ctr._core.checking import between
 from ctr._core.jit import fast_kernel, inline
 from ctr._core.simd import prefetch
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
+from ctr.members.learner import INPUTS, LearnerSettings, LearnerTuning, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import WeightGroup
 from ctr.members.parts import Explainer, linear_explainer
-from ctr.members.search_space import Dimension
+from ctr.members.tuning import Changes, Dimension
 
 _W, _Z, _R = range(3)
 _AHEAD = 48  # tokens
@@ -38,12 +38,7 @@ class FTRLSettings(LearnerSettings):
     per_coordinate: bool = True
 
 
-@register_member
-class FTRL(RowByRowLearner):
-    """A linear model with a rate for each coordinate; L1 leaves weights at exactly zero."""
-
-    settings: FTRLSettings
-    defaults = FTRLSettings()
+class _FTRLTuning(LearnerTuning):
     search_space = (
         Dimension("alpha", 3e-3, 1.0, factor=2),
         Dimension("leaf_alpha", 3e-4, 0.05, factor=3),
@@ -51,18 +46,28 @@ class FTRL(RowByRowLearner):
         Dimension("l1", 0.01, 3.0, factor=5),
         INPUTS,
     )
-    second_start: ClassVar = {"inputs": "raw", "alpha": 0.25}
+    second_start: Mapping[str, Any] = {"inputs": "raw", "alpha": 0.25}
     leaf_settings = ("leaf_alpha",)
-    takes_crosses = suits_one_pass = starts_at_zero = True
+    suits_one_pass = True
+
+    def without_leaves(self, settings: FTRLSettings, searched: bool) -> Changes:
+        alpha = {} if searched else {"alpha": _LONE_ALPHA / settings.epochs**0.5}
+        return super().without_leaves(settings, searched) | alpha
+
+
+@register_member
+class FTRL(RowByRowLearner):
+    """A linear model with a rate for each coordinate; L1 leaves weights at exactly zero."""
+
+    settings: FTRLSettings
+    defaults = FTRLSettings()
+    tuning = _FTRLTuning()
+    takes_crosses = True
+    starts_at_zero = True
 
     @classmethod
     def widths(cls, settings: FTRLSettings, layout: Layout) -> dict[str, int]:
         return {"linear": 3}
-
-    @classmethod
-    def without_leaves(cls, settings: FTRLSettings, searched: bool) -> dict[str, Any]:
-        alpha = {} if searched else {"alpha": _LONE_ALPHA / settings.epochs**0.5}
-        return super().without_leaves(settings, searched) | alpha
 
     def rank(self, shared: Batch, own: Batch) -> Array:
         return self.predict(own) + self.slot_weights()[shared.slot].astype(np.float64) @ shared.value

@@ -14,7 +14,7 @@ from ctr._core.state import State, checked, restore
 from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.member import DivergedError, Inputs, Layout, Member, MemberSettings
 from ctr.members.mixing import Change, Mixing, WeightGroup
-from ctr.members.search_space import Dimension, Search
+from ctr.members.tuning import Changes, Dimension, OnlineTuning, Search
 
 INPUTS = Dimension("inputs", choices=("raw", "both"))
 _NOTHING = np.empty(0, NUMBER)
@@ -24,6 +24,18 @@ _NOTHING = np.empty(0, NUMBER)
 class LearnerSettings(MemberSettings):
     inputs: Literal["raw", "leaves", "both"] = "both"
     epochs: int = between(1, 1, 10_000)
+
+
+class LearnerTuning(OnlineTuning):
+    """The tuning of a learner, which may take raw tokens, leaves or both."""
+
+    def search(self, search: Search) -> None:
+        super().search(search)
+        if INPUTS in self.search_space:
+            search.try_changes({"inputs": "raw" if search.best.inputs == "both" else "both"})
+
+    def without_leaves(self, settings: Any, searched: bool) -> Changes:
+        return {"inputs": "raw"}
 
 
 class Learner(Member):
@@ -68,20 +80,13 @@ class Learner(Member):
     def slot_bytes(cls, settings: Any, layout: Layout) -> int:
         return sum(cls.widths(settings, layout).values()) * NUMBER().itemsize
 
-    @classmethod
-    def search(cls, search: Search) -> None:
-        super().search(search)
-        if INPUTS in cls.search_space:
-            search.improves({"inputs": "raw" if search.best.inputs == "both" else "both"})
+    @abstractmethod
+    def learn(self, batch: Batch) -> Array:
+        """Learn from each row in turn, and return the logit that each had before its update."""
 
-    @classmethod
-    def without_leaves(cls, settings: Any, searched: bool) -> dict[str, Any]:
-        return {"inputs": "raw"}
-
-    @classmethod
-    def for_narrow_rows(cls, settings: Any, narrowing: float) -> dict[str, Any]:
-        """Changes to the defaults for a matrix whose rows have this many times fewer tokens than a log's."""
-        return {}
+    def update(self, batch: Batch) -> None:
+        """Learn from the rows, for a caller that has no use for their logits."""
+        self.learn(batch)
 
     def slot_weights(self) -> Array:
         return self.scored_weights()[:, 0]

@@ -5,21 +5,21 @@ value; v and w the paper's corrections to the mean and the variance. The noise h
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 
 from ctr._core.checking import between
 from ctr._core.jit import inline, kernel
 from ctr.dataset.rows import NUMBER, Array, Batch
-from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner
+from ctr.members.learner import INPUTS, LearnerSettings, LearnerTuning, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Mixing, WeightGroup
 from ctr.members.parts import Explainer, Parts, linear_explainer, stretched
-from ctr.members.search_space import Dimension
+from ctr.members.tuning import Dimension
 
 _MEAN, _VARIANCE = range(2)
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -32,20 +32,25 @@ class ProbitSettings(LearnerSettings):
     leaf_variance: float = between(0.0001, 1e-9)
 
 
+class _ProbitTuning(LearnerTuning):
+    search_space = (
+        Dimension("variance", 3e-4, 0.3, factor=3),
+        Dimension("leaf_variance", 1e-5, 0.01, factor=3),
+        INPUTS,
+    )
+    second_start: Mapping[str, Any] = {"inputs": "raw", "variance": 0.08}
+    leaf_settings = ("leaf_variance",)
+    suits_one_pass = True
+
+
 @register_member
 class Probit(RowByRowLearner):
     """A linear model that knows how sure it is of each prediction."""
 
     settings: ProbitSettings
     defaults = ProbitSettings()
-    search_space = (
-        Dimension("variance", 3e-4, 0.3, factor=3),
-        Dimension("leaf_variance", 1e-5, 0.01, factor=3),
-        INPUTS,
-    )
-    second_start: ClassVar = {"inputs": "raw", "variance": 0.08}
-    leaf_settings = ("leaf_variance",)
-    takes_crosses = suits_one_pass = True
+    tuning = _ProbitTuning()
+    takes_crosses = True
     scored_columns = 2
 
     @classmethod

@@ -2,8 +2,10 @@
 
 import copy
 import math
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -12,14 +14,14 @@ from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
 from ctr.features.tokens import parted
-from ctr.members import Member
+from ctr.members import Member, OnlineLearner
 from ctr.members.compact import Compact
 from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
 from ctr.members.learner import Learner
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
 from ctr.model.position import PositionEffects
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker
 from ctr.schema import Schema
 
@@ -36,23 +38,24 @@ _MAINTENANCE_BYTES_PER_ROW = 2048
 class Ensemble:
     """Scores `Rows` and goes on learning from them, with the same result however they are split.
 
-    It is made with no members; training or `from_state` adds one for each name in the spec.
+    It is made with no members; training or `from_state` adds one for each name in the settings.
     """
 
     def __init__(
-        self, spec: Spec, encoder: Encoder, leaves: Forest | None, rules: TokenRules | None = None
+        self, settings: Settings, encoder: Encoder, leaves: Forest | None, rules: TokenRules | None = None
     ) -> None:
-        self.settings, self.encoder, self.rules = spec, encoder, rules or TokenRules()
+        self.settings, self.encoder, self.rules = settings, encoder, rules or TokenRules()
         self.leaves = leaves
         """The small trees whose leaves are tokens."""
         self.inputs = {
-            name: MemberInputs(spec.inputs_of(name), encoder, spec.leaves, self.rules)
-            for name in spec.members
+            name: MemberInputs(settings.inputs_of(name), encoder, settings.leaves, self.rules)
+            for name in settings.members
         }
         self.members: dict[str, Member] = {}
+        self._online = settings.online_members
         # Members learn from down-sampled negatives; this puts their logits back on the true scale.
-        self.shift = math.log(spec.negative_rate)
-        self.stacker = Stacker.equal(len(spec.members), encoder.base_logit + self.shift)
+        self.shift = math.log(settings.negative_rate)
+        self.stacker = Stacker.equal(len(settings.members), encoder.base_logit + self.shift)
         self.weight_unit = 1.0
         """The mean row weight in training. Weights are divided by it, so that their scale does not matter."""
         self.rows_learned = 0
@@ -67,10 +70,23 @@ class Ensemble:
         )
 
     def new_member(self, name: str) -> Member:
-        """An untrained member of the spec."""
+        """An untrained member of the settings."""
         return self.settings.kind_of(name)(
-            self.settings.settings_of(name), self.inputs[name].layout, self.settings.seed
+            self.settings.of_member(name), self.inputs[name].layout, self.settings.seed
         )
+
+    def with_members(
+        self, settings: Settings, untrained: Iterable[str] = (), fitted: Mapping[str, Member] | None = None
+    ) -> "Ensemble":
+        """Return an ensemble of other `settings` that shares this one's encoder and leaf trees.
+
+        The members named in `untrained` start afresh. The others come from `fitted`, or else from this
+        ensemble, or else are absent.
+        """
+        ensemble = Ensemble(settings, self.encoder, self.leaves)
+        known = {**self.members, **(fitted or {})} | {name: ensemble.new_member(name) for name in untrained}
+        ensemble.members = {name: known[name] for name in settings.members if name in known}
+        return ensemble
 
     def transform(self, rows: Rows) -> Encoded:
         return self.with_leaves(self.encoder.transform(rows))
@@ -87,9 +103,9 @@ class Ensemble:
 
         def run(column: int) -> None:
             name = self.settings.members[column]
-            logits[:, column] = (self.members[name].learn if learn else self.members[name].predict)(
-                batches[name]
-            )
+            member = self.members[name]
+            score = cast(OnlineLearner, member).learn if learn and name in self._online else member.predict
+            logits[:, column] = score(batches[name])
 
         # The last members are the slowest, and start first.
         list(
@@ -175,32 +191,33 @@ class Ensemble:
         return nest(parts) | self.rules.state() | totals | marks
 
     @staticmethod
-    def from_state(schema: Schema, spec: Spec, state: State, scoring_only: bool = False) -> "Ensemble":
+    def from_state(
+        schema: Schema, settings: Settings, state: State, scoring_only: bool = False
+    ) -> "Ensemble":
         """The inverse of `state`, which refuses arrays that do not fit each other before it allocates."""
         is_compact, stored = COMPACT in state, part(state, "encoder")
         encoder = Encoder.from_state(
-            schema, spec.features, spec.uses_matrix, stored, scoring_only or is_compact
+            schema, settings.features, settings.uses_matrix, stored, scoring_only or is_compact
         )
-        leaves = load_forest(part(state, "leaves"), len(encoder.features)) if spec.uses_leaves else None
+        leaves = load_forest(part(state, "leaves"), len(encoder.features)) if settings.uses_leaves else None
         if leaves:
             fits = (
-                len(leaves) <= spec.leaves.trees and np.diff(leaves.leaf_offsets).max() <= spec.leaves.leaves
+                len(leaves) <= settings.leaves.trees
+                and np.diff(leaves.leaf_offsets).max() <= settings.leaves.leaves
             )
             ensure(fits, "the leaves do not fit the learners")
-        ensemble = Ensemble(spec, encoder, leaves, TokenRules.from_state(state))
+        ensemble = Ensemble(settings, encoder, leaves, TokenRules.from_state(state))
         for name, own in ensemble.inputs.items():
             ensure(leaves or not own.inputs.leaves, f"{name} takes leaves, and there are none")
-            kind, settings, stored = (
-                spec.kind_of(name),
-                spec.settings_of(name),
-                part(state, f"members/{name}"),
-            )
+            kind = settings.kind_of(name)
+            member_settings = settings.of_member(name)
+            stored = part(state, f"members/{name}")
             if is_compact and issubclass(kind, Learner):
-                ensemble.members[name] = Compact(kind, settings, own.layout, stored)
+                ensemble.members[name] = Compact(kind, member_settings, own.layout, stored)
             else:
-                ensemble.members[name] = kind.from_state(settings, own.layout, spec.seed, stored)
+                ensemble.members[name] = kind.from_state(member_settings, own.layout, settings.seed, stored)
         ensemble.is_compact = is_compact
-        ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(spec.members))
+        ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(settings.members))
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
         ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()
         ensemble.rows_learned = checked(state, "rows_learned", np.int64, 1).item()
@@ -225,12 +242,3 @@ class Ensemble:
 def default_half_life(rows: int) -> int:
     """For a model that was trained on this many."""
     return max(rows, _LEAST_HALF_LIFE)
-
-
-def untrained(like: Ensemble, spec: Spec, members: tuple[str, ...] | None = None) -> Ensemble:
-    """One of `spec` with another's encoder and leaves, and new `members`: by default, the online ones."""
-    ensemble = Ensemble(spec, like.encoder, like.leaves)
-    ensemble.members = {
-        name: ensemble.new_member(name) for name in (spec.online_members if members is None else members)
-    }
-    return ensemble

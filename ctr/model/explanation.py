@@ -12,6 +12,7 @@ from ctr.features.likely_rows import likely_rows
 from ctr.features.tokens import Placement, join
 from ctr.members.inputs import LEAVES
 from ctr.members.parts import stretched
+from ctr.members.protocols import Explainable, HasWeights
 from ctr.members.trees.paths import Paths
 from ctr.model.ensemble import Ensemble
 from ctr.model.stacker import LIMIT, sigmoid
@@ -128,7 +129,7 @@ class _MemberExplainer:
             np.concatenate([np.empty(0, SLOT), *(column.slots for column in columns)]).astype(SLOT),
             np.concatenate([np.empty(0), *(column.mean_values for column in columns)]).astype(NUMBER),
         )
-        self.explainer = member.explainer(usual)
+        self.explainer = member.explainer(usual) if isinstance(member, Explainable) else None
         self.trees = sum(column.block == LEAVES for column in columns)
         blocks = ensemble.encoder.blocks
         self.tokens = stack.placed(
@@ -142,8 +143,9 @@ class _MemberExplainer:
         }
         self.numbering = [Placement(0, np.array(own, FIELD)) for own in numbers.values()]
         if self.trees and ensemble.leaves:
-            slots, weights = usual.slot[: ensemble.leaves.n_leaves], member.slot_weights()
-            values = np.zeros(len(slots)) if weights is None else weights[slots].astype(np.float64)
+            slots = usual.slot[: ensemble.leaves.n_leaves]
+            weights = member.slot_weights()[slots] if isinstance(member, HasWeights) else np.zeros(len(slots))
+            values = weights.astype(np.float64)
             self.paths = Paths.of(ensemble.leaves, values)
             self.shares = Paths.of(ensemble.leaves, ensemble.leaves.values[:, 0]).as_shares()
             leaf = np.arange(len(slots)).repeat(np.diff(self.paths.offsets))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ctr.dataset.rows import NO_FIELD, Array
+from ctr.members.protocols import HasEmbeddings, HasSparsity
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
 from ctr.model.token_shares import token_shares
@@ -24,7 +25,7 @@ def describe(model: Model, top: int = 20, importance: dict[str, float] | None = 
     """
     return {
         "schema": asdict(model.schema),
-        "settings": model.spec.to_dict(),
+        "settings": model.settings.to_dict(),
         "folds": len(model.ensembles),
         "summary": asdict(model.summary),
         "rows_learned_since": model.ensembles[0].rows_learned,
@@ -42,7 +43,9 @@ def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
     The two columns are taken to be independent, and what either explains alone is left out.
     """
     ensemble = model.ensembles[0]
-    found = {name: each.embeddings() for name, each in ensemble.members.items()}
+    found = {
+        name: each.embeddings() for name, each in ensemble.members.items() if isinstance(each, HasEmbeddings)
+    }
     tables = {
         name: own for name, own in found.items() if own is not None and ensemble.inputs[name].inputs.tokens
     }
@@ -66,7 +69,7 @@ def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
 def sparsity(model: Model) -> dict[str, int] | None:
     """How many of FTRL's weights have had a gradient, and how many of those L1 holds at exactly zero."""
     members = (member for ensemble in model.ensembles for member in ensemble.members.values())
-    counts = [own for member in members if (own := member.sparsity())]
+    counts = [member.sparsity() for member in members if isinstance(member, HasSparsity)]
     if not counts:
         return None
     return {"weights": sum(own[0] for own in counts), "zeros": sum(own[1] for own in counts)}

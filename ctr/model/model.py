@@ -14,9 +14,11 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
+from ctr.members.protocols import HasUncertainty
 from ctr.model.ensemble import Ensemble
 from ctr.model.explanation import Explanation
 from ctr.model.input_drift import report_strangers
+from ctr.model.settings import Settings
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
 from ctr.model.summary import Summary
@@ -52,10 +54,11 @@ class Model:
     @property
     def spec(self) -> Spec:
         """The settings, as training resolved them."""
-        return self.settings
+        return Spec.of_model(self.settings)
 
     @property
-    def settings(self) -> Spec:
+    def settings(self) -> Settings:
+        """The values of `spec`. After K-fold training, they are the first fold's."""
         return self.ensembles[0].settings
 
     @property
@@ -177,8 +180,11 @@ class Model:
 
         def spread(ensemble: Ensemble) -> Array:
             for name, batch in batches_of(ensemble.inputs, ensemble.transform(rows)).items():
-                if (doubt := ensemble.members[name].uncertainty(batch, ensemble.shift)) is not None:
-                    return doubt
+                member = ensemble.members[name]
+                if isinstance(member, HasUncertainty):
+                    half_widths = member.uncertainty(batch, ensemble.shift)
+                    if half_widths is not None:
+                        return half_widths
             raise SettingError("uncertainty comes from a member such as probit; train with one")
 
         return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)

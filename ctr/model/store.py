@@ -17,7 +17,7 @@ from ctr.model import container
 from ctr.model.ensemble import Ensemble
 from ctr.model.migration import from_version_1, schema_from_header, schema_to_header
 from ctr.model.model import Model
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
 from ctr.model.summary import Summary
 
 
@@ -90,7 +90,7 @@ def _model(header: dict[str, Any], arrays: State, scoring_only: bool) -> Model:
     schema = schema_from_header(header["schema"])
     names = [column.name for column in schema.columns]
     ensure(len(set(names)) == len(names), "two columns share a name")
-    specs = [Spec(is_final=True).resolved(tables) for tables in header["specs"]]
+    specs = [Settings().changed(tables) for tables in header["specs"]]
     ensure(specs, "the model has no spec")
     ensembles = [
         Ensemble.from_state(schema, spec, part(arrays, str(at)), scoring_only)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ctr.model.plan import Plan
+
 
 @dataclass(frozen=True)
 class Score:
@@ -53,3 +55,5 @@ class Summary:
     impressions: int = 0
     """If the rows counted impressions, how many those were."""
     curves: tuple[LearningCurve, ...] = ()
+    plan: Plan | None = None
+    """How the model was trained, if that was recorded. After K-fold training, the first fold's plan."""

@@ -207,7 +207,7 @@ class Refresher:
         ensembles = self._challenger.ensembles
         for fold, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
             encoded = _encode_in_order(old, rows)
-            examples = Examples.of(encoded.without_tokens(grown_on), old.encoder, None)
+            examples = Examples(encoded.without_tokens(grown_on))
             new = _with_new_trees(old, examples, fold, self.threads)
             ensembles[fold] = new
             logits = new.learn_members(rows, pool)
@@ -297,7 +297,7 @@ def _with_new_trees(old: Ensemble, examples: Examples, fold: int, threads: int) 
     for member in new.members.values():
         member.reset(np.arange(member.layout.leaf_slots))
     new.leaves = grow_leaves(spec, examples, threads)
-    new.members |= fit_batch_members(spec, examples, (), None, threads)
+    new.members |= fit_batch_members(old, spec, examples, None, threads)
     return new
 
 

@@ -1,156 +1,199 @@
-"""Where the work of training is done: the protocol, and this machine. `ctr.cluster` has the other kind."""
+"""Where the work of training is done: the protocols, and this machine. `ctr.cluster` implements them too."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import in_background
-from ctr.dataset.base import Dataset
-from ctr.dataset.rows import NUMBER, Array, Rows
-from ctr.features import Encoded, Encoder
+from ctr.dataset.rows import NUMBER, Array
+from ctr.features import Encoded
+from ctr.members import Member
 from ctr.members.inputs import batches_of
 from ctr.model.ensemble import Ensemble
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
+from ctr.training import encoding
+from ctr.training.data.loading import Loaded, Log, load
 from ctr.training.epochs import epoch_orders, fit_epoch, in_order
-from ctr.training.examples import Examples, draw_evenly, most_examples
-from ctr.training.loading import Loaded, Log, load
-from ctr.training.rehearsal import Rehearsal, count, encode_all, encode_pass
+from ctr.training.examples import Examples, StoppingRows, draw_evenly, fit_batch_members, grow_leaves
+from ctr.training.job import Job
+from ctr.training.schedule import EncodingSchedule, count_ids, encode_all, encode_pass
 
-Handle: TypeAlias = Any
-"""A value where the backend keeps it. It may stand for that value in the arguments of any call."""
-Passes: TypeAlias = Callable[[Handle, tuple[str, ...], str], Handle]
-"""From an ensemble to its successor, whose named members have made one more pass, and whose encoder holds the
-rows. The last argument names the step. No later pass may need an input that the first did not."""
+Result = TypeVar("Result")
 
-_KEPT_SHARE = 0.1  # of the memory budget
+_KEPT_SHARE = 0.1  # of the memory budget, for encoded rows that are kept between passes
 
 
-class Jobs(Protocol):
-    """Runs independent fits, such as folds and trials."""
+class Trainer(Protocol):
+    """A model in training, wherever its backend keeps the tables. `step` names a call in the progress bar."""
 
-    def run(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> Iterator[Any]:
-        """`function(*call, threads)` for each call, in order, with as many threads as each can have."""
+    def make_tables(self, settings: Settings) -> None:
+        """Give the counted ids their slots, encode rows for the trees, and grow the leaf trees."""
+
+    def set_members(
+        self, settings: Settings, untrained: Sequence[str] = (), fitted: Mapping[str, Member] | None = None
+    ) -> None:
+        """Replace the ensemble with the one that `Ensemble.with_members` returns."""
+
+    def learn(
+        self, schedule: EncodingSchedule, members: Sequence[str], step: str, will_repeat: bool = False
+    ) -> None:
+        """Make one pass with these members, after which the encoder holds the rows.
+
+        With `will_repeat`, more passes of the same schedule follow, which need no input that this one lacks.
+        """
+
+    def fit_batch_members(
+        self, settings: Settings, stopping: StoppingRows | None = None
+    ) -> dict[str, Member]:
+        """Fit the members that are not online. This is done once, and frees the rows that they learn from."""
+
+    def read(self, step: str, function: Callable[[Ensemble], Result]) -> Result:
+        """Return a function of the ensemble, which it must not change."""
 
 
 class Backend(Protocol):
-    """A handle that is passed to a method that returns its successor must not be used again."""
+    """Does the work of training, on this machine or on a cluster."""
 
-    def load(self, log: Log, spec: Spec) -> Loaded: ...
+    @property
+    def threads(self) -> int:
+        """The threads for work that stays on this machine."""
 
-    def share(self, value: Any) -> Handle: ...
+    def load(self, log: Log, job: Job) -> Loaded:
+        """Read a log into a dataset."""
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Handle:
-        """`function(*arguments)`, which changes none of them."""
+    def start(self, step: str, task: Callable[[int], Result]) -> Callable[[], Result]:
+        """Start a task that takes a number of threads. Return a function that waits for its result."""
 
-    def call_threaded(self, function: Callable[..., Any], *arguments: Any) -> Handle:
-        """The same for a long task, which takes the number of threads last."""
+    def count_ids(self, schedule: EncodingSchedule, settings: Settings, growth: float) -> Trainer:
+        """Begin a model by counting the ids of the schedule's rows, with room for `growth` times as many."""
 
-    def modify(self, function: Callable[..., Any], value: Handle, *arguments: Any) -> Handle:
-        """`function(value, *arguments)`, which may change `value`."""
 
-    def result(self, handle: Handle, step: str) -> Any:
-        """Wait for a value, showing the name of this step, and fetch it."""
+class Parallel(Protocol):
+    """Runs independent fits, such as folds and trials."""
 
-    def count(self, encoder: Handle, data: Dataset) -> Handle:
-        """The encoder after a first pass over the rows."""
-
-    def draw_examples(self, encoder: Handle, rehearsal: Rehearsal, spec: Spec, valid: Handle) -> Handle:
-        """`Examples` from a sample of the rows. The encoder keeps its counts."""
-
-    def passes(self, rehearsal: Rehearsal, is_repeated: bool) -> Passes:
-        """For passes over these rows by one encoder. A rehearsal that resumes cannot be repeated."""
+    def run(self, function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> Iterator[Result]:
+        """Yield `function(*call, threads)` for each call in order, with as many threads as each can have."""
 
 
 @dataclass(frozen=True)
 class LocalBackend:
-    """Handles are the values themselves."""
+    """A `Backend`, and a `Parallel`, on this machine's threads."""
 
     threads: int
 
-    def run(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> Iterator[Any]:
-        from joblib import Parallel, delayed
+    def load(self, log: Log, job: Job) -> Loaded:
+        return load(log, job, self.threads)
 
-        jobs = min(self.threads, len(calls))
-        tasks = (delayed(function)(*call, self.threads // jobs) for call in calls)
-        return Parallel(jobs, prefer="threads", return_as="generator")(tasks)
+    def start(self, step: str, task: Callable[[int], Result]) -> Callable[[], Result]:
+        result = task(self.threads)
+        return lambda: result
 
-    def load(self, log: Log, spec: Spec) -> Loaded:
-        return load(log, spec, self.threads)
+    def count_ids(self, schedule: EncodingSchedule, settings: Settings, growth: float) -> Trainer:
+        return _LocalTrainer(schedule, settings, growth, self.threads)
 
-    def share(self, value: Any) -> Any:
-        return value
+    def run(self, function: Callable[..., Result], calls: Sequence[Sequence[Any]]) -> Iterator[Result]:
+        import joblib
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
-
-    def call_threaded(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments, self.threads)
-
-    def modify(self, function: Callable[..., Any], value: Any, *arguments: Any) -> Any:
-        return function(value, *arguments)
-
-    def result(self, handle: Any, step: str) -> Any:
-        return handle
-
-    def count(self, encoder: Encoder, data: Dataset) -> Encoder:
-        with progress.step("Counting ids"):
-            return count(encoder, data, self.threads)
-
-    def draw_examples(
-        self, encoder: Encoder, rehearsal: Rehearsal, spec: Spec, valid: Rows | None
-    ) -> Examples:
-        pieces = _reported("Encoding rows for the trees", encode_pass(encoder, rehearsal), rehearsal)
-        drawn = draw_evenly(pieces, rehearsal.log.size, most_examples(encoder, spec))
-        return Examples.of(drawn, encoder, valid)
-
-    def passes(self, rehearsal: Rehearsal, is_repeated: bool) -> Passes:
-        return _LocalPasses(rehearsal, is_repeated, self.threads)
+        at_once = min(self.threads, len(calls))
+        tasks = (joblib.delayed(function)(*call, self.threads // at_once) for call in calls)
+        return joblib.Parallel(at_once, prefer="threads", return_as="generator")(tasks)
 
 
-class _LocalPasses:
-    """Rows in memory are encoded once, and shuffled afresh for each pass. Others keep their order, and are
-    encoded again unless their tokens fit in memory."""
+class _LocalTrainer:
+    """Rows in memory are encoded once, for the trees and the learners alike, and shuffled for each pass.
 
-    def __init__(self, rehearsal: Rehearsal, is_repeated: bool, threads: int) -> None:
-        self.rehearsal, self.is_repeated, self.threads = rehearsal, is_repeated, threads
-        self.kept: list[Encoded] = []
-        self.orders: Iterator[Array | None] = repeat(None)
+    Other rows keep their order, and are encoded again for each pass unless their tokens fit in memory.
+    """
 
-    def __call__(self, ensemble: Ensemble, members: tuple[str, ...], step: str) -> Ensemble:
-        log, spec = self.rehearsal.log, ensemble.settings
-        if log.in_memory and not self.kept:
-            self.kept = [ensemble.with_leaves(encode_all(ensemble.encoder, self.rehearsal, spec.seed))]
-            self.orders = epoch_orders(log.size, spec.seed)
-        inputs, order = {name: ensemble.inputs[name] for name in members}, next(self.orders)
-        pieces = _reported(step, self.kept or self._encoded(ensemble, members), self.rehearsal)
-        batches = (batches_of(inputs, piece) for piece in pieces)
-        ordered = (block for each in batches for block in in_order(each, order))
-        fit_epoch({name: ensemble.members[name] for name in members}, ordered, self.threads, spec.lock_free)
-        return ensemble
+    kept: list[Encoded]
+    """The encoded rows of the present schedule, if they are kept."""
+    orders: Iterator[Array | None]
 
-    def _encoded(self, ensemble: Ensemble, members: tuple[str, ...]) -> Iterator[Encoded]:
-        """One pass, which is kept if it will be repeated and fits."""
-        taken = [ensemble.inputs[name].inputs for name in members]
-        row_bytes, kept = (
-            _KEPT_SHARE * ensemble.settings.memory_bytes / self.rehearsal.log.size,
-            list[Encoded](),
-        )
-        for piece in in_background(encode_pass(ensemble.encoder, self.rehearsal), self.threads):
-            piece = ensemble.with_leaves(piece) if any(each.leaves for each in taken) else piece
-            if not any(each.matrix for each in taken):
+    def __init__(self, schedule: EncodingSchedule, settings: Settings, growth: float, threads: int) -> None:
+        self.growth = growth
+        self.threads = threads
+        self.examples: Examples | None = None
+        self._follow(schedule)
+        rows = schedule.log
+        # An estimate of the ids from a file's first rows runs high, and the rarest may as well go.
+        size = rows.size if rows.rereadable else rows.size // 2
+        self.encoder = encoding.empty_encoder(schedule.profile, settings, rows.sample, size, growth)
+        if rows.rereadable:
+            with progress.step("Counting ids"):
+                encoding.settle(count_ids(self.encoder, rows, threads), schedule.profile)
+
+    def make_tables(self, settings: Settings) -> None:
+        schedule = self.schedule
+        encoder = self.encoder
+        if schedule.log.rereadable:
+            encoding.assign_slots(encoder, schedule.profile, settings, self.growth)
+        else:
+            encoding.open_slots(encoder, settings)
+        if schedule.log.in_memory:
+            self.kept = [encode_all(encoder, schedule)]
+            self.orders = epoch_orders(schedule.log.size, settings.seed)
+            self.examples = Examples.of_all(self.kept[0], encoder, schedule)
+        elif settings.uses_matrix:
+            pieces = self._reported("Encoding rows for the trees", encode_pass(encoder, schedule))
+            self.examples = draw_evenly(pieces, schedule.log.size, encoder, settings)
+        self.ensemble = Ensemble(settings, encoder, grow_leaves(settings, self.examples, self.threads))
+        self.kept = [self.ensemble.with_leaves(piece) for piece in self.kept]
+
+    def set_members(
+        self, settings: Settings, untrained: Sequence[str] = (), fitted: Mapping[str, Member] | None = None
+    ) -> None:
+        self.ensemble = self.ensemble.with_members(settings, untrained, fitted)
+
+    def learn(
+        self, schedule: EncodingSchedule, members: Sequence[str], step: str, will_repeat: bool = False
+    ) -> None:
+        if schedule is not self.schedule:
+            self._follow(schedule)
+        ensemble = self.ensemble
+        inputs = {name: ensemble.inputs[name] for name in members}
+        order = next(self.orders)
+        pieces = self._reported(step, self.kept or self._encoded(members, will_repeat))
+        blocks = (block for piece in pieces for block in in_order(batches_of(inputs, piece), order))
+        learners = {name: ensemble.members[name] for name in members}
+        fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
+
+    def fit_batch_members(
+        self, settings: Settings, stopping: StoppingRows | None = None
+    ) -> dict[str, Member]:
+        examples, self.examples = self.examples, None
+        self.kept = []
+        return fit_batch_members(self.ensemble, settings, examples, stopping, self.threads)
+
+    def read(self, step: str, function: Callable[[Ensemble], Result]) -> Result:
+        return function(self.ensemble)
+
+    def _follow(self, schedule: EncodingSchedule) -> None:
+        self.schedule = schedule
+        self.kept = []
+        self.orders = repeat(None)
+
+    def _encoded(self, members: Sequence[str], keeps: bool) -> Iterator[Encoded]:
+        """Yield the pieces of one pass. With `keeps`, they are kept if they fit in their share of memory."""
+        ensemble = self.ensemble
+        inputs = [ensemble.inputs[name].inputs for name in members]
+        bytes_per_row = _KEPT_SHARE * ensemble.settings.memory_bytes / self.schedule.log.size
+        kept: list[Encoded] = []
+        for piece in in_background(encode_pass(ensemble.encoder, self.schedule), self.threads):
+            if any(taken.leaves for taken in inputs):
+                piece = ensemble.with_leaves(piece)
+            if not any(taken.matrix for taken in inputs):
                 piece = replace(piece, matrix=np.empty((len(piece), 0), NUMBER))
-            self.is_repeated &= piece.nbytes <= row_bytes * len(piece)
-            kept = [*kept, piece] if self.is_repeated else []
+            keeps = keeps and piece.nbytes <= bytes_per_row * len(piece)
+            kept = [*kept, piece] if keeps else []
             yield piece
         self.kept = kept
 
-
-def _reported(step: str, pieces: Iterable[Encoded], rehearsal: Rehearsal) -> Iterator[Encoded]:
-    with progress.step(step, rehearsal.log.size) as advance:
-        for piece in pieces:
-            yield piece
-            advance(len(piece))
+    def _reported(self, step: str, pieces: Iterable[Encoded]) -> Iterator[Encoded]:
+        with progress.step(step, self.schedule.log.size) as advance:
+            for piece in pieces:
+                yield piece
+                advance(len(piece))

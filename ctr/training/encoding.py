@@ -7,7 +7,7 @@ import numpy as np
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.errors import SettingError
-from ctr.features import Context, Encoder
+from ctr.features import Context, Encoder, FeatureSettings
 from ctr.features.bins import fit_edges
 from ctr.features.columns import column_names
 from ctr.features.cross_search import choose_crosses
@@ -15,98 +15,104 @@ from ctr.features.crosses import Crosses, column_codes, plain_numbers
 from ctr.features.vocabulary import LOAD, Vocabulary
 from ctr.members.ftrl import FTRL
 from ctr.members.inputs import MemberInputs, TokenRules
-from ctr.model.ensemble import Ensemble
-from ctr.model.spec import Spec
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import count
+from ctr.model.settings import Settings
+from ctr.training.data.profile import Profile
+from ctr.training.job import Job
+from ctr.training.schedule import count_ids
 
 # Shares of the memory budget. The rest is for parsed rows, the samples and chunks in flight.
-VOCABULARY_SHARE, LEARNER_SHARE = 0.3, 0.25
+VOCABULARY_SHARE = 0.3
+LEARNER_SHARE = 0.25
 _LARGE_VOCABULARY = 1 << 21
 # Room for a stream to learn new ids, even after training on a few rows.
 _SPARE_ENTRIES = 1 << 16
-_SPARE_SLOT_BYTES, _MOST_SPARE_SLOTS = 2 << 20, 1 << 14
+_SPARE_SLOT_BYTES = 2 << 20
+_MOST_SPARE_SLOTS = 1 << 14
 _LEAST_SLOTS = 1024
-_ROWS_OF_USUAL_BINS, _MOST_BINS = 40_000, 64
 # In a causal log, an id is singled out in advance only if it is so common that a few labels cannot be why.
 _LEAST_CAUSAL_COUNT = 20
 
 
-def with_crosses(profile: Profile, spec: Spec, rows: Rows) -> Spec:
-    """The spec with the automatic crosses added to those that the user has named."""
-    features, schema = spec.features, profile.schema
-    if features.auto_crosses and spec.uses_crosses and (spec.search or spec.is_set("features.auto_crosses")):
-        linear = Spec(members=(FTRL.defaults.kind,), memory=spec.memory, features=features)
-        linear = linear.resolved({FTRL.defaults.kind: {"inputs": "raw"}})
-        shuffled = replace(profile, timed=False, schema=replace(schema, group=None))
-        probe = Ensemble(linear, fit_encoder(shuffled, linear, rows), None)
-        ((name, inputs),) = probe.inputs.items()
-        logits = probe.new_member(name).learn(inputs.batch(probe.encoder.transform(rows, counted=True)))
-        names, usable = column_names(schema), probe.encoder.usable(rows)
-        codes = column_codes(usable, fit_edges(usable.numbers, features.bins), plain_numbers(schema))
-        codes[:, [name == schema.group for name in names]] = MISSING_KEY
-        found = choose_crosses(codes, rows.labels, rows.weights, logits, features.auto_crosses)
-        named = [set(cross) for cross in features.crosses]
-        added = (tuple(names[at] for at in cross) for cross in found)
-        features = replace(features, crosses=(*features.crosses, *(c for c in added if set(c) not in named)))
-    return replace(spec, features=replace(features, auto_crosses=0))
+def with_crosses(profile: Profile, job: Job, settings: Settings, rows: Rows) -> FeatureSettings:
+    """Return the feature settings, with the crosses that help most on these rows added to the user's."""
+    features = settings.features
+    is_wanted = job.settings.search or "features.auto_crosses" in job.overrides
+    if not (features.auto_crosses and settings.uses_crosses and is_wanted):
+        return replace(features, auto_crosses=0)
+    # Crosses are chosen to explain what a linear model leaves over.
+    linear = Settings(members=("ftrl",), memory=settings.memory, features=features)
+    linear = linear.changed({"ftrl.inputs": "raw"})
+    schema = profile.schema
+    encoder = fit_encoder(replace(profile, timed=False, schema=replace(schema, group=None)), linear, rows)
+    inputs = MemberInputs(linear.inputs_of("ftrl"), encoder, linear.leaves, TokenRules())
+    batch = inputs.batch(encoder.transform(rows, counted=True))
+    logits = FTRL(linear.of_member("ftrl"), inputs.layout).learn(batch)
+
+    names = column_names(schema)
+    usable = encoder.usable(rows)
+    codes = column_codes(usable, fit_edges(usable.numbers, features.bins), plain_numbers(schema))
+    codes[:, [name == schema.group for name in names]] = MISSING_KEY
+    chosen = choose_crosses(codes, rows.labels, rows.weights, logits, features.auto_crosses)
+    crosses = [tuple(names[column] for column in cross) for cross in chosen]
+    added = [cross for cross in crosses if set(cross) not in map(set, features.crosses)]
+    return replace(features, crosses=(*features.crosses, *added), auto_crosses=0)
 
 
-def with_more_bins(spec: Spec, rows: int) -> Spec:
-    """For a large log. As in any histogram, the best number of bins grows as the cube root of the rows."""
-    bins = min(round(spec.features.bins * max(rows / _ROWS_OF_USUAL_BINS, 1) ** (1 / 3)), _MOST_BINS)
-    return spec.resolved({"features.bins": bins}) if spec.is_tunable("features.bins") else spec
+def fit_encoder(profile: Profile, settings: Settings, rows: Rows) -> Encoder:
+    """Return an encoder that has counted these rows and given their ids slots: all of the steps below."""
+    encoder = count_ids(empty_encoder(profile, settings, rows, len(rows)), StoredDataset.of(rows))
+    settle(encoder, profile)
+    assign_slots(encoder, profile, settings)
+    return encoder
 
 
-def fit_encoder(profile: Profile, spec: Spec, rows: Rows) -> Encoder:
-    """All the steps below, for rows that are in memory."""
-    encoder = count(plan_encoder(profile, spec, rows, len(rows)), StoredDataset.of(rows))
-    return assign_slots(settled(encoder, profile), profile, spec)
-
-
-def plan_encoder(profile: Profile, spec: Spec, sample: Rows, size: int, growth: float = 1) -> Encoder:
-    """An encoder with empty vocabularies for `size` rows like `sample`, and `growth` times their ids."""
-    context = Context(profile.schema, spec.features, spec.uses_matrix, profile.base_rate)
-    encoder = Encoder.fit(context, sample, size, profile.unused)
+def empty_encoder(
+    profile: Profile, settings: Settings, sample: Rows, size: int, growth: float = 1
+) -> Encoder:
+    """Return an encoder with room for the ids of `size` rows like `sample`, times `growth`."""
+    features = settings.features
+    has_sums = settings.uses_matrix
+    encoder = Encoder.fit(
+        Context(profile.schema, features, has_sums, profile.base_rate), sample, size, profile.unused
+    )
     # The usual load leaves room for the default headroom; more than that enlarges the vocabularies too.
-    roominess = max((1 + spec.features.headroom) / 1.25, 1)
+    roominess = max((1 + features.headroom) / (1 + FeatureSettings.headroom), 1)
     wanted = [
         (block.expected_ids * growth / LOAD + _SPARE_ENTRIES / max(len(block.id_columns), 1)) * roominess
         for block in encoder.id_blocks
     ]
-    entries = VOCABULARY_SHARE * spec.memory_bytes / Vocabulary.entry_bytes(spec.uses_matrix)
+    entries = VOCABULARY_SHARE * settings.memory_bytes / Vocabulary.entry_bytes(has_sums)
     cap = _fair_cap(np.concatenate([[], *wanted]), entries)
     for block, sizes in zip(encoder.id_blocks, wanted, strict=True):
-        block.vocabulary = Vocabulary.empty(np.minimum(sizes, cap), spec.uses_matrix, spec.features.min_count)
+        block.vocabulary = Vocabulary.empty(np.minimum(sizes, cap), has_sums, features.min_count)
     return encoder
 
 
-def settled(encoder: Encoder, profile: Profile) -> Encoder:
-    """A counted encoder, with the features fixed that depend on which ids are common."""
+def settle(encoder: Encoder, profile: Profile) -> None:
+    """Once the ids are counted, fix the features that depend on which of them are common."""
     min_count = encoder.context.settings.min_count
     encoder.settle(max(min_count, _LEAST_CAUSAL_COUNT) if profile.causal else min_count)
-    return encoder
 
 
-def assign_slots(encoder: Encoder, profile: Profile, spec: Spec, growth: float = 1) -> Encoder:
-    """A counted encoder, with slots for the ids that are frequent enough, or for the commonest of them.
+def assign_slots(encoder: Encoder, profile: Profile, settings: Settings, growth: float = 1) -> None:
+    """Give slots to the counted ids that are frequent enough, or to as many of the commonest as fit.
 
-    There are spare slots for `growth` times as many ids, and for the spec's headroom beyond that.
+    There are spare slots for `growth` times as many ids, and for the headroom beyond that.
     """
     frequent = [block.vocabulary.frequent() for block in encoder.id_blocks]
-    for block, (used, slots) in zip(
-        encoder.id_blocks, _affordable(encoder, spec, frequent, growth), strict=True
-    ):
+    affordable = _affordable_slots(encoder, settings, frequent, growth)
+    for block, (used, slots) in zip(encoder.id_blocks, affordable, strict=True):
         block.vocabulary.assign_slots(used, slots)
-    return encoder if profile.causal else without_rare(encoder)
+    if not profile.causal:
+        without_rare(encoder)
 
 
-def open_slots(encoder: Encoder, spec: Spec) -> Encoder:
-    """An encoder that has counted nothing, with slots for ids to earn. Most ids of a log come only once."""
+def open_slots(encoder: Encoder, settings: Settings) -> None:
+    """Give an encoder that has counted nothing slots for ids to earn. Most ids of a log come only once."""
     expected = [int(len(block.vocabulary.entries) * LOAD / 2) for block in encoder.id_blocks]
-    for block, (_, slots) in zip(encoder.id_blocks, _affordable(encoder, spec, expected, 1), strict=True):
+    affordable = _affordable_slots(encoder, settings, expected, 1)
+    for block, (_, slots) in zip(encoder.id_blocks, affordable, strict=True):
         block.vocabulary.assign_slots(0, slots)
-    return encoder
 
 
 def without_rare(encoder: Encoder) -> Encoder:
@@ -118,39 +124,43 @@ def without_rare(encoder: Encoder) -> Encoder:
     return encoder
 
 
-def trimmed(encoder: Encoder, spec: Spec) -> Encoder:
-    """The encoder without the matrix or the crosses, if the members that took them have been left out."""
+def trimmed(encoder: Encoder, settings: Settings) -> Encoder:
+    """Return the encoder without the matrix or the crosses, if the members that took them were left out."""
     context = encoder.context
-    if (context.has_matrix, context.settings) == (spec.uses_matrix, spec.features):
+    if (context.has_matrix, context.settings) == (settings.uses_matrix, settings.features):
         return encoder
-    for block in () if spec.uses_matrix else encoder.id_blocks:
+    for block in () if settings.uses_matrix else encoder.id_blocks:
         block.vocabulary = block.vocabulary.without_sums()
-    state, crosses = encoder.state(), f"blocks/{Crosses.name}/"
-    if not spec.uses_crosses:
-        state = {name: array for name, array in state.items() if not name.startswith(crosses)}
-    return Encoder.from_state(context.schema, spec.features, spec.uses_matrix, state)
+    state = encoder.state()
+    if not settings.uses_crosses:
+        state = {name: state[name] for name in state if not name.startswith(f"blocks/{Crosses.name}/")}
+    return Encoder.from_state(context.schema, settings.features, settings.uses_matrix, state)
 
 
-def _affordable(encoder: Encoder, spec: Spec, wanted: list[int], growth: float) -> list[tuple[int, int]]:
-    """For each block of ids: how many of its `wanted` ids can have slots, and its slots in all."""
-    costs, fixed = _slot_costs(encoder, spec)
-    budget, room = LEARNER_SHARE * spec.memory_bytes, growth * (1 + spec.features.headroom)
+def _affordable_slots(
+    encoder: Encoder, settings: Settings, wanted: list[int], growth: float
+) -> list[tuple[int, int]]:
+    """For each block of ids, return how many of its `wanted` ids can have slots, and its slots in all."""
+    costs, fixed_bytes = _slot_costs(encoder, settings)
+    cost = np.maximum([costs[block.name] for block in encoder.id_blocks], 1)
+    budget = LEARNER_SHARE * settings.memory_bytes
+    slots_per_id = growth * (1 + settings.features.headroom)
     has_ids = np.array([bool(block.id_columns) for block in encoder.id_blocks], int)
-    ids, cost = has_ids * wanted, np.maximum([costs[block.name] for block in encoder.id_blocks], 1)
+    ids = has_ids * wanted
     spare = has_ids * np.minimum(_SPARE_SLOT_BYTES // cost, _MOST_SPARE_SLOTS)
-    least = fixed + (np.minimum(ids, _LEAST_SLOTS) * room + spare) @ cost
+    least = fixed_bytes + (np.minimum(ids, _LEAST_SLOTS) * slots_per_id + spare) @ cost
     if least > budget:
         raise SettingError(
             f"the learners' tables need at least {least / 2**20:,.0f} MB, and get {LEARNER_SHARE:.0%} of "
-            f"`memory` {spec.memory}; raise it, or lower the members' factors or features.headroom"
+            f"`memory` {settings.memory}; raise it, or lower the members' factors or features.headroom"
         )
-    cap = _fair_cap(ids * room * cost, budget - fixed - spare @ cost)
-    used = np.minimum(ids, cap / room / cost).astype(int)
-    return list(zip(used.tolist(), (used * room + spare).astype(int).tolist(), strict=True))
+    cap = _fair_cap(ids * slots_per_id * cost, budget - fixed_bytes - spare @ cost)
+    used = np.minimum(ids, cap / slots_per_id / cost).astype(int)
+    return list(zip(used.tolist(), (used * slots_per_id + spare).astype(int).tolist(), strict=True))
 
 
 def _fair_cap(requests: Array, budget: float) -> float:
-    """The largest cap at which the capped `requests` sum to at most `budget`; infinite if all fit."""
+    """Return the largest cap at which the capped `requests` fit in `budget`; infinite if they all fit."""
     for met, request in enumerate(np.sort(requests)):
         if request * (len(requests) - met) > budget:
             return budget / (len(requests) - met)
@@ -158,14 +168,16 @@ def _fair_cap(requests: Array, budget: float) -> float:
     return np.inf
 
 
-def _slot_costs(encoder: Encoder, spec: Spec) -> tuple[dict[str, int], int]:
-    """The bytes that one slot of each block costs over all members, and the bytes of the slots so far."""
-    costs, fixed = dict.fromkeys(encoder.blocks, 0), 0
-    for name in spec.online_members:
+def _slot_costs(encoder: Encoder, settings: Settings) -> tuple[dict[str, int], int]:
+    """Return the bytes that a slot of each block costs over all members, and those of the slots so far."""
+    costs = dict.fromkeys(encoder.blocks, 0)
+    fixed_bytes = 0
+    for name in settings.online_members:
         # Whether a learner takes leaves may be tunable, and must not change which ids have slots.
-        inputs = MemberInputs(replace(spec.inputs_of(name), leaves=True), encoder, spec.leaves, TokenRules())
-        cost = spec.kind_of(name).slot_bytes(spec.settings_of(name), inputs.layout)
-        fixed += cost * inputs.layout.slots
+        taken = replace(settings.inputs_of(name), leaves=True)
+        inputs = MemberInputs(taken, encoder, settings.leaves, TokenRules())
+        cost = settings.kind_of(name).slot_bytes(settings.of_member(name), inputs.layout)
+        fixed_bytes += cost * inputs.layout.slots
         for block in inputs.placements.keys() & costs.keys():
             costs[block] += cost
-    return costs, fixed
+    return costs, fixed_bytes

@@ -1,22 +1,20 @@
-"""Fits what is fitted at once on rows in memory: the leaf trees, and members such as boosted trees."""
+"""Fits what learns from a matrix in memory: the leaf trees, and batch members such as boosted trees."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
-from ctr.dataset.base import Dataset
 from ctr.dataset.rows import NUMBER, Batch, Rows
-from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
 from ctr.features.tokens import join
-from ctr.members import Layout, Member, Validation
+from ctr.members import MEMBERS, BatchLearner, Layout, Member, Validation
 from ctr.members.trees import Forest, grow
-from ctr.model.spec import Spec
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import Rehearsal, encode_all
-from ctr.training.scoring import Scorer
+from ctr.model.ensemble import Ensemble
+from ctr.model.settings import Settings
+from ctr.training.schedule import EncodingSchedule, encode_all
+from ctr.training.tuning.trials import Scorer
 
 _EXAMPLES_SHARE = 0.15  # of the memory budget
 _MOST_EXAMPLES = 600_000
@@ -27,86 +25,95 @@ class Examples:
     """Training rows as a matrix."""
 
     encoded: Encoded
-    layout: Layout
-    valid: Encoded | None = None
-    """Rows for early stopping."""
     redraw: Callable[[int], Encoded] | None = None
-    """Encodes the same rows with another seed, so that bags differ in their features too."""
+    """Encodes the same rows for the bag of this number, so that bags differ in their features too."""
 
     @staticmethod
-    def of(encoded: Encoded, encoder: Encoder, valid: Rows | None) -> "Examples":
-        """`encoder` holds all the training rows."""
-        return Examples(
-            encoded, Layout.of_matrix(encoder), None if valid is None else encoder.transform(valid)
-        )
+    def of_all(encoded: Encoded, encoder: Encoder, schedule: EncodingSchedule) -> "Examples":
+        """Return the examples of a log in memory, which `encoder` has encoded by this schedule."""
 
-    @staticmethod
-    def of_all(encoder: Encoder, rows: Rows, profile: Profile, spec: Spec, valid: Rows | None) -> "Examples":
-        """From a counted encoder, which is left as it is, and all the training rows."""
-        encoder = encoder.copy()
-        draw = partial(_encoded, encoder, StoredDataset.of(rows), profile, spec.features.lag)
-        return replace(Examples.of(draw(spec.seed), encoder, valid), redraw=draw)
+        def redraw(bag: int) -> Encoded:
+            again = encode_all(encoder.copy(), replace(schedule, seed=schedule.seed + bag))
+            return replace(again, tokens={})
 
-    def bags(self, seed: int, count: int) -> Iterator[Batch]:
-        for bag in range(count):
-            yield as_batch(self.redraw(seed + bag) if bag and self.redraw else self.encoded)
+        return Examples(replace(encoded, tokens={}), redraw)
 
 
-def most_examples(encoder: Encoder, spec: Spec) -> int:
-    affordable = _EXAMPLES_SHARE * spec.memory_bytes / (len(encoder.features) * NUMBER().itemsize)
+@dataclass(frozen=True)
+class StoppingRows:
+    """The batch members that stop early, and the rows and the scorer by which they do."""
+
+    members: tuple[str, ...]
+    rows: Rows
+    scorer: Scorer
+
+
+def most_examples(encoder: Encoder, settings: Settings) -> int:
+    """Return how many rows of a large log the trees may learn from."""
+    affordable = _EXAMPLES_SHARE * settings.memory_bytes / (len(encoder.features) * NUMBER().itemsize)
     return int(min(_MOST_EXAMPLES, affordable))
 
 
-def draw_evenly(pieces: Iterable[Encoded], rows: int, most: int) -> Encoded:
-    """At most `most` of a pass's `rows`. Early ones, whose statistics are thin, are left out first."""
-    size, done, drawn = min(rows, most), 0, None
+def draw_evenly(pieces: Iterable[Encoded], rows: int, encoder: Encoder, settings: Settings) -> Examples:
+    """Draw examples from a pass over `rows` rows. Early ones, whose statistics are thin, go first."""
+    size = min(rows, most_examples(encoder, settings))
     chosen = np.linspace(min(rows - size, rows // 2), rows - 1, size).round().astype(np.int64)
+    matrix = np.empty((size, len(encoder.features)), NUMBER)
+    label, weight = np.empty((2, size), NUMBER)
+    done = 0
     for piece in pieces:
-        if drawn is None:
-            drawn = piece.without_tokens(np.zeros(size, int))
-        mine = slice(*np.searchsorted(chosen, (done, done + len(piece))))
-        own = piece.without_tokens(chosen[mine] - done)
-        for name in ("matrix", "label", "weight"):
-            getattr(drawn, name)[mine] = getattr(own, name)
+        places = slice(*np.searchsorted(chosen, (done, done + len(piece))))
+        drawn = piece.without_tokens(chosen[places] - done)
+        matrix[places], label[places], weight[places] = drawn.matrix, drawn.label, drawn.weight
         done += len(piece)
-    assert drawn is not None
-    return drawn
+    return Examples(Encoded({}, matrix, label, weight))
 
 
-def grow_leaves(spec: Spec, examples: Examples, threads: int) -> Forest | None:
-    """The small trees whose leaves are tokens, if any member takes them."""
-    if not spec.uses_leaves:
+def grow_leaves(settings: Settings, examples: Examples | None, threads: int) -> Forest | None:
+    """Grow the small trees whose leaves are tokens, if any member takes them."""
+    if not (examples and settings.uses_leaves):
         return None
     rows = examples.encoded
-    return grow(rows.matrix, rows.label, spec.leaves, weight=rows.weight, seed=spec.seed, threads=threads)
+    return grow(
+        rows.matrix, rows.label, settings.leaves, weight=rows.weight, seed=settings.seed, threads=threads
+    )
 
 
 def fit_batch_members(
-    spec: Spec, examples: Examples, stopping: Iterable[str], scorer: Scorer | None, threads: int
+    ensemble: Ensemble,
+    settings: Settings,
+    examples: Examples | None,
+    stopping: StoppingRows | None,
+    threads: int,
 ) -> dict[str, Member]:
-    """The members that do not learn online. Those named in `stopping` stop early, given a `scorer`."""
-    return {
-        name: fit_batch_member(name, spec, examples, scorer if name in stopping else None, threads)
-        for name in spec.batch_members
-    }
+    """Fit the batch members of `settings`, on examples that the ensemble's encoder has encoded."""
+    fitted = {}
+    for name in settings.batch_members:
+        assert examples
+        valid = None
+        if stopping and name in stopping.members:
+            valid = stopping.scorer.validation(as_batch(ensemble.encoder.transform(stopping.rows)))
+        member_settings = settings.of_member(name)
+        fitted[name] = fit_batch_member(member_settings, settings, ensemble.encoder, examples, valid, threads)
+    return fitted
 
 
 def fit_batch_member(
-    name: str, spec: Spec, examples: Examples, scorer: Scorer | None, threads: int
+    member_settings: Any,
+    settings: Settings,
+    encoder: Encoder,
+    examples: Examples,
+    valid: Validation | None,
+    threads: int,
 ) -> Member:
-    """`scorer` is of the examples' validation rows. With one, the member stops early."""
-    member, valid = spec.kind_of(name)(spec.settings_of(name), examples.layout, spec.seed), None
-    if scorer and examples.valid is not None:
-        is_own_loss = scorer.partner is None and scorer.metric == "log_loss"
-        valid = Validation(as_batch(examples.valid), None if is_own_loss else scorer.blend_loss)
-    count = spec.bags if member.takes_bags else 1
-    member.fit(examples.bags(spec.seed, count), count, valid, threads)
+    """Fit one batch member, with the seed and the bags of `settings`. Given `valid`, it stops early."""
+    member = MEMBERS[member_settings.kind](member_settings, Layout.of_matrix(encoder), settings.seed)
+    count = settings.bags if member.tuning.takes_bags else 1
+    bags = (examples.redraw(bag) if bag and examples.redraw else examples.encoded for bag in range(count))
+    cast(BatchLearner, member).fit(map(as_batch, bags), count, valid, threads)
     return member
 
 
-def _encoded(encoder: Encoder, data: Dataset, profile: Profile, lag: float | None, seed: int) -> Encoded:
-    return replace(encode_all(encoder, Rehearsal.of(data, profile, lag, seed), seed), tokens={}, numbers=None)
-
-
 def as_batch(encoded: Encoded) -> Batch:
+    """Return encoded rows as the batch of a member that takes only the matrix."""
     return Batch(*join([], [], len(encoded)), encoded.label, encoded.weight, encoded.matrix)

@@ -1,196 +1,115 @@
-"""The one order of training, for any dataset on any backend."""
+"""The one order of training, for any plan on any backend."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
-from ctr.dataset.rows import Array, Rows
-from ctr.members import Member
-from ctr.members.search_space import Density
-from ctr.model.ensemble import Ensemble, default_half_life, untrained
+from ctr.dataset.rows import Rows
+from ctr.model.ensemble import Ensemble, default_half_life
 from ctr.model.model import Model
-from ctr.model.spec import Spec
-from ctr.model.summary import LearningCurve, Summary
-from ctr.training import encoding, race
-from ctr.training.backend import Backend, Handle
-from ctr.training.density import density_of
-from ctr.training.examples import Examples, fit_batch_members, grow_leaves
-from ctr.training.lag import with_lag
-from ctr.training.lineup import with_likely_members, without_idle_members
-from ctr.training.loading import Loaded
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import Rehearsal
-from ctr.training.scoring import Scorer, Trial
-from ctr.training.search import search, stopping_early
-from ctr.training.split import Split, split
-from ctr.training.validation import Predictions, blended, coverage, stack, validation_logits
+from ctr.model.plan import Plan
+from ctr.model.settings import Settings
+from ctr.model.summary import Summary
+from ctr.training import encoding
+from ctr.training.backend import Backend, Trainer
+from ctr.training.data.loading import Loaded
+from ctr.training.data.split import split_rows
+from ctr.training.examples import StoppingRows
+from ctr.training.job import Job
+from ctr.training.schedule import EncodingSchedule
+from ctr.training.stacking import Predictions, blended, coverage, stack, validation_logits
+from ctr.training.tuning.lag import choose_lag
+from ctr.training.tuning.member_selection import without_idle_members
+from ctr.training.tuning.race import race
+from ctr.training.tuning.search import SearchResult, SearchTask, choose_features, search_settings
+from ctr.training.tuning.trials import Scorer
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """All that comes before the members."""
+def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
+    """Train a model on loaded rows, as the plan says."""
+    split = split_rows(loaded, plan)
+    task = SearchTask(loaded.profile, job, plan, split.train.sample, split.train.size, loaded.valid)
 
-    spec: Spec
-    ensemble: Handle
-    """An encoder and leaves."""
-    examples: Handle
-    rehearsal: Rehearsal
-    density: Density | None
-    predictions: Predictions | None
-    """Those of the search, if it had all the rows."""
-    trials: dict[str, Trial]
+    # Choose the features and the members' settings on rows in memory. A cluster counts ids meanwhile.
+    lag = backend.start("Choosing the lag", partial(choose_lag, task))()
+    search = backend.start("Tuning members", partial(search_settings, task, lag))
+    features = backend.start("Choosing crosses", partial(choose_features, task, lag))()
+    schedule = EncodingSchedule(split.train, loaded.profile, lag, job.settings.seed)
+    trainer = backend.count_ids(schedule, replace(job.settings, features=features), split.growth)
+    chosen = without_idle_members(search().with_features(features), task)
+    trainer.make_tables(chosen.settings)
 
-
-def fit(loaded: Loaded, asked: Spec, backend: Backend, given: Rows | None = None) -> Model:
-    """`asked` has been through `as_spec`. `given` are the user's own validation rows."""
-    profile = Profile.of(loaded.schema, loaded.data.sample, loaded.base_rate, asked.features.crosses)
-    chosen = split(loaded.data, profile, given, asked)
-    prepared = _prepare(chosen, given, profile, asked, backend)
-    spec, ensemble, predictions = prepared.spec, prepared.ensemble, prepared.predictions
-
-    trials = prepared.trials
-    # The online members, or after a race only their settings; then the others, to complement them.
-    is_raced, scorer, logits = race.pays(chosen.train, prepared.density, asked), None, dict[str, Array]()
-    if is_raced and chosen.scored:
-        passes = backend.passes(prepared.rehearsal, is_repeated=True)
-        racing = race.Race(backend, passes, ensemble, spec, asked, chosen.scored())
-        winners = racing.run(prepared.density, chosen.train.size)
-        spec, trials = (
-            spec.with_settings({name: own.settings for name, own in winners.items()}),
-            trials | winners,
-        )
-        ensemble, logits = racing.ensemble, {name: own.logits for name, own in winners.items()}
-        del racing, passes
+    # Fit the online members, and then the others to complement them.
+    is_race = plan.regime == "race"
+    if is_race:
+        chosen = race(trainer, schedule, chosen, task, split.validation_rows())
     else:
-        ensemble = _fit_online_members(ensemble, spec, prepared.rehearsal, backend)
-    if chosen.scored:
-        valid = chosen.scored()
-        shared = backend.share(valid)
-        logits = logits or _logits(ensemble, shared, spec.online_members, backend)
-        scorer = Scorer.of(valid, spec.metric, blended(logits, valid, profile.base_logit))
-    fitting = backend.call_threaded(fit_batch_members, spec, prepared.examples, stopping_early(asked), scorer)
-    batch_members = backend.result(fitting, "Growing trees")
-    spec = spec.with_settings({name: member.settings for name, member in batch_members.items()})
-    del prepared
-    if chosen.scored:
-        ensemble = backend.call(_with_members, ensemble, spec, batch_members)
-        logits |= _logits(ensemble, shared, spec.batch_members, backend)
-        unseen = backend.result(backend.call(coverage, ensemble, shared), "Scoring validation rows")
-        predictions = Predictions(logits, valid, unseen, chosen.description)
-        spec = without_idle_members(spec, asked, predictions, profile.base_logit)
-
-    # The validation rows are learned last; after a race, the winners learn all the rows from the start.
-    ensemble = backend.call(_with_members, ensemble, spec, batch_members)
-    if chosen.held_out:
-        rest = _rehearsal(chosen.held_out, profile, spec, resumes=True)
-        learners = () if is_raced else spec.online_members
-        ensemble = backend.passes(rest, is_repeated=False)(ensemble, learners, "Learning the validation rows")
-    if is_raced:
-        ensemble = _fit_online_members(ensemble, spec, _rehearsal(loaded.data, profile, spec), backend)
-        ensemble = backend.call(_with_members, ensemble, spec, batch_members)
-    return _finish(backend.result(ensemble, "Stacking"), predictions, trials, loaded)
-
-
-def _prepare(
-    chosen: Split,
-    given: Rows | None,
-    profile: Profile,
-    asked: Spec,
-    backend: Backend,
-) -> _Prepared:
-    """The search is scored on the `given` rows if there are any. On a cluster, ids are counted meanwhile."""
-    if chosen.scored and chosen.train.in_memory:
-        given = chosen.scored()
-    train, sample, given = chosen.train, backend.share(chosen.train.sample), backend.share(given)
-    density = density_of(profile.schema, train.sample, train.size) if asked.search else None
-    growth = 1 + chosen.held_out.size / train.size if chosen.held_out else 1.0
-    spec = backend.result(backend.call_threaded(with_lag, profile, asked, sample, given), "Choosing the lag")
-    searching = backend.call_threaded(search, profile, spec, sample, train.size, given, density)
-    spec = backend.result(backend.call(encoding.with_crosses, profile, spec, sample), "Choosing crosses")
-    spec = spec if train.in_memory else encoding.with_more_bins(spec, train.size)
-    rehearsal = _rehearsal(train, profile, spec)
-
-    # An estimate of the ids from a file's first rows runs high, and its rarest may as well go.
-    planned = train.size if train.rereadable else train.size // 2
-    encoder = backend.call(encoding.plan_encoder, profile, spec, sample, planned, growth)
-    if train.rereadable:
-        encoder = backend.modify(encoding.settled, backend.count(encoder, train), profile)
-    examples = None
-    if spec.uses_matrix:
-        valid = backend.share(chosen.scored() if chosen.scored else None)
-        if train.in_memory:
-            examples = backend.call(Examples.of_all, encoder, sample, profile, spec, valid)
-        else:
-            examples = backend.draw_examples(encoder, rehearsal, spec, valid)
-
-    searched = backend.result(searching, "Tuning members")
-    spec = replace(searched.spec, features=spec.features)
-    if not train.in_memory:
-        spec, density = with_likely_members(spec, density, train.size)
-    elif searched.predictions and not chosen.scored:
-        spec = without_idle_members(spec, asked, searched.predictions, profile.base_logit)
-    if train.rereadable:
-        encoder = backend.modify(encoding.assign_slots, encoder, profile, spec, growth)
+        _fit_online_members(trainer, schedule, chosen.settings)
+    if plan.validation in ("held out", "given"):
+        chosen = _fit_trees_and_validate(trainer, chosen, task, split.validation_rows(), split.description)
+        chosen = without_idle_members(chosen, task)
+        trainer.set_members(chosen.settings)
     else:
-        encoder = backend.modify(encoding.open_slots, encoder, spec)
-    ensemble = backend.call(Ensemble, spec, encoder, backend.call_threaded(grow_leaves, spec, examples))
-    return _Prepared(spec, ensemble, examples, rehearsal, density, searched.predictions, searched.trials)
+        trainer.set_members(chosen.settings, fitted=trainer.fit_batch_members(chosen.settings))
+
+    # The held-out rows are learned last. The winners of a race start afresh, on all the rows.
+    if split.held_out:
+        rest = replace(schedule, log=split.held_out, follows=True)
+        trainer.learn(rest, () if is_race else chosen.settings.online_members, "Learning the validation rows")
+    if is_race:
+        _fit_online_members(trainer, replace(schedule, log=loaded.data), chosen.settings)
+    return _finish(trainer.read("Stacking", lambda ensemble: ensemble), chosen, loaded, plan)
 
 
-def _rehearsal(rows: Dataset, profile: Profile, spec: Spec, resumes: bool = False) -> Rehearsal:
-    return Rehearsal.of(rows, profile, spec.features.lag, spec.seed, resumes)
+def _fit_online_members(trainer: Trainer, schedule: EncodingSchedule, settings: Settings) -> None:
+    """Make every pass of untrained online members. There is at least one, which fills the encoder."""
+    epochs = {name: settings.of_member(name).epochs for name in settings.online_members}
+    passes = max(epochs.values(), default=1)
+    trainer.set_members(settings, untrained=settings.online_members)
+    for epoch in range(1, passes + 1):
+        due = tuple(name for name in epochs if epochs[name] >= epoch)
+        trainer.learn(schedule, due, f"Learning, pass {epoch} of {passes}", will_repeat=passes > 1)
 
 
-def _fit_online_members(ensemble: Handle, spec: Spec, rehearsal: Rehearsal, backend: Backend) -> Handle:
-    """New members, after their passes. There is at least one pass, which fills the encoder."""
-    epochs = {name: spec.settings_of(name).epochs for name in spec.online_members}
-    most = max(epochs.values(), default=1)
-    ensemble, passes = backend.call(untrained, ensemble, spec), backend.passes(rehearsal, most > 1)
-    for epoch in range(1, most + 1):
-        due = tuple(name for name, own in epochs.items() if own >= epoch)
-        ensemble = passes(ensemble, due, f"Learning, pass {epoch} of {most}")
-    return ensemble
+def _fit_trees_and_validate(
+    trainer: Trainer, chosen: SearchResult, task: SearchTask, rows: Rows, description: str
+) -> SearchResult:
+    """Fit the batch members, which stop when they no longer help the online ones. Score all on `rows`."""
+    settings = chosen.settings
+    step = "Scoring validation rows"
+    if task.plan.regime == "race":
+        logits = {name: chosen.trials[name].logits for name in settings.online_members}
+    else:
+        logits = trainer.read(step, partial(validation_logits, rows=rows, members=settings.online_members))
+    scorer = Scorer.of(rows, settings.metric, partner=blended(logits, rows, task.profile.base_logit))
+    stopping = tuple(name for name in settings.batch_members if task.job.stops_early(name, settings))
+    fitted = trainer.fit_batch_members(settings, StoppingRows(stopping, rows, scorer))
+    settings = settings.changed({name: member.settings for name, member in fitted.items()})
+    trainer.set_members(settings, fitted=fitted)
+    logits |= trainer.read(step, partial(validation_logits, rows=rows, members=settings.batch_members))
+    predictions = Predictions(logits, rows, trainer.read(step, partial(coverage, rows=rows)), description)
+    return SearchResult(settings, chosen.trials, predictions)
 
 
-def _logits(ensemble: Handle, valid: Handle, members: tuple[str, ...], backend: Backend) -> dict[str, Array]:
-    return backend.result(
-        backend.call(validation_logits, ensemble, valid, members), "Scoring validation rows"
+def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan) -> Model:
+    """Fit the stacker and write the summary. The settings and fingerprint become what loading gives."""
+    statistics = loaded.statistics
+    half_life = chosen.settings.half_life or default_half_life(statistics.rows)
+    settings = Settings().changed(chosen.settings.to_dict() | {"half_life": half_life})
+    ensemble.settings = settings
+    ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, settings))
+    ensemble.weight_unit = statistics.weight_unit
+    ensemble.positions = loaded.positions
+    summary = Summary(
+        statistics.rows,
+        round(statistics.click_weight) if statistics.are_counts else statistics.positives,
+        validation="too few rows",
+        copies=loaded.copies,
+        impressions=round(statistics.weight) if statistics.are_counts else 0,
+        curves=chosen.curves(),
+        plan=plan,
     )
-
-
-def _with_members(ensemble: Ensemble, spec: Spec, members: dict[str, Member]) -> Ensemble:
-    """An ensemble of `spec`, with those of its members that the two have between them."""
-    whole, known = untrained(ensemble, spec, ()), ensemble.members | members
-    whole.leaves = whole.leaves if spec.uses_leaves else None
-    whole.members = {name: known[name] for name in spec.members if name in known}
-    return whole
-
-
-def _finish(
-    ensemble: Ensemble, predictions: Predictions | None, trials: dict[str, Trial], loaded: Loaded
-) -> Model:
-    """Fit the stacker, and write the summary."""
-    statistics, spec = loaded.statistics, ensemble.settings
-    ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, spec))
-    ensemble.weight_unit, ensemble.positions = statistics.weight_unit, loaded.positions
-    half_life = spec.half_life or default_half_life(statistics.rows)
-    ensemble.settings = spec.resolved({"half_life": half_life}).final()
-    summary = Summary(statistics.rows, statistics.positives, validation="too few rows", copies=loaded.copies)
-    if statistics.are_counts:
-        summary = replace(
-            summary, positives=round(statistics.click_weight), impressions=round(statistics.weight)
-        )
-    if predictions:
-        ensemble.stacker, summary = stack(predictions, spec, ensemble.encoder.base_logit, summary)
-    curves = (
-        LearningCurve(
-            name,
-            "epochs" if name in spec.online_members else "trees",
-            *map(tuple, zip(*trial.curve, strict=True)),
-        )
-        for name, trial in sorted(trials.items())
-        if trial.curve and name in spec.members
-    )
-    summary = replace(summary, curves=tuple(curves))
-    fingerprint = Fingerprint.from_state(statistics.fingerprint.state())  # as it will be loaded
+    if chosen.predictions:
+        ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
+    fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

@@ -1,7 +1,10 @@
 """K-fold training: out-of-fold predictions, and a model that averages the fold models."""
 
+import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,23 +18,29 @@ from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.model.model import Model
-from ctr.model.spec import Spec, as_spec
+from ctr.model.spec import Spec
 from ctr.readers import Data
-from ctr.training.backend import Jobs, LocalBackend
+from ctr.training.backend import LocalBackend, Parallel
 from ctr.training.checks.copies import copied_classes, originals
-from ctr.training.loading import Log, sample_rows
-from ctr.training.split import stratified
-from ctr.training.train import train_on
-from ctr.training.validation import group_codes, with_scores
+from ctr.training.data.loading import Log, sample_size
+from ctr.training.fit import fit
+from ctr.training.job import Job
+from ctr.training.plan import make_plan
+from ctr.training.stacking import group_codes, with_scores
+from ctr.training.train import load_checked
 
 _NO_FOLD = -1
 
 
 @dataclass(frozen=True)
 class FoldResult:
-    """The model, and for each input row its fold and the probability from a model that never saw it.
+    """What `train_folds` returns. Its arrays have an entry for each input row.
 
-    With folds by time, the earliest rows have no earlier model: their fold is -1 and their probability NaN.
+    Attributes:
+        model: The average of the folds' models; with folds by time, one model of all the rows.
+        fold: The row's fold. With folds by time, the earliest rows have -1.
+        probability: The probability from the model that never saw the row; NaN where the fold is -1.
+        echoed: The row's value of the column `id`, as it was written.
     """
 
     model: Model
@@ -40,13 +49,12 @@ class FoldResult:
     echoed: Array | None = None
 
     def columns(self) -> list[Array]:
-        """The out-of-fold file's columns, with None where there is no prediction."""
+        """Return the out-of-fold file's columns, with `None` where there is no prediction."""
         scored = self.fold != _NO_FOLD
-        own = [
-            np.where(scored, column.astype(object), np.array(None))
-            for column in (self.fold, self.probability)
+        columns = [
+            np.where(scored, each.astype(object), np.array(None)) for each in (self.fold, self.probability)
         ]
-        return own if self.echoed is None else [self.echoed, *own]
+        return columns if self.echoed is None else [self.echoed, *columns]
 
 
 def train_folds(
@@ -58,133 +66,168 @@ def train_folds(
     by: str = "label",
     id: str | None = None,
     threads: int | None = None,
-    cluster: Jobs | None = None,
+    cluster: Parallel | None = None,
 ) -> FoldResult:
-    """Train one model a fold, side by side. `by` is "label" (stratified), "time" or a column of groups.
+    """Train one whole model for each fold, side by side.
 
-    Folds by time never learn from the future, so their models are stale; the result's model is then one
-    more, trained on all rows.
+    Args:
+        data, spec, label, threads: As for `train`.
+        folds: How many folds, at least 2.
+        by: "label" for stratified folds, "time" for folds that learn only from earlier rows, or a column
+            whose groups stay together.
+        id: A column to return as it was written.
+        cluster: A cluster from `ctr.cluster.connect`, whose workers train the folds.
+
+    Returns:
+        The model and the out-of-fold predictions.
+
+    Raises:
+        DataError: As for `train`, or if there are too few rows, groups or times for the folds.
+        SettingError: As for `train`, or if folds by time have no time column.
     """
-    spec, threads = as_spec(spec, label), threads or default_threads()
+    job = Job.of(spec, label)
+    threads = threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
-    log = Log.open(data, spec)
+    log = Log.open(data, job.settings)
     schema = log.schema
-    by_time = by == "time" or by == schema.time
+    by_time = by in ("time", schema.time)
     if by_time and not schema.time:
         raise SettingError("folds by time need a time column; name it with `columns.time`")
     group = None if by_time or by in ("label", schema.label) else by
     keep = list(dict.fromkeys(filter(None, (group, id))))
-    chunks = log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads)
-    outline, hashes, copied, fingerprint = _outline(chunks, spec)
-    together = hashes if copied else None
-    if group:
-        together = outline.text[group]
-    elif outline.group is not None:
-        together = group_codes(outline.group)
-    fold = _assign(outline, folds, by_time, together, spec.seed)
+    outline = _Outline.of(
+        log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads), job
+    )
+    rows = outline.rows
+    fold = _time_folds(rows, folds) if by_time else _random_folds(outline, folds, group, job.settings.seed)
     grouped = group or schema.group
     if len(np.unique(fold)) < folds + by_time:
         kind = "distinct times" if by_time else f"values of {grouped!r}" if grouped else "rows"
         raise DataError(f"there are too few {kind} for {folds} folds")
 
-    jobs = cluster or LocalBackend(threads)
-    calls = [(log, spec, fold, at, by_time) for at in range(folds)]
+    parallel = cluster or LocalBackend(threads)
     models: list[Model] = []
-    probability = np.full(len(fold), np.nan)
-    members: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
+    probabilities: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
     with progress.step("Training folds", folds) as advance:
-        for at, (model, probabilities) in enumerate(jobs.run(_fit_fold, calls)):
-            probability[fold == at] = probabilities[:, -1]
-            for name, own in zip(model.stack_weights, probabilities.T, strict=False):
-                members[name][fold == at] = own
-            models += [] if by_time else [model]
+        calls = [(log, job, fold, number, by_time) for number in range(folds)]
+        for number, (model, table) in enumerate(parallel.run(_fit_fold, calls)):
+            if number == 0:
+                logging.getLogger("ctr").info(f"Plan of the first fold: {model.summary.plan}")
+            for name, column in zip([*model.stack_weights, "stack"], table.T, strict=True):
+                probabilities[name][fold == number] = column
+            if not by_time:
+                models.append(model)
             advance(1)
-    if by_time:
-        models = list(jobs.run(_fit_all, [(log, spec)]))
-    counted = originals(hashes, outline.labels, copied) if copied else np.ones(len(fold), bool)
+    if by_time:  # the folds' models are stale
+        models = list(parallel.run(_fit_all, [(log, job)]))
+
+    counted = (
+        originals(outline.hashes, rows.labels, outline.copied) if outline.copied else np.ones(len(fold), bool)
+    )
     how = "by time" if by_time else f"keeping each {grouped!r} whole" if grouped else "stratified by label"
     summary = replace(
         models[0].summary,
         rows=len(fold),
-        positives=round((outline.labels * (outline.weights if schema.impressions else 1)).sum(dtype=float)),
-        impressions=round(outline.weights.sum(dtype=float)) if schema.impressions else 0,
+        positives=round((rows.labels * (rows.weights if schema.impressions else 1)).sum(dtype=float)),
+        impressions=round(rows.weights.sum(dtype=float)) if schema.impressions else 0,
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
-    whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=fingerprint)
+    whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint)
     scored = counted & (fold != _NO_FOLD)
-    # A member that some fold has left out has no score.
-    shares = {name: w for name, w in whole.stack_weights.items() if not np.isnan(members[name][scored]).any()}
-    table = np.column_stack([*(members[name] for name in shares), probability])
-    whole.summary = with_scores(summary, shares, table[scored], outline.where(scored))
-    return FoldResult(whole, fold, probability, outline.text[id] if id else None)
+    # A member that some fold has left out gets no score.
+    weights = {
+        name: w for name, w in whole.stack_weights.items() if not np.isnan(probabilities[name][scored]).any()
+    }
+    table = np.column_stack([probabilities[name] for name in (*weights, "stack")])
+    whole.summary = with_scores(summary, weights, table[scored], rows.where(scored))
+    return FoldResult(whole, fold, probabilities["stack"], rows.text[id] if id else None)
 
 
-def _outline(chunks: Iterable[Rows], spec: Spec) -> tuple[Rows, Array, tuple[int, ...], Fingerprint]:
-    """All the rows without their features, their hashes, the labels that have copies, and a fingerprint."""
-    parts, hashes, sample, fingerprint = [], [], list[Rows](), Fingerprint()
-    for rows in chunks:
-        fingerprint.add(rows)
-        hashes.append(row_hashes(rows))
-        if sum(map(len, sample)) < sample_rows(spec, rows):
-            sample.append(replace(rows, text={}))
-        parts.append(
-            replace(rows, keys=rows.keys[:, :0].copy(), numbers=rows.numbers[:, :0].copy(), items=None)
+@dataclass(frozen=True)
+class _Outline:
+    """All the rows without their features, with their hashes and the labels that have copies."""
+
+    rows: Rows
+    hashes: Array
+    copied: tuple[int, ...]
+    fingerprint: Fingerprint
+
+    @staticmethod
+    def of(chunks: Iterable[Rows], job: Job) -> "_Outline":
+        parts, hashes, sample = list[Rows](), list[Array](), list[Rows]()
+        fingerprint = Fingerprint()
+        for rows in chunks:
+            fingerprint.add(rows)
+            hashes.append(row_hashes(rows))
+            if sum(map(len, sample)) < sample_size(job, rows):
+                sample.append(replace(rows, text={}))
+            parts.append(
+                replace(rows, keys=rows.keys[:, :0].copy(), numbers=rows.numbers[:, :0].copy(), items=None)
+            )
+        if not parts:
+            raise DataError("there are no rows to train on")
+        outline = _Outline(Rows.concat(parts), np.concatenate(hashes), (), fingerprint)
+        if job.settings.columns.impressions:
+            return outline
+        return replace(
+            outline, copied=copied_classes(outline.hashes, outline.rows.labels, Rows.concat(sample))
         )
-    if not parts:
-        raise DataError("there are no rows to train on")
-    outline, all_hashes = Rows.concat(parts), np.concatenate(hashes)
-    copied = (
-        () if spec.columns.impressions else copied_classes(all_hashes, outline.labels, Rows.concat(sample))
+
+
+def _time_folds(rows: Rows, folds: int) -> Array:
+    """Return each row's fold. An instant stays whole, so a fold is strictly later than what it learns."""
+    time = np.nan_to_num(np.asarray(rows.time), nan=-np.inf)
+    starts = np.sort(time)[np.arange(1, folds + 1) * len(time) // (folds + 1)]
+    return np.searchsorted(starts, time, side="right") - 1
+
+
+def _random_folds(outline: _Outline, folds: int, group: str | None, seed: int) -> Array:
+    """Return each row's fold. The column `group`, or else the log's groups, or else copies, stay together."""
+    from sklearn.model_selection import GroupKFold, StratifiedKFold
+
+    rows = outline.rows
+    together = outline.hashes if outline.copied else None
+    if group:
+        together = np.unique(rows.text[group], return_inverse=True)[1]
+    elif rows.group is not None:
+        together = group_codes(rows.group)
+    splitter = (
+        StratifiedKFold(folds, shuffle=True, random_state=seed) if together is None else GroupKFold(folds)
     )
-    return outline, all_hashes, copied, fingerprint
-
-
-def _assign(rows: Rows, folds: int, by_time: bool, together: Array | None, seed: int) -> Array:
-    """Each row's fold. Unless folds are by time, rows with the same value of `together` share one."""
-    random = np.random.default_rng(seed)
-    if by_time:
-        assert rows.time is not None
-        time = np.nan_to_num(rows.time, nan=-np.inf)
-        # Rows of one instant stay together, so that a fold is strictly later than what it learns from.
-        starts = np.sort(time)[np.arange(1, folds + 1) * len(time) // (folds + 1)]
-        fold = np.searchsorted(starts, time, side="right") - 1
-    elif together is not None:
-        from sklearn.model_selection import GroupKFold
-
-        groups = np.unique(together, return_inverse=True)[1]
-        fold = np.zeros(len(rows), int)
-        if groups.max() + 1 >= folds:
-            for at, (_, held_out) in enumerate(GroupKFold(folds).split(groups, groups=groups)):
-                fold[held_out] = at
-    else:
-        order = random.permutation(len(rows))
-        fold = stratified(rows.labels[order], folds)[np.argsort(order)]
+    fold = np.zeros(len(rows), int)
+    # With too few rows or groups, all stay in one fold, which the caller refuses.
+    with suppress(ValueError), warnings.catch_warnings(action="ignore", category=UserWarning):
+        for number, (_, held_out) in enumerate(splitter.split(fold, rows.labels > 0, together)):
+            fold[held_out] = number
     return fold
 
 
-def _fit_all(log: Log, spec: Spec, threads: int) -> Model:
-    return train_on(log, spec, LocalBackend(threads))
+def _fit_all(log: Log, job: Job, threads: int) -> Model:
+    backend = LocalBackend(threads)
+    loaded = load_checked(log, job, backend)
+    return fit(loaded, job, make_plan(loaded.facts(job), job), backend)
 
 
-def _fit_fold(log: Log, spec: Spec, fold: Array, at: int, by_time: bool, threads: int) -> tuple[Model, Array]:
-    """One fold's model, and its members' and its own probabilities for the rows that it has not seen."""
+def _fit_fold(
+    log: Log, job: Job, fold: Array, number: int, by_time: bool, threads: int
+) -> tuple[Model, Array]:
+    """Return one fold's model, and its members' and its own probabilities for the rows of that fold."""
+    learned = fold < number if by_time else fold != number
     try:
-        model = _fit_all(
-            replace(log, select=partial(_select, chosen=fold < at if by_time else fold != at)), spec, threads
-        )
+        model = _fit_all(replace(log, select=partial(_select, chosen=learned)), job, threads)
     except DataError as error:
-        raise type(error)(f"fold {at}: {error}") from error
-    return model, np.concatenate(list(map(model.predict_members, _select(log.rows(threads), fold == at))))
+        raise type(error)(f"fold {number}: {error}") from error
+    return model, np.concatenate(list(map(model.predict_members, _select(log.rows(threads), fold == number))))
 
 
 def _select(chunks: Iterable[Rows], chosen: Array) -> Iterator[Rows]:
     done = 0
     for rows in chunks:
-        mine = np.flatnonzero(chosen[done : done + len(rows)])
+        places = np.flatnonzero(chosen[done : done + len(rows)])
         done += len(rows)
-        if len(mine):
-            yield rows.take(mine)
+        if len(places):
+            yield rows.take(places)
     if done != len(chosen):
         raise DataError("the data changed while the folds were trained")

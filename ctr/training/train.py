@@ -1,29 +1,34 @@
-"""`train`: opens the data, checks it, and hands it to `fit`."""
+"""`train`: opens the data, checks it, makes the plan, and hands them to `fit`."""
 
+import logging
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ctr._core.threads import default_threads
-from ctr.dataset.rows import MISSING_KEY, NUMBER, Rows
+from ctr.dataset.rows import MISSING_KEY, NUMBER
 from ctr.errors import DataError
 from ctr.model.model import Model
-from ctr.model.spec import Spec, as_spec
-from ctr.readers import Data, open_source
-from ctr.training import one_pass
+from ctr.model.plan import Plan
+from ctr.model.spec import Spec
+from ctr.readers import Data
 from ctr.training.backend import Backend, LocalBackend
 from ctr.training.checks.copies import without_copies
 from ctr.training.checks.counts import check_count_leaks, in_parts
 from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.checks.position import without_position_effects
+from ctr.training.data.loading import Loaded, Log, load_validation
+from ctr.training.data.one_pass import NeedsShuffleError, read_once
 from ctr.training.fit import fit
-from ctr.training.loading import Loaded, Log, load_validation
+from ctr.training.job import Job
+from ctr.training.plan import make_plan, may_read_once
 
 _MOST_OF_A_GROUP = 0.4
+_log = logging.getLogger("ctr")
 
 
 def train(
@@ -35,52 +40,79 @@ def train(
     group: str | None = None,
     threads: int | None = None,
 ) -> Model:
-    """Fit a model on paths, a frame or a list of dicts. `spec` may be a mapping of settings.
+    """Train a model, as `ctr train` does.
 
-    `valid` is validation rows of your own, which steer the search and the stacker and are not learned.
-    Rows that share a value of `group` are never split between training and validation.
+    Args:
+        data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+        spec: A `Spec`, or a mapping of its settings. Training may tune those that are not given.
+        label: The column that says who clicked, unless the spec names it.
+        valid: Your own validation rows. They steer the search and the stacker, and are not learned.
+        group: A column whose rows are never split between training and validation.
+        threads: By default one for each core. The model does not depend on it.
+
+    Returns:
+        The model. Its `summary` has the plan and the validation scores.
+
+    Raises:
+        DataError: If the data cannot be read, lacks a class, or has a column that gives the label away.
+        SettingError: If a setting is unknown, out of range or inapplicable.
 
     >>> from ctr.simulate import Simulation, frame
     >>> log = frame(Simulation(rows=2000))
     >>> model = train(log, {"members": ["ftrl", "fm"]}, label="click")
-    >>> model.predict(log.head(3)).shape
-    (3,)
+    >>> print(model.summary.plan)
+    in memory, 2,000 rows: tune on folds, fit on all.
     """
-    spec, backend = as_spec(spec, label, group), LocalBackend(threads or default_threads())
-    log = Log.open(data, spec)
-    if valid is None and one_pass.suits(log, spec):
-        with suppress(one_pass.NeedsShuffleError), one_pass.read_once(log, spec, backend.threads) as loaded:
-            _check_leaks(loaded, spec)
-            return fit(loaded, spec, backend)
-    return train_on(log, spec, backend, validation_log(valid, log, spec))
+    job = Job.of(spec, label, group)
+    log = Log.open(data, job.settings)
+    return train_log(
+        log, job, LocalBackend(threads or default_threads()), log.validation_log(valid, job.settings)
+    )
 
 
-def train_on(
-    log: Log, spec: Spec, backend: LocalBackend, valid: Log | None = None, warn_of_leaks: bool = False
+def train_log(
+    log: Log, job: Job, backend: Backend, valid: Log | None = None, warn_of_leaks: bool = False
 ) -> Model:
-    """`train` on this machine, for a log that is open. `spec` has been through `as_spec`."""
-    loaded = load_checked(log, spec, backend, warn_of_leaks)
-    return fit(loaded, spec, backend, validation_rows(valid, loaded, spec, backend.threads))
+    """Train on an open log: as it is read if that will do, and otherwise once it has been stored."""
+    if valid is None and isinstance(backend, LocalBackend) and may_read_once(log, job):
+        try:
+            with read_once(log, job, backend.threads) as loaded:
+                _check_leaks(loaded, job, warn_of_leaks)
+                return fit(loaded, job, reported_plan(loaded, job), backend)
+        except NeedsShuffleError as error:
+            _log.info(f"The rows are stored and shuffled, not learned in one pass: {error}.")
+    loaded = load_checked(log, job, backend, valid, warn_of_leaks)
+    return fit(loaded, job, reported_plan(loaded, job), backend)
 
 
-def load_checked(log: Log, spec: Spec, backend: Backend, warn_of_leaks: bool = False) -> Loaded:
-    """A log's rows with copies counted once and slots set apart, unless a column gives the label away."""
-    loaded = backend.load(log, spec) if log.schema.impressions else without_copies(log, spec, backend)
+def reported_plan(loaded: Loaded, job: Job) -> Plan:
+    """Make the plan for loaded rows, and log it."""
+    plan = make_plan(loaded.facts(job), job)
+    _log.info(f"Plan: {plan}")
+    return plan
+
+
+def load_checked(
+    log: Log, job: Job, backend: Backend, valid: Log | None = None, warn_of_leaks: bool = False
+) -> Loaded:
+    """Load a log, count copies once, check for leaks, and take out the effects of position."""
+    schema = log.schema
+    load = partial(backend.load, log)
+    loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
     _check_groups(loaded)
-    try:
-        _check_leaks(loaded, spec)
-    except LeakError as error:
-        if not warn_of_leaks:
-            raise
-        warnings.warn(str(error), LeakWarning, stacklevel=4)
-    loaded = in_parts(loaded, spec.seed) if log.schema.impressions else loaded
-    return without_position_effects(loaded) if log.schema.position else loaded
+    _check_leaks(loaded, job, warn_of_leaks)
+    if schema.impressions:
+        loaded = in_parts(loaded, job.settings.seed)
+    if schema.position:
+        loaded = without_position_effects(loaded)
+    return replace(loaded, valid=load_validation(valid, loaded, job, backend.threads)) if valid else loaded
 
 
 def _check_groups(loaded: Loaded) -> None:
-    if (group := loaded.data.sample.group) is None:
+    groups = loaded.data.sample.group
+    if groups is None:
         return
-    share = np.unique(group[group != MISSING_KEY], return_counts=True)[1].max(initial=0) / len(group)
+    share = np.unique(groups[groups != MISSING_KEY], return_counts=True)[1].max(initial=0) / len(groups)
     if share > _MOST_OF_A_GROUP:
         raise DataError(
             f"one value of {loaded.schema.group!r} has {share:.0%} of the rows, too many to keep together. "
@@ -88,27 +120,14 @@ def _check_groups(loaded: Loaded) -> None:
         )
 
 
-def _check_leaks(loaded: Loaded, spec: Spec) -> None:
+def _check_leaks(loaded: Loaded, job: Job, only_warn: bool) -> None:
     rows = loaded.data.sample
-    if loaded.schema.impressions:
-        check_count_leaks(loaded.schema, spec.columns, rows)
-        return
-    weight = rows.weights / np.where(rows.labels > 0, 1, spec.negative_rate)  # as before down-sampling
-    check_leaks(loaded.schema, spec.columns, replace(rows, weight=weight.astype(NUMBER)))
-
-
-def validation_log(valid: Data | None, log: Log, spec: Spec) -> Log | None:
-    return None if valid is None else Log(open_source(valid, spec.reading), replace(log.schema, group=None))
-
-
-def validation_rows(valid: Log | None, loaded: Loaded, spec: Spec, threads: int) -> Rows | None:
-    """The user's validation rows, which must not be training rows."""
-    if valid is None:
-        return None
-    rows, overlap = load_validation(valid, spec, loaded.statistics.fingerprint, threads)
-    if overlap.verdict != "none":
-        raise DataError(
-            f"about {overlap.share:.0%} of the rows of `valid` are training rows, which would make the model "
-            "overconfident. Leave them out of one or the other"
-        )
-    return loaded.positions.removed(rows) if loaded.positions else rows
+    # The checks need the click rate from before the negatives were sampled.
+    weight = rows.weights / np.where(rows.labels > 0, 1, job.settings.negative_rate)
+    check = check_count_leaks if loaded.schema.impressions else check_leaks
+    try:
+        check(loaded.schema, job.settings.columns, replace(rows, weight=weight.astype(NUMBER)))
+    except LeakError as error:
+        if not only_warn:
+            raise
+        warnings.warn(str(error), LeakWarning, stacklevel=5)

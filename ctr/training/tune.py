@@ -1,4 +1,4 @@
-"""A wider search than training's own, by Optuna, for the settings with the best validation stack."""
+"""`tune`: a wider search than training's own, by Optuna, for the settings of the best validation stack."""
 
 import hashlib
 import logging
@@ -16,25 +16,27 @@ from ctr._core.durations import seconds
 from ctr._core.output import StrPath
 from ctr._core.threads import default_threads
 from ctr.dataset.rows import Rows
+from ctr.dataset.stored import StoredDataset
 from ctr.errors import DataError, SettingError, require
 from ctr.members import Dimension
 from ctr.members.member import DivergedError
-from ctr.model.spec import Spec, as_spec
-from ctr.model.summary import Score, Summary
+from ctr.model.applicability import inapplicable
+from ctr.model.plan import Plan
+from ctr.model.settings import Settings, flattened
+from ctr.model.spec import Spec
+from ctr.model.summary import Summary
 from ctr.readers import Data
-from ctr.training.backend import Jobs, LocalBackend
-from ctr.training.density import density_of
-from ctr.training.lag import with_lag
-from ctr.training.loading import Log
-from ctr.training.profile import Profile
-from ctr.training.search import for_more_rows, search, stopping_early
+from ctr.training.backend import LocalBackend, Parallel
+from ctr.training.data.loading import Log
+from ctr.training.job import Job
+from ctr.training.plan import make_plan
+from ctr.training.stacking import stack
 from ctr.training.train import load_checked
-from ctr.training.validation import stack
+from ctr.training.tuning.lag import choose_lag
+from ctr.training.tuning.search import SearchTask, for_more_rows, search_settings
 
-_log = logging.getLogger("ctr")
 METRIC_NAMES = {"log_loss": "log loss", "auc": "AUC"}
-
-# The members declare their own.
+# The members' dimensions are in their `Tuning`.
 _SHARED_SPACE = {
     "features": (
         Dimension("min_count", 2, 10),
@@ -50,7 +52,14 @@ _TABLES_A_TRIAL = 2
 
 @dataclass(frozen=True)
 class Tuned:
-    """The best trial so far. The first trial is always what `train` would choose by itself."""
+    """What `tune` returns. The first trial is always what `train` would choose by itself.
+
+    Attributes:
+        spec: The best settings, to train with.
+        log_loss, auc: The validation scores of the best trial.
+        default_log_loss, default_auc: Those of the first trial.
+        trials: How many trials the study holds.
+    """
 
     spec: Spec
     log_loss: float
@@ -70,157 +79,170 @@ def tune(
     study: StrPath | None = None,
     jobs: int = 1,
     threads: int | None = None,
-    cluster: Jobs | None = None,
+    cluster: Parallel | None = None,
 ) -> Tuned:
-    """Search until the study holds `trials` trials or `timeout` has passed. Settings in `spec` stay fixed.
+    """Search for the best settings, as `ctr tune` does. Those that `spec` gives stay fixed.
 
-    `study` is a file that records each trial, so that the same call goes on where it stopped.
-    `jobs` trials run at a time, on this machine or on `cluster`.
+    Args:
+        data, spec, label, threads: As for `train`.
+        trials: Stop when the study holds this many.
+        timeout: Start no trial after this long: seconds, or text such as "30m".
+        study: A file that records each trial, so that the same call goes on where it stopped.
+        jobs: How many trials run at a time.
+        cluster: A cluster from `ctr.cluster.connect`, whose workers run the trials.
+
+    Returns:
+        The best settings, with their scores.
+
+    Raises:
+        DataError: As for `train`, or if there are too few rows to validate on.
+        SettingError: As for `train`, if there is no budget, or if the study is of other data or settings.
     """
     optuna = require("optuna", "tune")
     if trials is None and timeout is None:
         raise SettingError("give a budget: a number of trials, a time, or both")
     deadline = time.monotonic() + (np.inf if timeout is None else seconds(timeout))
-    spec, threads = as_spec(spec, label), threads or default_threads()
-    if not spec.search:
+    job = Job.of(spec, label)
+    if not job.settings.search:
         raise SettingError("tuning is a search, so it cannot go with `epochs` or search = false")
-    loaded = load_checked(Log.open(data, spec), spec, LocalBackend(threads))
-    sample, growth = loaded.data.sample, loaded.data.size / len(loaded.data.sample)
-    profile = Profile.of(loaded.schema, sample, loaded.base_rate, spec.features.crosses)
-    is_raced = growth > 1 and density_of(profile.schema, sample, loaded.data.size) is not None
-    del loaded
-    record = _open_study(optuna, study, spec, sample)
+    local = LocalBackend(threads or default_threads())
+    run = (cluster or local).run
+    task, plan = _tasks(Log.open(data, job.settings), job, local)
+    record = _open_study(optuna, study, job.settings, task.sample)
 
     def finished() -> list[Any]:
         return [trial for trial in record.trials if trial.state.name in ("COMPLETE", "PRUNED")]
 
-    run = (cluster or LocalBackend(threads)).run
     if not finished():
-        ((score, settled),) = run(run_trial, [(profile, spec, sample)])
-        record.add_trial(
-            optuna.trial.create_trial(value=_loss(score, spec), user_attrs=_notes(score, settled))
-        )
+        ((loss, notes),) = run(_run_trial, [(task,)])
+        record.add_trial(optuna.trial.create_trial(value=loss, user_attrs=notes))
     with progress.step("Trials", trials and max(trials - len(finished()), 0)) as advance:
-        while (
-            left := jobs if trials is None else trials - len(finished())
-        ) > 0 and time.monotonic() < deadline:
-            record.sampler = optuna.samplers.TPESampler(
-                seed=(spec.seed + len(record.trials)) % 2**32, n_startup_trials=3
-            )
-            asked = [record.ask() for _ in range(min(jobs, left))]
-            proposals = [_propose(trial, spec, record.best_trial.user_attrs["spec"]) for trial in asked]
-            results = run(_attempt, [(profile, each, sample) for each in proposals])
-            for trial, result in zip(asked, results, strict=True):
+        while (trials is None or len(finished()) < trials) and time.monotonic() < deadline:
+            seed = (job.settings.seed + len(record.trials)) % 2**32
+            record.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=3)
+            asked = [
+                record.ask() for _ in range(jobs if trials is None else min(jobs, trials - len(finished())))
+            ]
+            best = record.best_trial.user_attrs["spec"]
+            proposals = [(replace(task, job=_propose(trial, task.job, best)),) for trial in asked]
+            for trial, result in zip(asked, run(_attempt, proposals), strict=True):
                 if result:
-                    for name, value in _notes(*result).items():
-                        trial.set_user_attr(name, value)
-                    record.tell(trial, _loss(result[0], spec))
-                    own, best = (abs(loss) for loss in (_loss(result[0], spec), record.best_value))
-                    _log.info(
-                        f"Trial {trial.number + 1}: {METRIC_NAMES[spec.metric]} {own:.5f}; best {best:.5f}"
-                    )
+                    _tell(record, trial, *result, METRIC_NAMES[job.settings.metric])
                 else:
                     record.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 advance(1)
-    winner, first = record.best_trial.user_attrs, finished()[0].user_attrs
-    tuned = spec.resolved(winner["spec"])
-    tuned = _pinned(spec, for_more_rows(spec, tuned, growth) if growth > 1 else tuned, growth > 1, is_raced)
-    return Tuned(tuned, winner["log_loss"], first["log_loss"], len(finished()), winner["auc"], first["auc"])
+    best, first = record.best_trial.user_attrs, finished()[0].user_attrs
+    tuned = _spec_to_train_with(job.settings.changed(best["spec"]), job, plan, task.size)
+    return Tuned(tuned, best["log_loss"], first["log_loss"], len(finished()), best["auc"], first["auc"])
 
 
-def _loss(score: Score, spec: Spec) -> float:
-    """What the study minimises."""
-    return -(score.auc or 0.5) if spec.metric == "auc" else score.log_loss
-
-
-def _notes(score: Score, spec: Spec) -> dict[str, Any]:
-    return {"spec": spec.to_dict(), "log_loss": score.log_loss, "auc": score.auc}
-
-
-def run_trial(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[Score, Spec]:
-    """The stack's validation score, and the spec with whatever it left tunable resolved."""
-    # With the members given, none is added; training adds its own to the tuned ones.
-    density, spec = density_of(profile.schema, rows, len(rows)), spec.updated({"members": spec.members})
-    found = search(
-        profile, with_lag(profile, spec, rows, None, threads), rows, len(rows), None, density, threads
-    )
-    if found.predictions is None:
+def _tasks(log: Log, job: Job, backend: LocalBackend) -> tuple[SearchTask, Plan]:
+    """Return the search of a trial, which takes the sample for the whole log; and training's own plan."""
+    loaded = load_checked(log, job, backend)
+    sample = replace(loaded, data=StoredDataset.of(loaded.data.sample))
+    # A trial adds no members. Training adds its own to the tuned ones.
+    trial_job = job.fixing({"members": job.settings.members})
+    trial_plan = make_plan(sample.facts(job), trial_job)
+    if trial_plan.validation == "none":
         raise DataError("there are too few rows to tune on")
-    score = stack(found.predictions, found.spec, profile.base_logit, Summary(0, 0))[1].scores[-1]
-    return score, found.spec
+    task = SearchTask(loaded.profile, trial_job, trial_plan, sample.data.sample, sample.data.size)
+    return task, make_plan(loaded.facts(job), job)
 
 
-def _attempt(profile: Profile, spec: Spec, rows: Rows, threads: int) -> tuple[Score, Spec] | None:
+def _run_trial(task: SearchTask, threads: int) -> tuple[float, dict[str, Any]]:
+    """Return what the study minimises, and notes of the scores and of all the settings."""
+    result = search_settings(task, choose_lag(task, threads), threads)
+    assert result.predictions
+    score = stack(result.predictions, result.settings, task.profile.base_logit, Summary(0, 0))[1].scores[-1]
+    loss = -(score.auc or 0.5) if result.settings.metric == "auc" else score.log_loss
+    return loss, {"spec": result.settings.to_dict(), "log_loss": score.log_loss, "auc": score.auc}
+
+
+def _attempt(task: SearchTask, threads: int) -> tuple[float, dict[str, Any]] | None:
     try:
-        return run_trial(profile, spec, rows, threads)
+        return _run_trial(task, threads)
     except DivergedError:
         return None
 
 
-def _space(spec: Spec) -> dict[str, list[Dimension]]:
-    """The tables and settings that apply to this spec and that its user has left alone."""
-    tables = _SHARED_SPACE | {name: spec.kind_of(name).search_space for name in spec.members}
-    applies, without_effect = spec.to_dict(), dict(spec.inapplicable())
-
-    def is_free(table: str, dimension: Dimension) -> bool:
-        name = f"{table}.{dimension.name}"
-        return table in applies and name not in without_effect and spec.is_tunable(name)
-
-    space = {table: [each for each in own if is_free(table, each)] for table, own in tables.items()}
-    return {table: own for table, own in space.items() if own}
+def _tell(study: Any, trial: Any, loss: float, notes: dict[str, Any], metric: str) -> None:
+    for name, value in notes.items():
+        trial.set_user_attr(name, value)
+    study.tell(trial, loss)
+    best = abs(study.best_value)
+    logging.getLogger("ctr").info(f"Trial {trial.number + 1}: {metric} {abs(loss):.5f}; best {best:.5f}")
 
 
-def _propose(trial: Any, spec: Spec, best: dict[str, Any]) -> Spec:
-    """The best settings so far with a few tables redrawn. Epochs and tree counts still stop early."""
-    space = _space(spec)
-    settings = {
-        table: {each.name: best[table][each.name] for each in own if table in best}
-        for table, own in space.items()
+def _space(job: Job) -> dict[str, list[Dimension]]:
+    """Return the dimensions, by table, that have an effect and that the user has not given."""
+    settings = job.settings
+    closed = set(dict(inapplicable(settings)))
+    if not settings.uses_matrix:
+        closed |= {f"{name}.inputs" for name in settings.members}
+    tables = _SHARED_SPACE | {name: settings.kind_of(name).tuning.search_space for name in settings.members}
+    space = {
+        table: [
+            each
+            for each in dimensions
+            if job.is_tunable(name := f"{table}.{each.name}") and name not in closed
+        ]
+        for table, dimensions in tables.items()
+        if table != "leaves" or settings.uses_leaves
     }
-    random = np.random.default_rng((spec.seed, trial.number))
+    return {table: dimensions for table, dimensions in space.items() if dimensions}
+
+
+def _propose(trial: Any, job: Job, best: dict[str, Any]) -> Job:
+    """Fix the best settings so far, with a few tables redrawn. Epochs and trees still stop early."""
+    space = _space(job)
+    values = {
+        f"{table}.{each.name}": best[table][each.name]
+        for table in space
+        if table in best
+        for each in space[table]
+    }
+    random = np.random.default_rng((job.settings.seed, trial.number))
     for table in random.permutation(list(space))[:_TABLES_A_TRIAL].tolist():
-        for each in space[table]:
-            name = f"{table}.{each.name}"
-            if each.choices:
-                settings[table][each.name] = trial.suggest_categorical(name, each.choices)
+        for dimension in space[table]:
+            name = f"{table}.{dimension.name}"
+            if dimension.choices:
+                values[name] = trial.suggest_categorical(name, dimension.choices)
             else:
-                suggest = trial.suggest_int if isinstance(each.low, int) else trial.suggest_float
-                settings[table][each.name] = suggest(name, each.low, each.high, log=True)
-    return spec.updated(settings).resolved({"features.lag": best["features"].get("lag")})
+                suggest = trial.suggest_int if isinstance(dimension.low, int) else trial.suggest_float
+                values[name] = suggest(name, dimension.low, dimension.high, log=True)
+    return job.fixing(values | {"features.lag": best["features"].get("lag")})
 
 
-def _pinned(spec: Spec, best: Spec, sampled: bool, is_raced: bool) -> Spec:
-    """`best` with every tuned setting given, so that training changes none of them.
+def _spec_to_train_with(best: Settings, job: Job, plan: Plan, sample_rows: int) -> Spec:
+    """Return a spec that gives the tuned settings, except those that training's plan tunes on more rows."""
+    tables = {*_SHARED_SPACE, *best.members}
+    left_open = set()
+    if plan.regime != "in memory":
+        best = for_more_rows(best, job, plan.rows / sample_rows)
+        is_race = plan.regime == "race"
+        for name in best.members if is_race else best.batch_members:
+            if stopping := best.kind_of(name).tuning.early_stopping:
+                left_open.add(f"{name}.{stopping.setting}")
+        if is_race and plan.dense_ids:  # where the sample says little about the learners
+            tables -= set(best.online_members)
+    values = flattened(best.to_dict())
+    tuned = {name for name in values if name.partition(".")[0] in tables} - left_open
+    return Spec().updated({name: values[name] for name in values if name in tuned or name in job.overrides})
 
-    If training will race the online members on all the rows, they are left to it.
-    """
-    if is_raced:
-        best = best.with_settings({name: spec.settings_of(name) for name in spec.online_members})
-    tables, members = best.to_dict(), spec.batch_members if is_raced else spec.members
-    tuned = {table: tables[table] for table in (*_SHARED_SPACE, *members) if table in tables}
-    # Trees for more rows than the sample must find their own number.
-    for name in set(stopping_early(spec)) & set(spec.batch_members) if sampled else ():
-        rounds = spec.kind_of(name).early_stopping.setting  # type: ignore[union-attr]
-        del tuned[name][rounds]
-        best = best.resolved({f"{name}.{rounds}": getattr(spec.settings_of(name), rounds)})
-    kept = frozenset(name for name in spec.given if name.partition(".")[0] in tables)
-    return replace(best, given=kept).updated(tuned)
 
-
-def _open_study(optuna: Any, path: StrPath | None, spec: Spec, sample: Rows) -> Any:
+def _open_study(optuna: Any, path: StrPath | None, settings: Settings, sample: Rows) -> Any:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    digest = hashlib.sha256(spec.to_toml().encode())
+    digest = hashlib.sha256(Spec.of_model(settings).to_toml().encode())
     for array in sample.state().values():
         digest.update(array.tobytes())
     try:
-        # The path goes round the URL, which would read a % or a ? in it.
+        # The path is kept out of the URL, in which a % or a ? would have a meaning.
         connect = {"creator": lambda: sqlite3.connect(str(path), check_same_thread=False)}
         storage = path and optuna.storages.RDBStorage("sqlite:///study", engine_kwargs=connect)
         study = optuna.create_study(storage=storage, study_name="ctr", load_if_exists=True)
     except Exception as error:  # SQLAlchemy's errors have no common base that Optuna exposes
-        raise SettingError(
-            f"{path}: this cannot be opened as a study ({str(error).splitlines()[0]})"
-        ) from error
+        reason = str(error).splitlines()[0]
+        raise SettingError(f"{path}: this cannot be opened as a study ({reason})") from error
     if study.user_attrs.get("inputs", digest.hexdigest()) != digest.hexdigest():
         raise SettingError(
             f"{path} is a study of other data or settings; delete it, or name another with `study`"

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,23 +10,24 @@ from sklearn.metrics import log_loss
 import ctr
 from ctr import cluster as on
 from ctr.cluster import loading
+from ctr.cluster.backend import DaskBackend
 from ctr.cluster.piles import load
 from ctr.dataset.rows import Rows
 from ctr.errors import DataError, SettingError
-from ctr.model.spec import as_spec
 from ctr.simulate import Simulation, frame
 from ctr.training.checks.leaks import LeakError
-from ctr.training.loading import Log
+from ctr.training.data.loading import Log
+from ctr.training.job import Job
 from ctr.training.tune import tune
+from tests.training.planned import train_under
 
 STACK = {"members": ["gbdt", "ftrl", "ffm"], "search": False, "gbdt.trees": 30, "leaves.trees": 5}
 LINEAR = {"members": ["ftrl"], "search": False}
+FEW_ROUNDS = loading.RoundLimits(least_rounds=4, usual_rounds=4)
 
 
-@pytest.fixture(autouse=True)
-def _few_rounds(monkeypatch):
-    monkeypatch.setattr(loading, "_LEAST_ROUNDS", 4)
-    monkeypatch.setattr(loading, "_USUAL_ROUNDS", 4)
+def train_in_few_rounds(cluster, data, settings, shards):
+    return train_under(data, settings, DaskBackend(cluster, shards, FEW_ROUNDS))
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +39,10 @@ def loss(model, rows):
     return log_loss(rows.click, model.predict(rows))
 
 
-def dealt(cluster, data, settings, shards):
+def dealt(cluster, data, settings, shards, limits=FEW_ROUNDS):
     """The rows of each shard of each round."""
-    spec = as_spec(settings, "click")
-    rounds = loading.load(cluster, Log.open(data, spec), spec, shards).data.rounds
+    job = Job.of(settings, "click")
+    rounds = loading.load(cluster, Log.open(data, job.settings), job, shards, limits).data.rounds
     return [[load(spill) for spill in own] for own in cluster.client.gather(rounds)]
 
 
@@ -48,7 +50,7 @@ def test_files_of_one_class_give_an_ordinary_model_as_good_as_one_machines(clust
     for label, rows in pd.read_csv(log).groupby("click"):
         rows.to_csv(tmp_path / f"{label}.csv", index=False)
     untimed = STACK | {"columns.label": "click", "columns.ignore": ["timestamp"]}
-    ctr.save(on.train(cluster, tmp_path / "*.csv", untimed, shards=4), tmp_path / "model.ctr")
+    ctr.save(train_in_few_rounds(cluster, tmp_path / "*.csv", untimed, 4), tmp_path / "model.ctr")
     model, alone = ctr.load(tmp_path / "model.ctr"), ctr.train(log, untimed, threads=1)
     assert loss(model, unseen) < 1.01 * loss(alone, unseen)
     assert (model.summary.rows, model.summary.positives) == (6000, alone.summary.positives)
@@ -64,7 +66,7 @@ def test_files_of_one_class_give_an_ordinary_model_as_good_as_one_machines(clust
 def test_more_rows_than_the_sample_with_weights_and_sampled_negatives(cluster, unseen):
     rows = frame(Simulation(rows=40_000)).assign(w=7.0)
     settings = STACK | {"memory": "64MB", "negative_rate": 0.5, "columns.weight": "w", "ftrl.epochs": 2}
-    model = on.train(cluster, rows, settings, label="click", shards=2)
+    model = train_in_few_rounds(cluster, rows, settings, 2)
     alone = ctr.train(rows, settings, label="click", threads=1)
     assert loss(model, unseen) < 1.02 * loss(alone, unseen)
     assert model.predict(unseen).mean() == pytest.approx(alone.predict(unseen).mean(), rel=0.1)
@@ -77,12 +79,12 @@ def test_rounds_follow_time_whatever_the_order_of_the_rows(cluster, log):
     assert all(early.max() <= late.min() for early, late in pairwise(times))
 
 
-def test_a_large_input_is_shuffled_in_waves_and_shards_stay_small(cluster, log, monkeypatch, tmp_path):
+def test_a_large_input_is_shuffled_in_waves_and_shards_stay_small(cluster, log, tmp_path):
     pd.read_csv(log).drop(columns="timestamp").to_csv(path := tmp_path / "untimed.csv", index=False)
-    monkeypatch.setattr(loading, "_STRETCH_BYTES", path.stat().st_size // 6)
-    monkeypatch.setattr(loading, "_WAVE_STRETCHES", 2)
-    monkeypatch.setattr(loading, "_SHARD_SHARE", 40_000 / 2**31)
-    rounds = dealt(cluster, path, {}, 2)
+    limits = replace(
+        FEW_ROUNDS, range_bytes=path.stat().st_size // 6, ranges_per_wave=2, shard_share=40_000 / 2**31
+    )
+    rounds = dealt(cluster, path, {}, 2, limits)
     shards = [shard for own in rounds for shard in own]
     assert len(np.unique(Rows.concat(shards).ranks)) == 6000
     assert Rows.concat(shards).ranks.max() > 3
@@ -92,7 +94,7 @@ def test_a_large_input_is_shuffled_in_waves_and_shards_stay_small(cluster, log, 
 
 def test_the_saved_spec_counts_the_trees_of_one_bag(cluster):
     settings = {"members": ["gbdt"], "bags": 3, "gbdt.trees": 10, "memory": "64MB"}
-    model = on.train(cluster, frame(Simulation(rows=30_000)), settings, label="click", shards=2)
+    model = train_in_few_rounds(cluster, frame(Simulation(rows=30_000)), settings, 2)
     assert (model.spec.bags, model.spec.gbdt.trees, len(model.ensembles[0].members["gbdt"].forest)) == (
         3,
         10,
@@ -135,8 +137,8 @@ def test_what_one_machine_refuses_is_refused(cluster, log):
 
 
 def test_data_that_changes_between_readings_is_refused(log):
-    spec = as_spec(LINEAR, "click")
-    stretch = loading._Stretch(Log.open(log, spec), spec, 0, 1)
+    job = Job.of(LINEAR, "click")
+    stretch = loading._InputRange(Log.open(log, job.settings), job, 0, 1)
     with pytest.raises(DataError, match="changed during training"):
         list(stretch.read_again((5999, stretch.survey().statistics.positives), 1.0))
 

@@ -12,12 +12,12 @@ from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded
 from ctr.features.bins import find_bins, fit_edges
 from ctr.features.cross_search import choose_crosses
-from ctr.model.spec import Spec
+from ctr.model.settings import Settings
 from ctr.readers import from_records
 from ctr.schema import Column, Schema
 from ctr.training import encoding
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import Rehearsal, encode_all
+from ctr.training.data.profile import Profile
+from ctr.training.schedule import EncodingSchedule, encode_all
 
 SCHEMA = Schema(
     (
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     label="click",
     weight="weight",
 )
-SPEC = Spec().updated({"features.crosses": [["user", "site"], ["site", "price"]]})
+SETTINGS = Settings().changed({"features.crosses": [["user", "site"], ["site", "price"]]})
 seeds = st.integers(0, 2**31 - 1)
 
 
@@ -54,13 +54,15 @@ def rows_of(log):
 
 def fit_encoder(rows):
     """One that has counted the rows, and holds none of their labels."""
-    encoder = encoding.fit_encoder(Profile.of(SCHEMA, rows, 0.3, ()), SPEC, rows)
+    encoder = encoding.fit_encoder(Profile.of(SCHEMA, rows, 0.3, ()), SETTINGS, rows)
     encoder.reset(counted=True)
     return encoder
 
 
 def out_of_fold(encoder, rows):
-    return encode_all(encoder, Rehearsal(StoredDataset.of(rows), None, counted=True, resumes=False), 0)
+    return encode_all(
+        encoder, EncodingSchedule(StoredDataset.of(rows), Profile.of(SCHEMA, rows, 0.3, ()), None, 0)
+    )
 
 
 def feature(encoder, encoded, *name):
@@ -71,7 +73,7 @@ def feature(encoder, encoded, *name):
 def test_a_rate_is_that_of_the_earlier_rows(seed):
     log = records(seed)
     encoder = fit_encoder(rows_of(log))
-    encoded, prior = encoder.transform_then_update(rows_of(log), counted=True), SPEC.features.prior
+    encoded, prior = encoder.transform_then_update(rows_of(log), counted=True), SETTINGS.features.prior
     for name, key in (("user", lambda r: r["user"]), ("user x site", lambda r: (r["user"], r["site"]))):
         total, seen, clicks, rates = Counter(map(key, log)), Counter(), Counter(), []
         for row in log:

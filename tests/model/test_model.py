@@ -148,7 +148,7 @@ def test_a_recalibrated_model_that_goes_on_learning_is_not_corrected_twice(model
 
 @pytest.mark.parametrize("memory", ["2GB", "64MB"])
 def test_a_bad_row_leaves_the_model_as_it_was(model, stack_file, ads, memory):
-    model.ensembles[0].settings = model.settings.resolved({"memory": memory})
+    model.ensembles[0].settings = model.settings.changed({"memory": memory})
     rows = pd.concat([ads[1]] * 12).astype({"click": object})
     rows.iloc[-1, rows.columns.get_loc("click")] = "maybe"
     with pytest.raises(DataError, match="maybe"):

@@ -1,18 +1,19 @@
-from dataclasses import replace
+import pickle
 
 import numpy as np
 import pytest
 
 import ctr
 from ctr.errors import SettingError
-from ctr.model.spec import Spec, as_spec
+from ctr.model.spec import Spec
+from ctr.training.job import Job
 
 
 def test_survives_toml(tmp_path):
     spec = Spec().updated(
         {"columns": {"label": 'a "b"', "ignore": ["x"]}, "features.crosses": [["a", "b"]], "ffm.factors": 8}
     )
-    for only_given, expected in ((True, spec), (False, spec.final())):
+    for only_given, expected in ((True, spec), (False, Spec.of_model(spec.settings))):
         (tmp_path / "spec.toml").write_text(spec.to_toml(only_given))
         assert Spec.read(tmp_path / "spec.toml") == expected
 
@@ -20,7 +21,7 @@ def test_survives_toml(tmp_path):
 def test_specs_that_are_equal_train_alike(ads):
     plain = Spec().updated({"members": ["ftrl"], "search": False})
     five = {"features.auto_crosses": 5}
-    given, built = plain.updated(five), replace(plain, features=replace(plain.features, auto_crosses=5))
+    given, built = plain.updated(five), Spec(members=["ftrl"], search=False, features={"auto_crosses": 5})
     assert given == built
     crosses = [ctr.train(ads[0], spec, label="click").spec.features.crosses for spec in (given, built)]
     assert crosses[0] == crosses[1] != ()
@@ -48,9 +49,19 @@ def test_a_table_keeps_its_members_own_defaults():
 
 
 def test_a_given_setting_is_not_searched_even_at_its_default():
-    assert Spec().is_tunable("ftrl.alpha")
-    assert not Spec().updated({"ftrl.alpha": Spec().ftrl.alpha}).is_tunable("ftrl.alpha")
-    assert not Spec().with_epochs(2).is_tunable("ftrl.alpha")
+    default = {"alpha": Spec().ftrl.alpha}
+    assert Job.of(Spec()).is_tunable("ftrl.alpha")
+    for spec in (Spec().updated({"ftrl": default}), Spec(ftrl=default), Spec().with_epochs(2)):
+        assert not Job.of(spec).is_tunable("ftrl.alpha")
+
+
+def test_a_spec_is_a_value():
+    spec = Spec(bags=1, ftrl={"l1": 2})
+    assert pickle.loads(pickle.dumps(spec)) == spec == Spec().updated({"bags": 1, "ftrl.l1": 2})
+    assert len({spec, Spec(bags=1, ftrl={"l1": 2}), Spec(ftrl={"l1": 2})}) == 2
+    assert eval(repr(spec)) == spec
+    with pytest.raises(AttributeError):
+        spec.seed = 2
 
 
 @pytest.mark.parametrize(
@@ -91,7 +102,7 @@ def test_a_given_setting_is_not_searched_even_at_its_default():
 )
 def test_a_misspelt_or_inapplicable_setting_is_an_error(settings, message):
     with pytest.raises(SettingError, match=message):
-        as_spec(settings)
+        Job.of(settings)
 
 
 def test_a_bad_file_is_named(tmp_path):

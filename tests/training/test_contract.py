@@ -1,4 +1,9 @@
-"""What training promises on every backend, with the search on. The logs are synthetic."""
+"""What training promises in every regime and on every backend, with the search on. The logs are synthetic.
+
+One pass has no search, and is tested in test_train.py.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -6,44 +11,48 @@ import pytest
 from scipy.special import expit
 
 import ctr
-from ctr import cluster as on
 from ctr.cluster.backend import DaskBackend
 from ctr.errors import DataError
 from ctr.evaluation.metrics import log_loss
 from ctr.members.trees import members as tree_members
-from ctr.model.spec import as_spec
 from ctr.simulate import Simulation, frame
-from ctr.training import encoding
 from ctr.training.backend import LocalBackend
-from ctr.training.loading import Log
-from ctr.training.profile import Profile
-from ctr.training.rehearsal import Rehearsal
+from ctr.training.data.loading import Log
+from ctr.training.schedule import EncodingSchedule
+from tests.training.planned import job_of, train_with_plan
 
 TWO = {"members": ["gbdt", "ftrl"], "features.auto_crosses": 2, "gbdt.learning_rate": 0.15}
 SAMPLE_ROWS = 4000
 START = 1_700_000_000
 
 
+@dataclass(frozen=True)
 class Way:
-    """One way to train. Beyond `SAMPLE_ROWS`, rows are out of core on disk, or on the workers."""
+    """One regime on one backend. Unless it is "in memory", rows beyond `SAMPLE_ROWS` are on disk."""
 
-    def __init__(self, name, cluster):
-        self.name, self.cluster = name, cluster
-        self.backend = DaskBackend(cluster, 2) if cluster else LocalBackend(1)
+    regime: str
+    backend: object
 
-    def train(self, rows, settings=TWO, **options):
-        if self.cluster:
-            return on.train(self.cluster, rows, settings, label="click", shards=2, **options)
-        return ctr.train(rows, settings, label="click", threads=1, **options)
+    def job(self, settings, group=None):
+        out_of_core = {"most_rows_in_memory": SAMPLE_ROWS, "stored_share": 1e-4}
+        return job_of(settings, group, **({} if self.regime == "in memory" else out_of_core))
+
+    def train(self, rows, settings=TWO, valid=None, group=None):
+        changes = {"folds": 1}  # for speed
+        if self.regime == "hold-out":  # as any large sparse log is trained; these small ones would be raced
+            changes |= {"regime": "hold-out", "race_heats": 0}
+        model = train_with_plan(rows, self.job(settings, group), self.backend, valid, **changes)
+        assert model.summary.plan.search_rows
+        assert model.summary.plan.regime == self.regime or not model.settings.online_members
+        return model
 
 
-@pytest.fixture(params=["in memory", "out of core", "on a cluster"])
-def way(request, monkeypatch):
-    if request.param != "in memory":
-        monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", SAMPLE_ROWS)
-        monkeypatch.setattr("ctr.training.loading._ROWS_SHARE", 1e-4)
-    monkeypatch.setattr("ctr.training.search._FOLD_CELLS", 0)  # one fold, for speed
-    return Way(request.param, request.getfixturevalue("cluster") if "cluster" in request.param else None)
+@pytest.fixture(params=["in memory", "hold-out", "race", "hold-out on a cluster", "race on a cluster"])
+def way(request):
+    regime, on_a_cluster, _ = request.param.partition(" on a cluster")
+    return Way(
+        regime, DaskBackend(request.getfixturevalue("cluster"), 2) if on_a_cluster else LocalBackend(1)
+    )
 
 
 def loss(model, rows):
@@ -103,7 +112,7 @@ def test_the_default_stack_tunes_itself_saves_and_goes_on_learning(way, tmp_path
     assert (model.summary.rows, model.summary.positives) == (len(rows), rows.click.sum())
     assert model.summary.validation.startswith("the latest")
     assert model.summary.beats_base_rate
-    assert any(model.spec.settings_of(name) != ctr.Spec().settings_of(name) for name in ("ftrl", "fm", "ffm"))
+    assert any(getattr(model.spec, name) != getattr(ctr.Spec(), name) for name in ("ftrl", "fm", "ffm"))
     ctr.save(model, tmp_path / "model.ctr")
     loaded = ctr.load(tmp_path / "model.ctr")
     assert (loaded.spec, loaded.summary) == (model.spec, model.summary)
@@ -143,7 +152,12 @@ def test_ids_that_come_back_after_a_click_do_not_tell_on_it(way, clock):
 
 @pytest.mark.parametrize("lag", [0, 20_000])
 def test_a_rows_features_do_not_change_with_its_own_instant_or_later_rows(way, lag, monkeypatch):
-    monkeypatch.setattr("ctr.training.examples._MOST_EXAMPLES", 10**6)
+    matrices, grow = [], tree_members.grow
+    monkeypatch.setattr(
+        tree_members,
+        "grow",
+        lambda matrix, *rest, **options: matrices.append(matrix) or grow(matrix, *rest, **options),
+    )
     random, size = np.random.default_rng(0), 6000
     rows = pd.DataFrame({"ts": START + np.arange(size) // 4 * 60, "place": np.arange(size) + 0.5})
     rows = rows.assign(user_id=random.zipf(1.3, size) % 2000, click=random.integers(2, size=size))
@@ -151,15 +165,16 @@ def test_a_rows_features_do_not_change_with_its_own_instant_or_later_rows(way, l
     changed = rows.copy()
     changed.loc[cut:, "user_id"] = rows.user_id[: size - cut].to_numpy()
     changed.loc[cut - 1 :, "click"] ^= 1
-    spec, backend = as_spec({"members": ["gbdt"], "features.lag": lag}, "click"), way.backend
+    job = way.job({"members": ["gbdt"], "gbdt.trees": 1})
 
     def features(log):
-        loaded = backend.load(Log.open(log, spec), spec)
-        profile = Profile.of(loaded.schema, loaded.data.sample, 0.5, ())
-        encoder = backend.call(encoding.plan_encoder, profile, spec, loaded.data.sample, size)
-        rehearsal = Rehearsal.of(loaded.data, profile, lag, 0)
-        examples = backend.draw_examples(backend.count(encoder, loaded.data), rehearsal, spec, None)
-        matrix = backend.result(examples, "").encoded.matrix
+        loaded = way.backend.load(Log.open(log, job.settings), job)
+        schedule = EncodingSchedule(loaded.data, replace(loaded.profile, base_rate=0.5), lag, 0)
+        settings = job.settings.changed({"features.lag": lag})
+        trainer = way.backend.count_ids(schedule, settings, 1)
+        trainer.make_tables(settings)
+        trainer.fit_batch_members(settings)
+        matrix = matrices.pop()
         return matrix[np.argsort(matrix[:, 0])]
 
     before, after = features(rows), features(changed)
@@ -234,3 +249,12 @@ def test_every_other_bag_is_monotone(way, monkeypatch):
     model = way.train(frame(Simulation(rows=6000)), {"members": ["gbdt"], "bags": 3, "gbdt.trees": 10})
     assert constrained == {0: True, 1: False, 2: True}
     assert (model.spec.gbdt.trees, len(model.ensembles[0].members["gbdt"].forest)) == (10, 30)
+
+
+def test_folds_each_tune_themselves_and_report_the_loss_of_new_rows():
+    past, future = without_truth(sessions(1000, 1)), sessions(3000, 2)
+    result = ctr.train_folds(past, TWO, label="click", folds=2, threads=1)
+    assert result.model.summary.plan.search_rows == pytest.approx(len(past) / 2, rel=0.01)
+    assert result.model.summary.scores[-1].normalized_entropy == pytest.approx(
+        ctr.evaluate(future.click, result.model.predict(future)).normalized_entropy, abs=0.02
+    )

@@ -9,6 +9,7 @@ import pytest
 
 import ctr
 from ctr.simulate import Simulation, frame
+from tests.training.planned import train_under
 
 LINEAR = {"members": ["ftrl"], "search": False}
 
@@ -75,10 +76,9 @@ def test_real_logs_have_none_until_a_tenth_is_repeated(datasets, name):
 
 
 @pytest.mark.parametrize("click_rate", [0.04, 0.5, 0.9])
-def test_copies_are_found_at_any_click_rate_and_far_beyond_the_sample(click_rate, monkeypatch):
-    monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", 2000)
+def test_copies_are_found_at_any_click_rate_and_far_beyond_the_sample(click_rate):
     rows = frame(Simulation(rows=20_000, click_rate=click_rate)).drop(columns=["id", "timestamp"])
-    assert train(pd.concat([rows, rows[::10]])).summary.copies == 2000
+    assert train_under(pd.concat([rows, rows[::10]]), LINEAR, most_rows_in_memory=2000).summary.copies == 2000
 
 
 def test_the_folds_table_counts_copies_once(rows):

@@ -7,15 +7,17 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import ctr
-from ctr import cluster as on
+from ctr.cluster.backend import DaskBackend
 from ctr.errors import SettingError
 from ctr.evaluation.metrics import log_loss
 from ctr.features.dependence import determined
-from ctr.model.spec import as_spec
 from ctr.model.stacker import Stacker
-from ctr.training.density import density_of
-from ctr.training.loading import Log, load
-from ctr.training.scoring import Scorer
+from ctr.training.backend import LocalBackend
+from ctr.training.data.loading import Log, load
+from ctr.training.job import Job
+from ctr.training.tuning.member_selection import without_member
+from ctr.training.tuning.trials import Scorer
+from tests.training.planned import job_of, train_under, train_with_plan
 
 
 def ratings(size, seed=1):
@@ -28,29 +30,24 @@ def ratings(size, seed=1):
     return rows.assign(click=(random.random(size) < truth).astype(int)), truth
 
 
-def density(rows):
-    spec = as_spec({}, "click")
-    loaded = load(Log.open(rows, spec), spec, 1)
-    return density_of(loaded.schema, loaded.data.sample, loaded.data.size)
-
-
-@pytest.fixture
-def small_limits(monkeypatch):
-    monkeypatch.setattr("ctr.training.search._FOLD_CELLS", 0)
-    monkeypatch.setattr("ctr.training.lineup._LEAST_ROWS_FOR_A_NET", 10_000)
+def dense_ids(rows):
+    job = job_of({})
+    return load(Log.open(rows, job.settings), job, 1).facts(job).dense_ids
 
 
 @pytest.mark.parametrize("way", ["in memory", "out of core", "on a cluster"])
-def test_defaults_find_tastes_that_a_sample_cannot_show(way, small_limits, monkeypatch, request, tmp_path):
+def test_defaults_find_tastes_that_a_sample_cannot_show(way, request, tmp_path):
     (rows, _), (later, truth) = ratings(30_000), ratings(10_000, 2)
-    if way != "in memory":
-        monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", 2500)
+    limits = {"least_rows_for_dense_members": 10_000} | (
+        {} if way == "in memory" else {"most_rows_in_memory": 2500}
+    )
     if way == "on a cluster":
-        monkeypatch.setattr("ctr.training.race._MOST_HEATS", 1)
-        spec = {"members": ["fm", "net"], "net.epochs": 2, "fm.epochs": 6}
-        model = on.train(request.getfixturevalue("cluster"), rows, spec, label="click", shards=2)
+        job = job_of({"members": ["fm", "net"], "net.epochs": 2, "fm.epochs": 6}, **limits)
+        model = train_with_plan(
+            rows, job, DaskBackend(request.getfixturevalue("cluster"), 2), folds=1, race_heats=1
+        )
     else:
-        model = ctr.train(rows, label="click", threads=1)
+        model = train_with_plan(rows, job_of({}, **limits), LocalBackend(1), folds=1)
         assert not {"gbdt", "ftrl"} <= model.stack_weights.keys()
         assert min(model.stack_weights.values()) > 0
     assert log_loss(later.click, model.predict(later)) < 1.2 * log_loss(later.click, truth) < 0.62
@@ -59,13 +56,14 @@ def test_defaults_find_tastes_that_a_sample_cannot_show(way, small_limits, monke
     ctr.save(model, tmp_path / "model.ctr")
     np.testing.assert_array_equal(ctr.load(tmp_path / "model.ctr").learn(later), model.learn(later))
     (tmp_path / "spec.toml").write_text(model.spec.to_toml())
-    assert as_spec(ctr.Spec.read(tmp_path / "spec.toml")).members == model.spec.members
+    assert Job.of(ctr.Spec.read(tmp_path / "spec.toml")).settings.members == model.spec.members
 
 
-def test_a_race_keeps_given_settings_and_members_on_any_threads(monkeypatch):
-    monkeypatch.setattr("ctr.training.loading._MOST_SAMPLE", 2500)
+def test_a_race_keeps_given_settings_and_members_on_any_threads():
     (rows, _), spec = ratings(20_000), {"members": ["ftrl", "fm"], "fm.factors": 8}
-    one, two = (ctr.train(rows, spec, label="click", threads=threads) for threads in (1, 2))
+    one, two = (
+        train_under(rows, spec, LocalBackend(threads), most_rows_in_memory=2500) for threads in (1, 2)
+    )
     assert (one.spec.members, one.spec.fm.factors) == (("ftrl", "fm"), 8)
     assert one.spec.fm.epochs > 3
     np.testing.assert_array_equal(one.predict(rows), two.predict(rows))
@@ -73,11 +71,10 @@ def test_a_race_keeps_given_settings_and_members_on_any_threads(monkeypatch):
 
 def test_a_member_that_is_needed_cannot_be_left_out():
     raw = {"ftrl.inputs": "raw", "fm.inputs": "raw"}
-    chosen = as_spec({}).resolved(raw | {"bags": 3})
-    assert chosen.without("gbdt").bags == 1
-    for spec in (as_spec({}), as_spec(raw | {"gbdt.leaves": 4}), as_spec(raw | {"bags": 3})):
-        with pytest.raises(SettingError):
-            spec.without("gbdt")
+    job = Job.of({})
+    assert without_member("gbdt", job.settings.changed(raw | {"bags": 3}), job.overrides).bags == 1
+    for job in map(Job.of, ({}, raw | {"gbdt.leaves": 4}, raw | {"bags": 3})):
+        assert without_member("gbdt", job.settings, job.overrides) is None
 
 
 def test_folds_may_differ_in_their_members(ads, tmp_path):
@@ -92,15 +89,15 @@ def test_folds_may_differ_in_their_members(ads, tmp_path):
 
 def test_dense_ids_recur_last_and_follow_from_no_others():
     rows, place = ratings(20_000)[0], np.arange(20_000)
-    assert density(rows.assign(zip_id=rows.user_id // 2)).ids == ("user_id", "film_id")
-    assert density(rows.assign(film_id=place % 9000)) is None
-    assert density(rows.assign(film_id=place // 100, ts=1_700_000_000 + 60 * place)) is None
+    assert dense_ids(rows.assign(zip_id=rows.user_id // 2)) == ("user_id", "film_id")
+    assert not dense_ids(rows.assign(film_id=place % 9000))
+    assert not dense_ids(rows.assign(film_id=place // 100, ts=1_700_000_000 + 60 * place))
 
 
 def test_a_user_with_as_many_sampled_negatives_as_clicks_is_no_request():
     rows = ratings(12_000)[0]
     rows["click"] = rows.groupby("user_id").cumcount() % 2
-    assert density(rows).ids == ("user_id", "film_id")
+    assert dense_ids(rows) == ("user_id", "film_id")
 
 
 def test_a_nearly_constant_column_is_not_taken_to_be_determined():
@@ -119,9 +116,9 @@ def test_auc_scorer_agrees_with_scikit_learn():
     random = np.random.default_rng(0)
     label, weight = random.integers(2, size=500), random.random(500)
     logits = (label + random.normal(size=500)).round(1)
-    trial = Scorer(label, weight, "auc").trial(None, [logits])
+    trial = Scorer(label, weight, "auc").trial(None, logits)
     assert trial.loss == pytest.approx(1 - roc_auc_score(label, logits, sample_weight=weight), abs=1e-6)
-    assert not Scorer(label, weight, "auc").trial(None, [logits / 3]).beats(trial, errors=0)
+    assert not Scorer(label, weight, "auc").trial(None, logits / 3).beats(trial, errors=0)
 
 
 def test_a_stacker_for_auc_trusts_a_good_ranker_with_wild_logits():

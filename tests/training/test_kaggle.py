@@ -7,6 +7,7 @@ import ctr
 from ctr.errors import DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
 from ctr.model.spec import Spec
+from ctr.simulate import Simulation, frame
 from ctr.training.tune import tune
 
 LINEAR = {"members": ["ftrl"], "search": False, "columns.label": "click", "ftrl.alpha": 0.2}
@@ -76,3 +77,13 @@ def test_tuning_resumes_and_its_spec_reproduces_its_loss(ads, tmp_path):
 
 def test_a_spent_time_budget_leaves_the_defaults(ads):
     assert tune(ads[0][:500], TUNED, timeout=0).trials == 1
+
+
+def test_tuning_leaves_open_what_training_will_race():
+    """These 45,000 rows are more than 64MB holds, and sparse: the race chooses their epochs."""
+    log, settings = frame(Simulation(rows=45_000)), {"members": ["ftrl"], "memory": "64MB"}
+    spec = tune(log, settings, label="click", trials=1, threads=1).spec
+    assert "ftrl.alpha" in spec.overrides
+    assert "ftrl.epochs" not in spec.overrides
+    model = ctr.train(log, spec, threads=1)
+    assert (model.summary.plan.regime, model.spec.ftrl.alpha) == ("race", spec.ftrl.alpha)

@@ -9,8 +9,9 @@ from ctr.errors import CTRError, DataError, SettingError
 from ctr.evaluation.metrics import auc, log_loss
 from ctr.members.learner import RowByRowLearner
 from ctr.simulate import Simulation, frame
-from ctr.training import one_pass
+from ctr.training.backend import LocalBackend
 from ctr.training.checks.leaks import LeakError
+from tests.training.planned import train_under
 
 QUICK = {"members": ["gbdt", "ftrl"], "search": False, "gbdt.trees": 60}
 LINEAR = {"members": ["ftrl"], "search": False}
@@ -96,8 +97,7 @@ def test_another_seed_gives_another_model(ads):
 
 def test_out_of_core_is_as_good_as_in_memory_and_leaves_no_files(large, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("ctr.training.loading._ROWS_SHARE", 0.01)
-    streamed, whole = train(large[0], QUICK, SMALL), train(large[0], QUICK)
+    streamed, whole = train_under(large[0], QUICK | SMALL, stored_share=0.01), train(large[0], QUICK)
     assert streamed.summary.held_out_rows != whole.summary.held_out_rows
     assert loss(streamed, large[1]) < 1.005 * loss(whole, large[1])
     assert not list(tmp_path.iterdir())
@@ -275,17 +275,20 @@ def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
 
 
 def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monkeypatch):
-    for name, value in {"_LEAST_BYTES": 0, "_LEAST_ROWS": 0, "_SAMPLE_ROWS": 20_000}.items():
-        monkeypatch.setattr(one_pass, name, value)
-    monkeypatch.setattr("ctr.dataset.read_once._HELD_BACK_ROWS", 1000)
+    limits = {"least_bytes_for_one_pass": 0, "least_rows_for_one_pass": 0, "sample_rows": 20_000}
     log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((100_000, 0), (20_000, 1)))
     shuffled = loss(train(log, LINEAR), test)
     pd.concat([log[:30_000], log[30_000:].sort_values("click")]).to_csv(tmp_path / "sorted.csv", index=False)
-    assert loss(train(tmp_path / "sorted.csv", LINEAR), test) == pytest.approx(shuffled, rel=0.003)
+    restarted = train_under(tmp_path / "sorted.csv", LINEAR, **limits)
+    assert restarted.summary.plan.regime == "in memory"
+    assert loss(restarted, test) == pytest.approx(shuffled, rel=0.003)
 
     log.to_csv(tmp_path / "log.csv", index=False)
-    monkeypatch.delattr("ctr.training.loading.StoredDataset")
-    models = [train(tmp_path / "log.csv", LINEAR, threads=threads) for threads in (1, 3)]
+    monkeypatch.delattr("ctr.training.data.loading.StoredDataset")
+    models = [
+        train_under(tmp_path / "log.csv", LINEAR, LocalBackend(threads), **limits) for threads in (1, 3)
+    ]
+    assert models[0].summary.plan.regime == "one pass"
     assert loss(models[0], test) == pytest.approx(shuffled, rel=0.003)
     _, counts, rest = models[0].ensembles[0].encoder.blocks["columns"].vocabulary.slot_counts(8)
     assert counts.sum() + rest == len(log)
@@ -299,3 +302,16 @@ def test_n_epochs_cost_n_passes(large, monkeypatch):
     )
     train(large[0], LINEAR, {"ftrl.epochs": 6})
     assert 5 * len(large[0]) < sum(learned) <= 6 * len(large[0])
+
+
+def test_a_setting_given_to_the_constructor_is_kept_even_at_its_default(ads):
+    members = ["gbdt", "ftrl"]
+    specs = (ctr.Spec(members=members), ctr.Spec(members=members, bags=1))
+    assert [ctr.train(ads[0][:1000], spec, label="click").spec.bags for spec in specs] == [4, 1]
+
+
+def test_a_models_spec_trains_again_unchanged_and_with_fewer_members(ads):
+    model = train(ads[0][:1500], {"members": ["gbdt", "ftrl"]})
+    assert ctr.train(ads[0][1500:], model.spec).spec == model.spec
+    alone = ctr.train(ads[0], model.spec.updated({"members": ["ftrl"]})).spec
+    assert (alone.members, alone.ftrl.inputs, alone.ftrl.l2) == (("ftrl",), "raw", model.spec.ftrl.l2)

@@ -5,7 +5,6 @@ A slot has one AdaGrad sum for its linear weight and one for all its factors, wh
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,22 +13,14 @@ from ctr.dataset.rows import NO_FIELD, NUMBER, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
 from ctr.members.factors import ffm_table, interactions, passes
 from ctr.members.factors.passes import FACTOR_SUM, LANES, WEIGHT, WEIGHT_SUM
-from ctr.members.learner import INPUTS, LearnerSettings, RowByRowLearner, round_up
+from ctr.members.factors.tuning import FFMTuning, FMTuning
+from ctr.members.learner import LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member
 from ctr.members.mixing import WeightGroup
 from ctr.members.parts import Explainer, Parts, linear_explainer, mean_embeddings
-from ctr.members.search_space import Density, Dimension, Search
 
-# With no more fields than this, FFM is cheap enough to try more factors.
-_FEW_FIELDS = 16
 # FFM's factors meet those of one field at a time, so far fewer of them mend the same error.
 _FIELD_CROWD = 2.5
-_LINEAR_STEP_AT_SCALE = 0.05
-_L2, _LINEAR_STEP = Dimension("l2", 1e-5, 1.0, factor=3), Dimension("linear_step", 1e-3, 0.2, factor=3)
-_SPREAD = Dimension("spread", 5e-3, 0.1)
-# Long embeddings that start near 0 and take long steps, so that they grow one direction at a time.
-# Chosen on a split of MovieLens-1M's training rows, where halving or doubling any costs under 1%.
-_DENSE = {"inputs": "raw", "linear_step": 0.1, "l2": 0.015, "spread": 0.01}
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,6 @@ class _Factorization(RowByRowLearner):
 
     settings: FactorSettings
     takes_crosses = False
-    regulariser = "l2"
     scored_factors = "factors"
 
     @classmethod
@@ -65,21 +55,6 @@ class _Factorization(RowByRowLearner):
     @staticmethod
     def _groups(layout: Layout) -> int:
         return 1
-
-    @classmethod
-    def for_more_rows(cls, settings: FactorSettings, growth: float) -> dict[str, Any]:
-        """On few rows, a short linear step stands in for a penalty."""
-        linear_step = max(
-            min(settings.linear_step * growth**0.5, _LINEAR_STEP_AT_SCALE), settings.linear_step
-        )
-        return super().for_more_rows(settings, growth) | {
-            "l2": settings.l2 / growth**0.5,
-            "linear_step": linear_step,
-        }
-
-    @classmethod
-    def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
-        return {"linear_step": settings.linear_step * narrowing**0.5}
 
     def met(self, batch: Batch) -> Array:
         """Shape (groups, width): what a token of each field meets among all of these tokens."""
@@ -181,29 +156,7 @@ class FM(_Factorization):
     """Every pair of tokens interacts through the dot product of their embeddings."""
 
     defaults = FactorSettings()
-    search_space = (
-        Dimension("step", 1e-3, 0.6, factor=2),
-        _L2,
-        _LINEAR_STEP,
-        Dimension("factors", 4, 32),
-        _SPREAD,
-        INPUTS,
-    )
-    second_start: ClassVar = {"inputs": "raw", "step": 0.15, "linear_step": 0.03, "l2": 0.02, "spread": 0.05}
-
-    @classmethod
-    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
-        start = _DENSE | {"factors": 64, "step": 0.35}
-        return [start, start | {"columns": density.ids}] if density.ids else [start]
-
-    @classmethod
-    def token_cost(cls, settings: FactorSettings, layout: Layout) -> float:
-        return max(settings.factors / 32, 1)
-
-    @classmethod
-    def for_narrow_rows(cls, settings: FactorSettings, narrowing: float) -> dict[str, Any]:
-        steps = {"step": settings.step * narrowing, "l2": settings.l2 / narrowing**2}
-        return super().for_narrow_rows(settings, narrowing) | steps
+    tuning = FMTuning()
 
     def _run(self, batch: Batch, label: Array, weight: Array, logits: Array) -> None:
         factors = self.tables["factors"]
@@ -218,28 +171,7 @@ class FFM(_Factorization):
     """A token has an embedding for each field, and meets another token with that for the other's field."""
 
     defaults = FactorSettings("ffm", inputs="raw", factors=4, step=0.2, l2=0.008)
-    search_space = (
-        _L2,
-        Dimension("step", 1e-3, 0.6, factor=1.6),
-        _LINEAR_STEP,
-        Dimension("factors", 2, 8),
-        _SPREAD,
-        INPUTS,
-    )
-
-    @classmethod
-    def search(cls, search: Search) -> None:
-        if search.fields <= _FEW_FIELDS:
-            search.improves({"factors": 3 * search.best.factors})
-        super().search(search)
-
-    @classmethod
-    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
-        return [_DENSE | {"factors": 16, "step": 0.6}]
-
-    @classmethod
-    def token_cost(cls, settings: FactorSettings, layout: Layout) -> float:
-        return layout.fields * settings.factors / 32
+    tuning = FFMTuning()
 
     def _factor_crowd(self, crowd: float) -> float:
         return _FIELD_CROWD * max(crowd / self.layout.fields, 1)

@@ -6,7 +6,7 @@ Rows wait in its state until they fill a minibatch, so the result does not depen
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,13 +14,13 @@ from ctr._core.checking import between
 from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
-from ctr.members.learner import Learner, LearnerSettings, round_up
+from ctr.members.learner import Learner, LearnerSettings, LearnerTuning, round_up
 from ctr.members.member import DivergedError, Inputs, Layout, register_member
 from ctr.members.mixing import Change, Mixing, WeightGroup, mean_change, take_mean_change
 from ctr.members.net import embeddings, layers, numbers
 from ctr.members.net.embeddings import CLOCK_PERIOD, FACTOR_SUM, LAST_SEEN, WEIGHT, WEIGHT_SUM
 from ctr.members.parts import Explainer, Parts, by_column, linear_explainer, mean_embeddings, row_of_tokens
-from ctr.members.search_space import Density, Dimension
+from ctr.members.tuning import Changes, Density, Dimension
 
 _LANES = 16
 _STEPS, _ROWS = range(2)
@@ -50,12 +50,7 @@ class NetSettings(LearnerSettings):
     """The decay of every embedding for each row, whether or not the row has its token."""
 
 
-@register_member
-class Net(Learner):
-    """A linear model, plus a network over the embeddings of a row's fields."""
-
-    settings: NetSettings
-    defaults = NetSettings(inputs="raw")
+class _NetTuning(LearnerTuning):
     search_space = (
         Dimension("l2", 1e-6, 1e-2, factor=3),
         Dimension("step", 0.05, 3.0, factor=2),
@@ -63,8 +58,30 @@ class Net(Learner):
         Dimension("factors", 16, 32),
         Dimension("hidden", 32, 128),
     )
-    takes_crosses, starts_at_zero = False, True
     regulariser = "l2"
+
+    def token_cost(self, settings: NetSettings, layout: Layout) -> float:
+        return sum(map(math.prod, _shapes(settings, layout))) / max(layout.fields, 1) / 200
+
+    def dense_starts(self, density: Density) -> list[Changes]:
+        return [{"numbers": True}] if density.has_numbers else []
+
+    def for_size(self, rows: int, mean_weight: float) -> Changes:
+        return {"l2": min(_L2_OF_A_PASS / rows, _MOST_L2)}
+
+    def for_more_rows(self, settings: NetSettings, growth: float) -> Changes:
+        return super().for_more_rows(settings, growth) | {"l2": settings.l2 / growth}
+
+
+@register_member
+class Net(Learner):
+    """A linear model, plus a network over the embeddings of a row's fields."""
+
+    settings: NetSettings
+    defaults = NetSettings(inputs="raw")
+    tuning = _NetTuning()
+    takes_crosses = False
+    starts_at_zero = True
     scored_factors = "averaged"
 
     def __init__(self, settings: NetSettings, layout: Layout, seed: int = 0) -> None:
@@ -90,22 +107,6 @@ class Net(Learner):
     def widths(cls, settings: NetSettings, layout: Layout) -> dict[str, int]:
         size = round_up(settings.factors, _LANES)
         return {"linear": 4, "factors": size, "averaged": size}
-
-    @classmethod
-    def token_cost(cls, settings: NetSettings, layout: Layout) -> float:
-        return sum(map(math.prod, _shapes(settings, layout))) / max(layout.fields, 1) / 200
-
-    @classmethod
-    def dense_starts(cls, density: Density) -> list[dict[str, Any]]:
-        return [{"numbers": True}] if density.has_numbers else []
-
-    @classmethod
-    def for_rows(cls, rows: int) -> dict[str, Any]:
-        return {"l2": min(_L2_OF_A_PASS / rows, _MOST_L2)}
-
-    @classmethod
-    def for_more_rows(cls, settings: NetSettings, growth: float) -> dict[str, Any]:
-        return super().for_more_rows(settings, growth) | {"l2": settings.l2 / growth}
 
     def predict(self, batch: Batch) -> Array:
         return self.rank(None, batch)

@@ -2,42 +2,30 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Self
 
 from ctr._core.state import State, ensure
 from ctr._core.threads import share_threads
 from ctr.dataset.rows import Array, Batch
-from ctr.members.member import Inputs, Layout, Member, Validation, register_member
+from ctr.members.member import Inputs, Layout, Member, register_member
 from ctr.members.parts import Explainer, Parts, stretched
-from ctr.members.search_space import Dimension, EarlyStopping, Search
+from ctr.members.protocols import Validation
 from ctr.members.trees.averaging import average
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.growing import grow
 from ctr.members.trees.paths import Paths
 from ctr.members.trees.settings import TreeSettings
-
-# Boosting that stops before the first count wants smaller trees; after the second, larger ones.
-_FEW_TREES, _MANY_TREES = 60, 400
-_MOST_TREES_AT_SCALE, _MOST_LEAVES_AT_SCALE = 1000, 64
-_FEW_ROWS = 800
-_MANY_IMPRESSIONS, _RATE_FOR_COUNTS = 50, 0.3
-_MIN_ROWS, _COLUMN_SAMPLE = Dimension("min_rows", 5, 300), Dimension("column_sample", 0.1, 1.0)
+from ctr.members.trees.tuning import AdaBoostTuning, BoostingTuning, ForestTuning
 
 
 class Trees(Member):
     """Trees on the encoder's matrix. They are grown at once, and do not change as a stream goes on."""
 
-    online = False
-    early_stopping: ClassVar[EarlyStopping | None] = None
     forest: Forest
 
     @classmethod
     def inputs(cls, settings: TreeSettings) -> Inputs:
         return Inputs(matrix=True)
-
-    @classmethod
-    def for_rows(cls, rows: int) -> dict[str, Any]:
-        return {"min_rows": max(rows // 40, 1)} if rows < _FEW_ROWS else {}
 
     def fit(self, bags: Iterator[Batch], count: int, valid: Validation | None, threads: int) -> None:
         """The mean of one forest for each bag. The first settles how many trees the others have."""
@@ -95,38 +83,7 @@ class Trees(Member):
 @register_member
 class BoostedTrees(Trees):
     defaults = TreeSettings(trees=200, learning_rate=0.06, min_rows=50, column_sample=0.3, l2=30, bins=63)
-    search_space = (
-        Dimension("learning_rate", 0.02, 0.15),
-        Dimension("leaves", 4, 128),
-        _MIN_ROWS,
-        _COLUMN_SAMPLE,
-        Dimension("l2", 0.3, 300.0),
-    )
-    early_stopping = EarlyStopping("trees", 1500)
-    takes_bags = True
-
-    @classmethod
-    def search(cls, search: Search) -> None:
-        best = search.best
-        if search.is_tunable("trees") and not _FEW_TREES <= best.trees <= _MANY_TREES:
-            search.improves({"leaves": best.leaves // 4 if best.trees < _FEW_TREES else best.leaves * 3}, 0)
-
-    @classmethod
-    def for_counts(cls, impressions: float) -> dict[str, Any]:
-        """Click rates have little noise to shrink away, and short steps would need thousands of trees."""
-        return {"learning_rate": _RATE_FOR_COUNTS} if impressions >= _MANY_IMPRESSIONS else {}
-
-    @classmethod
-    def most_rounds(cls, settings: TreeSettings) -> int:
-        return round(
-            super().most_rounds(settings) * min(cls.defaults.learning_rate / settings.learning_rate, 1)
-        )
-
-    @classmethod
-    def for_more_rows(cls, settings: TreeSettings, growth: float) -> dict[str, Any]:
-        """Larger trees, whose number early stopping must find again."""
-        leaves = min(round(settings.leaves * growth**0.5), _MOST_LEAVES_AT_SCALE)
-        return {"leaves": leaves, "trees": _MOST_TREES_AT_SCALE}
+    tuning = BoostingTuning(defaults.learning_rate)
 
     def _monotone(self, bag: int) -> tuple[int, ...]:
         """Every other bag, starting with the first, may not lower its score as a click rate rises."""
@@ -136,8 +93,7 @@ class BoostedTrees(Trees):
 @register_member
 class RandomForest(Trees):
     defaults = TreeSettings("forest", 100, 128, min_rows=50, column_sample=0.2, l1=2, bins=63)
-    search_space = (Dimension("leaves", 16, 1024), _MIN_ROWS, _COLUMN_SAMPLE)
-    fixed_settings = ("learning_rate",)
+    tuning = ForestTuning()
 
 
 @register_member
@@ -145,11 +101,7 @@ class AdaBoost(Trees):
     defaults = TreeSettings(
         "adaboost", 100, 8, 0.1, min_rows=200, column_sample=0.5, l1=10, l2=100, bins=63, random_splits=True
     )
-    search_space = (
-        Dimension("trees", 20, 400),
-        Dimension("leaves", 2, 16),
-        Dimension("learning_rate", 0.02, 0.5),
-    )
+    tuning = AdaBoostTuning()
 
 
 def load_forest(state: State, features: int) -> Forest:

@@ -9,15 +9,18 @@ from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.readers.inference.names import mentions
 from ctr.schema import Roles, Schema
 from ctr.training.checks.leaks import LeakError, is_declared
-from ctr.training.loading import Loaded
+from ctr.training.data.loading import Loaded
 
-_MOST_PARTS, _ROWS_IN_PARTS = 8, 100_000
+_MOST_PARTS = 8
+_ROWS_IN_PARTS = 100_000
 _MOSTLY_SINGLE = 0.5
 _OUTCOMES = (
     r"ctr|clicks?|cost|spend|spent|e?cp[acmv]|conv|conversions?|cvr|revenue|roas|interactions?|results?"
 )
 _KNOWN_BEFORE = r"max|bid|target|budget|cap|hist.*|past|prev.*|prior|last|lag.*|expected|pred.*"
-_ROUNDING, _NEARLY_ALL, _SIGNIFICANCE = 0.06, 0.98, 1e-12
+_ROUNDING = 0.06  # the relative error of a click rate in a platform's export
+_NEARLY_ALL = 0.98
+_SIGNIFICANCE = 1e-12
 
 
 def in_parts(loaded: Loaded, seed: int) -> Loaded:
@@ -26,7 +29,8 @@ def in_parts(loaded: Loaded, seed: int) -> Loaded:
     Without time or groups, further impressions of the same rows are what a model will meet. If an ad's only
     row were held out whole, validation would find its id useless, and so would the trees.
     """
-    data, sample = loaded.data, loaded.data.sample
+    data = loaded.data
+    sample = data.sample
     if sample.time is not None or sample.group is not None:
         return loaded
     singles = (np.count_nonzero(np.unique(keys, return_counts=True)[1] == 1) for keys in sample.keys.T)
@@ -38,18 +42,16 @@ def in_parts(loaded: Loaded, seed: int) -> Loaded:
 
 
 def _dealt(rows: Rows, parts: int, places: Array, seed: int) -> Rows:
-    """The new ranks are spread as the sampled `places` are."""
+    """Split each row's clicks and other impressions into parts, with ranks spread as `places` are."""
     random = np.random.default_rng((seed, *rows.ranks[:1].view(np.uint64)))
-    wholes = (
-        rows.weights * rows.labels.astype(np.float64),
-        rows.weights * (1 - rows.labels.astype(np.float64)),
-    )
+    rates = rows.labels.astype(np.float64)
     dealt = []
-    for whole in wholes:
+    for whole in (rows.weights * rates, rows.weights * (1 - rates)):
         units = np.ceil(whole * (1 - 1e-6)).astype(np.int64)
         shares = random.multinomial(units, np.full(parts, 1 / parts)) / np.maximum(units, 1)[:, None]
         dealt.append((whole[:, None] * shares).ravel())
-    clicks, impressions = dealt[0], dealt[0] + dealt[1]
+    clicks, others = dealt
+    impressions = clicks + others
     kept = np.flatnonzero(impressions)
     return replace(
         rows.take(kept // parts),
@@ -60,8 +62,7 @@ def _dealt(rows: Rows, parts: int, places: Array, seed: int) -> Rows:
 
 
 def check_count_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
-    """Raise `LeakError` for all the figures that a platform works out from the clicks, such as CTR and
-    cost."""
+    """Raise `LeakError` for the figures that a platform works out from the clicks, such as CTR and cost."""
     leaks = [
         name
         for name, values in zip(schema.names("number", "integer"), rows.numbers.T, strict=False)
@@ -73,19 +74,19 @@ def check_count_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
     if leaks:
         raise LeakError(
             f"{', '.join(map(repr, leaks))} probably followed from the clicks, and would give them away. "
-            "Leave "
-            f"that out with `columns.ignore={[*roles.ignore, *leaks]!r}`; declare what is known before the "
-            "impressions with `columns.numeric`"
+            f"Leave that out with `columns.ignore={[*roles.ignore, *leaks]!r}`; "
+            "declare what is known before the impressions with `columns.numeric`"
         )
 
 
 def _follows_clicks(values: Array, rows: Rows) -> bool:
     """Whether a column restates the click rate, or is set only where there are clicks."""
-    clicked, is_set = rows.labels > 0, np.nan_to_num(values) != 0
+    clicked = rows.labels > 0
+    is_set = np.nan_to_num(values) != 0
     rate = rows.labels[clicked].astype(np.float64)
     restates = (np.isclose(values[clicked], scale * rate, _ROUNDING, 5e-5 * scale) for scale in (1, 100))
     rates_differ = len(np.unique(rate)) > 10 and rate.std() > 3 * _ROUNDING * rate.mean()
-    if rates_differ and any(own.mean() >= _NEARLY_ALL for own in restates):
+    if rates_differ and any(matches.mean() >= _NEARLY_ALL for matches in restates):
         return True
     if not is_set.any() or not clicked[is_set].all():
         return False

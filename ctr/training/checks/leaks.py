@@ -6,7 +6,8 @@ Three kinds are found:
 - A one-sided column, which is set on rows of one class only, however few: a conversion, a dwell time.
 - An id whose rows share their label, such as that of a person who is listed again only after a click.
 
-The last two pick out rows without their own labels, and `_Purity` tests whether those are of one class.
+The last two pick out rows without looking at their labels, and `_Purity` tests whether those rows are of one
+class. A column's "defaults" are the few values that it keeps to on the other class, such as 0 or "none".
 """
 
 from collections.abc import Iterator
@@ -20,17 +21,22 @@ from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import KEY, MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.features.bins import find_bins, fit_edges
+from ctr.metrics.outcomes import Outcomes
+from ctr.metrics.ranking import Ranking
 from ctr.schema import Roles, Schema
 
 _GIVES_AWAY = 0.99  # AUC; the best honest columns of real click logs reach about 0.8
-_LEAST_OF_A_CLASS, _MOST_OF_A_CLASS = 10, 2000
+_LEAST_OF_A_CLASS = 10
+_MOST_OF_A_CLASS = 2000  # in the small sample of the quick checks
 
 # Rows are of one class if that class is picked this many times as often as the other, and the other is at
 # most this share of them. The exceptions leave room for conversions without a click.
-_LIKELIHOOD_RATIO, _MOST_EXCEPTIONS = 100, 0.05
+_LIKELIHOOD_RATIO = 100
+_MOST_EXCEPTIONS = 0.05
 # The null hypothesis is an honest feature that leaves this part of the other class's usual share: a click
 # rate of 60% if clicks are rare, 97.6% if 94% click. Several defaults fit more columns, so there it is 80%.
-_HONEST_REMAINDER, _HONEST_REMAINDER_OF_SEVERAL = 0.4, 0.2
+_HONEST_REMAINDER = 0.4
+_HONEST_REMAINDER_OF_SEVERAL = 0.2
 _MOST_DEFAULTS = 16  # room for the states of a status; a column with more names ads, sites or users
 _SIGNIFICANCE = 1e-3
 
@@ -45,11 +51,11 @@ class LeakError(DataError):
 
 
 class LeakWarning(UserWarning):
-    """The same, where training goes on."""
+    """A column seems to give the label away. Estimators warn of that, and go on training."""
 
 
 def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
-    """Raise `LeakError` for the first such column whose type the user has not declared.
+    """Raise `LeakError` for the first leaking column whose type the user has not declared.
 
     Where non-clicks were down-sampled, the rows' weights should restore the true click rate.
     """
@@ -67,6 +73,7 @@ def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
 
 
 def is_declared(column: str, roles: Roles) -> bool:
+    """Return whether the user has given this column's type, which says that it is known in time."""
     kinds = (*roles.categorical, *roles.numeric, *roles.lists, *roles.text, *roles.vectors)
     return column.casefold() in {
         name.strip().casefold() for name in (*kinds, roles.time or "", roles.group or "")
@@ -106,7 +113,8 @@ class _LabelledColumns:
         return self._codes[name]
 
     def _read_codes(self, name: str) -> Array:
-        schema, rows = self.schema, self.rows
+        schema = self.schema
+        rows = self.rows
         if name in schema.item_names:
             return self.item_codes(name, with_values=True)
         if name in schema.names("category"):
@@ -127,7 +135,8 @@ class _LabelledColumns:
         terms = items.key * (items.column == self.schema.item_names.index(name))
         if with_values:
             terms *= items.value.view(KEY) | KEY(1)
-        filled, codes = np.diff(items.offsets) > 0, np.zeros(len(self.rows), KEY)
+        filled = np.diff(items.offsets) > 0
+        codes = np.zeros(len(self.rows), KEY)
         codes[filled] = np.add.reduceat(terms, items.offsets[:-1][filled], dtype=KEY)
         return codes
 
@@ -136,16 +145,18 @@ class _Purity:
     """Tests whether some rows are more purely of the class `label` than an honest feature's would be."""
 
     def __init__(self, log: _LabelledColumns, label: bool) -> None:
-        self.label, self.inside = label, log.clicked == label
+        self.label = label
+        self.inside = log.clicked == label
         self.members = int(np.count_nonzero(self.inside))
         self.others = len(self.inside) - self.members
         # How many rows one of the other class stands for, if that class was down-sampled.
         weights = log.rows.weights
-        own, total = (float(each.sum(dtype=np.float64)) for each in (weights * self.inside, weights))
-        self.scale = max((total - own) / self.others / (own / self.members), 1.0) if own else 1.0
+        inner = float((weights * self.inside).sum(dtype=np.float64))
+        outer = float(weights.sum(dtype=np.float64)) - inner
+        self.scale = max(outer / self.others / (inner / self.members), 1.0) if inner else 1.0
 
     def holds(self, inside: Array, remainder: float = _HONEST_REMAINDER) -> bool:
-        """`inside` says of each picked row whether it is of the class."""
+        """Return whether picked rows are that pure. `inside` says of each whether it is of the class."""
         members = int(np.count_nonzero(inside))
         others = len(inside) - members
         honest = remainder * self.scale * self.others / (self.scale * self.others + self.members)
@@ -160,7 +171,8 @@ class _Purity:
 def _leaks(log: _LabelledColumns, few: _LabelledColumns) -> Iterator[tuple[str, str]]:
     """Each leaking column with the evidence. `few` is a small sample with both classes, for quick checks."""
     for name, codes in _coarse_codes(few):
-        if (auc := _auc(few.clicked, _held_out_rates(codes, few.rows.labels))) >= _GIVES_AWAY:
+        auc = Ranking(Outcomes(few.clicked), _held_out_rates(codes, few.rows.labels)).auc().value
+        if auc >= _GIVES_AWAY:
             yield name, f"alone gives the label away (AUC {auc:.3f} on held-out rows)"
     clicks, others = _Purity(log, True), _Purity(log, False)
     yield from _one_sided(log, few, clicks)
@@ -171,7 +183,8 @@ def _leaks(log: _LabelledColumns, few: _LabelledColumns) -> Iterator[tuple[str, 
 
 def _coarse_codes(few: _LabelledColumns) -> Iterator[tuple[str, Array]]:
     """Each way to read each column as a category."""
-    schema, rows = few.schema, few.rows
+    schema = few.schema
+    rows = few.rows
     bins = find_bins(rows.numbers, fit_edges(rows.numbers, 32))
     for name, codes in zip((*schema.key_names, *schema.number_names), (*rows.keys.T, *bins.T), strict=True):
         yield schema.sources(name)[-1], codes
@@ -189,12 +202,6 @@ def _held_out_rates(codes: Array, label: Array) -> Array:
         np.bincount(2 * code + half, w, 2 * len(distinct))[2 * code + 1 - half] for w in (None, label)
     )
     return (clicks + label.mean()) / (seen + 1)
-
-
-def _auc(clicked: Array, scores: Array) -> float:
-    positives, negatives = np.sort(scores[clicked]), np.sort(scores[~clicked])
-    beaten = sum(np.searchsorted(negatives, positives, side).mean() for side in ("left", "right"))
-    return float(beaten / 2 / len(negatives))
 
 
 def _one_sided(log: _LabelledColumns, few: _LabelledColumns, purity: _Purity) -> Iterator[tuple[str, str]]:
@@ -216,14 +223,15 @@ def _one_sided(log: _LabelledColumns, few: _LabelledColumns, purity: _Purity) ->
 def _departures(
     log: _LabelledColumns, few: _LabelledColumns, name: str, purity: _Purity, may_be_dead: bool
 ) -> Iterator[tuple[str, Array]]:
-    """Masks of rows that leave the other class's defaults and are of one class, each with a word for it."""
-    usual, own = (few.codes(name)[few.clicked == label] for label in (not purity.label, purity.label))
+    """Yield each way in which rows of one class leave the other's defaults: in words, and as a mask."""
+    usual = few.codes(name)[few.clicked != purity.label]
+    suspect = few.codes(name)[few.clicked == purity.label]
     present, counts = np.unique(usual[usual != MISSING_KEY], return_counts=True)
     common = np.argsort(-counts, kind="stable")[: 1 if may_be_dead else _MOST_DEFAULTS]
     # Loose, since `few` is a sample: this only proposes defaults, and spares reading whole columns.
     rare = 3 / _LIKELIHOOD_RATIO
     # A value that is far more usual on this class is no default, though some exceptions have it.
-    several = common[counts[common] / len(usual) > rare * (own == present[common, None]).mean(axis=1)]
+    several = common[counts[common] / len(usual) > rare * (suspect == present[common, None]).mean(axis=1)]
     for defaults in (common[:0], common[:1], several)[: 1 + min(len(common), 2)]:
         if counts.sum() - counts[defaults].sum() > rare * len(usual):
             continue
@@ -241,7 +249,7 @@ def _departures(
 
 
 def _is_dead(log: _LabelledColumns, name: str, picked: Array) -> bool:
-    """Whether most picked rows have values of this column that get no clicks, which explains them."""
+    """Return whether the picked rows are dead traffic: most have values of this column with no clicks."""
     codes = log.codes(name)
     values, counts = np.unique(codes[picked], return_counts=True)
     # A rarer value may have no clicks by chance.
@@ -253,7 +261,7 @@ def _is_dead(log: _LabelledColumns, name: str, picked: Array) -> bool:
 def _telling_ids(
     log: _LabelledColumns, few: _LabelledColumns, purities: list[_Purity]
 ) -> Iterator[tuple[str, str]]:
-    """Columns in which a row of one of these classes tells that another with the same id is of it too."""
+    """Yield the columns in which two rows with the same id almost always share one of these classes."""
     for name in log.schema.names("category", "integer"):
         keys = few.keys(name)
         ids = np.unique(keys[few.clicked]), np.unique(keys[~few.clicked])

@@ -9,19 +9,23 @@ import numpy as np
 from ctr.dataset.base import thinned
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
+from ctr.features import FeatureSettings
 from ctr.features.bins import find_bins, fit_edges
 from ctr.metrics.outcomes import Outcomes
 from ctr.model.position import LARGEST_EFFECT, PositionEffects
 from ctr.readers.values.cells import Cells
-from ctr.training.loading import Loaded
+from ctr.training.data.loading import Loaded
 
-_MOST_SLOTS, _MOST_CELLS, _BINS = 1000, 4_000_000, 16
+_MOST_SLOTS = 1000
+_SAMPLE_BYTES = 16_000_000
 # Prior variances in logits. That of a slot is wide, so that nothing else is credited with it.
-_ID_VARIANCE, _SLOT_VARIANCE = 0.3, 4.0
+_ID_VARIANCE = 0.3
+_SLOT_VARIANCE = 4.0
 _SLOTS_SHOWN = 10
 
 
 def without_position_effects(loaded: Loaded) -> Loaded:
+    """Estimate the effect of each position, report it, and reweight the rows to take it out."""
     sample = loaded.data.sample
     assert sample.position is not None
     if (slots := len(np.unique(sample.position))) > _MOST_SLOTS:
@@ -29,13 +33,13 @@ def without_position_effects(loaded: Loaded) -> Loaded:
             f"the position column {loaded.schema.position!r} has {slots:,} values, and the limit is "
             f"{_MOST_SLOTS:,}; it should name the slot in which an ad was shown"
         )
-    positions = fit_effects(thinned(sample, _MOST_CELLS * 4 / sample.nbytes), loaded.base_rate)
+    positions = fit_effects(thinned(sample, _SAMPLE_BYTES / sample.nbytes), loaded.base_rate)
     _report(positions)
     return replace(loaded.with_rows(loaded.data.reordered(positions.removed)), positions=positions)
 
 
 def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:
-    """By a logistic regression on the slot and every column together.
+    """Estimate the slots' effects by a logistic regression on the slot and every column together.
 
     A slot's own click rate would overstate its effect, since a ranker puts good ads on top.
     """
@@ -45,9 +49,10 @@ def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:
 
     assert rows.position is not None
     keys, slot = np.unique(rows.position, return_inverse=True)
-    scale, row = (_SLOT_VARIANCE / _ID_VARIANCE) ** 0.5, np.arange(len(rows))
+    scale = (_SLOT_VARIANCE / _ID_VARIANCE) ** 0.5
+    row = np.arange(len(rows))
     blocks = [sparse.csr_array((np.full(len(rows), scale), (row, slot)))]
-    for codes in (*rows.keys.T, *find_bins(rows.numbers, fit_edges(rows.numbers, _BINS)).T):
+    for codes in (*rows.keys.T, *find_bins(rows.numbers, fit_edges(rows.numbers, FeatureSettings.bins)).T):
         blocks.append(sparse.csr_array((np.ones(len(rows)), (row, _numbered(codes)))))
     if (items := rows.items) and len(items.key):
         codes = _numbered(items.key.astype(np.int64) << 16 | items.column)
@@ -78,10 +83,10 @@ def _numbered(codes: Array) -> Array:
 
 
 def _report(positions: PositionEffects) -> None:
-    """Only slots that are small numbers can be named, since rows keep no text."""
+    """Log the effects. Only slots that are small numbers can be named, since rows keep no text."""
     keys = Cells.of(list(map(str, range(_SLOTS_SHOWN + 1)))).keys()[:, 0]
     odds = zip(np.exp(positions.of(keys)), np.isin(keys, positions.keys), strict=True)
-    if named := [f"{slot}: {own:.2f}" for slot, (own, is_known) in enumerate(odds) if is_known]:
+    if named := [f"{slot}: {ratio:.2f}" for slot, (ratio, is_known) in enumerate(odds) if is_known]:
         logging.getLogger("ctr").info(
             f"Odds of a click by position, against the average: {', '.join(named)}."
         )

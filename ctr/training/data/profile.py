@@ -22,6 +22,8 @@ _LEAST_RECURRENCE = 0.25
 
 @dataclass(frozen=True)
 class Profile:
+    """A log's schema and click rate, and how far its times can be relied on."""
+
     schema: Schema
     base_rate: float
     timed: bool
@@ -42,8 +44,10 @@ class Profile:
 
     @staticmethod
     def of(schema: Schema, sample: Rows, base_rate: float, crosses: tuple[tuple[str, ...], ...]) -> "Profile":
-        """Time features in the user's own `crosses` are always used."""
-        timed, period, unused = False, None, []
+        """Profile a log from its sample. Time features in the user's own `crosses` are always used."""
+        timed = False
+        period = None
+        unused = []
         if sample.time is not None:
             times = instants(sample)
             counts = np.unique(times, return_counts=True)[1]
@@ -52,23 +56,23 @@ class Profile:
                 first, last = np.quantile(times[times > NO_TIME], (_STRAY, 1 - _STRAY), method="nearest")
                 period = float(first), float(last)
             elif timed:
+                # Leave out ids that recur only within an instant, where the true order of rows is unknown.
                 ids = zip(schema.names("category", "integer"), sample.keys.T, strict=False)
-                # These recur within an instant, where their rows' true order is unknown, and hardly later.
                 is_last = times == times.max()
                 unused = [name for name, keys in ids if recurrence(keys, is_last) < _LEAST_RECURRENCE]
         named = {name for cross in crosses for name in cross}
         for column, part in product(schema.names("time"), _CYCLES):
             name = f"{column}:{part}"
             keys = sample.keys[:, schema.key_names.index(name)]
-            if name not in named and not _holds(part, keys, sample.time if column == schema.time else None):
+            if name not in named and not _repeats(part, keys, sample.time if column == schema.time else None):
                 unused.append(name)
         return Profile(schema, base_rate, timed, period, tuple(unused))
 
 
-def _holds(part: str, keys: Array, time: Array | None) -> bool:
-    """Whether a time feature's values have come round more than once.
+def _repeats(part: str, keys: Array, time: Array | None) -> bool:
+    """Return whether the values of a time feature, the hour or the weekday, come round more than once.
 
-    Only the hour and weekday are kept of a time that does not order the rows, so that must show them all.
+    Without `time`, all that is known of the column is those values, so every weekday must be among them.
     """
     seconds, values = _CYCLES[part]
     seen = len(np.unique(keys[keys != MISSING_KEY]))
@@ -79,7 +83,7 @@ def _holds(part: str, keys: Array, time: Array | None) -> bool:
 
 
 def recurrence(keys: Array, is_last: Array) -> float:
-    """How often the last rows' ids occur in the others, as a share of what a random cut would give."""
+    """Return how often the last rows' ids occur in the others, relative to a random cut of the rows."""
     at_random = np.random.default_rng(0).permutation(is_last)
     later, anywhere = (np.isin(keys[cut], keys[~cut]).mean() for cut in (is_last, at_random))
     return float(later / anywhere) if anywhere else 1.0

@@ -1,0 +1,57 @@
+"""Which settings have an effect with a given set of members. Giving one that has none is an error."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ctr.errors import SettingError
+from ctr.model.settings import GENERAL_NAMES, Settings
+from ctr.model.spec import Overrides
+
+_NEEDS_TREES = "it needs trees; add a tree member such as gbdt"
+
+
+def check_applicable(settings: Settings, overrides: Overrides) -> None:
+    """Raise `SettingError` if the user has given a setting that these members would ignore."""
+    for name in sorted(overrides.given):
+        table = name.partition(".")[0]
+        if table not in GENERAL_NAMES and table not in settings.members:
+            raise SettingError(f"{name} is set, but the members are {', '.join(settings.members)}")
+        if table == "leaves" and not settings.uses_leaves:
+            raise SettingError(f"{name} is set, but no learner takes leaves from a tree member")
+    for name, reason in inapplicable(settings):
+        # A model's own spec lists these at their defaults, and must train again. None of a thing is harmless.
+        value = settings.value(name)
+        if name in overrides.given and value and value != default_of(settings, name):
+            raise SettingError(f"{name} is set, but {reason}")
+    if settings.columns.impressions and settings.negative_rate < 1:
+        raise SettingError(
+            "`negative_rate` does not go with `columns.impressions`, which makes a log short anyway"
+        )
+
+
+def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield the dotted name of each setting that has no effect with these members, and the reason."""
+    if not any(settings.kind_of(name).tuning.takes_bags for name in settings.members):
+        yield "bags", "it needs a member that averages bags, such as gbdt"
+    if not settings.online_members:
+        yield "lock_free", "it needs an online member"
+    if not settings.uses_matrix:
+        for name in ("features.prior", "features.item_columns"):
+            yield name, _NEEDS_TREES
+    if not settings.uses_crosses:
+        for name in ("features.crosses", "features.auto_crosses"):
+            yield name, "no member takes crosses; add one such as gbdt or ftrl"
+    for member in settings.members:
+        kind = settings.kind_of(member)
+        for key in kind.tuning.unused_settings:
+            yield f"{member}.{key}", f"a {kind.defaults.kind} has no use for it"
+        for key in () if settings.uses_matrix else kind.tuning.leaf_settings:
+            yield f"{member}.{key}", _NEEDS_TREES
+
+
+def default_of(settings: Settings, name: str) -> Any:
+    """Return the default of the setting of this dotted name. A member's defaults are those of its kind."""
+    table, _, key = name.partition(".")
+    return (
+        Settings().value(name) if table in GENERAL_NAMES else getattr(settings.kind_of(table).defaults, key)
+    )

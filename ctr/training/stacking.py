@@ -1,0 +1,137 @@
+"""From the members' scores on validation rows to the stacker and the closing table."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ctr.dataset.base import thinned
+from ctr.dataset.rows import MISSING_KEY, Array, Rows
+from ctr.members.inputs import batches_of
+from ctr.metrics import losses
+from ctr.metrics.intervals import Statistic
+from ctr.metrics.outcomes import Outcomes
+from ctr.metrics.ranking import Ranking
+from ctr.model.ensemble import Ensemble
+from ctr.model.settings import Settings
+from ctr.model.stacker import Stacker, sigmoid
+from ctr.model.summary import Coverage, Score, Summary
+from ctr.training.data.split import stratified
+from ctr.training.plan import FOLDS
+from ctr.training.schedule import in_pieces
+
+REPORTED_ROWS = 10_000
+"""Figures that are only reported, such as coverage and learning curves, rest on about this many rows."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The members' logits for rows that none of them had learned, before any correction for sampling."""
+
+    logits: dict[str, Array]
+    rows: Rows
+    coverage: tuple[Coverage, ...]
+    description: str
+
+
+def validation_logits(ensemble: Ensemble, rows: Rows, members: Sequence[str]) -> dict[str, Array]:
+    """Return these members' logits for the rows, as `Model.predict` would compute them."""
+    inputs = {name: ensemble.inputs[name] for name in members}
+    parts: dict[str, list[Array]] = {name: [] for name in members}
+    for piece in in_pieces(rows) if members else ():
+        for name, batch in batches_of(inputs, ensemble.transform(piece)).items():
+            parts[name].append(ensemble.members[name].predict(batch))
+    return {name: np.concatenate(parts[name]) for name in members}
+
+
+def blended(logits: dict[str, Array], rows: Rows, base_logit: float) -> Array | None:
+    """Return the logits of a stack of these members, or `None` if there are none."""
+    if not logits:
+        return None
+    columns = np.column_stack(list(logits.values()))
+    return Stacker.fit(columns, rows.labels, rows.weights, base_logit).predict(columns)
+
+
+def coverage(ensemble: Ensemble, rows: Rows) -> tuple[Coverage, ...]:
+    """Return each column's shares of unseen and missing values among the rows."""
+    rows = thinned(rows, REPORTED_ROWS / len(rows))
+    counts = ensemble.encoder.coverage(rows).items()
+    return tuple(
+        Coverage(name, unseen / len(rows), missing / len(rows)) for name, (unseen, missing) in counts
+    )
+
+
+def stack(
+    predictions: Predictions, settings: Settings, base_logit: float, summary: Summary
+) -> tuple[Stacker, Summary]:
+    """Return the stacker, and `summary` with the scores of each member and of the stack.
+
+    The stack's own score comes from stackers that were fitted without the rows that they score.
+    """
+    stacker = fit_stacker(predictions, settings, base_logit)
+    logits, label, weight = _before_sampling(predictions, settings)
+    fit = Stacker.fit_for_auc if settings.metric == "auc" else partial(Stacker.fit, start=stacker)
+    stacked = np.empty(len(label))
+    for out in stratified(label, FOLDS) == np.arange(FOLDS)[:, None]:
+        stacked[out] = fit(logits[~out], label[~out], weight[~out], stacker.base).predict(logits[out])
+    summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
+    weights = dict(zip(settings.members, stacker.weights.tolist(), strict=True))
+    probabilities = sigmoid(np.column_stack((logits, stacked)))
+    return stacker, with_scores(summary, weights, probabilities, replace(predictions.rows, weight=weight))
+
+
+def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float) -> Stacker:
+    """Fit the stacker of these settings' members, for their metric."""
+    fit = Stacker.fit_for_auc if settings.metric == "auc" else Stacker.fit
+    return fit(*_before_sampling(predictions, settings), base_logit + math.log(settings.negative_rate))
+
+
+def with_scores(
+    summary: Summary, stack_weights: dict[str, float], probabilities: Array, rows: Rows
+) -> Summary:
+    """Add the closing table. `probabilities` has a column for each member, and then one for the stack."""
+    groups = None if rows.group is None else group_codes(rows.group)
+    outcomes, source = Outcomes.of_rates(
+        rows.labels, rows.weights, groups, are_counts=bool(summary.impressions)
+    )
+    columns = np.ascontiguousarray(probabilities[source].T)
+    named = zip([*stack_weights.items(), ("stack", None)], columns, strict=True)
+    scores = tuple(_score(name, weight, column, outcomes) for (name, weight), column in named)
+    base_loss = losses.log_loss(outcomes, np.full(len(outcomes), outcomes.click_rate))
+    gain = base_loss.minus(losses.log_loss(outcomes, columns[-1]))
+    beats = gain.low > 0 if gain.has_interval else None
+    return replace(summary, held_out_rows=outcomes.impressions, scores=scores, beats_base_rate=beats)
+
+
+def group_codes(group: Array) -> Array:
+    """Number the groups from 0. A row with no group is a group of its own."""
+    codes = np.where(group == MISSING_KEY, -1 - np.arange(len(group)), group)
+    return np.unique(codes, return_inverse=True)[1]
+
+
+def _before_sampling(predictions: Predictions, settings: Settings) -> tuple[Array, Array, Array]:
+    """Return the members' logits, the labels and the weights, as if no negative had been left out."""
+    rows = predictions.rows
+    logits = np.column_stack([predictions.logits[name] for name in settings.members])
+    weight = np.where(rows.labels > 0, 1, 1 / settings.negative_rate) * rows.weights
+    return logits + math.log(settings.negative_rate), rows.labels, weight
+
+
+def _score(name: str, stack_weight: float | None, probability: Array, outcomes: Outcomes) -> Score:
+    loss = losses.log_loss(outcomes, probability)
+    estimate = loss.estimate()
+    return Score(
+        name,
+        loss.value,
+        _defined(losses.normalized_entropy(loss)),
+        _defined(Ranking(outcomes, probability).auc()),
+        _defined(losses.calibration(outcomes, probability)),
+        stack_weight,
+        (estimate.low, estimate.high) if estimate.has_interval else None,
+    )
+
+
+def _defined(statistic: Statistic) -> float | None:
+    return statistic.value if math.isfinite(statistic.value) else None
