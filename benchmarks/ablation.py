@@ -16,7 +16,7 @@ from joblib import Parallel, delayed
 
 import ctr
 from benchmarks import harness
-from ctr.dataset.order import instants, ranked
+from ctr.dataset.order import event_times, ranked
 from ctr.dataset.rows import Rows
 from ctr.evaluation.metrics import log_loss
 from ctr.features import Encoded
@@ -121,7 +121,7 @@ def _split(path: Path, label: str, folder: Path, quick: bool) -> Splits:
     rows = Rows.concat(list(source.rows(schema, labelled=True, grouped=True)))
     ranks = ranked(rows, np.random.default_rng(1).random(len(rows))).ranks
     timed = rows.time is not None
-    place, share = (instants(rows), TIME_SHARE) if timed else (ranks, RANDOM_SHARE)
+    place, share = (event_times(rows), TIME_SHARE) if timed else (ranks, RANDOM_SHARE)
     used = np.sort(np.argsort(ranks)[:: max(len(rows) // QUICK_ROWS, 1) if quick else 1])
     cuts = np.quantile(place[used], 1 - share * np.arange(1, 2 if quick else SPLITS + 1), method="lower")
 

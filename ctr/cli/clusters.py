@@ -24,7 +24,7 @@ Shards = Annotated[
 ]
 
 
-def joined(address: str | None, threads: int | None) -> "AbstractContextManager[Cluster | None]":
+def optional_cluster(address: str | None, threads: int | None) -> "AbstractContextManager[Cluster | None]":
     """Return a context manager that connects to the cluster that --cluster names, or else gives None."""
     if address is None:
         return nullcontext()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from ctr._core.output import StrPath, check_output
-from ctr.cli.clusters import Address, joined
+from ctr.cli.clusters import Address, optional_cluster
 from ctr.cli.options import AsJson, Label, Threads, split_names, with_reading
 from ctr.errors import SettingError
 
@@ -126,7 +126,7 @@ def evaluate(
         rival = load(against, scoring_only=True) if against else None
         names = _display_names(model_paths)
         options |= {"label": label, "name": names[0], "against_name": names[-1]}
-        with joined(address, threads) as cluster:
+        with optional_cluster(address, threads) as cluster:
             if cluster:
                 from ctr.cluster import evaluate as evaluate_on
 

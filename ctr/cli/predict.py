@@ -9,7 +9,7 @@ from typer import Option
 from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
-from ctr.cli.clusters import Address, joined
+from ctr.cli.clusters import Address, optional_cluster
 from ctr.cli.options import DataPaths, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def predict(
     header = [*echoed, name] if first_id is None else [id or "id", name]
     if uncertainty:
         header.append("uncertainty")
-    with joined(address, threads) as cluster:
+    with optional_cluster(address, threads) as cluster:
         if cluster:
             from ctr.cluster import map_rows
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ctr._core.output import check_output
-from ctr.cli.clusters import Address, Shards, joined
+from ctr.cli.clusters import Address, Shards, optional_cluster
 from ctr.cli.console import print_scores
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import CTRError, SettingError
@@ -64,7 +64,7 @@ def train(
         check_output(path, inputs)
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
-    with joined(address, threads) as cluster:
+    with optional_cluster(address, threads) as cluster:
         if folds:
             result = training.train_folds(
                 source, spec, folds=folds, by=fold_by or "label", id=id, threads=threads, cluster=cluster

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ctr._core.output import atomic_write, check_output
-from ctr.cli.clusters import Address, joined
+from ctr.cli.clusters import Address, optional_cluster
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import SettingError
 
@@ -47,7 +47,7 @@ def tune(
     for path in (output, study):
         check_output(path, [*source.paths, *filter(None, [spec.origin])])
     trials = trials or (None if timeout else _USUAL_TRIALS)
-    with joined(address, threads) as cluster:
+    with optional_cluster(address, threads) as cluster:
         best = search(
             source, spec, trials=trials, timeout=timeout, study=study,
             jobs=cluster.threads if cluster else 1, threads=threads, cluster=cluster,

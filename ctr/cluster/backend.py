@@ -16,7 +16,7 @@ from ctr.cluster.piles import WorkerSpill, load
 from ctr.cluster.rounds import run_round, statistics_of, sum_statistics, transformed
 from ctr.cluster.shuffle import ShardedDataset
 from ctr.cluster.workers import Cluster, Future
-from ctr.dataset.base import Dataset, thinned
+from ctr.dataset.base import Dataset, evenly_spaced_sample
 from ctr.dataset.rows import Rows
 from ctr.features import Encoded, Encoder
 from ctr.members import Member
@@ -48,7 +48,7 @@ class DaskBackend:
 
     def start(self, step: str, task: Callable[[int], Result]) -> Callable[[], Result]:
         cluster = self.cluster
-        future = cluster.at_length(_call, *cluster.once_ready([cluster.share(task)]))
+        future = cluster.submit_long(_call, *cluster.wait_for_arguments([cluster.share(task)]))
         return partial(cluster.result, future, step)
 
     def count_ids(self, schedule: EncodingSchedule, settings: Settings, growth: float) -> Trainer:
@@ -71,7 +71,7 @@ class _DaskTrainer:
         rows = _sharded(schedule.log)
         sample = cluster.share(rows.sample)
         empty = self._submit(encoding.empty_encoder, self.profile, settings, sample, rows.size, growth)
-        counts = cluster.each(statistics_of, ((empty, *spills) for spills in rows.by_shard()))
+        counts = cluster.submit_each(statistics_of, ((empty, *spills) for spills in rows.by_shard()))
         self.encoder = cluster.submit(
             _counted, empty, cluster.reduce(sum_statistics, counts, empty), self.profile
         )
@@ -81,7 +81,9 @@ class _DaskTrainer:
 
     def make_tables(self, settings: Settings) -> None:
         encoder = self._submit(_with_slots, self.encoder, self.profile, settings, self.growth)
-        leaves = self.cluster.at_length(grow_leaves, settings, *self.cluster.once_ready([self.examples]))
+        leaves = self.cluster.submit_long(
+            grow_leaves, settings, *self.cluster.wait_for_arguments([self.examples])
+        )
         self.ensemble = self._submit(Ensemble, settings, encoder, leaves)
         self.encoder = None
 
@@ -93,7 +95,7 @@ class _DaskTrainer:
     def learn(
         self, schedule: EncodingSchedule, members: Sequence[str], step: str, will_repeat: bool = False
     ) -> None:
-        sample = thinned(schedule.log.sample, _MIXING_ROWS / len(schedule.log.sample))
+        sample = evenly_spaced_sample(schedule.log.sample, _MIXING_ROWS / len(schedule.log.sample))
         mixings = self.read(
             "Making tables", partial(_mixings, members=members, sample=sample, shards=self.shards)
         )
@@ -107,17 +109,17 @@ class _DaskTrainer:
     ) -> dict[str, Member]:
         if not settings.batch_members:
             return {}
-        arguments = self.cluster.once_ready(
+        arguments = self.cluster.wait_for_arguments(
             [self.ensemble, settings, self.examples, self.cluster.share(stopping)]
         )
         self.examples = None
-        return self.cluster.result(self.cluster.at_length(fit_batch_members, *arguments), "Growing trees")
+        return self.cluster.result(self.cluster.submit_long(fit_batch_members, *arguments), "Growing trees")
 
     def read(self, step: str, function: Callable[[Ensemble], Result]) -> Result:
         return self.cluster.result(self._submit(function, self.ensemble), step)
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
-        return self.cluster.submit(function, *self.cluster.once_ready(arguments))
+        return self.cluster.submit(function, *self.cluster.wait_for_arguments(arguments))
 
     def _draw_examples(self, schedule: EncodingSchedule, settings: Settings) -> Future:
         """Draw an even sample of the later rounds, whose statistics are not thin."""
@@ -134,7 +136,7 @@ class _DaskTrainer:
         drawn: list[Future] = []
         for number, (examples, log) in enumerate(_rounds(step, schedule)):
             if number >= first:
-                drawn += self.cluster.each(
+                drawn += self.cluster.submit_each(
                     _draw, ((ensemble, shard, share, schedule.counted) for shard in examples)
                 )
             ensemble = run_round(self.cluster, ensemble, [], log, {}, schedule.counted)
@@ -185,7 +187,7 @@ def _restarted(ensemble: Ensemble, counted: bool) -> Ensemble:
 
 
 def _draw(ensemble: Ensemble, shard: WorkerSpill, share: float, counted: bool) -> Encoded:
-    pieces = transformed(ensemble.encoder, thinned(load(shard), share), counted)
+    pieces = transformed(ensemble.encoder, evenly_spaced_sample(load(shard), share), counted)
     return Encoded.concat([Encoded({}, piece.matrix, piece.label, piece.weight) for piece in pieces])
 
 

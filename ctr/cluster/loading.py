@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ctr.cluster.shards import cut
+from ctr.cluster.shards import cut_into_shards
 from ctr.cluster.shuffle import ShufflePlan, deal
 from ctr.cluster.workers import Cluster
 from ctr.dataset.order import ranked, uniform
@@ -92,12 +92,12 @@ class _InputRange:
 
 def load(cluster: Cluster, log: Log, job: Job, shards: int, limits: RoundLimits) -> Loaded:
     """Read a log into rounds of this many shards, on the workers' disks."""
-    sources = cut(cluster, log.source, shards, limits.range_bytes)
+    sources = cut_into_shards(cluster, log.source, shards, limits.range_bytes)
     waves = math.ceil(len(sources) / limits.ranges_per_wave)
     ranges = [
         _InputRange(replace(log, source=source), job, number, waves) for number, source in enumerate(sources)
     ]
-    surveys = cluster.results(cluster.each(_InputRange.survey, zip(ranges)), "Reading")
+    surveys = cluster.results(cluster.submit_each(_InputRange.survey, zip(ranges)), "Reading")
     statistics = LabelStatistics()
     skips = Skips()
     for survey in surveys:

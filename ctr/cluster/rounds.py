@@ -39,7 +39,9 @@ def run_round(
     if not (examples or log):
         return ensemble
     starts = zip(cluster.relayed(ensemble), zip_longest(examples, log), strict=False)
-    updates = cluster.each(local_update, ((start, *shards, mixings, counted) for start, shards in starts))
+    updates = cluster.submit_each(
+        local_update, ((start, *shards, mixings, counted) for start, shards in starts)
+    )
     after = cluster.submit(merged, ensemble, cluster.reduce(total, updates, ensemble), mixings, counted)
     # Holding the round's start until it has ended lets Dask resume from there.
     cluster.wait([ensemble, after])

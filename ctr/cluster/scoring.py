@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ctr._core import progress
-from ctr.cluster.shards import cut
+from ctr.cluster.shards import cut_into_shards
 from ctr.cluster.workers import Cluster
 from ctr.dataset.rows import Array, Rows
 from ctr.model.model import Model
@@ -59,12 +59,12 @@ def evaluate(cluster: Cluster, model: Model, data: Data, **options: Any) -> "Eva
         DataError: If the data cannot be read, comes from a pipe, or has no rows.
         SettingError: If the options do not go together.
     """
-    from ctr.evaluation.models import evaluate_model, some
+    from ctr.evaluation.models import evaluate_model, require_rows
     from ctr.evaluation.scoring import Scores, score_source
 
     def on_workers(source: Source, models: list[Model], columns: Any, threads: int | None) -> Scores:
         work = partial(score_source, models=models, columns=columns)
-        return some(Scores.concat(map_shards(cluster, work, source)), source)
+        return require_rows(Scores.concat(map_shards(cluster, work, source)), source)
 
     return evaluate_model(model, data, scorer=on_workers, **options)
 
@@ -102,7 +102,7 @@ def map_rows(
 
 def map_shards(cluster: Cluster, work: Callable[[Source], Result], source: Source) -> Iterator[Result]:
     """Yield `work(shard)` for consecutive shards of `source`, in order; then report any skipped rows."""
-    shards = cut(cluster, source, 2 * cluster.threads, _SHARD_BYTES)
+    shards = cut_into_shards(cluster, source, 2 * cluster.threads, _SHARD_BYTES)
     shared = cluster.share(work)
     skips = Skips()
     with progress.step("Scoring", len(shards)) as advance:

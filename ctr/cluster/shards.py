@@ -7,7 +7,7 @@ from ctr.errors import DataError
 from ctr.readers import Source
 
 
-def cut(cluster: Cluster, source: Source, least: int, most_bytes: int) -> list[Source]:
+def cut_into_shards(cluster: Cluster, source: Source, least: int, most_bytes: int) -> list[Source]:
     """Cut `source` into consecutive shards: about `least`, or more to keep each to about `most_bytes`.
 
     The shards log nothing, because the user is at the client, which gathers their `skips` and reports them.
@@ -25,7 +25,7 @@ def cut(cluster: Cluster, source: Source, least: int, most_bytes: int) -> list[S
     for part in source.parts:
         pieces = -(-count * (part.size or 0) // total_bytes)
         calls.append((Source([part], source.options), pieces or 1))
-    files = cluster.results(cluster.each(Source.shards, calls), "Cutting files")
+    files = cluster.results(cluster.submit_each(Source.shards, calls), "Cutting files")
 
     # Each piece joins the shard that its midpoint falls in, so that small files share a shard.
     shards: dict[int, Source] = {}

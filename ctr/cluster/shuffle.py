@@ -55,7 +55,9 @@ class ShardedDataset(Dataset):
 
     def map(self, function: Callable[[Rows], Result]) -> Iterator[Result]:
         calls = ((function, *shards) for shards in self.by_shard())
-        return chain.from_iterable(self.cluster.results(self.cluster.each(_map, calls), "Reading shards"))
+        return chain.from_iterable(
+            self.cluster.results(self.cluster.submit_each(_map, calls), "Reading shards")
+        )
 
     def by_shard(self) -> list[list[Future]]:
         """Return the first shard of every round, then the second of every round, and so on.
@@ -93,7 +95,9 @@ def deal(
     """Shuffle rows into a dataset. For each of `calls`, a worker gets ranked rows from `read(*call)`."""
     # First each reader sorts its rows by round.
     pieces = defaultdict(list)
-    dealt = cluster.each(_deal_rounds, ((plan, number, read, *call) for number, call in enumerate(calls)))
+    dealt = cluster.submit_each(
+        _deal_rounds, ((plan, number, read, *call) for number, call in enumerate(calls))
+    )
     for piles in _unpack(cluster, dealt, "Shuffling"):
         for pile, (spill, _) in piles.items():
             pieces[pile].append(spill)
@@ -101,7 +105,7 @@ def deal(
 
     # Then a task for each round collects that round's pieces and sorts them by shard.
     numbers = sorted(pieces)
-    dealt = cluster.each(_deal_shards, ((plan.shards, *pieces.pop(number)) for number in numbers))
+    dealt = cluster.submit_each(_deal_shards, ((plan.shards, *pieces.pop(number)) for number in numbers))
     filled = dict(zip(numbers, _unpack(cluster, dealt, "Dealing rounds"), strict=True))
     rounds = [filled.get(number, {}).values() for number in range(len(plan.bounds) + 1)]
     spills = [[spill for spill, _ in shards] for shards in rounds]

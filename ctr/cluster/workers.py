@@ -82,7 +82,7 @@ class Cluster:
             function, *arguments, pure=False, workers=workers, allow_other_workers=bool(workers)
         )
 
-    def each(self, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> list[Future]:
+    def submit_each(self, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> list[Future]:
         """Start a task for each list of arguments.
 
         The nth task prefers the same worker on every call, so that it runs where its data already is. If
@@ -108,7 +108,7 @@ class Cluster:
 
         return [self.submit(function, *call, near=preferred(index)) for index, call in enumerate(calls)]
 
-    def at_length(self, function: Callable[..., Any], *arguments: Any) -> Future:
+    def submit_long(self, function: Callable[..., Any], *arguments: Any) -> Future:
         """Start a long task that may use all of one worker's threads. Later tasks avoid that worker.
 
         Args:
@@ -153,7 +153,7 @@ class Cluster:
             An endless iterator over futures of the same value. Give the next one to each task.
         """
         relays = math.isqrt(len(self._free_workers()))
-        return cycle(self.each(_identity, [(future,)] * relays) if relays > 1 else [future])
+        return cycle(self.submit_each(_identity, [(future,)] * relays) if relays > 1 else [future])
 
     def share(self, value: Any) -> Future:
         """Send a value to the cluster once, for many tasks to use.
@@ -183,7 +183,7 @@ class Cluster:
                     future.result()
                 advance(1)
 
-    def once_ready(self, arguments: Sequence[Any]) -> Sequence[Any]:
+    def wait_for_arguments(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Wait for a task's arguments, so that the task can go to a worker that is free when they are ready.
 
         Args:
@@ -255,7 +255,9 @@ class Cluster:
         worker_threads = self.client.nthreads().values()
         jobs_per_worker = -(-len(calls) // max(len(worker_threads), 1))
         threads = max(min(worker_threads, default=1) // jobs_per_worker, 1)
-        return (future.result() for future in self.each(function, ((*call, threads) for call in calls)))
+        return (
+            future.result() for future in self.submit_each(function, ((*call, threads) for call in calls))
+        )
 
     def _free_workers(self) -> list[str]:
         """Return the addresses of the workers that have no unfinished long task."""

@@ -44,10 +44,10 @@ class Dataset(ABC):
 
     def draw(self, rows: int) -> Rows:
         """Return an evenly spaced sample of about `rows` rows, or all the rows if there are fewer."""
-        return Rows.concat(list(self.map(partial(thinned, share=min(rows / self.size, 1)))))
+        return Rows.concat(list(self.map(partial(evenly_spaced_sample, share=min(rows / self.size, 1)))))
 
 
-def thinned(rows: Rows, share: float) -> Rows:
+def evenly_spaced_sample(rows: Rows, share: float) -> Rows:
     """Return the given share of `rows`, evenly spaced. At least one row is kept, if there is one."""
     size = max(round(share * len(rows)), 1)
     return rows if size >= len(rows) else rows.take(np.arange(size) * len(rows) // size)

@@ -34,10 +34,10 @@ def in_learning_order(chunks: Iterable[Rows], memory: int, seed: int) -> tuple[I
     random = np.random.default_rng(seed)
     ranks = np.concatenate([ranked(rows, random.random(len(rows))).ranks for rows in chain(in_memory, spill)])
     places = np.argsort(np.argsort(ranks, kind="stable"))
-    return at_places(chain(in_memory, spill), places, memory).chunks(), places
+    return in_given_order(chain(in_memory, spill), places, memory).chunks(), places
 
 
-def at_places(chunks: Iterable[Rows], places: Array, memory: int) -> StoredDataset:
+def in_given_order(chunks: Iterable[Rows], places: Array, memory: int) -> StoredDataset:
     """Return a dataset of the rows of `chunks`, in which row i has the rank `places[i]`."""
 
     def ranked_chunks() -> Iterator[Rows]:

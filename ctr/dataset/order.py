@@ -25,10 +25,10 @@ def ranked(rows: Rows, random_key: Array, seed: int = 0) -> Rows:
         random_key = np.where(rows.group == MISSING_KEY, random_key, uniform(rows.group, seed))
     if rows.time is None:
         return replace(rows, rank=random_key)
-    return replace(rows, rank=instants(rows) + _JITTER_SECONDS * random_key)
+    return replace(rows, rank=event_times(rows) + _JITTER_SECONDS * random_key)
 
 
-def instants(rows: Rows) -> Array:
+def event_times(rows: Rows) -> Array:
     """Return the times of rows that have a time column, with `NO_TIME` for each missing one."""
     assert rows.time is not None
     return np.nan_to_num(rows.time, nan=NO_TIME)

@@ -268,7 +268,7 @@ class Batch:
         tokens = _span_ragged(start, stop, self.offsets, self.field, self.slot, self.value)
         return self._select(tokens, slice(start, stop))
 
-    def after(self, first: "Batch") -> "Batch":
+    def with_prefix(self, first: "Batch") -> "Batch":
         """Return these rows with the tokens of the one-row batch `first` put at the start of each."""
         if not len(first.slot):
             return self

@@ -285,10 +285,10 @@ def score_locally(
     source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int | None
 ) -> Scores:
     """Score a source with each model in this process. Raise `DataError` if it has no rows."""
-    return some(score_source(source, models, columns, threads or default_threads()), source)
+    return require_rows(score_source(source, models, columns, threads or default_threads()), source)
 
 
-def some(scores: Scores | None, source: Source) -> Scores:
+def require_rows(scores: Scores | None, source: Source) -> Scores:
     """Return `scores`, or raise `DataError` if it is None, which means that `source` had no rows."""
     if scores is None:
         raise DataError(f"{source.parts[0].name}: there are no rows")

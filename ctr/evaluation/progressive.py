@@ -13,12 +13,12 @@ from ctr._core import progress
 from ctr._core.durations import seconds
 from ctr._core.threads import default_threads, ordered_map
 from ctr.dataset.base import Cursor, Dataset
-from ctr.dataset.batches import at_places
+from ctr.dataset.batches import in_given_order
 from ctr.dataset.rows import Array, Rows
 from ctr.dataset.spill import Spill
 from ctr.errors import SettingError
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.models import Breakdown, model_details, some, weight_notes
+from ctr.evaluation.models import Breakdown, model_details, require_rows, weight_notes
 from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk
 from ctr.evaluation.summary import DecayPoint, Evaluation, Replay
@@ -80,7 +80,7 @@ def replay(
         raise SettingError("`delay` needs a time column: give `time`")
 
     spill = Spill()
-    scores = some(Scores.concat(_score_frozen(model, source, columns, threads, spill)), source)
+    scores = require_rows(Scores.concat(_score_frozen(model, source, columns, threads, spill)), source)
     if scores.time is not None and np.isnan(scores.time).all():
         if delay_seconds or breakdown.time or breakdown.every is not None:
             raise SettingError(f"the time column {columns.time!r} is empty")
@@ -90,7 +90,7 @@ def replay(
     order = _replay_order(scores)
     places = np.full(row_count, len(order))  # rows that are not replayed come last
     places[order] = np.arange(len(order))
-    ordered = at_places(spill, places, model.settings.memory_bytes)
+    ordered = in_given_order(spill, places, model.settings.memory_bytes)
     time = None if scores.time is None else scores.time[order]
     online_probabilities = scores.probabilities[0].copy()
     online_probabilities[order] = _score_online(model.copy(), ordered, len(order), time, delay_seconds)

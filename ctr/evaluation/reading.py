@@ -12,10 +12,10 @@ from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.inputs import NOT_PROBABILITIES
 from ctr.readers import Source, Values
 from ctr.readers.parts import BadRow, Header, InputPart, blaming
-from ctr.readers.rows.column_reader import Reading
-from ctr.readers.rows.exact_values import Selection
+from ctr.readers.rows.column_reader import ColumnReader
+from ctr.readers.rows.exact_values import ValueColumns
 from ctr.readers.rows.row_reader import RowReader
-from ctr.readers.source import top_rows, widened
+from ctr.readers.source import top_rows, with_later_columns
 from ctr.readers.values.cells import CellTable
 from ctr.schema import Column, Schema
 
@@ -103,7 +103,7 @@ def read_chunks(
     model_time = _time_column(first_schema, columns.time) if first_schema else None
     times = [columns.time] if columns.time and not model_time else []
     texts = list(dict.fromkeys([*columns.by, *columns.identities]))
-    selection = Selection(
+    selection = ValueColumns(
         columns.scores,
         times,
         texts,
@@ -119,7 +119,7 @@ def read_chunks(
         part: InputPart,
     ) -> tuple[Header, Callable[[CellTable], tuple[EvaluationChunk, list[BadRow]]]]:
         """Return the header of one part of the source, and a function that converts that part's cells."""
-        header = widened(part, part.header(first_schema), [*features, *selection.names])
+        header = with_later_columns(part, part.header(first_schema), [*features, *selection.names])
         header.position(columns.label, role="label column")  # raises if the column is absent
         read_top_rows = partial(top_rows, part, header)
         date_order = source.options.date_order
@@ -132,7 +132,7 @@ def read_chunks(
             values, faults = read_values(table)
             converted = [row_reader.convert(table) for row_reader in row_readers]
             model_rows = [rows for rows, _ in converted]
-            reading = Reading(table, header)
+            reading = ColumnReader(table, header)
             if not columns.are_raw:
                 message = "{} is not from 0 to 1" + NOT_PROBABILITIES
                 for name, score in values.numbers.items():

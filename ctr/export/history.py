@@ -16,7 +16,7 @@ import numpy as np
 from ctr._core import progress
 from ctr._core.threads import ordered_map
 from ctr.dataset.base import Cursor
-from ctr.dataset.batches import at_places
+from ctr.dataset.batches import in_given_order
 from ctr.dataset.fingerprint import Overlap
 from ctr.dataset.order import ranked
 from ctr.dataset.rows import KEY, NUMBER, SLOT, Array, Rows
@@ -101,7 +101,7 @@ def _from_earlier_rows(
     schedule = EncodingSchedule(data, profile, settings.features.lag, settings.seed)
     places = np.concatenate([np.asarray(rows.group) for rows in schedule.examples.chunks()])
     found = (_as_rows(find(piece.matrix)) for piece in encode_pass(encoder, schedule))
-    in_order = Cursor(at_places(found, places, settings.memory_bytes).chunks())
+    in_order = Cursor(in_given_order(found, places, settings.memory_bytes).chunks())
     done = 0
     for rows in spill:
         done += len(rows)

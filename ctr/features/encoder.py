@@ -228,7 +228,7 @@ class Encoder:
             rows: Labelled rows.
             counted: Whether the rows are already in the counts, so that only their labels are added.
         """
-        rows = self.usable(rows)
+        rows = self.without_unused(rows)
         for block in self.blocks.values():
             block.update(rows, counted)
 
@@ -305,7 +305,7 @@ class Encoder:
             coverage |= block.coverage(rows)
         return {name: counts for name, counts in coverage.items() if name not in unused}
 
-    def usable(self, rows: Rows) -> Rows:
+    def without_unused(self, rows: Rows) -> Rows:
         """Return rows as the blocks receive them, with the unused columns emptied.
 
         Args:
@@ -389,7 +389,7 @@ class Encoder:
             start += len(block.features)
 
     def _encode(self, rows: Rows, counted: bool, updating: bool) -> Encoded:
-        rows = self.usable(rows)
+        rows = self.without_unused(rows)
         matrix = np.empty((len(rows), len(self.features)), NUMBER)
         tokens = {}
         for block, start in self._starts:

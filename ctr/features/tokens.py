@@ -39,7 +39,7 @@ class Tokens:
         return Tokens(np.concatenate([part.slot for part in parts]), items)
 
 
-Parted = tuple[tuple[Tokens, Array | slice] | None, tuple[Tokens, Array | slice]]
+SplitTokens = tuple[tuple[Tokens, Array | slice] | None, tuple[Tokens, Array | slice]]
 """A block's shared tokens, if any, and its other tokens. Each comes with an index of the columns it holds."""
 
 
@@ -80,7 +80,7 @@ def item_values(items: Items, columns: int) -> Array:
     return values
 
 
-def parted(tokens: Tokens, shared: Tokens | None) -> Parted:
+def split_shared(tokens: Tokens, shared: Tokens | None) -> SplitTokens:
     """Split a block's tokens into one row of those that all rows share, and the rest.
 
     Dense tokens are shared in the columns where every row has the same slot. For ragged tokens, the shared

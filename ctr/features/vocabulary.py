@@ -14,7 +14,7 @@ from ctr.features import probing
 from ctr.features.probing import CLICKS, COUNT, MARK, OWNED, SEEN, WINDOW
 
 NO_SLOT = -1
-LOAD = 0.4
+LOAD_FACTOR = 0.4
 """The load factor that a table is sized for. At this load, a probing window is seldom full."""
 # Empty arguments, which tell `probing.visit` to skip the update or the look-up.
 _NO_NUMBERS = np.empty(0, NUMBER)
@@ -156,7 +156,7 @@ class Vocabulary:
         region = slice(*self.starts[column : column + 2])
         return probing.keys_of(self.entries[region, MARK]), self.counts[region]
 
-    def frequent(self) -> int:
+    def count_frequent(self) -> int:
         """Return the number of ids that have been counted often enough to earn a slot."""
         return int(np.count_nonzero(self.counts >= self.min_count))
 
@@ -188,7 +188,7 @@ class Vocabulary:
         """Return a smaller vocabulary of only the ids that have slots, with `spare` entries for new ones."""
         owners = np.sort(self._owners(self.slots))  # so that both tables are walked in order
         column = _column_of(owners, self.starts)
-        sizes = np.bincount(column, minlength=self.columns) / LOAD + spare / self.columns
+        sizes = np.bincount(column, minlength=self.columns) / LOAD_FACTOR + spare / self.columns
         small = Vocabulary.empty(sizes, self.has_sums, self.min_count)
         probing.move(self.entries.take(owners, axis=0), column, small.starts, small.entries)
         small.free = self.free

@@ -10,7 +10,7 @@ from ctr._core.state import State, checked, ensure
 from ctr.dataset.rows import FIELD, NO_FIELD, SLOT, Array, Batch
 from ctr.errors import SettingError, suggest
 from ctr.features import Encoded, Encoder, Tokens
-from ctr.features.tokens import Parted, Placement, join
+from ctr.features.tokens import Placement, SplitTokens, join
 from ctr.members.member import Inputs, Layout
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.settings import TreeSettings
@@ -86,7 +86,7 @@ class MemberInputs:
             slots += block.slots
             fields += int(has_field.sum())
 
-        self.taken = (inputs.matrix, inputs.numbers, inputs.interacting, *self.placements)
+        self.sharing_key = (inputs.matrix, inputs.numbers, inputs.interacting, *self.placements)
         self.layout = replace(
             Layout.of_matrix(encoder) if inputs.matrix else Layout(0, base_logit=encoder.base_logit),
             slots=slots,
@@ -112,7 +112,7 @@ class MemberInputs:
         width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
         return Batch(*join(blocks, list(self.placements.values()), rows), *dense, width)
 
-    def split(self, encoded: Encoded, parted: Mapping[str, Parted]) -> tuple[Batch, Batch]:
+    def split(self, encoded: Encoded, parted: Mapping[str, SplitTokens]) -> tuple[Batch, Batch]:
         """Return the two batches that `Member.rank` takes.
 
         The first is a single row of the tokens that all rows share. The second has the rest of each row.
@@ -148,9 +148,9 @@ def batches_of(inputs: Mapping[str, MemberInputs], encoded: Encoded) -> dict[str
     """Return a batch for each member of one ensemble. Members that take the same inputs share one batch."""
     by_inputs, batches = {}, {}
     for name, member_inputs in inputs.items():
-        if member_inputs.taken not in by_inputs:
-            by_inputs[member_inputs.taken] = member_inputs.batch(encoded)
-        batches[name] = by_inputs[member_inputs.taken]
+        if member_inputs.sharing_key not in by_inputs:
+            by_inputs[member_inputs.sharing_key] = member_inputs.batch(encoded)
+        batches[name] = by_inputs[member_inputs.sharing_key]
     return batches
 
 

@@ -131,7 +131,7 @@ class Member(ABC):
     def rank(self, shared: Batch, own: Batch) -> Array:
         """Return `predict` for the rows of `own`, each with the tokens of the single row `shared` added."""
         step = max(_MOST_REPEATED_TOKENS // max(len(shared.slot), 1), 1)
-        parts = (own.span(start, start + step).after(shared) for start in range(0, len(own), step))
+        parts = (own.span(start, start + step).with_prefix(shared) for start in range(0, len(own), step))
         return np.concatenate([self.predict(part) for part in parts])
 
     def decay(self, keep: float) -> None:  # noqa: B027

@@ -58,7 +58,7 @@ def linear_explainer(weights: Array, intercept: float, usual: Batch) -> Explaine
     return explain
 
 
-def stretched(parts: Array, base: Array | float, link: Callable[[Any], Array]) -> Array:
+def through_link(parts: Array, base: Array | float, link: Callable[[Any], Array]) -> Array:
     """Carry parts through a nonlinear `link`, keeping their proportions.
 
     Each row is rescaled to add up to `link(base + the row's sum) - link(base)`.

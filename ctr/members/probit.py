@@ -18,7 +18,7 @@ from ctr.dataset.rows import NUMBER, Array, Batch
 from ctr.members.learner import INPUTS, LearnerSettings, LearnerTuning, RowByRowLearner
 from ctr.members.member import Layout, register_member
 from ctr.members.mixing import Mixing, WeightGroup
-from ctr.members.parts import Explainer, Parts, linear_explainer, stretched
+from ctr.members.parts import Explainer, Parts, linear_explainer, through_link
 from ctr.members.tuning import Dimension
 
 _MEAN, _VARIANCE = range(2)
@@ -75,7 +75,7 @@ class Probit(RowByRowLearner):
         def explain(batch: Batch, column: Array) -> Parts:
             own = linear(batch, column)
             assert own.tokens is not None
-            return Parts(float(logit(own.base)), stretched(own.tokens, own.base, logit))
+            return Parts(float(logit(own.base)), through_link(own.tokens, own.base, logit))
 
         return explain
 

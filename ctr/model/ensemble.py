@@ -13,7 +13,7 @@ from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
-from ctr.features.tokens import parted
+from ctr.features.tokens import split_shared
 from ctr.members import Member, OnlineLearner
 from ctr.members.compact import Compact
 from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
@@ -127,11 +127,11 @@ class Ensemble:
             np.empty((len(candidates), len(self.inputs))),
             {},
         )
-        tokens = {name: parted(own, shared.get(name)) for name, own in encoded.tokens.items()}
+        tokens = {name: split_shared(own, shared.get(name)) for name, own in encoded.tokens.items()}
         for column, (name, inputs) in enumerate(self.inputs.items()):
-            if inputs.taken not in batches:
-                batches[inputs.taken] = inputs.split(encoded, tokens)
-            logits[:, column] = self.members[name].rank(*batches[inputs.taken])
+            if inputs.sharing_key not in batches:
+                batches[inputs.sharing_key] = inputs.split(encoded, tokens)
+            logits[:, column] = self.members[name].rank(*batches[inputs.sharing_key])
         return self.stacker.predict(logits + self.shift)
 
     def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
@@ -162,7 +162,7 @@ class Ensemble:
         if rows.weight is not None:
             weight = np.minimum(rows.weight, NUMBER(min(self.most_weight, 1e38))) / NUMBER(self.weight_unit)
             rows = replace(rows, weight=weight)
-        return self.positions.removed(rows) if self.positions else rows
+        return self.positions.debiased(rows) if self.positions else rows
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Rows weighted as the members expect them: negatives count for as much as training kept of them."""

@@ -8,14 +8,14 @@ from ctr._core.jit import kernel
 from ctr.dataset.rows import FIELD, NUMBER, SLOT, Array, Batch, Rows, offsets_of
 from ctr.features import Encoded
 from ctr.features.columns import WHOLE_ROW
-from ctr.features.likely_rows import likely_rows
+from ctr.features.synthetic_rows import synthetic_rows
 from ctr.features.tokens import Placement, join
 from ctr.members.inputs import LEAVES
-from ctr.members.parts import stretched
+from ctr.members.parts import through_link
 from ctr.members.protocols import Explainable, HasWeights
 from ctr.members.trees.paths import Paths
 from ctr.model.ensemble import Ensemble
-from ctr.model.stacker import LIMIT, sigmoid
+from ctr.model.stacker import LOGIT_LIMIT, sigmoid
 from ctr.model.token_shares import token_shares
 
 _CHUNK_ROWS, _LIKELY_ROWS = 2048, 2000
@@ -43,12 +43,14 @@ class Explanation:
             np.mean(bases, axis=0),
             np.mean(each, axis=0),
         )
-        parts = stretched(parts, base, self._link)
+        parts = through_link(parts, base, self._link)
         return np.column_stack((sigmoid(logit), self._link(base), parts))
 
     def _link(self, logits: Array) -> Array:
         return np.clip(
-            logits if self._calibration is None else np.interp(logits, *self._calibration), -LIMIT, LIMIT
+            logits if self._calibration is None else np.interp(logits, *self._calibration),
+            -LOGIT_LIMIT,
+            LOGIT_LIMIT,
         )
 
     def importance(self, parts: Array | None = None) -> dict[str, float]:
@@ -57,7 +59,7 @@ class Explanation:
         Without the `parts` of real rows, it explains rows drawn from the model's own counts.
         """
         if parts is None:
-            parts = self.of(likely_rows(self._stacks[0].ensemble.encoder, _LIKELY_ROWS))[:, 2:]
+            parts = self.of(synthetic_rows(self._stacks[0].ensemble.encoder, _LIKELY_ROWS))[:, 2:]
         sizes = np.abs(parts - parts.mean(axis=0)).mean(axis=0)
         shares = (sizes / sizes.sum() if sizes.sum() > 1e-12 else 0 * sizes).tolist()
         return dict(sorted(zip(self.columns, shares, strict=True), key=lambda pair: -pair[1]))
@@ -82,7 +84,7 @@ class _Stack:
         ensemble, stacker = self.ensemble, self.ensemble.stacker
         encoded = ensemble.transform(rows)
         logits = ensemble.member_logits(encoded)
-        bases, gathered = np.clip(logits, -LIMIT, LIMIT), np.zeros((len(rows), len(self.places)))
+        bases, gathered = np.clip(logits, -LOGIT_LIMIT, LOGIT_LIMIT), np.zeros((len(rows), len(self.places)))
         for at, member in enumerate(self.members.values()):
             if member.explainer and stacker.weights[at]:
                 base, parts = member.explain(encoded)

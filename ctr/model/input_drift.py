@@ -27,7 +27,7 @@ _LEAST_EXPECTED = 0.01
 _log = logging.getLogger("ctr")
 
 
-def report_strangers(encoder: Encoder, summary: Summary, rows: Rows) -> None:
+def warn_of_input_drift(encoder: Encoder, summary: Summary, rows: Rows) -> None:
     """Log a warning for each column that is empty or almost wholly unseen, unlike in the validation rows."""
     if len(rows) < _LEAST_ROWS:
         return

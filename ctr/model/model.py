@@ -17,7 +17,7 @@ from ctr.members.inputs import batches_of
 from ctr.members.protocols import HasUncertainty
 from ctr.model.ensemble import Ensemble
 from ctr.model.explanation import Explanation
-from ctr.model.input_drift import report_strangers
+from ctr.model.input_drift import warn_of_input_drift
 from ctr.model.settings import Settings
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
@@ -144,7 +144,7 @@ class Model:
         """The same chunks, with a warning if a column of the first is not what training had."""
         for at, rows in enumerate(chunks):
             if not at:
-                report_strangers(self.ensembles[0].encoder, self.summary, rows)
+                warn_of_input_drift(self.ensembles[0].encoder, self.summary, rows)
             yield rows
 
     def predict_rows(self, rows: Rows) -> Array:

@@ -28,7 +28,7 @@ class PositionEffects:
         index = np.minimum(self.keys.searchsorted(position), len(self.keys) - 1)
         return np.where(self.keys[index] == position, self.effects[index], 0.0)
 
-    def removed(self, rows: Rows) -> Rows:
+    def debiased(self, rows: Rows) -> Rows:
         """Return labelled rows reweighted as if they had been shown in the average position.
 
         Rows that carry no positions are returned as they are.

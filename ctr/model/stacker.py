@@ -21,7 +21,7 @@ _INTERCEPT = 2000.0  # about 0; a free intercept only learns the noise in the he
 # p (1 - p), until a coefficient's variance reaches the cap.
 _DRIFT_VARIANCE = 1e-7
 _MOST_VARIANCE = 0.05
-LIMIT = 30.0
+LOGIT_LIMIT = 30.0
 """Logits are clipped to plus or minus this."""
 # The smoothed AUC replaces each pair's step function with a sigmoid of this width in logits.
 _SOFTNESS = 0.1
@@ -64,7 +64,7 @@ class Stacker:
         from scipy.optimize import minimize
 
         members = logits.shape[1]
-        inputs = np.column_stack((np.clip(logits, -LIMIT, LIMIT) - base, np.ones(len(logits))))
+        inputs = np.column_stack((np.clip(logits, -LOGIT_LIMIT, LOGIT_LIMIT) - base, np.ones(len(logits))))
         prior = np.zeros((members + 1, members + 1))
         prior[:members, :members] = _EQUAL * (np.eye(members) - 1 / members) + _SUM
         prior[-1, -1] = _INTERCEPT
@@ -166,7 +166,7 @@ class Stacker:
 
 def sigmoid(logits: Array) -> Array:
     """Convert logits to probabilities that lie strictly between 0 and 1."""
-    return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -LIMIT), LIMIT)))
+    return 1 / (1 + np.exp(np.minimum(np.maximum(-logits, -LOGIT_LIMIT), LOGIT_LIMIT)))
 
 
 @kernel
@@ -196,13 +196,13 @@ def _blend(
     for row in range(len(logits)):
         z = base
         for i in range(size):
-            x[i] = min(max(logits[row, i], -LIMIT), LIMIT) - base if i < size - 1 else 1.0
+            x[i] = min(max(logits[row, i], -LOGIT_LIMIT), LOGIT_LIMIT) - base if i < size - 1 else 1.0
             z += coefficients[i] * x[i]
         blended[row] = z
         if len(label) == 0:
             continue
         z = _interpolate(knots, z) if knots.shape[1] > 1 else z
-        p = 1 / (1 + math.exp(min(-z, LIMIT)))
+        p = 1 / (1 + math.exp(min(-z, LOGIT_LIMIT)))
         error = weight[row] * (label[row] - p)
         hessian = weight[row] * p * (1 - p)
         logit_variance = 0.0

@@ -176,6 +176,6 @@ def column_names(names: Sequence[object]) -> tuple[str, ...]:
     return tuple(str(name).strip() or f"Unnamed: {position}" for position, name in enumerate(names))
 
 
-def shown(text: str) -> str:
+def quoted(text: str) -> str:
     """Quote a value for a message, shortening it if it is long."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -78,7 +78,7 @@ class Source:
     def columns(self) -> tuple[str, ...]:
         """The names of the first input's columns."""
         with blaming(self.parts[0].name):
-            return widened(self.parts[0], self.parts[0].header(), None).names
+            return with_later_columns(self.parts[0], self.parts[0].header(), None).names
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -160,7 +160,7 @@ class Source:
             needed += schema.outcome_names
 
         def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Rows, list[BadRow]]]]:
-            header = widened(part, part.header(schema), needed)
+            header = with_later_columns(part, part.header(schema), needed)
             reader = RowReader(schema, header, labelled, keep, group)
             reader.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, reader.convert
@@ -281,7 +281,7 @@ class Source:
         first_header = None
         for part in self.parts:
             with blaming(part.name):
-                header = widened(part, part.header(), None)
+                header = with_later_columns(part, part.header(), None)
                 first_header = first_header or header
                 positions = _positions_of(first_header.names, header)
             if positions is None:
@@ -307,7 +307,7 @@ def top_rows(part: InputPart, header: Header) -> CellTable | None:
     return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
 
 
-def widened(part: InputPart, header: Header, needed: Sequence[str] | None) -> Header:
+def with_later_columns(part: InputPart, header: Header, needed: Sequence[str] | None) -> Header:
     """Extend an open header, such as that of JSON Lines, with the columns that only later rows have.
 
     The search goes on until all the `needed` columns are found. If `needed` is None, it covers as many rows

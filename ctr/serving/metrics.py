@@ -9,7 +9,7 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ctr.dataset.rows import Array, Rows
-from ctr.serving.published import Mapped
+from ctr.serving.published import MappedModel
 
 # The upper edges of the latency histogram, in seconds.
 _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, float("inf"))
@@ -62,7 +62,7 @@ class ServerMetrics:
         self._record["clicks"] += probabilities.sum()
         self._record["last_call"] = time.monotonic()
 
-    def count_columns(self, served: Mapped, rows: Rows) -> None:
+    def count_columns(self, served: MappedModel, rows: Rows) -> None:
         """Record the unseen and missing values in sampled rows. A new model starts the counts afresh."""
         counts = _unseen_and_missing(served, rows)
         record = self._record
@@ -76,7 +76,7 @@ class ServerMetrics:
         record["counted_at"] = now
         record["version"] = served.version
 
-    def collect(self, served: Mapped, is_refused: bool) -> Iterator[Metric]:
+    def collect(self, served: MappedModel, is_refused: bool) -> Iterator[Metric]:
         """Yield the metrics of the whole server. `is_refused` says that the model file failed to load."""
         records = self._records.copy()
         requests = CounterMetricFamily("ctr_requests", "Requests to /predict and /rank.", labels=["status"])
@@ -103,7 +103,7 @@ class ServerMetrics:
         yield from _column_shares(served, records[records["version"] == served.version])
 
 
-def _unseen_and_missing(served: Mapped, rows: Rows) -> list[tuple[int, int]]:
+def _unseen_and_missing(served: MappedModel, rows: Rows) -> list[tuple[int, int]]:
     """Return the numbers of unseen and of missing values in each of the reported columns."""
     schema = served.model.schema
     counts = served.model.ensembles[0].encoder.coverage(rows)
@@ -114,11 +114,11 @@ def _unseen_and_missing(served: Mapped, rows: Rows) -> list[tuple[int, int]]:
     return [counts.get(name, (0, 0)) for name in _reported_columns(served)]
 
 
-def _reported_columns(served: Mapped) -> tuple[str, ...]:
+def _reported_columns(served: MappedModel) -> tuple[str, ...]:
     return served.model.schema.feature_names[:_MOST_COLUMNS]
 
 
-def _column_shares(served: Mapped, records: Array) -> Iterator[Metric]:
+def _column_shares(served: MappedModel, records: Array) -> Iterator[Metric]:
     """Yield the gauges of each column's unseen and missing shares, pooled over the processes' records."""
     if not len(records):
         return

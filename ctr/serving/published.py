@@ -24,7 +24,7 @@ _COPY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Mapped:
+class MappedModel:
     """A model whose arrays are memory-mapped from a file that all the server's processes share.
 
     Attributes:
@@ -40,13 +40,13 @@ class Mapped:
     loaded_at: float
 
     @staticmethod
-    def of(snapshot: BinaryIO, version: int, loaded_at: float, is_verified: bool) -> "Mapped":
+    def of(snapshot: BinaryIO, version: int, loaded_at: float, is_verified: bool) -> "MappedModel":
         """Map the model in a file that never changes, and warm it up. `is_verified` skips the checksum."""
         snapshot.seek(0)
         contents = container.mapped(snapshot, is_verified)
         model = store.from_contents(contents, scoring_only=True)[0]
         warm_up(model)
-        return Mapped(model, contents.memory, version, loaded_at)
+        return MappedModel(model, contents.memory, version, loaded_at)
 
     def release(self) -> None:
         """Drop the model's pages from memory, to make room for another. They are read again when needed."""

@@ -20,7 +20,7 @@ from ctr.errors import CTRError, ModelFileError
 from ctr.model.store import blaming_file
 from ctr.serving import workers as work
 from ctr.serving.metrics import ServerMetrics, shared_records
-from ctr.serving.published import Mapped, PublishedFile
+from ctr.serving.published import MappedModel, PublishedFile
 from ctr.serving.service import ScoringService
 
 _log = logging.getLogger("ctr")
@@ -84,7 +84,7 @@ class _Supervisor:
         self.listener = listener
         self.records = shared_records(2 * workers)
         with blaming_file(path), self.published.snapshot() as snapshot:
-            self.served = Mapped.of(snapshot, 1, time.time(), is_verified=False)
+            self.served = MappedModel.of(snapshot, 1, time.time(), is_verified=False)
         self.reload_error: str | None = None
         self.pairs: list[list[_Child]] = [[] for _ in range(workers)]  # the two processes of each worker
         self.is_stopping = False
@@ -155,7 +155,7 @@ class _Supervisor:
             with blaming_file(self.published.path), self.published.snapshot() as snapshot:
                 self.served.release()
                 self._send_order(work.RELEASE)
-                offered = Mapped.of(snapshot, self.served.version + 1, time.time(), is_verified=False)
+                offered = MappedModel.of(snapshot, self.served.version + 1, time.time(), is_verified=False)
                 refusal = self._send_order(work.OFFER, offered.version, offered.loaded_at, file=snapshot)
                 if refusal:
                     raise ModelFileError(refusal)

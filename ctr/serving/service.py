@@ -10,7 +10,7 @@ from ctr.dataset.rows import Rows
 from ctr.errors import ModelFileError
 from ctr.serving.calls import Call, Refusal, ScoredCall, parse
 from ctr.serving.metrics import ServerMetrics
-from ctr.serving.published import Mapped
+from ctr.serving.published import MappedModel
 
 # A caller is current if it called at most this long before the latest call to any process.
 _CURRENT_SECONDS = 20
@@ -31,11 +31,11 @@ class ScoringService:
         reload_error: Why the model file is not the model being served, or None if it is.
     """
 
-    def __init__(self, served: Mapped, metrics: ServerMetrics) -> None:
+    def __init__(self, served: MappedModel, metrics: ServerMetrics) -> None:
         self.served = served
         self.metrics = metrics
         self.reload_error: str | None = None
-        self._offered: Mapped | None = None
+        self._offered: MappedModel | None = None
         # For each caller, the time and first row of its latest call. The least recent caller comes first.
         self._callers: dict[tuple[object, ...], tuple[float, Call]] = {}
         self._samples: list[tuple[int, ScoredCall]] = []  # each with the version of the model that scored it
@@ -67,7 +67,7 @@ class ScoringService:
 
     def offer(self, snapshot: BinaryIO, version: int, loaded_at: float) -> None:
         """Load a new model without serving it yet. Raise if it cannot score the current callers' rows."""
-        offered = Mapped.of(snapshot, version, loaded_at, is_verified=True)
+        offered = MappedModel.of(snapshot, version, loaded_at, is_verified=True)
         current_since = self.metrics.last_call - _CURRENT_SECONDS
         for called_at, call in list(self._callers.values()):
             if called_at >= current_since:

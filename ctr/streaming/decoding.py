@@ -10,7 +10,7 @@ from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, suggest
 from ctr.model.model import Model
 from ctr.readers import LineParser
-from ctr.readers.parts import shown
+from ctr.readers.parts import quoted
 from ctr.readers.values.cells import Cells
 from ctr.schema import Column, ReadOptions
 from ctr.streaming.joiner import Events
@@ -118,7 +118,7 @@ class Decoder:
         is_good = np.ones(len(rows), bool)
         for fails, column, reason in checks:
             for row in np.flatnonzero(fails & is_good).tolist():
-                cell = shown(rows.text[column][row]) if column in rows.text else ""
+                cell = quoted(rows.text[column][row]) if column in rows.text else ""
                 faults.append((int(record_of_row[row]), f"column {column!r}: {reason.format(cell)}"))
             is_good &= ~fails
 

@@ -12,7 +12,7 @@ from ctr.features.bins import fit_edges
 from ctr.features.columns import column_names
 from ctr.features.cross_search import choose_crosses
 from ctr.features.crosses import Crosses, column_codes, plain_numbers
-from ctr.features.vocabulary import LOAD, Vocabulary
+from ctr.features.vocabulary import LOAD_FACTOR, Vocabulary
 from ctr.members.ftrl import FTRL
 from ctr.members.inputs import MemberInputs, TokenRules
 from ctr.model.settings import Settings
@@ -49,7 +49,7 @@ def with_crosses(profile: Profile, job: Job, settings: Settings, rows: Rows) -> 
     logits = FTRL(linear.of_member("ftrl"), inputs.layout).learn(batch)
 
     names = column_names(schema)
-    usable = encoder.usable(rows)
+    usable = encoder.without_unused(rows)
     codes = column_codes(usable, fit_edges(usable.numbers, features.bins), plain_numbers(schema))
     codes[:, [name == schema.group for name in names]] = MISSING_KEY
     chosen = choose_crosses(codes, rows.labels, rows.weights, logits, features.auto_crosses)
@@ -78,7 +78,8 @@ def empty_encoder(
     # The usual load leaves room for the default headroom; more than that enlarges the vocabularies too.
     roominess = max((1 + features.headroom) / (1 + FeatureSettings.headroom), 1)
     wanted = [
-        (block.expected_ids * growth / LOAD + _SPARE_ENTRIES / max(len(block.id_columns), 1)) * roominess
+        (block.expected_ids * growth / LOAD_FACTOR + _SPARE_ENTRIES / max(len(block.id_columns), 1))
+        * roominess
         for block in encoder.id_blocks
     ]
     entries = VOCABULARY_SHARE * settings.memory_bytes / Vocabulary.entry_bytes(has_sums)
@@ -99,7 +100,7 @@ def assign_slots(encoder: Encoder, profile: Profile, settings: Settings, growth:
 
     There are spare slots for `growth` times as many ids, and for the headroom beyond that.
     """
-    frequent = [block.vocabulary.frequent() for block in encoder.id_blocks]
+    frequent = [block.vocabulary.count_frequent() for block in encoder.id_blocks]
     affordable = _affordable_slots(encoder, settings, frequent, growth)
     for block, (used, slots) in zip(encoder.id_blocks, affordable, strict=True):
         block.vocabulary.assign_slots(used, slots)
@@ -109,7 +110,7 @@ def assign_slots(encoder: Encoder, profile: Profile, settings: Settings, growth:
 
 def open_slots(encoder: Encoder, settings: Settings) -> None:
     """Give an encoder that has counted nothing slots for ids to earn. Most ids of a log come only once."""
-    expected = [int(len(block.vocabulary.entries) * LOAD / 2) for block in encoder.id_blocks]
+    expected = [int(len(block.vocabulary.entries) * LOAD_FACTOR / 2) for block in encoder.id_blocks]
     affordable = _affordable_slots(encoder, settings, expected, 1)
     for block, (_, slots) in zip(encoder.id_blocks, affordable, strict=True):
         block.vocabulary.assign_slots(0, slots)
@@ -120,7 +121,7 @@ def without_rare(encoder: Encoder) -> Encoder:
     for block in encoder.id_blocks:
         vocabulary = block.vocabulary
         if not vocabulary.has_sums and len(vocabulary.entries) > _LARGE_VOCABULARY:
-            block.vocabulary = vocabulary.without_rare(_SPARE_ENTRIES + int(vocabulary.free[0] / LOAD))
+            block.vocabulary = vocabulary.without_rare(_SPARE_ENTRIES + int(vocabulary.free[0] / LOAD_FACTOR))
     return encoder
 
 

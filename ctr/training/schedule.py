@@ -14,7 +14,7 @@ import numpy as np
 
 from ctr._core.threads import ordered_map
 from ctr.dataset.base import Cursor, Dataset
-from ctr.dataset.order import instants, ranked, uniform
+from ctr.dataset.order import event_times, ranked, uniform
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
@@ -58,7 +58,7 @@ class EncodingSchedule:
         if self.profile.period is None:
             return self.log
         start, end = self.profile.period
-        end = min(float(instants(self.log.sample).max()), end)
+        end = min(float(event_times(self.log.sample).max()), end)
         return self.log.reordered(
             partial(_lagged, start=start, end=end, most=self.lag or 0.0, seed=self.seed)
         )
@@ -68,7 +68,7 @@ def count_ids(encoder: Encoder, data: Dataset, threads: int = 1) -> Encoder:
     """Make the encoder's first pass over the rows, with a thread for each block, and return the encoder."""
 
     def add(rows: Rows) -> None:
-        pieces = list(in_pieces(encoder.usable(rows)))
+        pieces = list(in_pieces(encoder.without_unused(rows)))
 
         def update(name: str) -> None:
             for piece in pieces:
@@ -150,7 +150,7 @@ def _lagged(rows: Rows, start: float, end: float, most: float, seed: int) -> Row
     Late rows are never kept fresh. They would be the last that the learners meet, and would leave them
     expecting of every unseen id the many clicks of a brand-new one.
     """
-    time = instants(rows)
+    time = event_times(rows)
     fresh = np.where(time < end - most / 2, _FRESH_SHARE, 0)
     share = np.maximum(uniform(rows.ranks, seed) - fresh, 0) / (1 - fresh)
     return replace(rows, rank=time - share * np.clip((time - start) / 2, 0, most))

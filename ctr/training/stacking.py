@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ctr.dataset.base import thinned
+from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.members.inputs import batches_of
 from ctr.metrics import losses
@@ -56,7 +56,7 @@ def blended(logits: dict[str, Array], rows: Rows, base_logit: float) -> Array | 
 
 def coverage(ensemble: Ensemble, rows: Rows) -> tuple[Coverage, ...]:
     """Return each column's shares of unseen and missing values among the rows."""
-    rows = thinned(rows, REPORTED_ROWS / len(rows))
+    rows = evenly_spaced_sample(rows, REPORTED_ROWS / len(rows))
     counts = ensemble.encoder.coverage(rows).items()
     return tuple(
         Coverage(name, unseen / len(rows), missing / len(rows)) for name, (unseen, missing) in counts

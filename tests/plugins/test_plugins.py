@@ -13,7 +13,7 @@ import ctr
 from ctr import cluster as on
 from ctr.evaluation.metrics import auc
 from ctr.serving.calls import Call
-from ctr.serving.published import Mapped
+from ctr.serving.published import MappedModel
 from ctr.streaming import StreamSettings, stream
 from tests.plugins import toy_plugin  # noqa: F401  # registers both
 
@@ -70,7 +70,7 @@ def test_they_stream_across_a_restart(path, tmp_path):
 def test_they_are_served(path):
     row = {"x": 0.1, "y": -0.2}
     with open(path, "rb") as file:
-        served = Mapped.of(file, 1, 0, is_verified=False).model
+        served = MappedModel.of(file, 1, 0, is_verified=False).model
     expected = pytest.approx([ctr.load(path).predict_one(row)])
     for model in (served, ctr.compact(served)):
         assert Call([row]).score(model).probabilities == expected

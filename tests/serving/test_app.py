@@ -15,7 +15,7 @@ from ctr.serving import app, calls, connections, uploads
 from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
 from ctr.serving.metrics import ServerMetrics, shared_records
-from ctr.serving.published import Mapped, PublishedFile, warm_up
+from ctr.serving.published import MappedModel, PublishedFile, warm_up
 from ctr.serving.service import ScoringService
 
 
@@ -23,7 +23,7 @@ from ctr.serving.service import ScoringService
 def service(published):
     with PublishedFile(published.folder / "old.ctr").snapshot() as snapshot:
         return ScoringService(
-            Mapped.of(snapshot, 1, 0, is_verified=False), ServerMetrics(shared_records(1), 0)
+            MappedModel.of(snapshot, 1, 0, is_verified=False), ServerMetrics(shared_records(1), 0)
         )
 
 

@@ -13,7 +13,7 @@ _AHEAD = 8  # how many tokens ahead to prefetch
 
 
 @fast_kernel
-def add_met(field: Array, slot: Array, value: Array, factors: Array, k: int, sums: Array) -> None:
+def add_to_sums(field: Array, slot: Array, value: Array, factors: Array, k: int, sums: Array) -> None:
     """Add these tokens' x v to `sums`, whose row g holds all that a token of group g interacts with."""
     groups, width = sums.shape
     for t in range(len(slot)):
@@ -29,7 +29,7 @@ def add_met(field: Array, slot: Array, value: Array, factors: Array, k: int, sum
 
 
 @fast_kernel
-def add_meetings(
+def add_context_pairs(
     offsets: Array, field: Array, slot: Array, value: Array, factors: Array, sums: Array, logits: Array
 ) -> None:
     """Add to each row's logit the interactions of its tokens with those that were summed into `sums`."""
@@ -51,7 +51,7 @@ def add_meetings(
 
 
 @fast_kernel
-def add_own(
+def add_row_pairs(
     offsets: Array,
     field: Array,
     slot: Array,
@@ -96,7 +96,7 @@ def add_doubled_parts(
         first, end = offsets[row], offsets[row + 1]
         for lane in range(0, groups * width, 16):
             store(sums, lane, load16(mean_sums, lane))
-        add_met(field[first:end], slot[first:end], value[first:end], factors, k, sums)
+        add_to_sums(field[first:end], slot[first:end], value[first:end], factors, k, sums)
         for t in range(first, end):
             if field[t] != NO_FIELD:
                 start = np.int64(slot[t]) * width

@@ -60,7 +60,7 @@ class _Factorization(RowByRowLearner):
         """Shape (groups, width): what a token of each field meets among all of these tokens."""
         groups, factors = self._groups(self.layout), self.tables["factors"]
         sums = np.zeros((groups, factors.shape[1]), NUMBER)
-        interactions.add_met(
+        interactions.add_to_sums(
             batch.field, batch.slot, batch.value, factors, round_up(self.settings.factors, 4), sums
         )
         return sums
@@ -68,7 +68,7 @@ class _Factorization(RowByRowLearner):
     def _with_context(self, shared: Batch, own: Batch) -> Array:
         """The logit of the `shared` tokens, plus what each row's own add by meeting them."""
         logits = np.full(len(own), self.predict(shared)[0])
-        interactions.add_meetings(
+        interactions.add_context_pairs(
             own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.met(shared), logits
         )
         return logits
@@ -88,7 +88,7 @@ class _Factorization(RowByRowLearner):
         )
         means, fields = mean_embeddings(factors, usual), usual.field[usual.offsets[:-1]]
         mean_sums, ones = np.zeros((groups, factors.shape[1]), NUMBER), np.ones(len(usual), NUMBER)
-        interactions.add_met(fields, np.arange(len(usual), dtype=SLOT), ones, means, k, mean_sums)
+        interactions.add_to_sums(fields, np.arange(len(usual), dtype=SLOT), ones, means, k, mean_sums)
         group, interacts = fields % groups, fields != NO_FIELD
         own_lanes = np.take_along_axis(means, group[:, None] * k + np.arange(k), axis=1)
         selves, met = (
@@ -123,7 +123,9 @@ class _Factorization(RowByRowLearner):
     def reset(self, slots: Array) -> None:
         self.tables["linear"][slots] = 0
         shape = (self._groups(self.layout), self.settings.factors)
-        passes.draw(self.tables["factors"], slots.astype(np.int64), *shape, self.settings.spread, self.seed)
+        passes.initialise_factors(
+            self.tables["factors"], slots.astype(np.int64), *shape, self.settings.spread, self.seed
+        )
 
     def decay(self, keep: float) -> None:
         for table in (self.tables["linear"], self.intercept):
@@ -185,7 +187,7 @@ class FFM(_Factorization):
         if np.diff(own.offsets).max() > self.layout.fields:
             return super().rank(shared, own)
         logits = self._with_context(shared, own)
-        interactions.add_own(
+        interactions.add_row_pairs(
             own.offsets, own.field, own.slot, own.value, self.tables["factors"], self.tables["linear"],
             round_up(self.settings.factors, 4), logits,
         )  # fmt: skip

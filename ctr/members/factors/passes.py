@@ -33,7 +33,7 @@ _AHEAD = 24  # FM prefetches twice this many tokens ahead
 
 
 @kernel
-def draw(factors: Array, slots: Array, groups: int, k: int, spread: float, seed: int) -> None:
+def initialise_factors(factors: Array, slots: Array, groups: int, k: int, spread: float, seed: int) -> None:
     """Fill the factors of `slots` with uniform random values of mean 0 and standard deviation `spread`.
 
     The generator is SplitMix64, and a slot's values depend only on the seed and the slot.

@@ -14,11 +14,11 @@ from ctr._core import progress
 from ctr._core.threads import stop_if_abandoned
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.members.trees import objectives
-from ctr.members.trees.examples import RANKING, TreeTrainingSet, check_early_stopping, training_set
 from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.from_lightgbm import from_lightgbm
 from ctr.members.trees.objectives import Loss
 from ctr.members.trees.settings import Objective, TreeSettings
+from ctr.members.trees.training_set import RANKING, TreeTrainingSet, check_early_stopping, training_set
 
 # LightGBM's name for each objective, and the metric that stops it early.
 _LIGHTGBM_NAMES = {

@@ -8,7 +8,7 @@ from ctr._core.state import State, ensure
 from ctr._core.threads import share_threads
 from ctr.dataset.rows import Array, Batch
 from ctr.members.member import Inputs, Layout, Member, register_member
-from ctr.members.parts import Explainer, Parts, stretched
+from ctr.members.parts import Explainer, Parts, through_link
 from ctr.members.protocols import Validation
 from ctr.members.trees.averaging import average
 from ctr.members.trees.forest import Forest
@@ -48,7 +48,7 @@ class Trees(Member):
 
         def explain(batch: Batch, column: Array) -> Parts:
             parts = paths.parts(forest.leaves(batch.matrix))
-            return Parts(float(forest.linked(base)), matrix=stretched(parts, base, forest.linked))
+            return Parts(float(forest.linked(base)), matrix=through_link(parts, base, forest.linked))
 
         return explain
 

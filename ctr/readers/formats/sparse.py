@@ -14,7 +14,7 @@ from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.formats import sparse_kernels
 from ctr.readers.formats.sparse_kernels import BASE, LABEL, NAME, TAG, VALUE, WEIGHT, SparseSpans
-from ctr.readers.parts import BadRow, Header, InputPart, ParsedBlock, Piece, even_slices, shown
+from ctr.readers.parts import BadRow, Header, InputPart, ParsedBlock, Piece, even_slices, quoted
 from ctr.readers.values.cells import CODE, EMPTY, FIRST_COLUMN, TRUTH, Cells, CellTable, ParsedNumbers
 from ctr.schema import Column, Schema
 
@@ -201,7 +201,7 @@ class SparseFormat:
             wrong_cells = cells.take(np.flatnonzero(wrong)).column(column)
             lines = np.searchsorted(spans.origin, wrong_cells.start[:, 0], side="right") - 1
             for line, written in zip(lines, wrong_cells.texts(), strict=True):
-                bad_rows.append(BadRow(int(spans.origin[line]), reason.format(shown(written))))
+                bad_rows.append(BadRow(int(spans.origin[line]), reason.format(quoted(written))))
 
         leading = rows.numbers(np.array([LABEL, WEIGHT, BASE]))
         bad_label, bad_weight, _ = ((leading.form > CODE) & (leading.form != TRUTH)).T
@@ -236,7 +236,7 @@ class SparseFormat:
         """Yield the rows that break the format's syntax or have too many features."""
         for row in np.flatnonzero(spans.flaws[:, 0]):
             flaw, start, end = spans.flaws[row]
-            token = shown(text[start:end].tobytes().decode(errors="replace"))
+            token = quoted(text[start:end].tobytes().decode(errors="replace"))
             if flaw == sparse_kernels.BAD_FEATURE:
                 reason = f"{token} is not a supported {self.name} feature ({_FEATURE_SYNTAX[self.name]})"
             elif flaw == sparse_kernels.NO_BAR:

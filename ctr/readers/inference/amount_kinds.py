@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ctr.readers.inference.names import mentions, named_as_id
-from ctr.readers.parts import shown
+from ctr.readers.parts import quoted
 from ctr.readers.values.amounts import PARSERS, duration, is_currency, is_symbol, split_amount
 from ctr.schema import Column
 
@@ -79,7 +79,7 @@ def quantity_column(name: str, texts: set[str], decimal: Literal[".", ","] | Non
         if misfit is not None:
             if len(values) > FEW_VALUES and column.spelling != "time of day":
                 _log.warning(
-                    f"Column {name!r} holds numbers such as {shown(fitting[0])}, but also {shown(misfit)}, "
+                    f"Column {name!r} holds numbers such as {quoted(fitting[0])}, but also {quoted(misfit)}, "
                     "so it is not read as numbers. Write them all alike."
                 )
             continue

@@ -6,7 +6,7 @@ import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.readers.parts import Header
-from ctr.readers.rows.column_reader import Reading
+from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.values.cells import Cells, CellTable
 from ctr.readers.values.lists import LIST, MAPPING
 from ctr.readers.values.totals import totals_rows
@@ -85,7 +85,7 @@ class FirstRows:
         for table, positions in self.tables:
             # The names would only appear in the reasons of bad rows, which are not used here.
             nameless = Header(("",) * (int(positions.max()) + 1))
-            row, key, _ = Reading(table, nameless).items(positions[position], column)
+            row, key, _ = ColumnReader(table, nameless).items(positions[position], column)
             rows.append(row + done)
             keys.append(key)
             done += len(table)

@@ -17,7 +17,7 @@ from ctr.readers.inference.event_time import find_event_time
 from ctr.readers.inference.first_rows import FirstRows
 from ctr.readers.inference.groups import find_group
 from ctr.readers.inference.kinds import KindInference
-from ctr.readers.parts import Header, shown
+from ctr.readers.parts import Header, quoted
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.labels import class_keys
 from ctr.readers.values.times import DateOrder, read_times
@@ -258,7 +258,7 @@ def _declared_kinds(header: Header, roles: Roles, reserved: dict[str, str]) -> d
 
 def _listed(names: Sequence[str]) -> str:
     """Quote the first names of a header, for a message."""
-    return ", ".join(shown(name) for name in names[:50])
+    return ", ".join(quoted(name) for name in names[:50])
 
 
 def describe(schema: Schema) -> str:

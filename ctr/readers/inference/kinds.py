@@ -31,7 +31,7 @@ from ctr.readers.inference.first_rows import FirstRows, is_native
 from ctr.readers.inference.groups import LONG_LIVED_WORDS, SHORT_LIVED_WORDS
 from ctr.readers.inference.integers import is_quantity
 from ctr.readers.inference.names import mentions, named_as_id, named_as_time, words
-from ctr.readers.parts import shown
+from ctr.readers.parts import quoted
 from ctr.readers.values.cells import AMBIGUOUS, CODE, COMMA, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells
 from ctr.readers.values.times import find_clock, read_times
 from ctr.readers.values.vectors import read_number_lists
@@ -205,7 +205,7 @@ class KindInference:
                 column = Column(name, "integer")
                 read_as = "a category with no number"
             _log.warning(
-                f"Column {name!r} holds numbers, and text such as {shown(min(texts))} "
+                f"Column {name!r} holds numbers, and text such as {quoted(min(texts))} "
                 f"in {text_cells:,} of the first {len(form):,} rows. The text is read as {read_as}."
             )
             return column
@@ -229,7 +229,8 @@ class KindInference:
             return Column(name, "category")
         example = self.sample.examples(position).texts()[0]
         _log.warning(
-            f"Column {name!r} is ignored: nearly every row has a value of its own, such as {shown(example)}. "
+            f"Column {name!r} is ignored: nearly every row has a value of its own, "
+            f"such as {quoted(example)}. "
             "To use it, name it with `columns.categorical`, `columns.numeric` or `columns.text`."
         )
         return Column(name, "ignore")

@@ -16,7 +16,7 @@ from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.formats.records import MOST_CACHED_READERS, Record, RecordReader, checked_record
 from ctr.readers.parts import blaming
-from ctr.readers.rows.column_reader import Reading
+from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.rows.matches import match_numbers, match_numbers_in_shared_list
 from ctr.readers.values.cells import Cells
 from ctr.schema import MATCH_PARTS, Schema
@@ -49,7 +49,7 @@ class _RequestSide:
         position, column = next(
             (position, column) for position, column in reader.times if column.name == name
         )
-        return Reading(cells, reader.header).seconds(position, column, None)
+        return ColumnReader(cells, reader.header).seconds(position, column, None)
 
 
 class _RequestReader:

@@ -7,7 +7,7 @@ import numpy as np
 from ctr.dataset.rows import KEY, MISSING_KEY, NUMBER, Array
 from ctr.errors import DataError
 from ctr.readers import limits
-from ctr.readers.parts import BadRow, Header, shown
+from ctr.readers.parts import BadRow, Header, quoted
 from ctr.readers.values.amounts import PARSERS
 from ctr.readers.values.cells import AMBIGUOUS, EMPTY, TEXT, TRUTH, Cells, CellTable
 from ctr.readers.values.compound import native_converter
@@ -24,7 +24,7 @@ _MOST_IMPRESSIONS = 1e12
 _TOO_MANY_ITEMS = f"{{}} has more items than the limit of {limits.ITEMS:,}"
 
 
-class Reading:
+class ColumnReader:
     """Reads the columns of one table, each by its position, and collects the bad rows in `faults`.
 
     A cell that does not fit raises no error. Its row still gets a value, which the caller must not use.
@@ -42,7 +42,7 @@ class Reading:
             prefix = f"column {self.header.names[position]!r}: "
             texts = self.table.column(position).take(rows).texts()
             for row, text in zip(rows.tolist(), texts, strict=True):
-                message = prefix + reason.replace("{}", shown(_printable(text)), 1)
+                message = prefix + reason.replace("{}", quoted(_printable(text)), 1)
                 self.faults.append(BadRow(row, message, kind))
 
     def refuse_ambiguous(self, form: Array, position: int) -> None:
@@ -71,7 +71,7 @@ class Reading:
             # Were they taken for more negative classes, a file of 0 and 1 would have no clicks.
             positive_is_word = np.isnan(Cells.of([positive]).numbers().double.item())
             unexpected = ~not_labels(values) & ~np.isin(keys, known) & positive_is_word
-            reason = f"the label {{}} is not {shown(positive)} or a known other class"
+            reason = f"the label {{}} is not {quoted(positive)} or a known other class"
             self.refuse(unexpected, position, reason, "label")
             return (keys == known[0]).astype(NUMBER)
         wrong = not_labels(values)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctr.dataset.rows import Array
 from ctr.readers.parts import BadRow, Header
-from ctr.readers.rows.column_reader import Reading
+from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.values.cells import FRACTION, WHOLE, Cells, CellTable
 from ctr.readers.values.times import find_clock, read_times
 from ctr.schema import Column
@@ -51,7 +51,7 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ValueColumns:
     """The names of the columns to read into `Values`, by role. `keep` are those to keep as text."""
 
     numbers: Sequence[str]
@@ -88,7 +88,7 @@ class Selection:
                 date_orders[name] = date_order or read_times(cells, clock).order()
 
         def convert(table: CellTable) -> tuple[Values, list[BadRow]]:
-            reading = Reading(table, header)
+            reading = ColumnReader(table, header)
             weight: Array | None
             if self.impressions:
                 reading.note_totals([positions[self.label], positions[self.impressions]])
@@ -107,7 +107,7 @@ class Selection:
         return convert
 
 
-def _exact_numbers(reading: Reading, position: int) -> Array:
+def _exact_numbers(reading: ColumnReader, position: int) -> Array:
     parsed = reading.table.numbers(np.array([position]))
     values = parsed.double[:, 0]
     reading.refuse_ambiguous(parsed.form[:, 0], position)

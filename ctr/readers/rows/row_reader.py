@@ -7,7 +7,7 @@ import numpy as np
 
 from ctr.dataset.rows import FIELD, NUMBER, Array, Items, Rows, offsets_of
 from ctr.readers.parts import BadRow, Header
-from ctr.readers.rows.column_reader import NUMBER_ADVICE, Reading, keys_of_numbers
+from ctr.readers.rows.column_reader import NUMBER_ADVICE, ColumnReader, keys_of_numbers
 from ctr.readers.rows.matches import match_numbers
 from ctr.readers.values.cells import GROUPED, TEXT, TRUTH, CellTable, ParsedNumbers
 from ctr.readers.values.times import read_times, with_time_parts
@@ -103,7 +103,7 @@ class RowReader:
         schema = self.schema
         if schema.reads_raw_durations:
             table = table.with_raw_durations()
-        reading = Reading(table, self.header)
+        reading = ColumnReader(table, self.header)
         if self.count_columns is not None:
             reading.note_totals(self.count_columns)
         label, weight = self._labels_and_weights(reading)
@@ -141,7 +141,7 @@ class RowReader:
         )
         return rows, reading.faults
 
-    def _labels_and_weights(self, reading: Reading) -> tuple[Array | None, Array | None]:
+    def _labels_and_weights(self, reading: ColumnReader) -> tuple[Array | None, Array | None]:
         if self.label is None:
             return None, None
         if self.impressions is not None:
@@ -154,7 +154,7 @@ class RowReader:
         is_unweighted = not self.schema.weight and (weight == 1).all()
         return label, None if is_unweighted else weight
 
-    def _keys_and_numbers(self, reading: Reading) -> tuple[Array, Array]:
+    def _keys_and_numbers(self, reading: ColumnReader) -> tuple[Array, Array]:
         """Read all the categories and numbers as plain ones, then redo the columns that are not plain."""
         keys = reading.table.keys(self.keys)
         parsed = reading.table.numbers(self.numbers)
@@ -169,7 +169,7 @@ class RowReader:
             keys[:, self.keys == position] = date_keys[:, None]
         return keys, parsed.single
 
-    def _handle_irregular_numbers(self, reading: Reading, parsed: ParsedNumbers, keys: Array) -> None:
+    def _handle_irregular_numbers(self, reading: ColumnReader, parsed: ParsedNumbers, keys: Array) -> None:
         """Refuse the cells that are not plain numbers, or correct them in `parsed` and `keys`."""
         for index, position in enumerate(self.numbers.tolist()):
             if position in self.quantities:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array
 from ctr.errors import DataError
-from ctr.readers.parts import shown
+from ctr.readers.parts import quoted
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.python_values import cell_text
 
@@ -48,6 +48,6 @@ def labels_of(values: Any) -> Array:
         numbers = Cells.of([cell_text(value) for value in given]).numbers().double[:, 0]
     wrong = np.flatnonzero(not_labels(numbers))
     if len(wrong):
-        label = shown(cell_text(given[wrong[0]]))
+        label = quoted(cell_text(given[wrong[0]]))
         raise DataError(f"row {wrong[0] + 1}: the label {label} is not one of {USUAL_LABELS}")
     return (numbers > 0).astype(NUMBER)

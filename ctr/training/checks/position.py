@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr.dataset.base import thinned
+from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError
 from ctr.features import FeatureSettings
@@ -33,9 +33,9 @@ def without_position_effects(loaded: Loaded) -> Loaded:
             f"the position column {loaded.schema.position!r} has {slots:,} values, and the limit is "
             f"{_MOST_SLOTS:,}; it should name the slot in which an ad was shown"
         )
-    positions = fit_effects(thinned(sample, _SAMPLE_BYTES / sample.nbytes), loaded.base_rate)
+    positions = fit_effects(evenly_spaced_sample(sample, _SAMPLE_BYTES / sample.nbytes), loaded.base_rate)
     _report(positions)
-    return replace(loaded.with_rows(loaded.data.reordered(positions.removed)), positions=positions)
+    return replace(loaded.with_rows(loaded.data.reordered(positions.debiased)), positions=positions)
 
 
 def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:

@@ -212,7 +212,7 @@ def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
     rows = replace(
         rows, weight=weight * np.where(rows.labels > 0, NUMBER(1), NUMBER(job.settings.negative_rate))
     )
-    return training.positions.removed(rows) if training.positions else rows
+    return training.positions.debiased(rows) if training.positions else rows
 
 
 def in_weight_units(rows: Rows, unit: float) -> Rows:

@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from ctr.dataset.order import NO_TIME, instants
+from ctr.dataset.order import NO_TIME, event_times
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.schema import Schema
 
@@ -49,7 +49,7 @@ class Profile:
         period = None
         unused = []
         if sample.time is not None:
-            times = instants(sample)
+            times = event_times(sample)
             counts = np.unique(times, return_counts=True)[1]
             timed = len(counts) > 1
             if counts.max() <= _MOST_OF_AN_INSTANT * len(sample):

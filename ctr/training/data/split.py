@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from ctr.dataset.base import Dataset
-from ctr.dataset.order import instants, uniform
+from ctr.dataset.order import event_times, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.model.plan import Plan
 from ctr.training.data.loading import Loaded
@@ -135,7 +135,7 @@ def _rank_at(sample: Rows, profile: Profile, share: float) -> float:
     """Return the rank below which about this share of the rows lie: between two instants, if possible."""
     row = min(int(len(sample) * share), len(sample) - 1)
     if profile.timed:
-        times = instants(sample)
+        times = event_times(sample)
         if times.searchsorted(times[row]) > row // 2:
             return float(times[row])
     return float(sample.ranks[row])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ctr._core import progress
 from ctr._core.threads import ordered_map, share_threads
-from ctr.dataset.base import thinned
+from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import Rows
 from ctr.features import FeatureSettings
 from ctr.features.crosses import plain_numbers
@@ -102,7 +102,7 @@ def search_settings(task: SearchTask, lag: float | None, threads: int) -> Search
         return result if plan.validation == "folds" else replace(result, predictions=None)
     if not plan.search_rows:
         return SearchResult(settings)
-    sample = thinned(task.sample, task.job.thresholds.sample_rows / len(task.sample))
+    sample = evenly_spaced_sample(task.sample, task.job.thresholds.sample_rows / len(task.sample))
     result = _search_folds(task, settings, sample, threads)
     settings = for_more_rows(result.settings, task.job, task.size / len(sample))
     return SearchResult(_with_added_members(settings, task), result.trials)

@@ -11,7 +11,7 @@ from ctr.features.items import ItemsBlock
 _MAX_MEAN_ITEMS = 200  # a cap on the mean number of items in a drawn row
 
 
-def likely_rows(encoder: Encoder, count: int) -> Rows:
+def synthetic_rows(encoder: Encoder, count: int) -> Rows:
     """Return `count` synthetic rows. Each column is drawn independently, from its counts of ids or bins."""
     schema = encoder.context.schema
     random = np.random.default_rng(0)
