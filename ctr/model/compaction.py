@@ -80,6 +80,8 @@ def _compacted(ensemble: Ensemble, log_loss: float | None) -> Ensemble:
         chosen = np.concatenate(slots)
         arrays = _replaced(arrays, f"members/{name}", compact_state(learner, chosen, tiers[name][chosen]))
     arrays[COMPACT] = np.ones(1, bool)
+    # The full model may go on learning, so the compact one must share no array with it.
+    arrays = {name: array.copy() for name, array in arrays.items()}
     return Ensemble.from_state(ensemble.encoder.context.schema, ensemble.settings, arrays)
 
 

@@ -29,6 +29,14 @@ def test_a_compact_model_is_far_smaller_and_scores_almost_alike(stack_file, smal
     assert small.predict_one(later.iloc[0].to_dict()) == pytest.approx(small.predict(later)[0])
 
 
+def test_a_compact_model_is_unchanged_when_the_full_one_learns(stack_file, ads):
+    full = ctr.load(stack_file)
+    small = ctr.compact(full)
+    before = small.predict(ads[1])
+    full.learn(ads[1])
+    np.testing.assert_array_equal(small.predict(ads[1]), before)
+
+
 def test_ids_that_l1_holds_at_zero_take_no_slot(ads):
     full = ctr.train(ads[0], {"members": ["ftrl"], "search": False, "ftrl.l1": 2}, label="click", threads=1)
     small = ctr.compact(full)
