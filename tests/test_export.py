@@ -280,3 +280,13 @@ def test_a_line_that_libffm_would_split_is_refused():
     model = ctr.train(records, {"members": ["fm"], "search": False, "columns.lists": ["tags"]}, label="click")
     with pytest.raises(DataError, match="libffm would split"):
         export(model, records, io.BytesIO(), "libffm", leaves=False)
+
+
+@pytest.mark.parametrize(
+    ("format", "history", "hint"), [("libfm", "auto", "'libffm'"), ("vw", "out_of_fold", "'out-of-fold'")]
+)
+def test_a_misspelt_choice_is_refused_before_anything_is_written(format, history, hint):
+    log, file = make_log(500, 0), io.BytesIO()
+    with pytest.raises(SettingError, match=f"did you mean {hint}"):
+        export(fit(log), log, file, format, history=history)
+    assert not file.getvalue()

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO
+from typing import BinaryIO, get_args
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import ordered_map
 from ctr.dataset.rows import FIELD, MISSING_KEY, SLOT, Array, Rows
-from ctr.errors import DataError, SettingError
+from ctr.errors import DataError, SettingError, suggest
 from ctr.export.history import History, leak_free_leaves
 from ctr.export.text import Format, as_text
 from ctr.features import Tokens
@@ -76,11 +76,14 @@ def export(
         The number of rows written, whether they had labels, and the highest possible feature index.
 
     Raises:
-        SettingError: If the model was trained with `negative_rate` or `impressions`, or `history` is "auto"
-            and the model is too old to recognise its training rows.
+        SettingError: If `format` or `history` is unknown, the model was trained with `negative_rate` or
+            `impressions`, or `history` is "auto" and the model is too old to recognise its training rows.
         DataError: If the data cannot be read, its leaves would leak its labels, or a line is too long for
             libffm.
     """
+    for name, value, choices in (("format", format, Format), ("history", history, History)):
+        if value not in get_args(choices):
+            raise SettingError(f"there is no `{name}` {value!r}; {suggest(value, get_args(choices))}")
     ensemble = model.ensembles[0]
     source = open_source(data)
     if ensemble.settings.negative_rate < 1:
