@@ -11,7 +11,7 @@ from typer import Option
 from ctr._core.output import check_output
 from ctr.cli.clusters import Address, Shards, optional_cluster
 from ctr.cli.console import print_scores
-from ctr.cli.options import DataPaths, Threads, with_spec
+from ctr.cli.options import DataPaths, OutputModel, Threads, with_spec
 from ctr.errors import CTRError, SettingError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @with_spec
 def train(
     data: DataPaths,
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
+    output: OutputModel,
     spec: "Spec",
     threads: Threads = None,
     valid: Annotated[
@@ -47,6 +47,7 @@ def train(
     from ctr import training
     from ctr.cli.predictions import write_predictions
     from ctr.model import store
+    from ctr.model.migration import schema_to_header
     from ctr.readers import open_source
 
     if (fold_by or oof) and not folds:
@@ -81,10 +82,9 @@ def train(
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])
     if as_json:
         summary = asdict(model.summary)
+        plan = summary.pop("plan")
         print(
-            json.dumps(
-                {"schema": asdict(model.schema), "plan": summary.pop("plan"), "summary": summary}, indent=2
-            )
+            json.dumps({"schema": schema_to_header(model.schema), "plan": plan, "summary": summary}, indent=2)
         )
     else:
         print_scores(model.summary)

@@ -45,6 +45,11 @@ class IdBlock(Block):
     expected_ids: Array
     rows_counted: Array
 
+    @property
+    def rows_behind_counts(self) -> float:
+        """The rows that the vocabulary's counts are out of. It is at least 1, so that it can divide them."""
+        return max(self.rows_counted[_DECAYED:].sum(), 1)
+
     @abstractmethod
     def ids(self, rows: Rows) -> Ids:
         """Return the ids that this block looks up for `rows`."""

@@ -62,8 +62,8 @@ def _drawn_keys(block: IdBlock, column: int, count: int, random: np.random.Gener
 def _drawn_items(block: IdBlock, count: int, random: np.random.Generator) -> Items:
     """Draw items for `count` rows. The number in each column is Poisson, with that column's usual mean."""
     columns = range(len(block.id_columns))
-    rows_counted = max(block.rows_counted[1:].sum(), 1)
-    means = np.array([block.vocabulary.key_counts(column)[1].sum() / rows_counted for column in columns])
+    totals = np.array([block.vocabulary.key_counts(column)[1].sum() for column in columns])
+    means = totals / block.rows_behind_counts
     lengths = random.poisson(means * min(_MAX_MEAN_ITEMS / max(means.sum(), 1), 1), (count, len(columns)))
     item_column = np.tile(np.array(columns, FIELD), count).repeat(lengths.ravel())
     key = np.empty(len(item_column), KEY)

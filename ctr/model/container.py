@@ -29,6 +29,10 @@ _DAMAGED_HEADER = "the model file's header is damaged"
 _Type = Literal["|b1", "|u1", "|i1", "<i4", "<u4", "<i8", "<u8", "<f4", "<f8"]
 
 
+class UnknownFormatError(ModelFileError):
+    """A model file of a format version that this release does not know. It need not be damaged."""
+
+
 @dataclass(frozen=True)
 class _Entry:
     """The header's description of one array."""
@@ -114,11 +118,11 @@ def _read_header(file: BinaryIO) -> tuple[Contents, list[tuple[_Entry, int]]]:
     ensure(prefix and _MAGIC.startswith(prefix[: len(_MAGIC)]), "this is not a ctr model file")
     ensure(len(prefix) == _PREFIX.size, "the model file is truncated")
     _, version, header_bytes = _PREFIX.unpack(prefix)
-    ensure(
-        1 <= version <= FORMAT_VERSION,
-        f"the model has format version {version}, and this release reads versions 1 to {FORMAT_VERSION}; "
-        "if the file is newer, upgrade ctr-stack",
-    )
+    if not 1 <= version <= FORMAT_VERSION:
+        raise UnknownFormatError(
+            f"the model has format version {version}, and this release reads versions 1 to {FORMAT_VERSION}; "
+            "if the file is newer, upgrade ctr-stack"
+        )
     ensure(header_bytes <= _MOST_HEADER_BYTES, _DAMAGED_HEADER)
     text = file.read(header_bytes)
     ensure(len(text) == header_bytes, "the model file is truncated")

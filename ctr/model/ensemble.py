@@ -27,10 +27,13 @@ from ctr.schema import Schema
 
 COMPACT = "is_compact"
 
-# A row counts for at most this many of training's, or one absurd weight would overflow the tables.
-_MOST_WEIGHT, _MOST_IMPRESSIONS = 1e6, 1e13
-_LEAST_HALF_LIFE, _LEAST_MAINTENANCE_ROWS = 1_000_000, 4096
-_LEAST_SHARED_ROWS = 256
+# One absurd weight would overflow the tables, so a row counts for at most this many typical training rows,
+# or this many impressions.
+_MOST_WEIGHT = 1e6
+_MOST_IMPRESSIONS = 1e13
+_LEAST_HALF_LIFE = 1_000_000
+_LEAST_ROWS_FOR_THREADS = 256
+_LEAST_MAINTENANCE_ROWS = 4096
 # Maintenance visits every table, so it runs once per this many bytes of tables for each row learned.
 _MAINTENANCE_BYTES_PER_ROW = 2048
 
@@ -44,7 +47,9 @@ class Ensemble:
     def __init__(
         self, settings: Settings, encoder: Encoder, leaves: Forest | None, rules: TokenRules | None = None
     ) -> None:
-        self.settings, self.encoder, self.rules = settings, encoder, rules or TokenRules()
+        self.settings = settings
+        self.encoder = encoder
+        self.rules = rules or TokenRules()
         self.leaves = leaves
         """The small trees whose leaves are tokens."""
         self.inputs = {
@@ -65,15 +70,15 @@ class Ensemble:
 
     @property
     def most_weight(self) -> float:
-        return (
-            _MOST_IMPRESSIONS if self.encoder.context.schema.impressions else _MOST_WEIGHT * self.weight_unit
-        )
+        """The largest weight that a row is learned with, in the log's own units."""
+        if self.encoder.context.schema.impressions:
+            return _MOST_IMPRESSIONS
+        return _MOST_WEIGHT * self.weight_unit
 
     def new_member(self, name: str) -> Member:
-        """An untrained member of the settings."""
-        return self.settings.kind_of(name)(
-            self.settings.of_member(name), self.inputs[name].layout, self.settings.seed
-        )
+        """Return an untrained member, with the settings of this name."""
+        kind = self.settings.kind_of(name)
+        return kind(self.settings.of_member(name), self.inputs[name].layout, self.settings.seed)
 
     def with_members(
         self, settings: Settings, untrained: Iterable[str] = (), fitted: Mapping[str, Member] | None = None
@@ -89,17 +94,21 @@ class Ensemble:
         return ensemble
 
     def transform(self, rows: Rows) -> Encoded:
+        """Encode rows for the members, and change nothing."""
         return self.with_leaves(self.encoder.transform(rows))
 
     def with_leaves(self, encoded: Encoded) -> Encoded:
+        """Add the tokens of the leaves that encoded rows reach."""
         return with_leaves(encoded, self.leaves, self.settings.leaves)
 
     def member_logits(self, encoded: Encoded, learn: bool = False, pool: Executor | None = None) -> Array:
-        """Shape (rows, members), on the true scale. With `learn`, from before each row's update.
+        """Return the members' logits, of shape (rows, members), corrected for any sampling of negatives.
 
-        Given a `pool` of threads, the members work side by side.
+        With `learn`, the online members learn each row after they have scored it. Given a `pool` of threads,
+        the members work side by side.
         """
-        logits, batches = np.empty((len(encoded), len(self.inputs))), batches_of(self.inputs, encoded)
+        logits = np.empty((len(encoded), len(self.inputs)))
+        batches = batches_of(self.inputs, encoded)
 
         def run(column: int) -> None:
             name = self.settings.members[column]
@@ -107,26 +116,24 @@ class Ensemble:
             score = cast(OnlineLearner, member).learn if learn and name in self._online else member.predict
             logits[:, column] = score(batches[name])
 
-        # The last members are the slowest, and start first.
-        list(
-            (pool.map if pool and len(encoded) >= _LEAST_SHARED_ROWS else map)(
-                run, reversed(range(len(batches)))
-            )
-        )
+        columns = reversed(range(len(batches)))  # the last members are the slowest, so they start first
+        if pool and len(encoded) >= _LEAST_ROWS_FOR_THREADS:
+            list(pool.map(run, columns))
+        else:
+            for column in columns:
+                run(column)
         return logits + self.shift if self.shift else logits
 
     def predict(self, rows: Rows) -> Array:
-        """The stack's logits. Changes nothing."""
+        """Return the stack's logits, and change nothing."""
         return self.stacker.predict(self.member_logits(self.transform(rows)))
 
     def rank(self, candidates: Candidates) -> Array:
-        """`predict`, with the tokens that the candidates share multiplied once."""
+        """Return the logits that `predict` would, but work on the tokens that the candidates share once."""
         encoded, shared = self.encoder.transform_candidates(candidates)
-        encoded, logits, batches = (
-            self.with_leaves(encoded),
-            np.empty((len(candidates), len(self.inputs))),
-            {},
-        )
+        encoded = self.with_leaves(encoded)
+        logits = np.empty((len(candidates), len(self.inputs)))
+        batches = {}
         tokens = {name: split_shared(own, shared.get(name)) for name, own in encoded.tokens.items()}
         for column, (name, inputs) in enumerate(self.inputs.items()):
             if inputs.sharing_key not in batches:
@@ -137,13 +144,14 @@ class Ensemble:
     def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
         """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
         weighted = self.in_training_units(rows)
-        return self.stacker.learn(
-            self.learn_members(rows, pool), weighted.labels, weighted.weights, calibration
-        )
+        logits = self.learn_members(rows, pool)
+        return self.stacker.learn(logits, weighted.labels, weighted.weights, calibration)
 
     def learn_members(self, rows: Rows, pool: Executor | None = None) -> Array:
-        """`learn` without the stacker. Returns `member_logits`."""
-        logits, start, period = np.empty((len(rows), len(self.inputs))), 0, self.maintenance_period()
+        """Teach the encoder and the members, but not the stacker. Returns the members' logits."""
+        logits = np.empty((len(rows), len(self.inputs)))
+        period = self.maintenance_period()
+        start = 0
         while start < len(rows):
             piece = self.as_sampled(rows.span(start, start + period - self.rows_learned % period))
             encoded = self.with_leaves(self.encoder.transform_then_update(piece))
@@ -155,7 +163,7 @@ class Ensemble:
         return logits
 
     def in_training_units(self, rows: Rows) -> Rows:
-        """Rows weighted in multiples of training's mean, as if all were shown in one slot.
+        """Return rows weighted in multiples of training's mean, as if all were shown in one position.
 
         A row with no weight counts as a typical one.
         """
@@ -165,20 +173,21 @@ class Ensemble:
         return self.positions.debiased(rows) if self.positions else rows
 
     def as_sampled(self, rows: Rows) -> Rows:
-        """Rows weighted as the members expect them: negatives count for as much as training kept of them."""
+        """Return rows weighted for the members: a negative counts for the share that training sampled."""
         rows = self.in_training_units(rows)
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.settings.negative_rate))
         return replace(rows, weight=rows.weights * share)
 
     def copy(self) -> "Ensemble":
-        """One that learns without changing this one."""
-        twin = copy.copy(self)
-        twin.encoder, twin.stacker = self.encoder.copy(), copy.deepcopy(self.stacker)
-        twin.members = {name: member.copy() for name, member in self.members.items()}
-        return twin
+        """Return an ensemble that learns without changing this one."""
+        result = copy.copy(self)
+        result.encoder = self.encoder.copy()
+        result.stacker = copy.deepcopy(self.stacker)
+        result.members = {name: member.copy() for name, member in self.members.items()}
+        return result
 
     def state(self) -> State:
-        """Every array: all that scoring and further learning need besides the spec and schema."""
+        """Return every array: all that scoring and further learning need besides the settings and schema."""
         parts = {"encoder": self.encoder.state(), "stacker": self.stacker.state()}
         parts |= {"leaves": self.leaves.state()} if self.leaves else {}
         parts |= {"positions": self.positions.state()} if self.positions else {}
@@ -194,8 +203,9 @@ class Ensemble:
     def from_state(
         schema: Schema, settings: Settings, state: State, scoring_only: bool = False
     ) -> "Ensemble":
-        """The inverse of `state`, which refuses arrays that do not fit each other before it allocates."""
-        is_compact, stored = COMPACT in state, part(state, "encoder")
+        """Rebuild an ensemble from its `state`. Arrays that do not fit are refused before any allocation."""
+        is_compact = COMPACT in state
+        stored = part(state, "encoder")
         encoder = Encoder.from_state(
             schema, settings.features, settings.uses_matrix, stored, scoring_only or is_compact
         )
@@ -207,15 +217,15 @@ class Ensemble:
             )
             ensure(fits, "the leaves do not fit the learners")
         ensemble = Ensemble(settings, encoder, leaves, TokenRules.from_state(state))
-        for name, own in ensemble.inputs.items():
-            ensure(leaves or not own.inputs.leaves, f"{name} takes leaves, and there are none")
+        for name, takes in ensemble.inputs.items():
+            ensure(leaves or not takes.inputs.leaves, f"{name} takes leaves, and there are none")
             kind = settings.kind_of(name)
             member_settings = settings.of_member(name)
             stored = part(state, f"members/{name}")
             if is_compact and issubclass(kind, Learner):
-                ensemble.members[name] = Compact(kind, member_settings, own.layout, stored)
+                ensemble.members[name] = Compact(kind, member_settings, takes.layout, stored)
             else:
-                ensemble.members[name] = kind.from_state(member_settings, own.layout, settings.seed, stored)
+                ensemble.members[name] = kind.from_state(member_settings, takes.layout, settings.seed, stored)
         ensemble.is_compact = is_compact
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(settings.members))
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
@@ -225,6 +235,7 @@ class Ensemble:
         return ensemble
 
     def maintenance_period(self) -> int:
+        """Return how many rows are learned between two rounds of decay and of reclaiming slots."""
         return max(self.encoder.vocabulary_bytes // _MAINTENANCE_BYTES_PER_ROW, _LEAST_MAINTENANCE_ROWS)
 
     def _maintain(self, rows: int) -> None:
@@ -240,5 +251,5 @@ class Ensemble:
 
 
 def default_half_life(rows: int) -> int:
-    """For a model that was trained on this many."""
+    """Return the half-life of evidence, in rows, for a model that was trained on this many `rows`."""
     return max(rows, _LEAST_HALF_LIFE)

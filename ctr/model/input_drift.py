@@ -77,7 +77,7 @@ def _is_numbered_one_apart(encoder: Encoder, rows: Rows) -> bool:
     if not (isinstance(block, ItemsBlock) and rows.items and block.id_columns == (DEFAULT_NAMESPACE,)):
         return False
     zero = Cells.of(["0"]).keys()
-    training_share = block.vocabulary.counts_of(Ids.dense(zero)).item() / max(block.rows_counted[1:].sum(), 1)
+    training_share = block.vocabulary.counts_of(Ids.dense(zero)).item() / block.rows_behind_counts
     if (rows.items.key == zero.item()).any():
         return not training_share
     return training_share * len(rows) > 10  # so many were expected that their absence is no accident

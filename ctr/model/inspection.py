@@ -10,6 +10,7 @@ import numpy as np
 from ctr.dataset.rows import NO_FIELD, Array
 from ctr.members.protocols import HasEmbeddings, HasSparsity
 from ctr.model.ensemble import Ensemble
+from ctr.model.migration import schema_to_header
 from ctr.model.model import Model
 from ctr.model.token_shares import token_shares
 
@@ -19,12 +20,18 @@ _MOST_PAIRED_COLUMNS = 50
 
 
 def describe(model: Model, top: int = 20, importance: dict[str, float] | None = None) -> dict[str, Any]:
-    """Schema, settings, validation scores, stack weights, importance, strongest pairs and FTRL's sparsity.
+    """Describe a model, as `ctr inspect --json` does.
 
-    After K-fold training, the settings and pairs are those of the first fold.
+    Args:
+        model: The model. After K-fold training, the settings and pairs are those of its first fold.
+        top: How many of the most important columns, and of the strongest pairs, to list.
+        importance: Each column's importance, most important first. By default it is estimated from the model.
+
+    Returns:
+        The schema, settings, summary, stack weights, importance, strongest pairs and FTRL's sparsity.
     """
     return {
-        "schema": asdict(model.schema),
+        "schema": schema_to_header(model.schema),
         "settings": model.settings.to_dict(),
         "folds": len(model.ensembles),
         "summary": asdict(model.summary),
@@ -38,45 +45,48 @@ def describe(model: Model, top: int = 20, importance: dict[str, float] | None = 
 
 
 def field_pairs(model: Model) -> list[tuple[tuple[str, str], float]]:
-    """Column pairs by the standard deviation of their interaction, in logits, in FFM or else FM.
+    """Return pairs of columns, ranked by the standard deviation of their logit in the FFM, or else the FM.
 
     The two columns are taken to be independent, and what either explains alone is left out.
     """
     ensemble = model.ensembles[0]
-    found = {
-        name: each.embeddings() for name, each in ensemble.members.items() if isinstance(each, HasEmbeddings)
-    }
     tables = {
-        name: own for name, own in found.items() if own is not None and ensemble.inputs[name].inputs.tokens
+        name: table
+        for name, member in ensemble.members.items()
+        if isinstance(member, HasEmbeddings)
+        and ensemble.inputs[name].inputs.tokens
+        and (table := member.embeddings()) is not None
     }
     if not tables:
         return []
-    name = max(tables, key=lambda name: tables[name].shape[1])
-    spreads = []
-    interacting = (each for each in _tokens(ensemble, name) if each[1] != NO_FIELD)
+    name = max(tables, key=lambda name: tables[name].shape[1])  # a field-aware member, if there is one
+    # For each field: its name, its group, and the covariance of its vectors towards each group of fields.
+    fields = []
+    interacting = (tokens for tokens in _tokens(ensemble, name) if tokens[1] != NO_FIELD)
     for columns, field, slots, share in islice(interacting, _MOST_PAIRED_COLUMNS):
         factors = tables[name][slots].astype(np.float64)
         factors -= np.einsum("s,sgk->gk", share, factors)
         covariance = np.einsum("s,sgk,sgl->gkl", share, factors, factors, optimize=True)
-        spreads.append((" x ".join(columns), field % len(covariance), covariance))
-    pairs = [
-        ((left, right), float(np.sqrt(max((of_left[g] * of_right[f]).sum(), 0))))
-        for (left, f, of_left), (right, g, of_right) in combinations(spreads, 2)
-    ]
+        fields.append((" x ".join(columns), field % len(covariance), covariance))
+    pairs = []
+    for (left, left_group, of_left), (right, right_group, of_right) in combinations(fields, 2):
+        variance = (of_left[right_group] * of_right[left_group]).sum()
+        pairs.append(((left, right), float(np.sqrt(max(variance, 0)))))
     return sorted(pairs, key=lambda pair: -pair[1])
 
 
 def sparsity(model: Model) -> dict[str, int] | None:
-    """How many of FTRL's weights have had a gradient, and how many of those L1 holds at exactly zero."""
+    """Count how many of FTRL's weights have had a gradient, and how many of those L1 holds at zero."""
     members = (member for ensemble in model.ensembles for member in ensemble.members.values())
     counts = [member.sparsity() for member in members if isinstance(member, HasSparsity)]
     if not counts:
         return None
-    return {"weights": sum(own[0] for own in counts), "zeros": sum(own[1] for own in counts)}
+    weights, zeros = zip(*counts, strict=True)
+    return {"weights": sum(weights), "zeros": sum(zeros)}
 
 
 def _tokens(ensemble: Ensemble, member: str) -> Iterator[tuple[tuple[str, ...], int, Array, Array]]:
-    """For each field of a member's: its columns, its number, its commonest slots and their shares of rows."""
+    """Yield each field's columns, its number, its commonest slots, and their shares of the rows."""
     for column in token_shares(ensemble, member):
         if block := ensemble.encoder.blocks.get(column.block):
             common = np.argsort(-column.shares)[:_IDS_A_COLUMN]

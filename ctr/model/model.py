@@ -34,26 +34,31 @@ CHUNK_ROWS = 4096
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """Gives each row its click probability, and goes on learning.
+    """A trained model, which gives each row its click probability and can go on learning.
 
-    `data` is a path or several, a pandas or polars frame, or a list of dicts. Columns match by name.
+    Get one from `ctr.train` or `ctr.load`. Its methods match the columns of their input by name, and ignore
+    any others. A row's score does not depend on the other rows of its batch.
+
+    Attributes:
+        schema: The columns that the model reads, and their kinds.
+        ensembles: The fitted pipeline. K-fold training gives one for each fold, whose logits are averaged.
+        summary: The plan, the validation scores and what else training measured.
+        calibration: After recalibration, a piecewise-linear map from logit to logit, of shape (2, knots).
+        fingerprint: A sketch that recognises the training rows, if the model keeps one.
     """
 
     schema: Schema
     ensembles: list[Ensemble]
-    """One; after K-fold training, one a fold, and their logits are averaged."""
     summary: Summary
     calibration: Array | None = None
-    """Shape (2, knots): a piecewise-linear map from logit to logit, applied last."""
     fingerprint: Fingerprint | None = None
-    """Recognises the training rows. Models of format version 1 have none."""
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.stack_weights)}; trained on {self.summary.rows:,} rows)"
 
     @property
     def spec(self) -> Spec:
-        """The settings, as training resolved them."""
+        """The settings that training chose. Training from this spec tunes none of them."""
         return Spec.of_model(self.settings)
 
     @property
@@ -63,35 +68,65 @@ class Model:
 
     @property
     def stack_weights(self) -> dict[str, float]:
-        """Each member's present weight in the stack; with folds, which may differ in members, the mean."""
+        """Each member's present weight in the stack. After K-fold training, the mean over the folds."""
         weights: dict[str, float] = {}
         for ensemble in self.ensembles:
-            for name, weight in zip(
-                ensemble.settings.members, ensemble.stacker.weights.tolist(), strict=True
-            ):
+            members = ensemble.settings.members
+            for name, weight in zip(members, ensemble.stacker.weights.tolist(), strict=True):
                 weights[name] = weights.get(name, 0.0) + weight / len(self.ensembles)
         return weights
 
     @property
     def is_compact(self) -> bool:
+        """Whether the model came from `ctr.compact`, and so can only score."""
         return self.ensembles[0].is_compact
 
     def require_learning(self) -> None:
-        """Raise if this model can only score."""
+        """Raise `ScoringOnlyError` if this model is compact, or was loaded only to score."""
         if self.ensembles[0].encoder.context.scoring_only:
             raise ScoringOnlyError
 
     def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
-        """One probability a row, in order, strictly between 0 and 1."""
+        """Return each row's click probability.
+
+        Args:
+            data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+            reading: How to read the data, where the defaults do not suit it.
+            threads: By default one for each core. The result does not depend on it.
+
+        Returns:
+            The probabilities, of shape (rows,), in the order of the input and strictly between 0 and 1.
+
+        Raises:
+            DataError: If the data cannot be read, or lacks a column that the model uses.
+        """
         threads = threads or default_threads()
         return _joined(ordered_map(self.predict_rows, self.read(data, reading, threads=threads), threads))
 
     def predict_one(self, row: Mapping[str, Any]) -> float:
-        """The probability for one row, by the quickest path. `None` is a missing value."""
+        """Return one row's click probability. This is quicker than `predict` on a list of one.
+
+        Args:
+            row: The row's values by column name. `None` is a missing value.
+
+        Raises:
+            DataError: If the row lacks a column that the model uses, or a value cannot be read.
+        """
         return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
 
     def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
-        """The probability of each candidate, in order. It takes from `context` the fields that it lacks."""
+        """Score the candidates of one request. What they share is computed only once.
+
+        Args:
+            context: The values that the candidates share, such as the user's, by column name.
+            candidates: Each candidate's own values. It takes from `context` those that it lacks.
+
+        Returns:
+            The probability of each candidate, of shape (candidates,), in the order given.
+
+        Raises:
+            DataError: If a column that the model uses is in neither, or a value cannot be read.
+        """
         if hasattr(candidates, "columns"):
             raise DataError("candidates must be a list of dicts, such as a frame's to_dict('records')")
         if not len(candidates):
@@ -99,75 +134,126 @@ class Model:
         return self.rank_candidates(from_candidates(context, candidates, self.schema))
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
-        """Learn from labelled rows in order, and return the probability that each had just before.
+        """Learn from labelled rows in order, which changes this model.
 
-        All are read first, so a bad one leaves the model as it was. Rows that are sorted by label are
-        learned in order of time, or else shuffled.
+        All the rows are read first, so a bad one leaves the model as it was. Rows that are sorted by label
+        are learned in order of time, or else shuffled.
+
+        Args:
+            data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+            reading: How to read the data, where the defaults do not suit it.
+
+        Returns:
+            The probability that each row had just before it was learned, in the order of the input.
+
+        Raises:
+            DataError: If the data cannot be read, or lacks the label or a column that the model uses.
+            ScoringOnlyError: If the model is compact, or was loaded only to score.
         """
         return self.learn_chunks(self.read(data, reading, labelled=True))
 
     def explain(
         self, data: Data, reading: ReadOptions | None = None, threads: int | None = None
     ) -> "DataFrame":
-        """A line a row: `probability`, then `base` and each column's part, which add up to its logit."""
+        """Share out each row's logit among its columns.
+
+        Args:
+            data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+            reading: How to read the data, where the defaults do not suit it.
+            threads: By default one for each core. The result does not depend on it.
+
+        Returns:
+            A frame with a line for each row: its `probability`, and then `base` and a part for each column,
+            which add up to its logit.
+
+        Raises:
+            DataError: If the data cannot be read, or lacks a column that the model uses.
+        """
         from pandas import DataFrame
 
-        explanation, threads = self.explanation(), threads or default_threads()
+        threads = threads or default_threads()
+        explanation = self.explanation()
         lines = ordered_map(explanation.of, self.read(data, reading, threads=threads), threads)
         table = np.concatenate([np.empty((0, len(explanation.header))), *lines])
-        return DataFrame(
-            table,
-            columns=explanation.header,
-            index=data.index if isinstance(data, DataFrame) and len(data) == len(table) else None,
-        )
+        index = data.index if isinstance(data, DataFrame) and len(data) == len(table) else None
+        return DataFrame(table, columns=explanation.header, index=index)
 
     def explanation(self) -> Explanation:
-        """For rows that are already parsed. It holds until the model learns more."""
+        """Return an object that explains parsed rows. It is valid until the model learns more."""
         return Explanation(self.ensembles, self.calibration)
 
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
-        """The probit member's doubt about each row: half its 68% credible interval for the probability."""
+        """Return how unsure the model's probit member is of each row.
+
+        Args:
+            data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+            reading: How to read the data, where the defaults do not suit it.
+
+        Returns:
+            Half the width of each probability's 68% credible interval, of shape (rows,).
+
+        Raises:
+            DataError: If the data cannot be read, or lacks a column that the model uses.
+            SettingError: If no member of the model has an uncertainty.
+        """
         return _joined(map(self.uncertainty_rows, self.read(data, reading)))
 
     def copy(self) -> "Model":
-        """A model that learns without changing this one."""
+        """Return a model that learns without changing this one."""
         return replace(self, ensembles=[ensemble.copy() for ensemble in self.ensembles])
 
     def read(
         self, data: Data, reading: ReadOptions | None = None, labelled: bool = False, threads: int = 1
     ) -> Iterator[Rows]:
-        """`data` as chunks of `Rows` for this model."""
+        """Parse data for the methods that take `Rows`.
+
+        Args:
+            data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
+            reading: How to read the data, where the defaults do not suit it.
+            labelled: Whether to read the labels too.
+            threads: How many threads parse.
+
+        Returns:
+            An iterator over chunks of rows, in the order of the input.
+        """
         source = open_source(data, reading or ReadOptions())
         return self.watched(source.rows(self.schema, labelled=labelled, threads=threads))
 
     def watched(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
-        """The same chunks, with a warning if a column of the first is not what training had."""
-        for at, rows in enumerate(chunks):
-            if not at:
+        """Yield the same `chunks`, and warn if a column of the first one is unlike what training had."""
+        for number, rows in enumerate(chunks):
+            if number == 0:
                 warn_of_input_drift(self.ensembles[0].encoder, self.summary, rows)
             yield rows
 
     def predict_rows(self, rows: Rows) -> Array:
-        """`predict` for rows that are already parsed. Threads may call it at the same time."""
+        """Return `predict` for `rows` that are already parsed. Threads may call it at the same time."""
         return sigmoid(_joined(map(self.logits, rows.chunks(CHUNK_ROWS))))
 
     def rank_candidates(self, candidates: Candidates) -> Array:
-        """`rank` for candidates that are already parsed."""
-        pieces = (
-            candidates.span(start, start + CHUNK_ROWS) for start in range(0, len(candidates), CHUNK_ROWS)
-        )
-        return sigmoid(
-            _joined(self._blend([each.rank(piece) for each in self.ensembles]) for piece in pieces)
-        )
+        """Return `rank` for `candidates` that are already parsed."""
+        logits = []
+        for start in range(0, len(candidates), CHUNK_ROWS):
+            piece = candidates.span(start, start + CHUNK_ROWS)
+            logits.append(self._blend([ensemble.rank(piece) for ensemble in self.ensembles]))
+        return sigmoid(_joined(logits))
 
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
-        """`learn` for rows that are already parsed."""
+        """Do what `learn` does, for `chunks` of rows that are already parsed."""
         self.require_learning()
         ordered, places = in_learning_order(chunks, self.settings.memory_bytes, self.settings.seed)
         return _joined(map(self.learn_rows, ordered))[places]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
-        """Learn from parsed rows in exactly this order, and return the probability that each had before."""
+        """Learn from parsed rows in exactly this order.
+
+        Args:
+            rows: Labelled rows, such as a chunk from `read`.
+            pool: Threads on which the members may learn side by side.
+
+        Returns:
+            The probability that each row had just before it was learned.
+        """
         self.require_learning()
         logits = (
             self._blend([ensemble.learn(piece, self.calibration, pool) for ensemble in self.ensembles])
@@ -176,9 +262,9 @@ class Model:
         return sigmoid(_joined(logits))
 
     def uncertainty_rows(self, rows: Rows) -> Array:
-        """From the first member that has any."""
+        """Return `uncertainty` for `rows` that are already parsed, from the first member that has one."""
 
-        def spread(ensemble: Ensemble) -> Array:
+        def half_widths_in(ensemble: Ensemble) -> Array:
             for name, batch in batches_of(ensemble.inputs, ensemble.transform(rows)).items():
                 member = ensemble.members[name]
                 if isinstance(member, HasUncertainty):
@@ -187,28 +273,33 @@ class Model:
                         return half_widths
             raise SettingError("uncertainty comes from a member such as probit; train with one")
 
-        return np.mean([spread(ensemble) for ensemble in self.ensembles], axis=0)
+        return np.mean([half_widths_in(ensemble) for ensemble in self.ensembles], axis=0)
 
     def predict_members(self, rows: Rows) -> Array:
-        """Shape (rows, members + 1): each of `stack_weights` alone, then `predict_rows`."""
+        """Score parsed `rows` with each member alone, in the order of `stack_weights`, and then the stack.
+
+        Returns:
+            The probabilities, of shape (rows, members + 1).
+        """
         parts = []
         for piece in rows.chunks(CHUNK_ROWS):
-            members = [ensemble.member_logits(ensemble.transform(piece)) for ensemble in self.ensembles]
-            stacks = [each.stacker.predict(own) for each, own in zip(self.ensembles, members, strict=True)]
-            alone: dict[str, list[Array]] = {}
-            for ensemble, own in zip(self.ensembles, members, strict=True):
-                for name, logits in zip(ensemble.settings.members, own.T, strict=True):
-                    alone.setdefault(name, []).append(logits)
-            parts.append(
-                np.column_stack((*(np.mean(own, axis=0) for own in alone.values()), self._blend(stacks)))
-            )
+            by_member: dict[str, list[Array]] = {}
+            stacks = []
+            for ensemble in self.ensembles:
+                logits = ensemble.member_logits(ensemble.transform(piece))
+                stacks.append(ensemble.stacker.predict(logits))
+                for name, column in zip(ensemble.settings.members, logits.T, strict=True):
+                    by_member.setdefault(name, []).append(column)
+            means = [np.mean(folds, axis=0) for folds in by_member.values()]
+            parts.append(np.column_stack((*means, self._blend(stacks))))
         return sigmoid(np.concatenate(parts))
 
     def logits(self, rows: Rows) -> Array:
+        """Return the logits of parsed `rows`, after any recalibration."""
         return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
 
     def _blend(self, logits: list[Array]) -> Array:
-        """The model's logits from those of its ensembles."""
+        """Average the ensembles' logits, and recalibrate the mean."""
         mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
         return mean if self.calibration is None else np.interp(mean, *self.calibration)
 

@@ -30,12 +30,21 @@ class Attachment:
 
 
 def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> None:
-    """Write a model. If anything goes wrong, a file that was already there is untouched."""
+    """Write a model to a file. If anything goes wrong, a file that was already there is untouched.
+
+    Args:
+        model: The model, with all that it has learned so far.
+        path: The file to write, by convention with the suffix `.ctr`.
+        attachment: A stream's state, which `ctr stream` stores in its checkpoints.
+
+    Raises:
+        CTRError: If the file cannot be written, or a member's weights are no longer finite.
+    """
     for ensemble in model.ensembles:
         for name in ensemble.settings.online_members:
             if not all(map(is_finite, ensemble.members[name].state().values())):
                 raise CTRError(f"{name} has diverged, so the model is not saved; lower its step size")
-    arrays = nest({str(at): ensemble.state() for at, ensemble in enumerate(model.ensembles)})
+    arrays = nest({str(fold): ensemble.state() for fold, ensemble in enumerate(model.ensembles)})
     if model.calibration is not None:
         arrays["calibration"] = model.calibration
     if model.fingerprint:
@@ -54,11 +63,23 @@ def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> N
 
 
 def load(path: StrPath, scoring_only: bool = False) -> Model:
-    """The model in a file. Loading runs no code from it. For `scoring_only`, it takes less memory."""
+    """Read a model that this or an earlier release has saved. Loading runs no code from the file.
+
+    Args:
+        path: A model file, or a stream's checkpoint.
+        scoring_only: Leave out the state that only learning needs, which saves memory.
+
+    Returns:
+        The model.
+
+    Raises:
+        ModelFileError: If the file is missing, damaged, not a model, or of a newer format.
+    """
     return load_with_attachment(path, scoring_only)[0]
 
 
 def load_with_attachment(path: StrPath, scoring_only: bool = False) -> tuple[Model, Attachment | None]:
+    """Return what `load` does, and the stream's state if the file is a checkpoint."""
     with blaming_file(path), open(path, "rb") as file:
         return from_contents(container.read(file), scoring_only)
 
@@ -71,11 +92,11 @@ def blaming_file(path: StrPath) -> Iterator[None]:
     except OSError as error:
         raise ModelFileError(f"{path}: {error.strerror}") from error
     except ModelFileError as error:
-        raise ModelFileError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
 
 
 def from_contents(contents: container.Contents, scoring_only: bool) -> tuple[Model, Attachment | None]:
-    """The model takes over the arrays, once it has checked them."""
+    """Check the contents of a file, and return its model and attachment. The arrays are not copied."""
     header, arrays = contents.header, contents.arrays
     try:
         if contents.version == 1:
@@ -90,11 +111,10 @@ def _model(header: dict[str, Any], arrays: State, scoring_only: bool) -> Model:
     schema = schema_from_header(header["schema"])
     names = [column.name for column in schema.columns]
     ensure(len(set(names)) == len(names), "two columns share a name")
-    specs = [Settings().changed(tables) for tables in header["specs"]]
-    ensure(specs, "the model has no spec")
+    ensure(header["specs"], "the model has no spec")
     ensembles = [
-        Ensemble.from_state(schema, spec, part(arrays, str(at)), scoring_only)
-        for at, spec in enumerate(specs)
+        Ensemble.from_state(schema, Settings().changed(tables), part(arrays, str(fold)), scoring_only)
+        for fold, tables in enumerate(header["specs"])
     ]
     calibration = checked(arrays, "calibration", np.float64, 2, None) if "calibration" in arrays else None
     ensure(

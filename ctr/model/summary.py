@@ -7,7 +7,17 @@ from ctr.model.plan import Plan
 
 @dataclass(frozen=True)
 class Score:
-    """How one member, or the stack, did on validation rows. A figure is `None` where it is undefined."""
+    """How one member, or the stack, did on the validation rows. A figure is `None` where it is undefined.
+
+    Attributes:
+        name: The member's name, or "stack".
+        log_loss: The mean log loss.
+        normalized_entropy: The log loss, divided by that of always predicting these rows' click rate.
+        auc: The area under the ROC curve.
+        calibration: Predicted clicks, divided by actual clicks.
+        weight: The member's weight in the stack.
+        log_loss_interval: A 95% confidence interval of the log loss.
+    """
 
     name: str
     log_loss: float
@@ -16,7 +26,6 @@ class Score:
     calibration: float | None
     weight: float | None = None
     log_loss_interval: tuple[float, float] | None = None
-    """Of 95%."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class LearningCurve:
-    """A member's own log loss on validation rows as it was tuned, after so many epochs or trees."""
+    """A member's own log loss on validation rows as it was tuned, after each of `steps` epochs or trees."""
 
     member: str
     unit: str
@@ -40,20 +49,30 @@ class LearningCurve:
 
 @dataclass(frozen=True)
 class Summary:
+    """What training saw and measured: `Model.summary`. Further learning does not change it.
+
+    Attributes:
+        rows: The rows of the training log.
+        positives: The clicks among them.
+        held_out_rows: The validation rows on which `scores` were measured.
+        scores: A `Score` for each member, and last the stack's. Empty if the rows were too few to validate.
+        coverage: Each column's unseen and missing values among the validation rows.
+        validation: How the validation rows were chosen, in words.
+        beats_base_rate: Whether the stack's loss is below that of the training click rate, beyond chance.
+        copies: How many of `rows` were copies of others, and were left out.
+        impressions: If each row counts many impressions, their total; otherwise 0.
+        curves: The members' learning curves from the search.
+        plan: How the model was trained, if that was recorded. After K-fold training, the first fold's plan.
+    """
+
     rows: int
     positives: int
     held_out_rows: int = 0
     scores: tuple[Score, ...] = ()
     coverage: tuple[Coverage, ...] = ()
-    """On the validation rows."""
     validation: str = "not recorded"
-    """How the validation rows were chosen, in words."""
     beats_base_rate: bool | None = None
-    """Whether the stack's loss is below that of the training rows' click rate, beyond chance."""
     copies: int = 0
-    """Of `rows`, those that were copies of others and were left out."""
     impressions: int = 0
-    """If the rows counted impressions, how many those were."""
     curves: tuple[LearningCurve, ...] = ()
     plan: Plan | None = None
-    """How the model was trained, if that was recorded. After K-fold training, the first fold's plan."""

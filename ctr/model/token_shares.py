@@ -43,7 +43,7 @@ def token_shares(ensemble: Ensemble, member: str) -> Iterator[TokenColumn]:
         block = ensemble.encoder.blocks.get(name)
         for index, (slots, counts) in enumerate(_counts(ensemble, name)):
             counts = np.maximum(counts, 1e-9)
-            rows = max(block.rows_counted[1:].sum(), 1) if isinstance(block, ItemsBlock) else counts.sum()
+            rows = block.rows_behind_counts if isinstance(block, ItemsBlock) else counts.sum()
             yield TokenColumn(
                 name, index, int(place.fields[index]), place.value, place.first_slot + slots, counts / rows
             )

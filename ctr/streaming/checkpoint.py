@@ -140,8 +140,7 @@ def _read_contents(path: Path) -> container.Contents:
     try:
         with store.blaming_file(path), open(path, "rb") as file:
             return container.read(file)
+    except container.UnknownFormatError:
+        raise
     except ModelFileError as error:
-        # A newer model format is refused before its checksum is tested, and is no sign of damage.
-        if "the model has format version" in str(error):
-            raise
         raise DamagedCheckpointError(str(error)) from error

@@ -58,7 +58,7 @@ def grown_values(stretch: Stretch) -> dict[str, Array]:
         return {}
     rows = stretch.rows
     counts = block.vocabulary.counts_of(block.ids(rows)).reshape(rows.keys.shape)
-    usual_share = counts / max(block.rows_counted[1:].sum(), 1)
+    usual_share = counts / block.rows_behind_counts
     grown = {}
     for column in range(stretch.buckets.id_columns):
         _, value_of_row, sizes = np.unique(rows.keys[:, column], return_inverse=True, return_counts=True)
