@@ -73,7 +73,7 @@ def _write_zeros(matrix, start, end, base_rate, rare):
 
 
 _not_monotone = partial(patch, "ctr.members.trees.members.BoostedTrees._monotone", lambda self, bag: ())
-_no_quantities = partial(patch, "ctr.readers.inference.infer.is_quantity", lambda values, labels: False)
+_no_quantities = partial(patch, "ctr.readers.inference.kinds.is_quantity", lambda values, labels: False)
 _no_row_statistics = partial(patch, "ctr.features.target_encoding.write_row_statistics", _write_zeros)
 
 CHANGES = {

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import log_loss
 
 import ctr
-from benchmarks import peers
+from benchmarks import peers, regressions
 from benchmarks.harness import Usage, datasets, evaluate, isolated, megabytes, run_ctr, table, warm_up
 from benchmarks.peers import Dataset
 
@@ -27,7 +27,24 @@ DATASETS = (
         ("time", slice(11, 13)),
     ),
     Dataset("ml-1m", "Label"),
-)
+    Dataset(
+        "ipinyou",
+        "IsClick",
+        ("BiddingPrice", "AdSlotWidth", "AdSlotHeight", "PayingPrice"),
+        ("BidID", "UserTag"),
+    ),
+    Dataset(
+        "kuairand",
+        "is_click",
+        (
+            "video_duration", "server_width", "server_height", "follow_user_num", "fans_user_num",
+            "friend_user_num", "register_days",
+        ),
+        time=("time_ms", "ms"),
+    ),
+    Dataset("criteo-search", "Sale", ("nb_clicks_1week",), ("click_id",), ("click_timestamp", "s")),
+    Dataset("hillstrom", "visit", ("recency", "history")),
+)  # fmt: skip
 IN_LITTLE_MEMORY = ("amazon", "ml-1m")
 QUICK_ROWS, QUICK_TREES, MOST_EPOCHS = 2_000, 20, 15
 
@@ -68,6 +85,7 @@ def run(quick: bool) -> str:
             ),
             "With `--memory 64MB`.",
             table(("Data", "Test log loss", "Against the default", "Seconds"), lean),
+            regressions.run(quick),
         ]
     )
 

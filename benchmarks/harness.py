@@ -18,8 +18,9 @@ from ctr.simulate import Simulation, write
 
 Result = TypeVar("Result")
 
-RELEASE = "e8e69fe"
-_ROOT = Path(__file__).parents[1]
+_RELEASE_COMMITS = {"0.1.0": "e8e69fe", "0.2.0": "d287aa4"}
+LAST_RELEASE = "0.2.0"
+ROOT = Path(__file__).parents[1]
 # Linux starts a child's peak memory at its parent's, so commands are started from this small process.
 _LAUNCHER = """
 import json, resource, subprocess, sys, time
@@ -60,7 +61,7 @@ def measure(*command: object, env: Mapping[str, str] | None = None) -> Usage:
         launch = [sys.executable, "-S", "-c", _LAUNCHER, str(report), *words]
         pipe = subprocess.PIPE
         with subprocess.Popen(
-            launch, stdout=pipe, stderr=pipe, text=True, env=environment, cwd=_ROOT
+            launch, stdout=pipe, stderr=pipe, text=True, env=environment, cwd=ROOT
         ) as child:
             while (output := _finished(child)) is None:
                 most = max(most, shutil.disk_usage(folder).used)
@@ -90,12 +91,17 @@ def run_ctr(*arguments: object, env: Mapping[str, str] | None = None) -> Usage:
 
 
 @cache
-def released() -> dict[str, str]:
-    """The environment in which `python -P -m ctr` is release 0.1.0, taken from this repository's history."""
+def release_folder(version: str) -> Path:
+    """A folder that holds this release's package, taken from the repository's history."""
     folder = tempfile.mkdtemp(dir=_inputs().name)
-    archive = subprocess.check_output(["git", "archive", RELEASE, "ctr"], cwd=_ROOT)
+    archive = subprocess.check_output(["git", "archive", _RELEASE_COMMITS[version], "ctr"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return {"PYTHONPATH": folder}
+    return Path(folder)
+
+
+def released() -> dict[str, str]:
+    """The environment in which `python -P -m ctr` is release 0.1.0."""
+    return {"PYTHONPATH": str(release_folder("0.1.0"))}
 
 
 def run_released(*arguments: object) -> Usage:

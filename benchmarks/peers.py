@@ -32,15 +32,19 @@ class Dataset:
     label: str
     numbers: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
-    time: tuple[str, slice] | None = None
-    """A time column, and where its text holds the hour of day, which is all that is kept."""
+    time: tuple[str, slice | str] | None = None
+    """A time column, of which only the hour of day is kept: where its text has that, or its epoch unit."""
 
     def read(self, path: Path) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
         """Features, labels and the names of the categories."""
         rows = pd.read_csv(path, dtype=str).drop(columns=list(self.ids))
         labels = rows.pop(self.label).astype(int).to_numpy()
         if self.time:
-            rows[self.time[0]] = rows[self.time[0]].str[self.time[1]]
+            name, hour = self.time
+            if isinstance(hour, slice):
+                rows[name] = rows[name].str[hour]
+            else:
+                rows[name] = pd.to_datetime(rows[name].astype(int), unit=hour).dt.strftime("%H")
         categories = [name for name in rows if name not in self.numbers]
         rows[categories] = rows[categories].fillna("")
         return rows.astype(dict.fromkeys(self.numbers, float)), labels, categories

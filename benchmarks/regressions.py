@@ -1,0 +1,122 @@
+"""Our defaults on every real set, beside those of the last release: test loss, and the time to train."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+import ctr
+from benchmarks import harness
+from benchmarks.harness import LAST_RELEASE, Usage, datasets, in_turns, isolated, measure, scratch, table
+
+RUNS = 3
+
+
+@dataclass(frozen=True)
+class ClickLog:
+    """A real set that `ctr train` takes. `files` is its path, with {} for "train" or "test"."""
+
+    name: str
+    options: str = ""
+    files: str = ""
+
+    def path(self, root: Path, part: str) -> Path:
+        return root / (self.files or f"{self.name}/{{}}.csv").format(part)
+
+
+LOGS = (
+    ClickLog("criteo", "--label click"),
+    ClickLog("avazu", "--label click"),
+    ClickLog("amazon", "--label ACTION"),
+    ClickLog("open-bandit", "--label click"),
+    ClickLog("ipinyou", "--label IsClick"),
+    ClickLog("ebnerd", "--label click"),
+    ClickLog("ml-1m", "--label Label"),
+    ClickLog("kuairand", "--label is_click"),
+    ClickLog("criteo-search", "--label Sale"),
+    ClickLog("criteo-delayed", "--label Sale --ignore sale_timestamp"),
+    ClickLog("hillstrom", "--label visit"),
+    ClickLog("hillstrom-funnel", "--label conversion --ignore visit"),
+    ClickLog("formats: rcv1", files="formats/rcv1-{}.vw"),
+    ClickLog("formats: agaricus", files="formats/agaricus-{}.libsvm"),
+    ClickLog("formats: xlearn", files="formats/xlearn-{}.ffm"),
+)
+
+
+@cache
+def run(quick: bool) -> str:
+    """Return the table. It is measured once in a run, since the accuracy benchmark ends with it too."""
+    root = datasets()
+    if root is None:
+        return "Skipped: set CTR_DATASETS to a folder of real data sets (see data/README.md)."
+    # Each side imports `ctr` from the first folder of its path, whatever the working directory.
+    sides = [
+        {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, (folder, harness.ROOT)))}
+        for folder in (harness.ROOT, harness.release_folder(LAST_RELEASE))
+    ]
+    runs = 1 if quick else RUNS
+    logs = [log for log in LOGS if log.path(root, "train").exists()]
+    if quick:
+        logs = [min(logs, key=lambda log: log.path(root, "train").stat().st_size)]
+    for side in sides:
+        _ctr(side, "compile")
+    rows = [_compare_training(log, root, sides, runs) for log in logs]
+    if (root / "ranking").is_dir():
+        rows.append(_compare_ranking(root / "ranking", sides, runs))
+    header = ("Data", "Test loss", LAST_RELEASE, "Change", "Seconds", LAST_RELEASE, "Ratio")
+    return (
+        f"Against release {LAST_RELEASE}. The loss is log loss, or for `ranking` 1 - NDCG@10 of a "
+        f"`LeafEncoder`. Times are of whole processes: the median of {runs} runs, taking turns.\n\n"
+    ) + table(header, rows)
+
+
+def _ctr(side: dict[str, str], *arguments: object) -> Usage:
+    return measure(sys.executable, "-m", "ctr", *arguments, env=side)
+
+
+def _compare_training(log: ClickLog, root: Path, sides: list[dict[str, str]], runs: int) -> list[str]:
+    with scratch() as folder:
+        models = {folder / f"{number}.ctr": side for number, side in enumerate(sides)}
+        train = ("train", log.path(root, "train"), *log.options.split(), "-o")
+        usages = in_turns(runs, *(partial(_ctr, side, *train, model) for model, side in models.items()))
+        test = log.path(root, "test")
+        reports = [_ctr(side, "evaluate", model, test, "--json").stdout for model, side in models.items()]
+    return _row(log.name, [json.loads(report)["log_loss"] for report in reports], usages)
+
+
+def _compare_ranking(folder: Path, sides: list[dict[str, str]], runs: int) -> list[str]:
+    def fit(side: dict[str, str]) -> tuple[float, Usage]:
+        return isolated(_ranking_loss, folder, env=side)
+
+    losses = [fit(side)[0] for side in sides]
+    return _row("ranking", losses, in_turns(runs, *(lambda side=side: fit(side)[1] for side in sides)))
+
+
+def _ranking_loss(folder: Path) -> float:
+    from sklearn.datasets import load_svmlight_files
+
+    def queries(part: str) -> np.ndarray:
+        sizes = np.loadtxt(folder / f"rank.{part}.query", int)
+        return np.arange(len(sizes)).repeat(sizes)
+
+    train, grades, test, test_grades = load_svmlight_files([folder / "rank.train", folder / "rank.test"])
+    ranker = ctr.LeafEncoder(trees=100).fit(train, grades, groups=queries("train"))
+    return 1 - ctr.ndcg(test_grades, ranker.predict(test), queries("test"))
+
+
+def _row(name: str, losses: list[float], usages: list[Usage]) -> list[str]:
+    loss, released_loss = losses
+    seconds, released_seconds = (usage.wall for usage in usages)
+    return [
+        name,
+        f"{loss:.5f}",
+        f"{released_loss:.5f}",
+        f"{loss / released_loss - 1:+.2%}",
+        f"{seconds:.1f}",
+        f"{released_seconds:.1f}",
+        f"{seconds / released_seconds:.2f}",
+    ]
