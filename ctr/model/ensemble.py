@@ -83,12 +83,12 @@ class Ensemble:
     def with_members(
         self, settings: Settings, untrained: Iterable[str] = (), fitted: Mapping[str, Member] | None = None
     ) -> "Ensemble":
-        """Return an ensemble of other `settings` that shares this one's encoder and leaf trees.
+        """Return an ensemble of other `settings` that shares this one's encoder and any leaf trees.
 
         The members named in `untrained` start afresh. The others come from `fitted`, or else from this
         ensemble, or else are absent.
         """
-        ensemble = Ensemble(settings, self.encoder, self.leaves)
+        ensemble = Ensemble(settings, self.encoder, self.leaves if settings.uses_leaves else None)
         known = {**self.members, **(fitted or {})} | {name: ensemble.new_member(name) for name in untrained}
         ensemble.members = {name: known[name] for name in settings.members if name in known}
         return ensemble
