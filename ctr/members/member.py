@@ -173,13 +173,16 @@ def register_member(member: MemberClass) -> MemberClass:
     """A class decorator, after which a spec may name the member's kind.
 
     Args:
-        member: A subclass of `Member`. If it has no `tuning`, it gets the usual one for its `search_space`.
+        member: A subclass of `Member`. If it has no `tuning`, it gets the usual one. If it has a
+            `search_space`, that replaces its tuning's.
 
     Returns:
         The same class.
     """
     if not hasattr(member, "tuning"):
-        usual = OnlineTuning if is_online(member) else Tuning
-        member.tuning = usual(getattr(member, "search_space", ()))
+        member.tuning = OnlineTuning() if is_online(member) else Tuning()
+    if search_space := getattr(member, "search_space", None):
+        member.tuning = copy.copy(member.tuning)  # it may be that of a base class
+        member.tuning.search_space = search_space
     MEMBERS.add(member.defaults.kind, member)
     return member

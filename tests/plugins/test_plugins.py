@@ -12,6 +12,8 @@ import pytest
 import ctr
 from ctr import cluster as on
 from ctr.evaluation.metrics import auc
+from ctr.members import MEMBERS, Dimension, register_member
+from ctr.members.ftrl import FTRL
 from ctr.serving.calls import Call
 from ctr.serving.published import MappedModel
 from ctr.streaming import StreamSettings, stream
@@ -101,3 +103,16 @@ def test_two_members_of_one_kind_stack_under_their_own_names(ads, tmp_path):
     model = ctr.load(tmp_path / "model.ctr")
     assert [score.name for score in model.summary.scores] == ["ffm", "wide", "stack"]
     assert [member.embeddings().shape[2] for member in model.ensembles[0].members.values()] == [4, 12]
+
+
+def test_a_subclass_has_its_own_search_space_and_leaves_that_of_its_base_alone(monkeypatch):
+    monkeypatch.setattr(MEMBERS, "add", lambda name, kind: None)
+    usual = FTRL.tuning.search_space
+
+    @register_member
+    class Narrow(FTRL):
+        search_space = (Dimension("l1", 0.1, 10.0, factor=2),)
+
+    assert Narrow.tuning.search_space == Narrow.search_space
+    assert Narrow.tuning.suits_one_pass
+    assert FTRL.tuning.search_space == usual
