@@ -197,4 +197,4 @@ def _examples(*drawn: Encoded) -> Examples:
 
 def _mixings(ensemble: Ensemble, members: Sequence[str], sample: Rows, shards: int) -> dict[str, Mixing]:
     encoded = ensemble.transform(sample)
-    return {name: Mixing.fitting(ensemble.inputs[name].batch(encoded), shards) for name in members}
+    return {name: Mixing.for_batch(ensemble.inputs[name].batch(encoded), shards) for name in members}

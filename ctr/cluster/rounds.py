@@ -17,7 +17,7 @@ from ctr.dataset.rows import Rows
 from ctr.features import Encoded, Encoder
 from ctr.members import Member, Mergeable
 from ctr.members.inputs import batches_of
-from ctr.members.mixing import Change, Mixing, mean_change, sum_changes, take_mean_change
+from ctr.members.mixing import Change, Mixing, apply_mean_change, mean_change, sum_changes
 from ctr.model.ensemble import Ensemble
 from ctr.training.epochs import fit_epoch
 from ctr.training.schedule import in_pieces
@@ -127,5 +127,5 @@ def _merged(member: Member, change: Change, mixing: Mixing) -> Member:
     if isinstance(member, Mergeable):
         return member.merged(change, mixing)
     after = member.copy()
-    take_mean_change(after.state(), change)
+    apply_mean_change(after.state(), change)
     return after

@@ -20,7 +20,7 @@ class AdaGrad(WeightGroup):
     def evidence(self, slots: Array) -> Array:
         return self.sums[slots].astype(np.float64)
 
-    def travel(self, slots: Array, evidence: Array, added: Array) -> Array:
+    def summed_steps(self, slots: Array, evidence: Array, added: Array) -> Array:
         # The integral of AdaGrad's rate, step / sqrt(1 + G), as G grows from `evidence` by `added`.
         return 2 * self.step * added / (np.sqrt(1 + evidence + added) + np.sqrt(1 + evidence))
 

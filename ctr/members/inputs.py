@@ -112,7 +112,7 @@ class MemberInputs:
         width = 0 if any(block.items for block in blocks) else sum(block.slot.shape[1] for block in blocks)
         return Batch(*join(blocks, list(self.placements.values()), rows), *dense, width)
 
-    def split(self, encoded: Encoded, parted: Mapping[str, SplitTokens]) -> tuple[Batch, Batch]:
+    def split(self, encoded: Encoded, tokens_by_block: Mapping[str, SplitTokens]) -> tuple[Batch, Batch]:
         """Return the two batches that `Member.rank` takes.
 
         The first is a single row of the tokens that all rows share. The second has the rest of each row.
@@ -121,7 +121,7 @@ class MemberInputs:
         def joined(side: int, rows: int) -> tuple[Array, Array, Array, Array]:
             blocks, placements = [], []
             for name, place in self.placements.items():
-                if part := parted[name][side]:
+                if part := tokens_by_block[name][side]:
                     tokens, columns = part
                     blocks.append(tokens)
                     placements.append(Placement(place.first_slot, place.fields[columns], place.value))

@@ -34,7 +34,7 @@ def loss(learner):
 
 
 def mix(learner, batch, copies, rounds):
-    mixing, size = Mixing.fitting(batch, copies), len(batch) // (copies * rounds)
+    mixing, size = Mixing.for_batch(batch, copies), len(batch) // (copies * rounds)
     for first in range(0, len(batch), size * copies):
         changes = []
         for start in range(first, first + size * copies, size):
@@ -57,7 +57,7 @@ def test_one_copy_learns_what_the_learner_would(name):
 def test_a_copy_predicts_the_same_and_leaves_the_original_alone(name):
     batch, learner = rows(500, 1), fresh(name)
     learner.learn(batch)
-    before, mixing = learner.predict(batch), Mixing.fitting(batch, 8)
+    before, mixing = learner.predict(batch), Mixing.for_batch(batch, 8)
     twin = learner.local_copy(mixing)
     np.testing.assert_array_equal(twin.predict(batch), before)
     twin.learn(batch)

@@ -19,7 +19,7 @@ from ctr.members.trees.tuning import AdaBoostTuning, BoostingTuning, ForestTunin
 
 
 class Trees(Member):
-    """Trees on the encoder's matrix. They are grown at once, and do not change as a stream goes on."""
+    """A tree ensemble on the encoder's matrix. It is fitted once, and does not learn from a stream."""
 
     forest: Forest
 
@@ -28,20 +28,27 @@ class Trees(Member):
         return Inputs(matrix=True)
 
     def fit(self, bags: Iterator[Batch], count: int, valid: Validation | None, threads: int) -> None:
-        """The mean of one forest for each bag. The first settles how many trees the others have."""
-        forests, numbered = [], enumerate(bags)
+        """Grow a forest on each bag, and average them.
+
+        With `valid`, the first forest stops early, and the others get the same number of trees.
+        """
+        forests = []
+        numbered_bags = enumerate(bags)
         if valid is not None:
-            forests.append(self._grow(next(numbered), threads, valid))
+            forests.append(self._grow(next(numbered_bags), threads, valid))
             self.settings = replace(self.settings, trees=len(forests[0]))
         if count > len(forests):
-            forests += share_threads(self._grow, numbered, count - len(forests), threads)
+            forests += share_threads(self._grow, numbered_bags, count - len(forests), threads)
         self.forest = average(forests)
 
     def predict(self, batch: Batch) -> Array:
         return self.forest.score(batch.matrix)
 
     def explainer(self, usual: Batch) -> Explainer:
-        """A random forest's parts are of a probability, and are stretched to those of its logit."""
+        """Return an explainer that credits each split on a row's paths to the split's feature.
+
+        A random forest's parts add up to a probability, so they are rescaled to add up to its logit.
+        """
         forest = self.forest
         paths = Paths.of(forest, forest.values[:, 0])
         base = paths.mean + float(forest.start[0])
@@ -62,12 +69,13 @@ class Trees(Member):
         return member
 
     def copy(self) -> Self:
-        """A forest never changes, so copies share it."""
-        twin = type(self)(self.settings, self.layout, self.seed)
-        twin.forest = self.forest
-        return twin
+        """Return a member that shares this one's forest, which never changes."""
+        member = type(self)(self.settings, self.layout, self.seed)
+        member.forest = self.forest
+        return member
 
     def _grow(self, bag: tuple[int, Batch], threads: int, valid: Validation | None = None) -> Forest:
+        """Grow a forest on one bag, given as (its number, its rows)."""
         number, rows = bag
         held_out = (valid.batch.matrix, valid.batch.label, valid.batch.weight) if valid else None
         return grow(
@@ -77,27 +85,34 @@ class Trees(Member):
         )  # fmt: skip
 
     def _monotone(self, bag: int) -> tuple[int, ...]:
+        """Return the features whose increase may never lower the score of the bag with this number."""
         return ()
 
 
 @register_member
 class BoostedTrees(Trees):
+    """Gradient-boosted decision trees: the `gbdt` member."""
+
     defaults = TreeSettings(trees=200, learning_rate=0.06, min_rows=50, column_sample=0.3, l2=30, bins=63)
     tuning = BoostingTuning(defaults.learning_rate)
 
     def _monotone(self, bag: int) -> tuple[int, ...]:
-        """Every other bag, starting with the first, may not lower its score as a click rate rises."""
+        """Make every other bag, starting with the first, monotone in the target encodings."""
         return () if bag % 2 else self.layout.monotone
 
 
 @register_member
 class RandomForest(Trees):
+    """A random forest: the `forest` member."""
+
     defaults = TreeSettings("forest", 100, 128, min_rows=50, column_sample=0.2, l1=2, bins=63)
     tuning = ForestTuning()
 
 
 @register_member
 class AdaBoost(Trees):
+    """Gentle AdaBoost: the `adaboost` member."""
+
     defaults = TreeSettings(
         "adaboost", 100, 8, 0.1, min_rows=200, column_sample=0.5, l1=10, l2=100, bins=63, random_splits=True
     )
@@ -105,7 +120,7 @@ class AdaBoost(Trees):
 
 
 def load_forest(state: State, features: int) -> Forest:
-    """A stored forest of one output, on a matrix of this width."""
+    """Restore a forest, and check that it has a single output and takes this many features."""
     forest = Forest.from_state(state)
     ensure(forest.n_features == features and forest.start.shape == (1,), "some trees do not fit the encoder")
     return forest
