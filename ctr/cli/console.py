@@ -1,4 +1,4 @@
-"""How messages, progress bars and tables look. Users' text is never read as markup."""
+"""Prints the command line's messages, progress bars and tables. Users' text is never parsed as markup."""
 
 import logging
 import sys
@@ -14,34 +14,47 @@ if TYPE_CHECKING:
     from ctr.model.summary import Summary
 
 
-class _ToStderr(logging.Handler):
+_SCORE_HEADER = (
+    "member",
+    "log loss",
+    "normalized entropy",
+    "AUC",
+    "calibration",
+    "stack weight",
+    "log loss, 95%",
+)
+
+
+class _StderrHandler(logging.Handler):
+    """Prints log messages to stderr. In warnings, the names of settings become their flags."""
+
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno >= logging.WARNING:
             message = f"warning: {with_flags(message)}"
-        # sys.stderr is looked up each time, since progress bars stand in for it while they show.
+        # Look up sys.stderr each time, because rich replaces it while progress bars are shown.
         print(message, file=sys.stderr)
 
 
-class _Bars:
-    """One bar for each open step; the display exists only while there is one."""
+class _ProgressBars:
+    """Shows a progress bar for each running step, and stops the display when none is left."""
 
     def __init__(self) -> None:
         from rich.console import Console
         from rich.progress import Progress
 
-        self.bars = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self.display = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     @contextmanager
     def __call__(self, name: str, total: float | None) -> Iterator[progress.Advance]:
-        task = self.bars.add_task(name, total=total)
-        self.bars.start()
+        task = self.display.add_task(name, total=total)
+        self.display.start()
         try:
-            yield lambda amount: self.bars.advance(task, amount)
+            yield lambda amount: self.display.advance(task, amount)
         finally:
-            self.bars.remove_task(task)
-            if not self.bars.tasks:
-                self.bars.stop()
+            self.display.remove_task(task)
+            if not self.display.tasks:
+                self.display.stop()
 
 
 @contextmanager
@@ -49,29 +62,30 @@ def reporting() -> Iterator[None]:
     """Send the library's messages to stderr, with progress bars if that is a terminal."""
     log = logging.getLogger("ctr")
     log.setLevel(logging.INFO)
-    log.handlers, log.propagate = [_ToStderr()], False
+    log.handlers = [_StderrHandler()]
+    log.propagate = False
     with ExitStack() as stack:
         if sys.stderr.isatty():
-            bars = _Bars()
+            bars = _ProgressBars()
             stack.enter_context(progress.shown_by(bars))
-            stack.callback(bars.bars.stop)
+            stack.callback(bars.display.stop)
         yield
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 5) -> None:
-    """A plain table on stdout, which is never cut to the terminal's width. Numbers align right."""
+    """Print a plain table to stdout, with numbers aligned right. It is never cut to the terminal's width."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     rows = list(rows)
     table = Table(box=None, padding=(0, 0, 0, 2))
-    for at, name in enumerate(header):
-        numeric = any(isinstance(row[at], int | float) for row in rows)
+    for column, name in enumerate(header):
+        numeric = any(isinstance(row[column], int | float) for row in rows)
         table.add_column(Text(_cell(name, digits)), justify="right" if numeric else "left")
     for row in rows:
         table.add_row(*(Text(_cell(value, digits)) for value in row))
-    # Given a width alone, rich keeps to 80 columns on a dumb terminal.
+    # On a dumb terminal, rich ignores the width and uses 80 columns unless it is given a height too.
     console = Console(width=sys.maxsize, height=1)
     with console.capture() as captured:
         console.print(table)
@@ -79,33 +93,27 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 
 def print_scores(summary: "Summary") -> None:
+    """Print what a model was trained on, and the validation scores of its members and its stack."""
     title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
-    title += f" in {summary.impressions:,} impressions" if summary.impressions else ""
-    title += f", less {summary.copies:,} copies" if summary.copies else ""
+    if summary.impressions:
+        title += f" in {summary.impressions:,} impressions"
+    if summary.copies:
+        title += f", less {summary.copies:,} copies"
     if not summary.scores:
         print(f"{title}: too few to hold any out.")
         return
-    header = (
-        "member",
-        "log loss",
-        "normalized entropy",
-        "AUC",
-        "calibration",
-        "stack weight",
-        "log loss, 95%",
-    )
-    rows = [(*astuple(score)[:-1], _range(score.log_loss_interval)) for score in summary.scores]
     verdict = "No better than the base rate, within chance, on" if summary.beats_base_rate is False else "On"
-    print_table(
-        f"{title}. {verdict} {summary.held_out_rows:,} held-out rows ({summary.validation}):", header, rows
-    )
+    title += f". {verdict} {summary.held_out_rows:,} held-out rows ({summary.validation}):"
+    rows = [(*astuple(score)[:-1], _interval_text(score.log_loss_interval)) for score in summary.scores]
+    print_table(title, _SCORE_HEADER, rows)
 
 
-def _range(interval: tuple[float, float] | None) -> str | None:
+def _interval_text(interval: tuple[float, float] | None) -> str | None:
     return None if interval is None else f"{interval[0]:.5f} to {interval[1]:.5f}"
 
 
 def _cell(value: Any, digits: int) -> str:
+    """Return the text of a table cell, with any control characters escaped."""
     if isinstance(value, float):
         return f"{value:.{digits}f}"
     if isinstance(value, int):

@@ -1,9 +1,9 @@
-"""`ctr inspect`."""
+"""The `ctr inspect` command, which describes a model as text, JSON, a spec or an HTML report."""
 
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +13,7 @@ from ctr.cli.options import AsJson, ModelPath, with_reading
 from ctr.errors import SettingError
 
 if TYPE_CHECKING:
+    from ctr.model.model import Model
     from ctr.schema import ReadOptions
 
 
@@ -52,40 +53,49 @@ def inspect(
     if as_toml:
         print(model.spec.to_toml(), end="")
         return
-    found = inspection.describe(model, top, explained.importance if explained else None)
+    description = inspection.describe(model, top, explained.importance if explained else None)
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(description, indent=2))
         return
     print(readers.describe(model.schema), end="\n\n")
+    _print_description(model, description)
+
+
+def _print_description(model: "Model", description: dict[str, Any]) -> None:
+    """Print the model's validation scores, and the result of `inspection.describe` as tables."""
     if model.summary.plan:
         print(f"Plan: {model.summary.plan}")
     print_scores(model.summary)
-    if found["rows_learned_since"]:
-        print(f"Since training it has learned from {found['rows_learned_since']:,} more rows.")
-    if found["folds"] > 1:
-        print(f"It averages {found['folds']} fold models; the settings and pairs below are the first one's.")
-    print_table("\nStack weights now", ("member", "weight"), found["stack_weights"].items(), 3)
-    settings = found["settings"]
-    crosses = settings["features"].pop("crosses")
-    tables = {name: table for name, table in settings.items() if name not in ("columns", "reading")}
-    general = {name: tables.pop(name) for name in list(tables) if not isinstance(tables[name], dict)}
-    lines = (
-        (name, "  ".join(map(_setting, table.items())))
-        for name, table in {"general": general, **tables}.items()
-    )
-    print_table("\nSettings", ("of", "values"), lines)
-    if crosses:
-        print_table("\nCrosses", ("columns",), [(" x ".join(cross),) for cross in crosses])
-    print_table("\nImportance", ("column", "share"), found["importance"].items(), 3)
-    if pairs := [(" x ".join(pair["columns"]), pair["strength"]) for pair in found["field_pairs"]]:
-        print_table("\nStrongest field pairs", ("columns", "spread of the logit"), pairs, 3)
-    if ftrl := found["ftrl"]:
+    if rows := description["rows_learned_since"]:
+        print(f"Since training it has learned from {rows:,} more rows.")
+    if (folds := description["folds"]) > 1:
+        print(f"It averages {folds} fold models; the settings and pairs below are the first one's.")
+    print_table("\nStack weights now", ("member", "weight"), description["stack_weights"].items(), digits=3)
+    _print_settings(description["settings"])
+    print_table("\nImportance", ("column", "share"), description["importance"].items(), digits=3)
+    if pairs := [(" x ".join(pair["columns"]), pair["strength"]) for pair in description["field_pairs"]]:
+        print_table("\nStrongest field pairs", ("columns", "spread of the logit"), pairs, digits=3)
+    if ftrl := description["ftrl"]:
         share = ftrl["zeros"] / max(ftrl["weights"], 1)
         print(f"\nFTRL sparsity: {ftrl['zeros']:,} of {ftrl['weights']:,} weights are zero ({share:.1%}).")
 
 
-def _setting(item: tuple[str, object]) -> str:
-    name, value = item
+def _print_settings(settings: dict[str, Any]) -> None:
+    """Print a line for the general settings and one for each table, and then the crosses."""
+    crosses = settings["features"].pop("crosses")
+    shown = {name: value for name, value in settings.items() if name not in ("columns", "reading")}
+    general = {name: value for name, value in shown.items() if not isinstance(value, dict)}
+    tables = {name: value for name, value in shown.items() if isinstance(value, dict)}
+    lines = [
+        (title, "  ".join(_setting_text(name, value) for name, value in table.items()))
+        for title, table in {"general": general, **tables}.items()
+    ]
+    print_table("\nSettings", ("of", "values"), lines)
+    if crosses:
+        print_table("\nCrosses", ("columns",), [(" x ".join(cross),) for cross in crosses])
+
+
+def _setting_text(name: str, value: object) -> str:
     if isinstance(value, tuple):
         value = ",".join(value)
     return f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"

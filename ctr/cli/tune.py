@@ -1,4 +1,4 @@
-"""`ctr tune`."""
+"""The `ctr tune` command, which searches for settings and writes the best as a spec."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ from ctr.errors import SettingError
 if TYPE_CHECKING:
     from ctr.model.spec import Spec
 
-_USUAL_TRIALS = 30
+_DEFAULT_TRIALS = 30
 
 
 @with_spec
@@ -23,7 +23,7 @@ def tune(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.toml", help="The spec to write.")],
     spec: "Spec",
     trials: Annotated[
-        int | None, Option(min=1, help=f"Trials in all, with earlier runs'. Default: {_USUAL_TRIALS}.")
+        int | None, Option(min=1, help=f"Trials in all, with earlier runs'. Default: {_DEFAULT_TRIALS}.")
     ] = None,
     timeout: Annotated[
         str | None, Option(metavar="DURATION", help="Start no trial after this long, as 10m.")
@@ -44,9 +44,11 @@ def tune(
     study = study or output.with_name(f"{output.name}.study")
     if study.resolve() == output.resolve():
         raise SettingError(f"{study}: --study and --output name the same file")
+    inputs = [*source.paths, spec.origin] if spec.origin else [*source.paths]
     for path in (output, study):
-        check_output(path, [*source.paths, *filter(None, [spec.origin])])
-    trials = trials or (None if timeout else _USUAL_TRIALS)
+        check_output(path, inputs)
+    if not trials and not timeout:
+        trials = _DEFAULT_TRIALS
     with optional_cluster(address, threads) as cluster:
         best = search(
             source, spec, trials=trials, timeout=timeout, study=study,
@@ -54,6 +56,7 @@ def tune(
         )  # fmt: skip
     with atomic_write(output) as file:
         file.write(best.spec.to_toml(only_given=True).encode())
-    scores = (best.auc, best.default_auc) if spec.metric == "auc" else (best.log_loss, best.default_log_loss)
-    print(f"Held-out {METRIC_NAMES[spec.metric]}, best of {best.trials} trials: {scores[0] or math.nan:.5f}")
-    print(f"With the defaults: {scores[1] or math.nan:.5f}")
+    score = best.auc if spec.metric == "auc" else best.log_loss
+    default_score = best.default_auc if spec.metric == "auc" else best.default_log_loss
+    print(f"Held-out {METRIC_NAMES[spec.metric]}, best of {best.trials} trials: {score or math.nan:.5f}")
+    print(f"With the defaults: {default_score or math.nan:.5f}")

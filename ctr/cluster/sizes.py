@@ -1,4 +1,7 @@
-"""Tells Dask how large our results are, since it places tasks and limits transfers by size."""
+"""Registers estimates of our objects' sizes with Dask, which uses them to place tasks and limit transfers.
+
+Importing this module is enough. Each estimate counts only the object's largest arrays.
+"""
 
 from ctr.cluster.rounds import Update
 from ctr.dataset.rows import Rows
@@ -31,7 +34,7 @@ def _rows_bytes(value: Rows) -> int:
 
 
 @sizeof.register(Encoded)
-def _matrix_bytes(value: Encoded) -> int:
+def _encoded_bytes(value: Encoded) -> int:
     return value.matrix.nbytes
 
 
