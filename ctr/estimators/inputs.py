@@ -1,4 +1,4 @@
-"""What estimators are given, checked: frames, matrices, weights, seeds and thread counts."""
+"""Checks and converts the estimators' arguments: frames, matrices, weights, seeds and thread counts."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -26,23 +26,25 @@ def as_frame(X: Any) -> pd.DataFrame | None:
     if hasattr(X, "__arrow_c_stream__") and (hasattr(X, "columns") or hasattr(X, "schema")):
         import pyarrow as pa
 
-        # Arrow's own types keep long ids exact in a column with gaps.
-        return (X.to_arrow() if hasattr(X, "to_arrow") else pa.table(X)).to_pandas(types_mapper=pd.ArrowDtype)
+        table = X.to_arrow() if hasattr(X, "to_arrow") else pa.table(X)
+        # With numpy's types, an integer column with missing values would become floats and round long ids.
+        return table.to_pandas(types_mapper=pd.ArrowDtype)
     return None
 
 
 def text_columns(frame: pd.DataFrame) -> list[Any]:
-    """The columns whose type is not a number: text, categories, times, lists."""
+    """Return the columns that are neither numbers nor booleans: text, categories, times and lists."""
     return [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biuf"]
 
 
 def may_hold_ids(frame: pd.DataFrame) -> bool:
-    """Return whether a column has integers of several digits, which only the readers can tell from ids."""
-    return bool((frame.loc[:, [dtype.kind in "iu" for dtype in frame.dtypes]].max() > 9).any())
+    """Return whether an integer column goes above 9, so that schema inference must decide if it holds ids."""
+    integers = frame.loc[:, [dtype.kind in "iu" for dtype in frame.dtypes]]
+    return bool((integers.max() > 9).any())
 
 
-def by_name(frame: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
-    """These columns, in this order."""
+def select_columns(frame: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
+    """Return these columns of the frame in this order, or raise a `DataError` if one is missing."""
     if list(frame.columns) == list(names):
         return frame
     for name in names:
@@ -51,10 +53,13 @@ def by_name(frame: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
     return frame[list(names)]
 
 
-def checked(estimator: Any, X: Any, reset: bool, dtype: Any = (np.float64, np.float32)) -> Any:
-    """`X` as an array or a CSR matrix as wide as in `fit`. A frame's columns match by name."""
+def checked_matrix(estimator: Any, X: Any, reset: bool, dtype: Any = (np.float64, np.float32)) -> Any:
+    """Return `X` as an array or a CSR matrix.
+
+    With `reset`, the estimator records the columns. Otherwise they must match, in a frame by name.
+    """
     if (frame := as_frame(X)) is not None:
-        X = frame if reset else by_name(frame, getattr(estimator, "feature_names_in_", frame.columns))
+        X = frame if reset else select_columns(frame, getattr(estimator, "feature_names_in_", frame.columns))
     elif sparse.issparse(X):
         _check_indices(X)
     dtype = dtype and list(dtype)
@@ -62,18 +67,24 @@ def checked(estimator: Any, X: Any, reset: bool, dtype: Any = (np.float64, np.fl
 
 
 def _check_indices(X: Any) -> None:
-    """scipy lets indices out of range into a matrix, and neither its routines nor our kernels look."""
+    """Refuse a sparse matrix with indices out of range. Neither scipy's routines nor our kernels check."""
     try:
         if hasattr(X, "check_format"):
             X.check_format(full_check=True)
         elif X.format == "coo":
-            sparse.coo_array((X.data, X.coords), X.shape)
+            sparse.coo_array((X.data, X.coords), X.shape)  # the constructor checks them
     except ValueError as error:
         raise DataError(f"X is not a valid sparse matrix: {error}") from None
 
 
+def check_label_count(labels: Array, rows: int) -> None:
+    """Raise a `DataError` unless there is one label for each row."""
+    if len(labels) != rows:
+        raise DataError(f"X and y have inconsistent numbers of samples: {rows:,} and {len(labels):,}")
+
+
 def weights_of(sample_weight: Any, rows: int) -> Array | None:
-    """Return `sample_weight` checked: one weight for each row, and none negative."""
+    """Return `sample_weight` as float32, after checking that each row has one and that none is negative."""
     if sample_weight is None:
         return None
     weight = check_array(
@@ -87,11 +98,12 @@ def weights_of(sample_weight: Any, rows: int) -> Array | None:
 
 
 def seed_setting(random_state: Any) -> dict[str, Any]:
-    """`random_state` as a setting of a spec. `None` leaves the spec's seed, so fits repeat by default."""
+    """Return `random_state` as a spec's setting. `None` keeps the spec's seed, so fits are reproducible."""
     if random_state is None:
         return {}
-    is_seed = isinstance(random_state, Integral)
-    return {"seed": int(random_state) % 2**31 if is_seed else check_random_state(random_state).randint(2**31)}
+    if isinstance(random_state, Integral):
+        return {"seed": int(random_state) % 2**31}
+    return {"seed": check_random_state(random_state).randint(2**31)}
 
 
 def threads_of(n_jobs: Any) -> int:
@@ -104,6 +116,6 @@ def threads_of(n_jobs: Any) -> int:
 
 
 def forget_fit(estimator: Any) -> None:
-    """Drop all fitted state, so that a failed refit cannot leave an old model behind a new width."""
+    """Delete the fitted attributes, so that a failed refit cannot pair the old model with new columns."""
     for name in [name for name in vars(estimator) if name.endswith("_") and not name.endswith("__")]:
         delattr(estimator, name)

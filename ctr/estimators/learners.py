@@ -11,10 +11,10 @@ from ctr.dataset.order import learning_order
 from ctr.dataset.rows import Array
 from ctr.errors import SettingError
 from ctr.estimators.base import OnlineClassifier, Target
-from ctr.estimators.inputs import as_frame, checked, may_hold_ids, seed_setting, text_columns
+from ctr.estimators.inputs import as_frame, checked_matrix, may_hold_ids, seed_setting, text_columns
 from ctr.estimators.matrices import MatrixCore, MatrixInputs, as_csr, fields_of
 from ctr.estimators.tables import TableCore, read_table
-from ctr.estimators.tuning import tuned
+from ctr.estimators.tuning import tuned_settings
 from ctr.members import MEMBERS
 from ctr.members.learner import LearnerSettings
 from ctr.training.job import Job
@@ -22,9 +22,13 @@ from ctr.training.job import Job
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class LearnerClassifier(OnlineClassifier):
-    """One online learner. It takes a matrix column by column, and a frame with text or ids as a log."""
+    """The base class of the classifiers that consist of one online learner.
 
-    _member: ClassVar[str]
+    In a numeric matrix, each column gets its own weights. A frame with text, categories, times or integers
+    above 9 goes through the pipeline's encoder instead, as in a `CTRClassifier` with this one member.
+    """
+
+    _member: ClassVar[str]  # the member's kind
     epochs: int | None = None
     rescale: bool = True
     memory_limit: str | None = None
@@ -32,7 +36,7 @@ class LearnerClassifier(OnlineClassifier):
 
     @property
     def settings_(self) -> LearnerSettings:
-        """The settings of the fitted learner, with those that were chosen on validation rows."""
+        """The settings of the fitted learner, including those that were chosen on held-out rows."""
         check_is_fitted(self)
         if isinstance(self.core_, TableCore):
             return self.core_.model.settings.of_member(self._member)
@@ -42,65 +46,76 @@ class LearnerClassifier(OnlineClassifier):
         if reset and self._needs_encoder(as_frame(X)):
             return read_table(self, X, None)
         if not reset and isinstance(self.core_, TableCore):
-            return read_table(self, X, self.core_.table)
-        return as_csr(checked(self, X, reset))
+            return read_table(self, X, self.core_.reader)
+        return as_csr(checked_matrix(self, X, reset))
 
     def _needs_encoder(self, frame: pd.DataFrame | None) -> bool:
+        """Return whether the training data is a frame of raw columns, rather than a numeric matrix."""
         return frame is not None and (bool(text_columns(frame)) or may_hold_ids(frame))
 
-    def _start(self, X: Any, target: Target, streaming: bool) -> TableCore | MatrixCore:
+    def _fit_core(self, X: Any, target: Target, streaming: bool) -> TableCore | MatrixCore:
         job = self._job()
         if isinstance(X, pd.DataFrame):
             return TableCore.fit(X, target, job, threads=1)
         seed = job.settings.seed
         inputs = MatrixInputs.fit(X, target, self._fields(X), self.rescale)
-        inputs.table_bytes(job.settings)
+        inputs.checked_table_bytes(job.settings)
         values = inputs.values(X)
         rows = np.flatnonzero(target.weights)
         random = np.random.default_rng(seed)
-        order = rows[learning_order(target.label[rows], seed)] if streaming else random.permutation(rows)
         if streaming:
+            order = rows[learning_order(target.label[rows], seed)]
             job = job.fixing({f"{self._member}.epochs": 1})
-        settings = tuned(job, inputs, values, target, order, streaming)
+        else:
+            order = random.permutation(rows)
+        settings = tuned_settings(job, inputs, values, target, order, streaming)
         core = MatrixCore(inputs, MEMBERS[self._member](settings, inputs.layout, seed))
         for epoch in range(settings.epochs):
             core.fit_epoch(values, random.permutation(rows) if epoch else order, target)
         return core
 
     def _fields(self, X: Any) -> Array | None:
+        """Return the field of each column of a matrix, or `None` if the learner does not use fields."""
         return None
 
     def _job(self) -> Job:
+        """Return the training job of this one member. Parameters that are not `None` are fixed in it."""
         if not isinstance(self.rescale, bool | np.bool_):
             raise SettingError(f"rescale must be True or False, not {self.rescale!r}")
-        given = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
-        table = {
-            name: value for name, value in given.items() if hasattr(MEMBERS[self._member].defaults, name)
-        }
+        defaults = MEMBERS[self._member].defaults
+        parameters = self.get_params(deep=False).items()
+        table = {name: value for name, value in parameters if value is not None and hasattr(defaults, name)}
         limit = {} if self.memory_limit is None else {"memory": self.memory_limit}
-        return Job.of(
-            {"members": [self._member], self._member: table} | limit | seed_setting(self.random_state)
-        )
+        seed = seed_setting(self.random_state)
+        return Job.of({"members": [self._member], self._member: table} | limit | seed)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class FTRLClassifier(LearnerClassifier):
     """Logistic regression by FTRL-Proximal (McMahan et al. 2013).
 
-    A parameter that is `None` has its default in `Spec`. Steps, `l2` and `epochs` are then tuned.
+    `X` may be a numeric matrix, or a frame with text or ids, which is encoded as `CTRClassifier` does it.
+    A setting that is `None` starts from its default in `Spec().ftrl`. `alpha`, `l2` and `epochs` are then
+    tuned on held-out rows.
 
     Args:
-        alpha, beta: A weight's rate is alpha / (beta + the root of its summed squared gradients).
-        l1, l2: Penalties on the summed loss. L1 leaves weights at exactly zero.
-        epochs: Shuffled passes in `fit`.
-        rescale: Bring a matrix's columns to one scale. One-hot columns keep theirs.
-        memory_limit: The most that the tables may take, such as "8GB".
-        random_state: The seed. `None` is a fixed one.
+        alpha: The step size. A weight's learning rate is alpha / (beta + the square root of its sum of
+            squared gradients).
+        beta: The smoothing term of the learning rate, which limits a weight's first steps.
+        l1: The L1 penalty, relative to the summed loss. It holds weights at exactly zero.
+        l2: The L2 penalty, relative to the summed loss.
+        epochs: The number of shuffled passes in `fit`.
+        rescale: Whether to standardise the columns of a matrix. Columns of 0 and 1 keep their values.
+        memory_limit: The most memory that the weights may take, such as "8GB". `None` is 2GB.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_: As in scikit-learn.
-        settings_: The settings of the fitted learner.
-        coef_, intercept_: The linear model, if `X` was a numeric matrix.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        settings_: The `FTRLSettings` of the fitted learner, including those that were tuned.
+        coef_: The weights in the units of `X`, of shape (1, columns). Only if `X` was a numeric matrix.
+        intercept_: The intercept, of shape (1,). Only if `X` was a numeric matrix.
 
     >>> X = np.random.default_rng(0).normal([40, 50_000], [10, 20_000], (500, 2))
     >>> ftrl = FTRLClassifier().fit(X, np.where(X[:, 0] > 45, "old", "young"))
@@ -116,7 +131,7 @@ class FTRLClassifier(LearnerClassifier):
 
     @property
     def coef_(self) -> Array:
-        """The weights in the units of a fitted matrix's columns, of shape (1, columns)."""
+        """The weights in the original units of the matrix's columns, of shape (1, columns)."""
         check_is_fitted(self)
         if not isinstance(self.core_, MatrixCore):
             raise AttributeError("coef_ is for numeric matrices; this frame's columns were encoded")
@@ -135,6 +150,8 @@ class FTRLClassifier(LearnerClassifier):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class _FactorClassifier(LearnerClassifier):
+    """The parameters that the learners with embeddings share."""
+
     factors: int | None = None
     step: float | None = None
     linear_step: float | None = None
@@ -143,17 +160,28 @@ class _FactorClassifier(LearnerClassifier):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class FMClassifier(_FactorClassifier):
-    """A factorization machine (Rendle 2010): each pair of columns interacts through their factors.
+    """A factorization machine (Rendle 2010): each pair of columns interacts through their embeddings.
+
+    `X` may be a numeric matrix, or a frame with text or ids, which is encoded as `CTRClassifier` does it.
+    A setting that is `None` starts from its default in `Spec().fm`. The step sizes, `l2` and `epochs` are
+    then tuned on held-out rows.
 
     Args:
-        factors: The length of each column's vector.
-        step, linear_step: AdaGrad's steps for the factors and for the linear weights.
-        l2: The factors' decay at each update.
-        spread: The deviation of the factors at the start.
-        epochs, rescale, memory_limit, random_state: As for `FTRLClassifier`.
+        factors: The length of an embedding.
+        step: AdaGrad's step size for the embeddings.
+        linear_step: AdaGrad's step size for the linear weights.
+        l2: The L2 penalty on an embedding, applied each time that it is updated.
+        spread: The standard deviation of the embeddings' random starting values.
+        epochs: The number of shuffled passes in `fit`.
+        rescale: Whether to standardise the columns of a matrix. Columns of 0 and 1 keep their values.
+        memory_limit: The most memory that the weights may take, such as "8GB". `None` is 2GB.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_, settings_: As for `FTRLClassifier`.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        settings_: The `FactorSettings` of the fitted learner, including those that were tuned.
 
     >>> X = np.random.default_rng(0).normal(size=(1000, 2))
     >>> FMClassifier().fit(X, X[:, 0] * X[:, 1] > 0).predict([[1, 1], [1, -1], [-1, -1]]).tolist()
@@ -166,16 +194,30 @@ class FMClassifier(_FactorClassifier):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class FFMClassifier(_FactorClassifier):
-    """A field-aware factorization machine (Juan et al. 2016): a column has factors for each field.
+    """A field-aware factorization machine (Juan et al. 2016): a column has an embedding for each field.
+
+    `X` may be a numeric matrix, or a frame with text or ids, which is encoded as `CTRClassifier` does it.
+    A setting that is `None` starts from its default in `Spec().ffm`. The step sizes, `l2` and `epochs` are
+    then tuned on held-out rows.
 
     Args:
-        fields: For a numeric matrix, each column's field, by any names. By default a frame's columns are
-            the fields, as are those of a narrow matrix; in a wide one, each run of one-hot columns is.
-        factors, step, linear_step, l2, spread: As for `FMClassifier`.
-        epochs, rescale, memory_limit, random_state: As for `FTRLClassifier`.
+        fields: The field of each column of a numeric matrix, as names or numbers. By default each column
+            is a field, except in a matrix of more than 48 columns, where each run of one-hot columns is.
+        factors: The length of an embedding.
+        step: AdaGrad's step size for the embeddings.
+        linear_step: AdaGrad's step size for the linear weights.
+        l2: The L2 penalty on an embedding, applied each time that it is updated.
+        spread: The standard deviation of the embeddings' random starting values.
+        epochs: The number of shuffled passes in `fit`.
+        rescale: Whether to standardise the columns of a matrix. Columns of 0 and 1 keep their values.
+        memory_limit: The most memory that the weights may take, such as "8GB". `None` is 2GB.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_, settings_: As for `FTRLClassifier`.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        settings_: The `FactorSettings` of the fitted learner, including those that were tuned.
 
     >>> X = np.tile([[1, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 0], [0, 1, 0, 1]], (100, 1))
     >>> ffm = FFMClassifier(fields=["user", "user", "ad", "ad"]).fit(X, [1, 0, 0, 1] * 100)
@@ -205,17 +247,30 @@ class FFMClassifier(_FactorClassifier):
 class NetClassifier(_FactorClassifier):
     """A linear model plus a small network over the embeddings of a row's fields, in the manner of DCN.
 
-    It needs many rows for each id. A matrix's fields are found as for `FFMClassifier`.
+    It needs many rows for each id. A matrix's fields are found as `FFMClassifier` finds them by default.
+
+    `X` may be a numeric matrix, or a frame with text or ids, which is encoded as `CTRClassifier` does it.
+    A setting that is `None` starts from its default in `Spec().net`. `step`, `l2` and `epochs` are then
+    tuned on held-out rows.
 
     Args:
-        factors, hidden, blocks: The length of an embedding, and the width and number of the gated layers.
-        step, linear_step: AdaGrad's steps for the embeddings and for the linear weights.
-        learning_rate: Adam's step for the layers.
+        factors: The length of an embedding, which is rounded up to a multiple of 16.
+        hidden: The width of the layers, which is rounded up to a multiple of 32.
+        blocks: The number of gated layers.
+        step: AdaGrad's step size for the embeddings.
+        linear_step: AdaGrad's step size for the linear weights.
+        learning_rate: Adam's step size for the layers.
         l2: The decay of every embedding for each row.
-        epochs, rescale, memory_limit, random_state: As for `FTRLClassifier`.
+        epochs: The number of shuffled passes in `fit`.
+        rescale: Whether to standardise the columns of a matrix. Columns of 0 and 1 keep their values.
+        memory_limit: The most memory that the embeddings may take, such as "8GB". `None` is 2GB.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_, settings_: As for `FTRLClassifier`.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        settings_: The `NetSettings` of the fitted learner, including those that were tuned.
 
     >>> X = np.random.default_rng(0).normal(size=(2000, 2))
     >>> NetClassifier().fit(X, X[:, 0] * X[:, 1] > 0).predict([[1, 1], [1, -1], [-1, -1]]).tolist()
@@ -233,15 +288,23 @@ class NetClassifier(_FactorClassifier):
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class ProbitClassifier(LearnerClassifier):
-    """Bayesian probit regression (Graepel et al. 2010), which knows how sure it is of each prediction.
+    """Bayesian probit regression (Graepel et al. 2010), which gives a credible interval for each prediction.
+
+    `X` may be a numeric matrix, or a frame with text or ids, which is encoded as `CTRClassifier` does it.
 
     Args:
-        variance: The prior variance of each weight. `None` tunes it.
-        epochs: Passes in `fit`. More than one counts each row again, and so understates the uncertainty.
-        rescale, memory_limit, random_state: As for `FTRLClassifier`.
+        variance: The variance of the prior on each weight. `None` tunes it on held-out rows.
+        epochs: The number of passes in `fit`, which `None` tunes. Every pass after the first counts each
+            row again, and so understates the uncertainty.
+        rescale: Whether to standardise the columns of a matrix. Columns of 0 and 1 keep their values.
+        memory_limit: The most memory that the weights may take, such as "8GB". `None` is 2GB.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_, settings_: As for `FTRLClassifier`.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        settings_: The `ProbitSettings` of the fitted learner, including those that were tuned.
 
     >>> probit = ProbitClassifier().fit([[1, 0]] * 99 + [[0, 1]], [0, 1] * 50)
     >>> often_seen, seen_once = probit.uncertainty([[1, 0], [0, 1]])
@@ -254,6 +317,17 @@ class ProbitClassifier(LearnerClassifier):
     epochs: int | None = 1
 
     def uncertainty(self, X: Any) -> Array:
-        """Return, for each row of `X`, half the width of the 68% credible interval of its probability."""
+        """Estimate how uncertain each predicted probability is.
+
+        Args:
+            X: The rows to score, with the columns that `fit` was given.
+
+        Returns:
+            Half the width of the 68% credible interval of each row's probability, of shape (rows,).
+
+        Raises:
+            NotFittedError: If the classifier has not been fitted.
+            ValueError: If the rows cannot be read, or their columns do not match.
+        """
         X = self._fitted_input(X)
         return self.core_.uncertainty(X)

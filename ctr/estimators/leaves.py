@@ -17,7 +17,8 @@ from ctr.dataset.rows import NUMBER, Array
 from ctr.errors import DataError, SettingError
 from ctr.estimators.inputs import (
     as_frame,
-    checked,
+    check_label_count,
+    checked_matrix,
     forget_fit,
     may_hold_ids,
     seed_setting,
@@ -33,9 +34,10 @@ from ctr.members.trees.settings import TreeSettings
 from ctr.members.trees.tuning import small_leaves
 from ctr.model.settings import Settings
 
-# Whole numbers with more values than this are taken for amounts.
+# Integer labels with more distinct values than this are a regression target, not classes.
 _MOST_CLASSES = 20
-_GROWING = {setting.name for setting in fields(TreeSettings)} | {"objective", "random_state"}
+# The parameters that apply only when the encoder grows its own trees.
+_GROWING_PARAMETERS = {setting.name for setting in fields(TreeSettings)} | {"objective", "random_state"}
 
 
 def _gives_probabilities(encoder: "LeafEncoder") -> bool:
@@ -46,27 +48,43 @@ def _gives_probabilities(encoder: "LeafEncoder") -> bool:
 
 @dataclass(repr=False, eq=False)
 class LeafEncoder(TransformerMixin, BaseEstimator):
-    """Sparse leaf one-hots (He et al. 2014), with a column for every leaf, reached in training or not.
+    """Encodes each row as a sparse one-hot of the leaf that it reaches in each tree (He et al. 2014).
 
-    The trees also work alone, through `predict` and `predict_proba`. A frame's text and ids reach them as
-    count and target encodings; `fit_transform` leaves each row's own label out of those, so prefer it to
-    `fit` and then `transform` on the same rows.
+    Every leaf has a column, whether or not a training row reached it. The trees also work alone, through
+    `predict` and `predict_proba`.
+
+    A frame's text and ids reach the trees as count and target encodings. `fit_transform` leaves each row's
+    own label out of those, so prefer it to `fit` followed by `transform` on the same rows.
+
+    A tree setting that is `None` has its default in `Spec().leaves`, or for the other kinds in
+    `Spec().forest` or `Spec().adaboost`.
 
     Args:
-        ensemble: A LightGBM model or a scikit-learn tree ensemble, to use instead of growing trees. A
-            fitted one is taken as it is, also by `clone`; of an unfitted one, a copy is fitted.
+        ensemble: A LightGBM model or a scikit-learn tree ensemble, to use instead of growing trees. A fitted
+            one is used as it is, and survives `clone`. An unfitted one is cloned and then fitted. With an
+            ensemble, the parameters from `kind` to `random_state` must be `None`.
         kind: "gbdt" (the default), "forest" or "adaboost".
-        objective: "logistic", "multiclass", "squared", "gbrank" or "lambdarank". By default it follows
-            from `y`, and is "lambdarank" where there are groups.
-        trees, leaves, min_rows: The rounds, the most leaves of a tree, and the fewest rows of a leaf.
-        learning_rate, row_sample, column_sample, l1, l2, bins, random_splits: As in `TreeSettings`.
-            `None` is the default in `Spec`: that of `leaves` for gbdt, and otherwise that of the member.
-        random_state: The seed. `None` is a fixed one.
-        n_jobs: Threads for growing; all cores by default.
+        objective: "logistic", "multiclass", "squared", "gbrank" or "lambdarank". By default it is
+            "lambdarank" if `fit` is given groups, and is otherwise inferred from `y`.
+        trees: The number of rounds. A round adds one tree, or one for each class of a multiclass objective.
+        leaves: The largest number of leaves in a tree.
+        min_rows: The smallest number of rows in a leaf. The default is lowered for small data.
+        learning_rate: The factor by which boosting shrinks each tree.
+        row_sample: The share of rows that each tree is grown on.
+        column_sample: The share of features that each tree may use; in a random forest, each split.
+        l1: The L1 penalty on leaf values.
+        l2: The L2 penalty on leaf values.
+        bins: The largest number of histogram bins for a feature.
+        random_splits: Whether to try only one random threshold for each feature, as extra trees do.
+        random_state: An integer seed or a `RandomState`. `None` is a fixed seed, so fits are reproducible.
+        n_jobs: The number of threads that grow trees. `None` and -1 mean all cores.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_: As in scikit-learn; `classes_` only if `y` has classes.
-        forest_: The trees, as flat arrays.
+        classes_: The labels, sorted. Only if the trees are a classifier.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
+        forest_: The trees, as a `Forest` of flat arrays.
+        columns_: The internal object that turns a frame into the trees' matrix, or `None` if none is needed.
 
     >>> encoder = LeafEncoder(trees=2, leaves=2).fit([[1], [2], [3], [4]], ["no", "no", "yes", "yes"])
     >>> encoder.transform([[0], [9]]).toarray().astype(int).tolist()
@@ -93,13 +111,16 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
     n_jobs: int | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Grow the trees, or take over the ensemble's, and return the encoder.
+        """Grow the trees, or import those of `ensemble`.
 
         Args:
-            X: An array, a sparse matrix or a frame.
-            y: Each row's class, amount or grade. A fitted ensemble needs none.
-            sample_weight: Each row's weight.
-            groups: For ranking, each row's query or request, in any order.
+            X: An array, a sparse matrix or a frame, of shape (rows, columns). NaN is a missing value.
+            y: Each row's class, regression target or relevance grade. A fitted ensemble needs none.
+            sample_weight: The weight of each row. By default all are equal.
+            groups: For ranking, each row's query or request. A group's rows need not be adjacent.
+
+        Returns:
+            The fitted encoder.
 
         Raises:
             DataError: If the rows or the labels do not suit the objective or the ensemble.
@@ -109,20 +130,64 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Any:
-        """`fit` on `X`, `y`, `sample_weight` and `groups`, and return one-hots that leak no row's label."""
+        """Fit the encoder and transform the training rows, leaving each row's label out of its encodings.
+
+        Args:
+            X, y, sample_weight, groups: As for `fit`.
+
+        Returns:
+            A float32 CSR matrix of shape (rows, leaves of all trees). Each row has a 1 for each tree.
+
+        Raises:
+            DataError, SettingError: As for `fit`.
+        """
         return self._one_hots(self._fit(X, y, sample_weight, groups))
 
     def transform(self, X: Any) -> Any:
-        """Return a CSR matrix of shape (rows of `X`, leaves), with a 1 for each tree."""
+        """Encode rows as one-hots of their leaves.
+
+        Args:
+            X: The rows, with the columns that `fit` was given.
+
+        Returns:
+            A float32 CSR matrix of shape (rows, leaves of all trees). Each row has a 1 for each tree.
+
+        Raises:
+            NotFittedError: If the encoder has not been fitted.
+            ValueError: If the rows cannot be read, or their columns do not match.
+        """
         return self._one_hots(self._matrix(X))
 
     def apply(self, X: Any) -> Array:
-        """Return the leaf that each row of `X` reaches, numbered within its tree; shape (rows, trees)."""
+        """Find the leaf that each row reaches in each tree.
+
+        Args:
+            X: The rows, with the columns that `fit` was given.
+
+        Returns:
+            The leaves, numbered from 0 within each tree, of shape (rows, trees).
+
+        Raises:
+            NotFittedError: If the encoder has not been fitted.
+            ValueError: If the rows cannot be read, or their columns do not match.
+        """
         matrix = self._matrix(X)
         return self.forest_.leaves(matrix)
 
     def predict(self, X: Any) -> Array:
-        """Return, for each row of `X`, the likeliest class, the amount, or a score to rank a group by."""
+        """Predict with the trees alone.
+
+        Args:
+            X: The rows, with the columns that `fit` was given.
+
+        Returns:
+            For each row, by the objective: the most likely class, the regression's prediction, or a score
+            by which to rank the rows of a group.
+
+        Raises:
+            NotFittedError: If the encoder has not been fitted.
+            ValueError: If the rows cannot be read, or their columns do not match.
+        """
         if hasattr(self, "classes_"):
             return self.classes_[self.predict_proba(X).argmax(1)]
         matrix = self._matrix(X)
@@ -130,13 +195,35 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
 
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Array:
-        """Return each class's probability for each row of `X`, of shape (rows, classes)."""
+        """Predict the probability of each class. This method exists only if the trees are a classifier.
+
+        Args:
+            X: The rows, with the columns that `fit` was given.
+
+        Returns:
+            The probabilities, of shape (rows, classes), in the order of `classes_`.
+
+        Raises:
+            NotFittedError: If the encoder has not been fitted.
+            ValueError: If the rows cannot be read, or their columns do not match.
+        """
         matrix = self._matrix(X)
-        shares = self.forest_.probabilities(matrix)
-        return np.column_stack((1 - shares, shares)) if shares.ndim == 1 else shares
+        probability = self.forest_.probabilities(matrix)
+        return np.column_stack((1 - probability, probability)) if probability.ndim == 1 else probability
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Return the name of each leaf's column. `input_features` is only checked against the fit."""
+        """Name the columns that `transform` returns.
+
+        Args:
+            input_features: The names of the input columns. They are only checked against those of `fit`.
+
+        Returns:
+            An array with a name such as "tree0_leaf3" for each leaf.
+
+        Raises:
+            NotFittedError: If the encoder has not been fitted.
+            ValueError: If `input_features` does not match the columns that `fit` was given.
+        """
         check_is_fitted(self)
         _check_feature_names_in(self, input_features, generate_names=False)
         sizes = enumerate(np.diff(self.forest_.leaf_offsets))
@@ -146,22 +233,21 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         """Fit, and return the training rows as the trees saw them."""
         forget_fit(self)
         if self.ensemble is not None:
-            return self._adopt(X, y, sample_weight, groups)
+            return self._import_ensemble(X, y, sample_weight, groups)
         if y is None:
             raise DataError("LeafEncoder requires y to be passed, but the target y is None")
         frame = as_frame(X)
         threads = threads_of(self.n_jobs)
-        objective, labels = self._labels(column_or_1d(y, warn=True), groups)
-        is_raw = frame is not None and (
+        objective, labels = self._objective_and_labels(column_or_1d(y, warn=True), groups)
+        needs_encoder = frame is not None and (
             bool(text_columns(frame)) or (objective == "logistic" and may_hold_ids(frame))
         )
-        X = read_table(self, X, None) if is_raw else checked(self, X, reset=True)
-        if len(labels) != X.shape[0]:
-            raise DataError(f"X and y have inconsistent numbers of samples: {X.shape[0]:,} and {len(y):,}")
+        X = read_table(self, X, None) if needs_encoder else checked_matrix(self, X, reset=True)
+        check_label_count(labels, X.shape[0])
         settings = self._settings(len(labels))
         weight = weights_of(sample_weight, len(labels))
         self.columns_: TargetEncoding | EnsembleColumns | None = None
-        if is_raw:
+        if needs_encoder:
             self.columns_, X = TargetEncoding.fit(X, labels, objective, weight, settings.seed)
         self.forest_: Forest = grow(
             X, labels, settings.leaves, objective=objective, weight=weight, groups=groups, seed=settings.seed,
@@ -169,12 +255,12 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         )  # fmt: skip
         return X
 
-    def _labels(self, y: Array, groups: Any) -> tuple[Any, Array]:
-        """The objective, and the labels as it wants them."""
+    def _objective_and_labels(self, y: Array, groups: Any) -> tuple[Any, Array]:
+        """Return the objective and the labels in the form that it takes. For classes, set `classes_`."""
         assert_all_finite(y, input_name="y")
         objective = self.objective or ("lambdarank" if groups is not None else None)
-        may_be_amounts = objective is None and y.dtype.kind in "iuf"
-        if may_be_amounts and ((y % 1).any() or len(np.unique(y)) > _MOST_CLASSES):
+        may_be_regression = objective is None and y.dtype.kind in "iuf"
+        if may_be_regression and ((y % 1).any() or len(np.unique(y)) > _MOST_CLASSES):
             objective = "squared"
         if objective not in (None, "logistic", "multiclass"):
             return objective, y
@@ -186,21 +272,27 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
             raise DataError(f"y has {len(self.classes_):,} classes; use the objective multiclass")
         return objective or ("logistic" if len(self.classes_) == 2 else "multiclass"), labels
 
-    def _given(self) -> dict[str, Any]:
-        return {name: value for name in sorted(_GROWING) if (value := getattr(self, name, None)) is not None}
+    def _growing_parameters(self) -> dict[str, Any]:
+        """Return those of `_GROWING_PARAMETERS` that the user has set."""
+        values = {name: getattr(self, name) for name in sorted(_GROWING_PARAMETERS)}
+        return {name: value for name, value in values.items() if value is not None}
 
     def _settings(self, rows: int) -> Settings:
-        given = {name: value for name, value in self._given().items() if hasattr(TreeSettings, name)}
+        """Return settings whose `leaves` are the user's tree settings over the defaults of their kind."""
+        given = {
+            name: value for name, value in self._growing_parameters().items() if hasattr(TreeSettings, name)
+        }
         settings = Settings().changed({"leaves": given, **seed_setting(self.random_state)})
         if settings.leaves.kind != "gbdt":
             settings = settings.changed({"leaves": settings.of_member(settings.leaves.kind)})
-        return settings.changed(
-            {"leaves": {"min_rows": min(settings.leaves.min_rows, small_leaves(rows))} | given}
-        )
+        min_rows = min(settings.leaves.min_rows, small_leaves(rows))
+        return settings.changed({"leaves": {"min_rows": min_rows} | given})
 
-    def _adopt(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
-        if self._given() or groups is not None:
-            name = next(iter(self._given()), "groups")
+    def _import_ensemble(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Any:
+        """Import the trees of `ensemble`, fitting a clone first if necessary, and return the rows' matrix."""
+        given = self._growing_parameters()
+        if given or groups is not None:
+            name = next(iter(given), "groups")
             raise SettingError(
                 f"{name} is for trees that LeafEncoder grows; it does not apply to an ensemble"
             )
@@ -210,7 +302,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
             ensemble = clone(ensemble).fit(X, y, **weighted)
         forest = flatten(ensemble)
         self.columns_ = EnsembleColumns.of(ensemble, as_frame(X))
-        matrix = checked(self, self.columns_.matrix(X), reset=True)
+        matrix = checked_matrix(self, self.columns_.matrix(X), reset=True)
         if matrix.shape[1] != forest.n_features:
             raise DataError(f"X has {matrix.shape[1]} features, but the ensemble expects {forest.n_features}")
         if hasattr(ensemble, "classes_") and Link(forest.link).gives_probabilities:
@@ -219,16 +311,19 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
         return matrix
 
     def _matrix(self, X: Any) -> Any:
+        """Return new rows as the matrix that the fitted trees take."""
         check_is_fitted(self)
         if isinstance(self.columns_, TargetEncoding):
-            return self.columns_.matrix(read_table(self, X, self.columns_.table))
-        return checked(self, self.columns_.matrix(X) if self.columns_ else X, reset=False)
+            return self.columns_.matrix(read_table(self, X, self.columns_.reader))
+        return checked_matrix(self, self.columns_.matrix(X) if self.columns_ else X, reset=False)
 
     def _one_hots(self, matrix: Any) -> Any:
         columns = self.forest_.leaves(matrix)
         columns += self.forest_.leaf_offsets[:-1].astype(columns.dtype)
-        parts = np.ones(columns.size, NUMBER), columns.ravel(), np.arange(len(columns) + 1) * columns.shape[1]
-        return sparse.csr_matrix(parts, (len(columns), self.forest_.n_leaves))
+        rows, trees = columns.shape
+        ones = np.ones(columns.size, NUMBER)
+        offsets = np.arange(rows + 1) * trees
+        return sparse.csr_matrix((ones, columns.ravel(), offsets), (rows, self.forest_.n_leaves))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "forest_")
@@ -249,7 +344,7 @@ class LeafEncoder(TransformerMixin, BaseEstimator):
 
 
 def _is_fitted(ensemble: Any) -> bool:
-    """What has no `fit`, such as a LightGBM booster, counts as fitted."""
+    """Return whether the ensemble is fitted. A non-estimator, such as a LightGBM booster, always is."""
     try:
         if isinstance(ensemble, BaseEstimator):
             check_is_fitted(ensemble)

@@ -1,4 +1,4 @@
-"""One online learner on a numeric matrix, each of whose columns is a slot."""
+"""Runs one online learner on a numeric matrix. Each column is a slot, and each non-zero value a token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _CHUNK_TOKENS = 1 << 17
 
 
 def as_csr(X: Any) -> sparse.csr_array:
-    """Return `X` with each non-zero value once, in the order of the columns. `X` is left as it is."""
+    """Return `X` in CSR form, with sorted indices and no duplicates or stored zeros. `X` is not changed."""
     X = sparse.csr_array(X)
     if not (X.has_canonical_format and X.data.all()):
         X = X.copy()
@@ -42,7 +42,8 @@ def fields_of(X: sparse.csr_array, given: Any) -> Array:
         return np.unique(given, return_inverse=True)[1].astype(FIELD)
     if columns <= TokenRules.most_fields:
         return np.arange(columns, dtype=FIELD)
-    # Runs of columns with one value a row between them: in a one-hot matrix, exactly the original columns.
+    # Cut the columns into runs that each hold, on average, one value a row. In a one-hot matrix, these runs
+    # are exactly the original columns. A column belongs to the run in which its middle value falls.
     counts = np.ones(rows) @ sparse.csr_array((np.ones(X.nnz, NUMBER), X.indices, X.indptr), X.shape)
     middle = np.minimum(counts.cumsum() - counts / 2, max(X.nnz - 1, 0))
     return (middle // rows % TokenRules.most_fields).astype(FIELD)
@@ -50,7 +51,14 @@ def fields_of(X: sparse.csr_array, given: Any) -> Array:
 
 @dataclass(frozen=True)
 class MatrixInputs:
-    """How a matrix's entries become a learner's tokens."""
+    """Turns a matrix into a learner's batches.
+
+    Attributes:
+        layout: The sizes that the learner's tables need.
+        fields: Each column's field, if the learner uses fields.
+        scaling: The scaling of the columns, unless `rescale` is off.
+        weight_unit: The mean weight of the first fit's rows, by which all weights are divided.
+    """
 
     layout: Layout
     fields: Array | None
@@ -59,12 +67,14 @@ class MatrixInputs:
 
     @staticmethod
     def fit(X: sparse.csr_array, target: Target, fields: Array | None, rescale: bool) -> "MatrixInputs":
-        layout = Layout(X.shape[1], 1 if fields is None else int(fields.max()) + 1, 0, target.base_logit)
+        """Fit the layout and the scaling to the training rows. Rows of weight 0 do not affect the scaling."""
+        field_count = 1 if fields is None else int(fields.max()) + 1
+        layout = Layout(slots=X.shape[1], fields=field_count, base_logit=target.base_logit)
         scaling = Scaling.fit(X if target.weights.all() else X[target.weights > 0]) if rescale else None
         return MatrixInputs(layout, fields, scaling, target.weight_unit)
 
     def values(self, X: sparse.csr_array) -> sparse.csr_array:
-        """`X` scaled and finite. A missing value counts as its column's centre."""
+        """Return `X` scaled, with only finite values. A missing value becomes its column's centre."""
         assert X.shape[1] == self.layout.slots
         if (X.data == 1).all() and (self.scaling is None or self.scaling.is_identity):
             return X
@@ -81,7 +91,7 @@ class MatrixInputs:
         return sparse.vstack(parts, format="csr")
 
     def batch(self, values: sparse.csr_array, rows: Array, target: Target | None = None) -> Batch:
-        """These rows of the scaled matrix, in this order."""
+        """Return a batch of these rows of the scaled matrix `values`, in this order."""
         part = values[rows]
         label = weight = None
         if target:
@@ -92,11 +102,12 @@ class MatrixInputs:
         return Batch(part.indptr.astype(OFFSET), field, slot, part.data.astype(NUMBER), label, weight)
 
     def batches(self, values: sparse.csr_array, rows: Array, target: Target | None = None) -> Iterator[Batch]:
+        """Yield the same rows as `batch`, a chunk at a time."""
         step = _chunk_rows(values)
         return (self.batch(values, rows[start : start + step], target) for start in range(0, len(rows), step))
 
-    def table_bytes(self, settings: Settings) -> int:
-        """Return the size of the settings' one learner, and refuse one that is over their memory."""
+    def checked_table_bytes(self, settings: Settings) -> int:
+        """Return the size of the learner's tables, or raise a `SettingError` if it is over the limit."""
         (name,) = settings.members
         size = self.layout.slots * settings.kind_of(name).slot_bytes(settings.of_member(name), self.layout)
         if size > settings.memory_bytes:
@@ -109,26 +120,31 @@ class MatrixInputs:
 
 @dataclass(frozen=True)
 class MatrixCore:
-    """A fitted learner, with the way in which it reads a matrix."""
+    """The core of a classifier that was fitted on a matrix: a learner, and the maker of its batches."""
 
     inputs: MatrixInputs
     learner: Any
 
     def fit_epoch(self, values: sparse.csr_array, rows: Array, target: Target) -> None:
+        """Make one pass over these rows of the scaled matrix `values`, in this order."""
         fit_epoch({"": self.learner}, ({"": batch} for batch in self.inputs.batches(values, rows, target)))
 
     def learn(self, X: sparse.csr_array, target: Target) -> None:
+        """Make one pass over more rows, in their order unless they are sorted by label."""
         self.fit_epoch(self.inputs.values(X), learning_order(target.label, self.learner.seed), target)
 
     def logits(self, X: sparse.csr_array) -> Array:
-        return np.concatenate([*map(self.learner.predict, self._in_order(X))])
+        """Return each row's logit."""
+        return np.concatenate([self.learner.predict(batch) for batch in self._batches(X)])
 
     def uncertainty(self, X: sparse.csr_array) -> Array:
-        return np.concatenate([*map(self.learner.uncertainty, self._in_order(X))])
+        """Return half the 68% credible interval of each row's probability."""
+        return np.concatenate([self.learner.uncertainty(batch) for batch in self._batches(X)])
 
-    def _in_order(self, X: sparse.csr_array) -> Iterator[Batch]:
+    def _batches(self, X: sparse.csr_array) -> Iterator[Batch]:
         return self.inputs.batches(self.inputs.values(X), np.arange(X.shape[0]))
 
 
 def _chunk_rows(X: sparse.csr_array) -> int:
+    """Return the number of rows that hold about `_CHUNK_TOKENS` values."""
     return max(_CHUNK_TOKENS * X.shape[0] // (X.nnz + X.shape[0]), 1)

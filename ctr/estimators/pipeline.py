@@ -16,7 +16,7 @@ from ctr.dataset.rows import Array
 from ctr.errors import DataError, SettingError, suggest
 from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import seed_setting, threads_of
-from ctr.estimators.tables import TableCore, laid_out_like, layout_of, read_table
+from ctr.estimators.tables import TableCore, format_of, in_format, read_table
 from ctr.model import store
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.spec import Spec
@@ -30,28 +30,39 @@ Names = str | Sequence[str] | None
 
 @dataclass(repr=False, eq=False)
 class CTRClassifier(OnlineClassifier):
-    """From raw columns to a stacked, calibrated click probability: `ctr train` as an estimator.
+    """`ctr train` as a classifier: it turns raw columns into a stacked, calibrated click probability.
 
-    The first call of `partial_fit` is a `fit`, so it needs a fair sample of both classes.
+    The first call of `partial_fit` is a whole `fit`, so it needs a representative sample of both classes.
+
+    A parameter that is not `None` overrides the spec. Those that name columns of a kind take one name or a
+    list, and replace the inferred kind. The columns of an array are called x0, x1 and so on.
 
     Args:
-        spec: A `Spec`, a mapping of its settings, or the path of a TOML file. The rest override it.
+        spec: A `Spec`, a mapping of its settings, or the path of a TOML file.
         members: The models to stack, such as `["gbdt", "ftrl"]`.
-        epochs: Exactly this many passes for every learner, and no search.
-        metric: What the search and the stacker aim at: "log_loss" or "auc".
+        epochs: The exact number of passes for every online member. Giving it turns the search off.
+        metric: What the search and the stacker optimise: "log_loss" or "auc".
         time: The column that orders the rows.
-        group: A column whose rows are never split between training and validation.
-        position: The ad's slot. Its effect is set apart, and scoring does not need it.
-        positive: The class of `y` that a saved model gives the probability of.
-        categorical, numeric, text, vectors, ignore: Columns whose kind is not to be inferred.
-            An array's are x0, x1, ...
-        random_state: The seed. `None` is the spec's, so fits repeat.
-        n_jobs: Threads; all cores by default. The model does not depend on it.
+        group: A column whose rows of one value are never split between training and validation.
+        position: The column of the ad's position. Its effect is learned separately, and scoring does not
+            need it.
+        positive: The class of `y` that counts as a click, and whose probability a saved model gives.
+            `predict_proba` always follows the order of `classes_`.
+        categorical: Columns to read as categories or ids.
+        numeric: Columns to read as numbers.
+        text: Columns to read as text, such as titles or queries.
+        vectors: Columns to read as embeddings.
+        ignore: Columns to leave out.
+        random_state: An integer seed or a `RandomState`. `None` is the spec's seed, so fits are reproducible.
+        n_jobs: The number of threads. `None` and -1 mean all cores. The model does not depend on it.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_: As in scikit-learn.
+        classes_: The two labels, sorted.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: Their names, if `X` was a frame whose column names are all strings.
         model_: The fitted `Model`.
-        feature_importances_: Each column's share of the model's explanations.
+        feature_importances_: Each column's share of the model's explanations, of shape (columns,). It is not
+            available if `X` was sparse.
 
     >>> from ctr.simulate import Simulation, frame
     >>> log = frame(Simulation(rows=2000))
@@ -88,32 +99,54 @@ class CTRClassifier(OnlineClassifier):
     def feature_importances_(self) -> Array:
         """Each column's share of the model's explanations, in the order of `X`; 0 if it is ignored."""
         model = self.model_
-        table = self.core_.table
-        if table.is_sparse:
+        reader = self.core_.reader
+        if reader.is_sparse:
             raise AttributeError("feature_importances_ needs a table; a sparse matrix is read as one column")
-        names = column_names(table.columns) if table.columns else [each.name for each in model.schema.columns]
+        if reader.columns:
+            names = column_names(reader.columns)
+        else:
+            names = tuple(column.name for column in model.schema.columns)
         shares = model.explanation().importance()
         return np.array([shares.get(name, 0.0) for name in names])
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Learn afresh, and return the estimator.
+        """Infer the schema, tune and train the members, and stack them, discarding any earlier fit.
 
         Args:
-            X, y, sample_weight: As for every classifier here; see `OnlineClassifier.fit`.
-            eval_set: Validation rows that steer the search and the stacker, and are not learned: `(X, y)`
-                or `(X, y, sample_weight)`, alone or in a list of one.
+            X: A frame of raw columns, an array or a sparse matrix. NaN is a missing value.
+            y: The label of each row. The labels may be any two values.
+            sample_weight: The weight of each row. Only the ratios matter. By default all are equal.
+            eval_set: Validation rows for the search and the stacker, which the members do not learn from:
+                `(X, y)` or `(X, y, sample_weight)`, alone or in a list of one.
+
+        Returns:
+            The fitted classifier.
 
         Raises:
-            DataError: If the rows cannot be read, or lack a class. A leak gives only a `LeakWarning`.
+            DataError: If the rows cannot be read, or the labels are not of two classes.
             SettingError: If a parameter or a setting is wrong or inapplicable.
+
+        Warns:
+            LeakWarning: If a column gives the label away.
         """
-        X, target = self._first_rows(X, y, None, sample_weight, streaming=False)
+        X, target = self._begin_fit(X, y, None, sample_weight, streaming=False)
         valid = None if eval_set is None else self._validation(eval_set, X)
         self.core_ = TableCore.fit(X, target, self._job(), threads_of(self.n_jobs), valid)
         return self
 
     def set_params(self, **params: Any) -> Self:
-        """Set `params`, which may be settings of the spec: `spec__gbdt.leaves` or `spec__gbdt__leaves`."""
+        """Set parameters of the classifier, or settings of its spec.
+
+        Args:
+            **params: New values by name. A setting is named as `spec__gbdt.leaves` or `spec__gbdt__leaves`.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            SettingError: If a setting is unknown, of the wrong type or out of range.
+            ValueError: If a parameter is unknown.
+        """
         nested = {name: params.pop(name) for name in list(params) if name.startswith("spec__")}
         super().set_params(**params)
         if nested:
@@ -122,10 +155,23 @@ class CTRClassifier(OnlineClassifier):
         return self
 
     def save(self, path: StrPath) -> None:
-        """Write a model file to `path`, for `ctr.load` and the command line. Its label has `y`'s name."""
+        """Write the fitted model to a file that `ctr.load` and the command line can read.
+
+        The model's label column has the name of `y`, or else "label". If the readers would not recognise
+        the classes, and `positive` is not set, the file knows them as 0 and 1, and a warning is logged.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            NotFittedError: If the classifier has not been fitted.
+            CTRError: If the file cannot be written.
+        """
         store.save(self.model_, path)
+        if self.model_.schema.positive:
+            return
         try:
-            labels_of([] if self.model_.schema.positive else self.classes_)
+            labels_of(self.classes_)
         except DataError:
             other, click = self.classes_.tolist()
             logging.getLogger("ctr").warning(
@@ -133,28 +179,32 @@ class CTRClassifier(OnlineClassifier):
             )
 
     def _validation(self, eval_set: Any, X: Any) -> tuple[Any, Target]:
+        """Return the rows of `eval_set` in the format of the training rows `X`, and their target."""
         parts = eval_set[0] if isinstance(eval_set, list) and len(eval_set) == 1 else eval_set
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or isinstance(parts[0], tuple):
             raise SettingError("eval_set must be one (X, y) or (X, y, sample_weight)")
-        rows = laid_out_like(self, parts[0], *layout_of(X))
+        rows = in_format(self, parts[0], *format_of(X))
+        y = parts[1]
         weight = parts[2] if len(parts) == 3 else None
-        return rows, self._target(parts[1], self._labels(parts[1]), weight, rows.shape[0])
+        return rows, self._target(y, self._labels(y), weight, rows.shape[0])
 
     def _read(self, X: Any, reset: bool) -> Any:
-        return read_table(self, X, None if reset else self.core_.table)
+        return read_table(self, X, None if reset else self.core_.reader)
 
-    def _start(self, X: Any, target: Target, streaming: bool) -> TableCore:
+    def _fit_core(self, X: Any, target: Target, streaming: bool) -> TableCore:
         return TableCore.fit(X, target, self._job(), threads_of(self.n_jobs))
 
-    def _click_class(self) -> int:
-        """As on the command line, "Yes" is the click, though it sorts before "no"."""
+    def _find_click_index(self) -> int:
+        """Follow `positive`, or else the readers' rules: "Yes" is the click, though it sorts before "no"."""
         if (positive := self._job().settings.columns.positive) is not None:
             names = [str(name) for name in self.classes_.tolist()]
-            if not (found := class_keys(names) == class_keys([positive])).any():
+            matches = class_keys(names) == class_keys([positive])
+            if not matches.any():
                 raise DataError(f"no class of y is {positive!r}; {suggest(positive, names)}")
-            return int(found.argmax())
+            return int(matches.argmax())
         with suppress(DataError):
-            return int(labels_of(self.classes_).tolist() != [1, 0])
+            if labels_of(self.classes_).tolist() == [1, 0]:
+                return 0
         return 1
 
     def _logits(self, X: Any) -> Array:
@@ -167,6 +217,7 @@ class CTRClassifier(OnlineClassifier):
         return Spec.of(spec)
 
     def _job(self) -> Job:
+        """Return the training job of the spec, with the other parameters applied on top of it."""
         kinds = ("categorical", "numeric", "text", "vectors", "ignore")
         given = {f"columns.{kind}": _names(getattr(self, kind)) for kind in kinds}
         given |= {f"columns.{role}": getattr(self, role) for role in ("time", "group", "position")}
@@ -183,7 +234,7 @@ class CTRClassifier(OnlineClassifier):
 
 
 def _names(names: Any) -> Any:
-    """One name, or any collection of them, such as a frame's columns, as a list."""
+    """Return one name, or any collection of names, as a list. Anything else is left for the spec to check."""
     if isinstance(names, str):
         return [names]
     return list(map(str, names)) if hasattr(names, "__iter__") else names

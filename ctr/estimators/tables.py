@@ -1,4 +1,4 @@
-"""Raw columns on their way through the library's readers and its `Model`."""
+"""Runs the whole pipeline for an estimator: raw columns go through the library's readers to a `Model`."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ctr._core.threads import ordered_map
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
-from ctr.estimators.inputs import as_frame, checked
+from ctr.estimators.inputs import as_frame, checked_matrix
 from ctr.model.model import CHUNK_ROWS, Model
 from ctr.model.settings import Settings
 from ctr.readers import open_source
@@ -27,27 +27,32 @@ from ctr.training.job import Job
 from ctr.training.train import train_log
 
 
-def read_table(estimator: Any, X: Any, table: "FrameReader | None") -> Any:
-    """Return `X` as a frame, an array or a sparse matrix: in the form of the fitted `table`, if any."""
-    if table:
-        return laid_out_like(estimator, X, table.columns, table.is_sparse)
+def read_table(estimator: Any, X: Any, reader: "FrameReader | None") -> Any:
+    """Return `X` as a frame, an array or a sparse matrix.
+
+    With a fitted `reader`, `X` takes the format of the training data. Without one, `X` is the training data,
+    and the estimator records its columns.
+    """
+    if reader:
+        return in_format(estimator, X, reader.columns, reader.is_sparse)
     if (frame := as_frame(X)) is None:
-        return checked(estimator, X, reset=True, dtype=None)
+        return checked_matrix(estimator, X, reset=True, dtype=None)
     if frame.empty:
         raise DataError(f"X has the shape {frame.shape}; training needs rows and columns")
     return validate_data(estimator, frame, skip_check_array=True)
 
 
-def layout_of(X: Any) -> tuple[list[Any] | None, bool]:
+def format_of(X: Any) -> tuple[list[Any] | None, bool]:
     """Return the column labels of `X` if it is a frame, and whether it is sparse."""
-    return list(X.columns) if isinstance(X, pd.DataFrame) else None, sparse.issparse(X)
+    columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
+    return columns, sparse.issparse(X)
 
 
-def laid_out_like(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: bool) -> Any:
-    """Return `X` in the form of training rows that had these column labels, or were sparse."""
+def in_format(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: bool) -> Any:
+    """Convert `X` to the format of the training data, for which `format_of` gave the last two arguments."""
     if columns and (frame := as_frame(X)) is not None:
         return frame
-    X = checked(estimator, X, reset=False, dtype=None)
+    X = checked_matrix(estimator, X, reset=False, dtype=None)
     if is_sparse:
         return sparse.csr_array(X, dtype=np.float64)
     X = X.toarray() if sparse.issparse(X) else X
@@ -56,12 +61,18 @@ def laid_out_like(estimator: Any, X: Any, columns: list[Any] | None, is_sparse: 
 
 @dataclass(frozen=True)
 class FrameReader:
-    """How the training data was laid out, and how to read more of it."""
+    """Reads data in the format of the training data.
+
+    Attributes:
+        schema: The schema that was inferred from the training data.
+        reading: The options for reading its values.
+        columns: Its column labels, if it was a frame.
+        is_sparse: Whether it was a sparse matrix.
+    """
 
     schema: Schema
     reading: ReadOptions
     columns: list[Any] | None
-    """A frame's column labels."""
     is_sparse: bool
 
     @staticmethod
@@ -76,7 +87,7 @@ class FrameReader:
         if settings.reading.skip_bad_rows:
             raise SettingError("reading.skip_bad_rows does not apply to an estimator, which keeps every row")
         roles = replace(settings.columns, label=settings.columns.label or _label_name(X, target))
-        columns, is_sparse = layout_of(X)
+        columns, is_sparse = format_of(X)
         if columns and roles.label in columns:
             message = f"the column {roles.label!r} is the label, so it is not used as a feature"
             warnings.warn(message, LeakWarning, stacklevel=2)
@@ -84,16 +95,18 @@ class FrameReader:
         return FrameReader(schema, settings.reading, columns, is_sparse)
 
     def rows(self, X: Any, target: Target | None = None, threads: int = 1) -> Iterator[Rows]:
+        """Yield the rows of `X` in chunks, with the labels and weights of `target` if it is given."""
         chunks = open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads)
         return _labelled(chunks, target) if target else chunks
 
     def log(self, X: Any, target: Target) -> Log:
-        """The rows, as training takes them."""
+        """Return the labelled rows as a `Log`, which training takes."""
         source = open_source(X, self.reading)
         return Log(source, self.schema, partial(_labelled, target=target), labelled=False)
 
 
 def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
+    """Yield each chunk with its share of the target's labels and weights."""
     start = 0
     for rows in chunks:
         part = slice(start, start + len(rows))
@@ -104,35 +117,45 @@ def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
 
 @dataclass(frozen=True)
 class TableCore:
-    """A `Model` that takes its labels apart from its features."""
+    """The core of a classifier that was fitted on raw columns: a `Model`, and the reader of its rows."""
 
-    table: FrameReader
+    reader: FrameReader
     model: Model
 
     @staticmethod
     def fit(
         X: Any, target: Target, job: Job, threads: int, valid: tuple[Any, Target] | None = None
     ) -> "TableCore":
-        table = FrameReader.infer(X, target, job.settings)
-        valid_log = valid and replace(table.log(*valid), schema=replace(table.schema, group=None))
-        model = train_log(table.log(X, target), job, LocalBackend(threads), valid_log, warn_of_leaks=True)
-        return TableCore(table, model)
+        """Infer the schema and train a model. `valid` is the user's validation rows and their target."""
+        reader = FrameReader.infer(X, target, job.settings)
+        valid_log = None
+        if valid:
+            valid_log = replace(reader.log(*valid), schema=replace(reader.schema, group=None))
+        model = train_log(reader.log(X, target), job, LocalBackend(threads), valid_log, warn_of_leaks=True)
+        return TableCore(reader, model)
 
     def learn(self, X: Any, target: Target) -> None:
-        self.model.learn_chunks(self.model.watched(self.table.rows(X, target)))
+        """Learn from more rows."""
+        self.model.learn_chunks(self.model.watched(self.reader.rows(X, target)))
 
     def logits(self, X: Any, threads: int = 1) -> Array:
-        chunks = self.model.watched(self.table.rows(X, None, threads))
+        """Return each row's logit."""
+        chunks = self.model.watched(self.reader.rows(X, threads=threads))
         pieces = (piece for rows in chunks for piece in rows.chunks(CHUNK_ROWS))
         return np.concatenate([np.empty(0), *ordered_map(self.model.logits, pieces, threads)])
 
     def uncertainty(self, X: Any) -> Array:
-        return np.concatenate([np.empty(0), *map(self.model.uncertainty_rows, self.table.rows(X))])
+        """Return half the 68% credible interval of each row's probability."""
+        return np.concatenate([np.empty(0), *map(self.model.uncertainty_rows, self.reader.rows(X))])
 
 
 def _label_name(X: Any, target: Target) -> str | None:
-    """The name of `y`, unless it only took that from a feature, as `frame["dwell"] > 30` does."""
+    """Return the name of `y`, unless it is that of a column of `X` which is not the label itself.
+
+    A derived label such as `frame["dwell"] > 30` inherits its column's name, yet that column is a feature.
+    """
     if isinstance(X, pd.DataFrame) and target.name in X.columns:
-        codes = pd.factorize(X[target.name].astype(str))[0]
+        # Both sides number their values in the order of first appearance.
+        codes, _ = pd.factorize(X[target.name].astype(str))
         return target.name if np.array_equal(codes, target.label != target.label[0]) else None
     return target.name or None

@@ -1,4 +1,4 @@
-"""How a frame whose columns are not all numbers becomes the matrix that trees split."""
+"""Turns a frame whose columns are not all numbers into the matrix that `LeafEncoder`'s trees split."""
 
 import pickle
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pandas as pd
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.estimators.base import Target
-from ctr.estimators.inputs import as_frame, by_name, text_columns
+from ctr.estimators.inputs import as_frame, select_columns, text_columns
 from ctr.estimators.tables import FrameReader
 from ctr.features import Encoder
 from ctr.model.settings import Settings
@@ -25,43 +25,51 @@ from ctr.training.tuning.lag import possible_lags
 class TargetEncoding:
     """The pipeline's features for trees: numbers as they are, and each category's count and rate."""
 
-    table: FrameReader
+    reader: FrameReader
     encoder: Encoder
 
     @staticmethod
     def fit(
         frame: pd.DataFrame, y: Array, objective: str, weight: Array | None, seed: int
     ) -> tuple["TargetEncoding", Array]:
-        """Return the encoding, and the frame's own matrix, in which no row's rates include its label.
+        """Return the fitted encoding and the frame's matrix, in which no row's rates include its own label.
 
-        Rates are of an event. Of several classes, that is the commonest; of amounts, one above the mean.
+        Target encoding needs binary labels. For several classes, it uses whether a row is of the commonest
+        one. For any other objective, it uses whether the label is above the mean.
         """
         event = y == np.bincount(y).argmax() if objective == "multiclass" else y > y.mean()
         settings = Settings(members=("gbdt",))
-        target = Target(event.astype(NUMBER), weight)
-        target = Target(target.label, target.weights / NUMBER(target.weight_unit))
-        table = FrameReader.infer(frame, target, settings)
-        rows = Rows.concat(list(table.log(frame, target).rows()))
-        profile = Profile.of(table.schema, rows, click_rate(rows), ())
-        encoder = fit_encoder(profile, settings.changed({"features.lag": possible_lags(profile)[0]}), rows)
-        return TargetEncoding(table, encoder), matrix_in_given_order(encoder, rows, profile, seed)
+        unscaled = Target(event.astype(NUMBER), weight)
+        target = Target(unscaled.label, unscaled.weights / NUMBER(unscaled.weight_unit))
+        reader = FrameReader.infer(frame, target, settings)
+        rows = Rows.concat(list(reader.log(frame, target).rows()))
+        profile = Profile.of(reader.schema, rows, click_rate(rows), ())
+        longest_lag = possible_lags(profile)[0]
+        encoder = fit_encoder(profile, settings.changed({"features.lag": longest_lag}), rows)
+        return TargetEncoding(reader, encoder), matrix_in_given_order(encoder, rows, profile, seed)
 
     def matrix(self, X: Any) -> Array:
+        """Return the matrix of new rows."""
         empty = np.empty((0, len(self.encoder.features)), NUMBER)
-        return np.concatenate([empty, *(self.encoder.transform(rows).matrix for rows in self.table.rows(X))])
+        return np.concatenate([empty, *(self.encoder.transform(rows).matrix for rows in self.reader.rows(X))])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the encoder as bytes: joblib would map its arrays read-only, which kernels cannot take."""
-        return _unpickled, (self.table, pickle.dumps(self.encoder, protocol=4))
+        return _unpickled, (self.reader, pickle.dumps(self.encoder, protocol=4))
 
 
-def _unpickled(table: FrameReader, encoder: bytes) -> TargetEncoding:
-    return TargetEncoding(table, pickle.loads(encoder))
+def _unpickled(reader: FrameReader, encoder: bytes) -> TargetEncoding:
+    return TargetEncoding(reader, pickle.loads(encoder))
 
 
 @dataclass(frozen=True)
 class EnsembleColumns:
-    """The columns of a user's ensemble, in its order, and the categories whose codes LightGBM split on."""
+    """Arranges a frame's columns as a user's own ensemble expects them.
+
+    Attributes:
+        names: The columns in the ensemble's order, or `None` if the encoder was not fitted on a frame.
+        categories: For LightGBM, the values of each categorical column, in the order of their codes.
+    """
 
     names: list[Any] | None
     categories: dict[Any, list[Any]]
@@ -75,24 +83,27 @@ class EnsembleColumns:
         if not hasattr(booster, "pandas_categorical"):
             return EnsembleColumns(list(getattr(ensemble, "feature_names_in_", frame.columns)), {})
         names = booster.feature_name()
-        if names == [f"Column_{at}" for at in range(len(names))]:
+        if names == [f"Column_{index}" for index in range(len(names))]:  # it was fitted without names
             names = list(frame.columns)
-        spelt = {str(name).replace(" ", "_"): name for name in frame.columns}
-        frame = by_name(frame, [spelt.get(name, name) for name in names])
-        coded = text_columns(frame)
-        known = booster.pandas_categorical or []
-        if len(coded) != len(known):
+        # LightGBM replaces the spaces in names with underscores.
+        original_names = {str(name).replace(" ", "_"): name for name in frame.columns}
+        frame = select_columns(frame, [original_names.get(name, name) for name in names])
+        categorical = text_columns(frame)
+        categories = booster.pandas_categorical or []
+        if len(categorical) != len(categories):
             raise DataError(
-                f"the LightGBM model was fitted on {len(known)} columns of pandas categories, but X has "
-                f"{len(coded)} of categories or text, {coded}; give the columns the types that they had"
+                f"the LightGBM model was fitted on {len(categories)} columns of pandas categories, "
+                f"but X has {len(categorical)} of categories or text, {categorical}; "
+                "give the columns the types that they had"
             )
-        return EnsembleColumns(list(frame.columns), dict(zip(coded, known, strict=True)))
+        return EnsembleColumns(list(frame.columns), dict(zip(categorical, categories, strict=True)))
 
     def matrix(self, X: Any) -> Any:
+        """Return a frame's columns in order, with categories as codes. An unknown category becomes NaN."""
         frame = as_frame(X)
         if frame is None or self.names is None:
             return X
-        frame = by_name(frame, self.names).copy(deep=False)
+        frame = select_columns(frame, self.names).copy(deep=False)
         for name, known in self.categories.items():
             codes = pd.Index(known).get_indexer(frame[name].astype(object))
             frame[name] = np.where(codes < 0, np.nan, codes)

@@ -1,4 +1,4 @@
-"""Chooses a learner's steps and epochs for a matrix, with training's own evaluator and search.
+"""Chooses a learner's step sizes and epochs for a matrix, with the search that training uses.
 
 The pipeline's defaults suit rows of some forty rare tokens. A matrix may hold anything, and a few dense
 columns want steps that are many times larger.
@@ -21,23 +21,27 @@ from ctr.training.tuning.evaluator import FoldBatches, FoldEvaluator
 from ctr.training.tuning.member_search import MemberSearch
 from ctr.training.tuning.trials import Scorer
 
+# The tokens of a row that the defaults suit, and the fewest that a matrix's rows are taken to have.
 _USUAL_TOKENS = 40
 _FEWEST_TOKENS = 4
-# A matrix's best settings may lie far from the defaults, so each factor is this much larger than on a log.
+# A matrix's best settings may lie far from the defaults, so the search's factors are this many times those
+# that it uses on a click log.
 _STRIDE = 1.5
+# Only as many folds are validated on as it takes to reach this many rows.
 _ENOUGH_VALIDATION_ROWS = 2000
 
 
-def tuned(
+def tuned_settings(
     job: Job, inputs: MatrixInputs, values: sparse.csr_array, target: Target, order: Array, streaming: bool
 ) -> Any:
-    """Return the settings of the job's one learner, for the rows of `order`, which is the first pass's."""
+    """Return the settings of the job's only learner. `order` is the order of rows in the first pass."""
     (name,) = job.settings.members
     tuning = job.settings.kind_of(name).tuning
     width = max(values.nnz / values.shape[0], _FEWEST_TOKENS)
     start = tuning.for_narrow_rows(job.settings.of_member(name), max(_USUAL_TOKENS / width, 1))
     settings = job.settings.changed(job.tunable({name: start}))
-    # The start of a stream may be too short to show any signal, so it can only make learning bolder.
+    # The start of a stream may be too short to show any signal, which would favour learning nothing. So the
+    # search may then only raise the step sizes, and leaves `l2` alone.
     left_out = (*tuning.leaf_settings, "l1", *(["l2"] if streaming else []))
     factors = {
         dimension.name: _STRIDE * dimension.factor
@@ -45,28 +49,30 @@ def tuned(
         if dimension.factor and dimension.name not in left_out and job.is_tunable(f"{name}.{dimension.name}")
     }
     rows = order[: int(job.thresholds.sample_rows * _USUAL_TOKENS / width)]
-    if not (has_both_classes(target.label[rows]) and (factors or job.stops_early(name, settings))):
+    has_choices = factors or job.stops_early(name, settings)
+    if not (has_choices and has_both_classes(target.label[rows])):
         return settings.of_member(name)
 
-    affordable = settings.memory_bytes // inputs.table_bytes(settings)
-    count = min(math.ceil(_ENOUGH_VALIDATION_ROWS * FOLDS / len(rows)), FOLDS, affordable)
-    in_fold = stratified(target.label[rows], FOLDS) == np.arange(count)[:, None]
+    folds_in_memory = settings.memory_bytes // inputs.checked_table_bytes(settings)
+    fold_count = min(math.ceil(_ENOUGH_VALIDATION_ROWS * FOLDS / len(rows)), FOLDS, folds_in_memory)
+    fold_of_row = stratified(target.label[rows], FOLDS)
+    splits = [(rows[fold_of_row != fold], rows[fold_of_row == fold]) for fold in range(fold_count)]
     folds = [
-        FoldBatches(inputs.layout, inputs.batch(values, rows[~out], target), inputs.batch(values, rows[out]))
-        for out in in_fold
+        FoldBatches(inputs.layout, inputs.batch(values, train, target), inputs.batch(values, held_out))
+        for train, held_out in splits
     ]
-    valid = np.concatenate([rows[out] for out in in_fold])
+    valid = np.concatenate([held_out for _, held_out in splits])
     scorer = Scorer(target.label[valid], target.weights[valid] / inputs.weight_unit)
     evaluator = FoldEvaluator(lambda _: folds, scorer, settings.seed)
     search = MemberSearch(name, settings, job, evaluator, job.thresholds.search_tokens)
     for _ in range(2):
         moved = [
-            search.climb(key, by) if streaming else search.climb(key, by, 1 / by)
-            for key, by in factors.items()
+            search.climb(setting, factor) if streaming else search.climb(setting, factor, 1 / factor)
+            for setting, factor in factors.items()
         ]
         if not any(moved):
             break
     if not search.stops_early:
         return search.best
-    # More rows need fewer passes.
+    # The search may have used a sample, and more rows need fewer passes.
     return replace(search.best, epochs=math.ceil(search.best.epochs * math.sqrt(len(rows) / len(order))))
