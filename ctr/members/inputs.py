@@ -50,7 +50,7 @@ class MemberInputs:
     Attributes:
         inputs: What the member asked for.
         placements: The first slot, the fields and the token value of each block that the member takes.
-        taken: A hashable summary of the inputs. Members of one ensemble with equal summaries share batches.
+        sharing_key: A summary of the inputs. Members of one ensemble whose keys are equal share batches.
         layout: The sizes that the member's tables need.
     """
 

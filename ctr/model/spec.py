@@ -79,7 +79,7 @@ class Spec:
         """Read a spec from a file.
 
         Args:
-            path: A TOML file, such as `ctr tune` or `ctr inspect --toml` writes.
+            path: A TOML file, such as `ctr tune` writes or `to_toml` returns.
 
         Returns:
             A spec in which the file's settings are given.
