@@ -150,7 +150,7 @@ def _item_values(offsets: Array, column: Array, value: Array, squares: Array, va
         for t in range(offsets[row], offsets[row + 1]):
             size = abs(value[t])
             values[t] = value[t] if size <= 1 else math.copysign(1 + min(math.log(size), 100.0), value[t])
-            squares[column[t]] += values[t] ** 2
+            squares[column[t]] += values[t] * values[t]
         for t in range(offsets[row], offsets[row + 1]):
             values[t] /= math.sqrt(max(squares[column[t]], 1.0))
         for t in range(offsets[row], offsets[row + 1]):

@@ -183,7 +183,8 @@ def _squared_errors(factors: Array, errors: Array) -> None:
             scale = NUMBER(largest / max(level, 1))
             error = NUMBER(0)
             for lane in range(factors.shape[1]):
-                error += (factors[slot, lane] - np.rint(factors[slot, lane] * inverse_scale) * scale) ** 2
+                lost = factors[slot, lane] - np.rint(factors[slot, lane] * inverse_scale) * scale
+                error += lost * lost
             errors[slot, tier] = error
 
 

@@ -211,11 +211,12 @@ def _pass(
         if len(label) == 0 or weight[row] == 0:
             continue
         error = NUMBER(weight[row] * (1 / (1 + math.exp(min(-logit, 50.0))) - label[row]))
-        intercept_r = math.sqrt(intercept[0, _R] ** 2 + error * error)
+        intercept_r = math.sqrt(intercept[0, _R] * intercept[0, _R] + error * error)
         _update(intercept, 0, error, intercept_r, inverse_alpha, beta, no_penalty, no_penalty)
         for t in range(first, end):
             token_slot = np.uint32(slot[t])
             g = error * value[t]
-            r = math.sqrt(table[token_slot, _R] ** 2 + g * g) if per_coordinate else intercept_r
+            old_r = table[token_slot, _R]
+            r = math.sqrt(old_r * old_r + g * g) if per_coordinate else intercept_r
             token_inverse_alpha = inverse_leaf_alpha if token_slot < leaf_slots else inverse_alpha
             _update(table, token_slot, g, r, token_inverse_alpha, beta, l1, l2)

@@ -1,5 +1,6 @@
-"""`ctr compile` leaves no kernel to be compiled later."""
+"""`ctr compile` leaves no kernel to be compiled later, and the order of compiling changes no result."""
 
+import os
 import subprocess
 import sys
 
@@ -28,3 +29,30 @@ def test_compile_builds_every_kernel():
     ).stdout
     assert printed.startswith("The kernels are in")
     assert "missed" not in printed, printed
+
+
+FTRL_CHECKSUM = """
+import zlib
+import numpy as np
+from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Batch
+from ctr.members import Layout
+from ctr.members.ftrl import FTRL
+
+random = np.random.default_rng(0)
+slots, values = random.integers(500, size=20_000, dtype=SLOT), random.random(20_000, NUMBER)
+labels = (random.random(1000) < 0.3).astype(NUMBER)
+batch = Batch(20 * np.arange(1001, dtype=OFFSET), np.zeros(20_000, FIELD), slots, values, labels)
+print(zlib.crc32(FTRL(FTRL.defaults, Layout(500)).learn(batch)))
+"""
+
+
+def test_learning_does_not_depend_on_what_was_compiled_before(tmp_path):
+    exact_square = "import numba, numpy; numba.njit(lambda x: x**2, error_model='numpy')(numpy.float32(2))"
+    checksums = [
+        subprocess.check_output(
+            [sys.executable, "-c", before + FTRL_CHECKSUM],
+            env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / cache)},
+        )
+        for cache, before in (("alone", ""), ("after", exact_square))
+    ]
+    assert checksums[0] == checksums[1]

@@ -105,7 +105,8 @@ def association(tally: Array, rate: float, purity: float, beyond_chance: float) 
             clicks = tally[1, column, bucket]
             rare = clicks if rate < 0.5 else seen - clicks
             if seen > 0:
-                measures[column, 0] += (rare - rarer_rate * seen) ** 2 / (seen * rate * (1 - rate)) - 1
+                excess = rare - rarer_rate * seen
+                measures[column, 0] += excess * excess / (seen * rate * (1 - rate)) - 1
                 measures[column, 1] += rare * (rare >= max(purity * seen, least_weight))
     return measures
 
