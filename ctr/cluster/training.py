@@ -22,7 +22,6 @@ from ctr.training.train import load_checked, reported_plan
 
 USUAL_SHARDS = 8
 MOST_SHARDS = 1024
-_LEAST_ROWS_TO_SHARD = 30_000  # on fewer, mixing costs accuracy and saves no time
 _log = logging.getLogger("ctr")
 
 
@@ -60,7 +59,7 @@ def train(
     log = Log.open(data, job.settings)
     loaded = load_checked(log, job, backend, log.validation_log(valid, job.settings))
     plan = reported_plan(loaded, job)
-    if shards is None and loaded.data.in_memory and plan.rows < _LEAST_ROWS_TO_SHARD:
+    if shards is None and loaded.data.in_memory and plan.rows < job.thresholds.least_rows_to_shard:
         _log.info(f"{plan.rows:,} rows are too few to share out, so one worker trains on them.")
         loaded = replace(loaded, data=StoredDataset.of(loaded.data.sample))
         return backend.start("Training", partial(_fit_alone, loaded, job, plan))()

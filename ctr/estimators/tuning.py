@@ -50,7 +50,8 @@ def tuned_settings(
     }
     rows = order[: int(job.thresholds.sample_rows * _USUAL_TOKENS / width)]
     has_choices = factors or job.stops_early(name, settings)
-    if not (has_choices and has_both_classes(target.label[rows])):
+    # With 7 clicks in 400 synthetic rows, a search gave losses up to 2% above those of the defaults.
+    if not (has_choices and has_both_classes(target.label[rows], least=10)):
         return settings.of_member(name)
 
     folds_in_memory = settings.memory_bytes // inputs.checked_table_bytes(settings)

@@ -1,6 +1,6 @@
 """Which settings have an effect with a given set of members. Giving one that has none is an error."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ctr.errors import SettingError
@@ -21,7 +21,7 @@ def check_applicable(settings: Settings, overrides: Overrides) -> None:
     for name, reason in inapplicable(settings):
         # A model's own spec lists these at their defaults, and must train again. None of a thing is harmless.
         value = settings.value(name)
-        if name in overrides.given and value and value != default_of(settings, name):
+        if name in overrides.given and value and value != _default_of(settings, name):
             raise SettingError(f"{name} is set, but {reason}")
     if settings.columns.impressions and settings.negative_rate < 1:
         raise SettingError(
@@ -49,7 +49,13 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
             yield f"{member}.{key}", _NEEDS_TREES
 
 
-def default_of(settings: Settings, name: str) -> Any:
+def without_inapplicable(settings: Settings, keep: Container[str]) -> Settings:
+    """Return the settings with those that have no effect back at their defaults, except those in `keep`."""
+    names = [name for name, _ in inapplicable(settings) if name not in keep]
+    return settings.changed({name: _default_of(settings, name) for name in names})
+
+
+def _default_of(settings: Settings, name: str) -> Any:
     """Return the default of the setting of this dotted name. A member's defaults are those of its kind."""
     table, _, key = name.partition(".")
     return (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Regime = Literal["in memory", "hold-out", "race", "one pass"]
+ValidationKind = Literal["folds", "held out", "given", "none"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Plan:
         folds: The most folds on which each trial is scored.
         search_tokens: The tokens that the search may spend on each online member, at a linear model's cost.
         race_heats: The most heats of a race; 0 if there is none.
+        race_tokens: The tokens that a race's later heats may spend, or half the first heat's if that is more.
         dense_ids: In a dense log, the columns whose ids recur often enough for long embeddings.
         added_members: The members that join the default ones.
         bags: The forests that boosted trees average.
@@ -29,13 +31,14 @@ class Plan:
 
     regime: Regime
     rows: int
-    validation: Literal["folds", "held out", "given", "none"]
+    validation: ValidationKind
     held_out_share: float = 0.0
     scored_rows: int = 0
     search_rows: int = 0
     folds: int = 1
     search_tokens: int = 0
     race_heats: int = 0
+    race_tokens: int = 0
     dense_ids: tuple[str, ...] = ()
     added_members: tuple[str, ...] = ()
     bags: int = 1
@@ -53,7 +56,7 @@ class Plan:
     def _steps(self) -> list[str]:
         if self.regime == "one pass":
             return ["learn them as they are read", "validating on the last ones first"]
-        steps = [f"hold out {self.held_out_share:.0%}"] if self.validation == "held out" else []
+        steps = [f"hold out {100 * self.held_out_share:.2g}%"] if self.validation == "held out" else []
         if self.regime == "in memory":
             where = {"folds": "on folds", "given": "on the validation rows"}.get(self.validation)
             if where:

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,9 @@ class Spec:
         origin: str | None = None,
         **given: Any,
     ) -> None:
-        object.__setattr__(self, "settings", (settings or Settings()).changed(given))
-        object.__setattr__(self, "overrides", (overrides or Overrides()).including(flattened(given)))
+        start = settings or Settings()
+        object.__setattr__(self, "settings", start.changed(given))
+        object.__setattr__(self, "overrides", (overrides or Overrides()).including(_names(given, start)))
         object.__setattr__(self, "origin", origin)
 
     @staticmethod
@@ -118,7 +119,7 @@ class Spec:
         Raises:
             SettingError: If a setting is unknown, of the wrong type or out of range.
         """
-        overrides = self.overrides.including(flattened(settings))
+        overrides = self.overrides.including(_names(settings, self.settings))
         return Spec(settings=self.settings.changed(settings), overrides=overrides, origin=self.origin)
 
     def with_epochs(self, epochs: int) -> "Spec":
@@ -177,3 +178,17 @@ class Spec:
     def _identity(self) -> frozenset[tuple[str, Any, bool]]:
         values = flattened(self.settings.to_dict())
         return frozenset((name, value, name in self.overrides) for name, value in values.items())
+
+
+def _names(given: Mapping[str, Any], start: Settings) -> list[str]:
+    """Return the dotted names of these settings.
+
+    A whole table object, such as `FeatureSettings(bins=8)`, cannot say which of its fields were named. It
+    gives those in which it differs from `start`.
+    """
+    objects = {table for table in GENERAL_NAMES if is_dataclass(given.get(table))}
+    return [
+        name
+        for name, value in flattened(given).items()
+        if name.partition(".")[0] not in objects or value != start.value(name)
+    ]

@@ -32,11 +32,11 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
 
     # Choose the features and the members' settings on rows in memory. A cluster counts ids meanwhile.
     lag = backend.start("Choosing the lag", partial(choose_lag, task))()
-    search = backend.start("Tuning members", partial(search_settings, task, lag))
+    wait_for_search = backend.start("Tuning members", partial(search_settings, task, lag))
     features = backend.start("Choosing crosses", partial(choose_features, task, lag))()
     schedule = EncodingSchedule(split.train, loaded.profile, lag, job.settings.seed)
     trainer = backend.count_ids(schedule, replace(job.settings, features=features), split.growth)
-    chosen = without_idle_members(search().with_features(features), task)
+    chosen = without_idle_members(wait_for_search().with_features(features), task)
     trainer.make_tables(chosen.settings)
 
     # Fit the online members, and then the others to complement them.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctr.errors import SettingError
-from ctr.model.applicability import check_applicable
+from ctr.model.applicability import check_applicable, without_inapplicable
 from ctr.model.settings import Settings, flattened
 from ctr.model.spec import Overrides, Spec
 from ctr.training.plan import Thresholds
@@ -30,8 +30,9 @@ class Job:
         """Check a spec, and adjust the defaults that depend on its other settings."""
         columns = {role: name for role, name in (("label", label), ("group", group)) if name}
         spec = Spec.of(spec).updated({"columns": columns})
-        settings = spec.settings
-        check_applicable(settings, spec.overrides)
+        check_applicable(spec.settings, spec.overrides)
+        # A trained model's spec may hold settings that only its former members had a use for.
+        settings = without_inapplicable(spec.settings, keep=spec.overrides.given)
         changes: dict[str, Any] = {}
         if settings.columns.impressions:
             changes["features.min_count"] = 1  # one row may be many impressions
@@ -66,8 +67,9 @@ def _without_leaves(member: str, settings: Settings, overrides: Overrides) -> Se
     """Adjust a member to a stack that has no trees. What it inherited from one that had trees is let go."""
     tuning = settings.kind_of(member).tuning
     changes = flattened({member: tuning.without_leaves(settings.of_member(member), settings.search)})
-    fixed = overrides.given if settings.inputs_of(member).leaves else overrides
-    settings = settings.changed({name: value for name, value in changes.items() if name not in fixed})
+    if settings.inputs_of(member).leaves:
+        overrides = Overrides(given=overrides.given)
+    settings = settings.changed({name: value for name, value in changes.items() if name not in overrides})
     if settings.inputs_of(member).leaves:
         raise SettingError(f"{member} asks for leaves; add a tree member such as gbdt")
     return settings

@@ -1,9 +1,9 @@
-"""Decides how a log is trained. Every threshold that chooses a regime, or budgets its work, is here."""
+"""Decides how a log is trained. Every threshold that chooses a regime, or budgets a search, is here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ctr.model.plan import Plan
+from ctr.model.plan import Plan, Regime, ValidationKind
 
 if TYPE_CHECKING:
     from ctr.training.data.loading import Log
@@ -44,6 +44,7 @@ class Thresholds:
     most_raced_cells: int = 15_000_000
     """Beyond this, one pass over a sparse log is about the best, and a race would be slow."""
     race_heats: int = 4
+    race_tokens: int = 500_000_000
     least_rows_for_dense_members: int = 50_000
     """On real logs of 25,000 to 42,000 rows, a network added at most 0.15% to the stack, and often hurt."""
     least_dense_ids: int = 100
@@ -57,6 +58,10 @@ class Thresholds:
     most_bins: int = 64
     least_rows_for_one_pass: int = 500_000
     least_bytes_for_one_pass: int = 8 << 20
+    held_out_of_one_pass: int = 50_000
+    least_row_epochs_to_fit_once: int = 200_000
+    least_rows_to_shard: int = 30_000
+    """On fewer, mixing the copies of a cluster costs accuracy and saves no time."""
 
 
 @dataclass(frozen=True)
@@ -72,52 +77,58 @@ class LogFacts:
     has_validation_rows: bool = False
     dense_ids: tuple[str, ...] = ()
 
+    @property
+    def is_in_memory(self) -> bool:
+        return self.sample_rows == self.rows and not self.is_read_once
+
+    @property
+    def width(self) -> float:
+        """The mean number of cells in a row."""
+        return self.sample_cells / self.sample_rows
+
 
 def make_plan(facts: LogFacts, job: "Job") -> Plan:
     """Return the plan for a log with these facts. It depends on its arguments alone."""
-    settings = job.settings
     limits = job.thresholds
-    searches = settings.search and facts.rows >= limits.least_rows_to_validate
-    plan = Plan("in memory", facts.rows, "given", bags=settings.bags, bins=settings.features.bins)
-    if searches:
-        plan = replace(plan, search_rows=facts.sample_rows, search_tokens=limits.search_tokens)
-    in_memory = facts.sample_rows == facts.rows and not facts.is_read_once
+    searches = job.settings.search and facts.rows >= limits.least_rows_to_validate
+    validation = _validation(facts, job)
+    held_out_share = _held_out_share(facts, limits) if validation == "held out" else 0.0
+    training_rows = (1 - held_out_share) * facts.rows
+    tunes_learners = searches and bool(job.settings.online_members)
 
-    if not facts.has_validation_rows and (not in_memory or _is_fitted_once(facts, job)):
-        scored = min(limits.sample_rows, facts.sample_rows)
-        share = limits.latest_share if facts.is_timed else min(limits.random_share, scored / facts.rows)
-        plan = replace(plan, validation="held out", held_out_share=share, scored_rows=scored)
-    elif not facts.has_validation_rows:
-        plan = replace(plan, validation="folds" if facts.rows >= limits.least_rows_to_validate else "none")
-
-    cells_per_row = facts.sample_cells / facts.sample_rows
+    regime: Regime = "hold-out"
     if facts.is_read_once:
-        plan = replace(plan, regime="one pass")
-    elif in_memory and plan.validation != "held out":
-        if job.is_tunable("bags") and any(
-            settings.kind_of(name).tuning.takes_bags for name in settings.members
-        ):
-            plan = replace(plan, bags=_clipped(limits.bag_cells // facts.sample_cells, limits.most_bags))
-        if facts.dense_ids:
-            plan = replace(plan, search_tokens=limits.dense_search_tokens)
-    else:
-        kept = 1 - plan.held_out_share
-        search_rows = min(round(kept * plan.search_rows), limits.sample_rows)
-        plan = replace(plan, regime="hold-out", search_rows=search_rows)
-        if job.is_tunable("features.bins"):
-            # As in any histogram, the best number of bins grows as the cube root of the rows.
-            growth = max(kept * facts.rows / limits.rows_of_usual_bins, 1) ** (1 / 3)
-            plan = replace(plan, bins=_clipped(round(plan.bins * growth), limits.most_bins))
-        is_quick = kept * facts.rows * cells_per_row <= limits.most_raced_cells
-        if searches and settings.online_members and (facts.dense_ids or is_quick):
-            plan = replace(plan, regime="race", race_heats=limits.race_heats)
+        regime = "one pass"
+    elif facts.is_in_memory and validation != "held out":
+        regime = "in memory"
+    elif tunes_learners and (facts.dense_ids or training_rows * facts.width <= limits.most_raced_cells):
+        regime = "race"
 
-    if searches:
-        plan = replace(plan, folds=_clipped(limits.fold_cells // (plan.search_rows * cells_per_row), FOLDS))
-    if searches and facts.dense_ids and settings.online_members:
-        adds = job.is_tunable("members") and facts.rows >= limits.least_rows_for_dense_members
-        plan = replace(plan, dense_ids=facts.dense_ids, added_members=DENSE_MEMBERS if adds else ())
-    return plan
+    in_memory = regime == "in memory"
+    sample_rows = min(facts.sample_rows, limits.sample_rows)
+    search_rows = facts.rows if in_memory else sample_rows
+    search_cells = min(round((1 - held_out_share) * facts.sample_rows), search_rows) * facts.width
+    search_tokens = limits.dense_search_tokens if in_memory and facts.dense_ids else limits.search_tokens
+    dense_ids = facts.dense_ids if tunes_learners else ()
+    adds_members = (
+        dense_ids and job.is_tunable("members") and facts.rows >= limits.least_rows_for_dense_members
+    )
+    return Plan(
+        regime,
+        facts.rows,
+        validation,
+        held_out_share=held_out_share,
+        scored_rows=sample_rows if validation == "held out" else 0,
+        search_rows=search_rows if searches else 0,
+        folds=_clipped(limits.fold_cells // search_cells, FOLDS) if searches else 1,
+        search_tokens=search_tokens if searches else 0,
+        race_heats=limits.race_heats if regime == "race" else 0,
+        race_tokens=limits.race_tokens if regime == "race" else 0,
+        dense_ids=dense_ids,
+        added_members=DENSE_MEMBERS if adds_members else (),
+        bags=_bags(facts, job) if in_memory else job.settings.bags,
+        bins=job.settings.features.bins if in_memory else _bins(training_rows, job),
+    )
 
 
 def rows_in_memory(cells_per_row: float, job: "Job") -> int:
@@ -141,6 +152,39 @@ def may_read_once(log: "Log", job: "Job") -> bool:
     )
 
 
+def _validation(facts: LogFacts, job: "Job") -> ValidationKind:
+    if facts.has_validation_rows:
+        return "given"
+    if not facts.is_in_memory or _is_fitted_once(facts, job):
+        return "held out"
+    return "folds" if facts.rows >= job.thresholds.least_rows_to_validate else "none"
+
+
+def _held_out_share(facts: LogFacts, limits: Thresholds) -> float:
+    if facts.is_read_once:
+        return limits.held_out_of_one_pass / facts.rows
+    if facts.is_timed:
+        return limits.latest_share
+    return min(limits.random_share, min(limits.sample_rows, facts.sample_rows) / facts.rows)
+
+
+def _bags(facts: LogFacts, job: "Job") -> int:
+    settings = job.settings
+    takes_bags = any(settings.kind_of(name).tuning.takes_bags for name in settings.members)
+    if not (takes_bags and job.is_tunable("bags")):
+        return settings.bags
+    return _clipped(job.thresholds.bag_cells // facts.sample_cells, job.thresholds.most_bags)
+
+
+def _bins(rows: float, job: "Job") -> int:
+    """As in any histogram, the best number of bins grows as the cube root of the rows."""
+    bins = job.settings.features.bins
+    if not job.is_tunable("features.bins"):
+        return bins
+    growth = max(rows / job.thresholds.rows_of_usual_bins, 1) ** (1 / 3)
+    return _clipped(round(bins * growth), job.thresholds.most_bins)
+
+
 def _is_fitted_once(facts: LogFacts, job: "Job") -> bool:
     """With no search and no trees, a long run uses a hold-out, so that it trains only once.
 
@@ -150,7 +194,7 @@ def _is_fitted_once(facts: LogFacts, job: "Job") -> bool:
     if settings.search or settings.uses_matrix:
         return False
     epochs = max(settings.of_member(name).epochs for name in settings.members)
-    return facts.rows * epochs >= job.thresholds.most_rows_in_memory
+    return facts.rows * epochs >= job.thresholds.least_row_epochs_to_fit_once
 
 
 def _clipped(count: float, most: int) -> int:

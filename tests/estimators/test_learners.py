@@ -176,3 +176,8 @@ def test_probit_doubts_rare_ids_more():
 def test_bad_settings_are_refused(estimator, message):
     with pytest.raises(ctr.SettingError, match=message):
         estimator.fit(sparse.eye_array(4, 100_000), [0, 1, 0, 1])
+
+
+def test_a_handful_of_clicks_is_too_few_to_tune_on():
+    X = np.random.default_rng(0).normal(size=(400, 5))
+    assert ctr.FTRLClassifier().fit(X, np.arange(400) < 7).settings_.epochs == 1

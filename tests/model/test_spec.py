@@ -5,6 +5,7 @@ import pytest
 
 import ctr
 from ctr.errors import SettingError
+from ctr.features import FeatureSettings
 from ctr.model.spec import Spec
 from ctr.training.job import Job
 
@@ -110,3 +111,20 @@ def test_a_bad_file_is_named(tmp_path):
     for name in ("spec.toml", "absent.toml"):
         with pytest.raises(SettingError, match=name):
             Spec.read(tmp_path / name)
+
+
+def test_a_table_object_gives_only_the_settings_that_it_changes():
+    spec = Spec(features=FeatureSettings(bins=8))
+    assert spec == Spec(features={"bins": 8})
+    assert Spec().updated({"features": FeatureSettings(bins=8)}) == spec
+
+
+@pytest.mark.parametrize("members", [["ftrl"], ["fm"]])
+def test_a_model_retrained_with_fewer_members_has_a_spec_that_trains_again(members, ads, tmp_path):
+    rows = ads[0][:1500]
+    settings = {"members": ["gbdt", "ftrl", "fm"], "search": False, "gbdt.trees": 5, "bags": 2}
+    first = ctr.train(rows, settings | {"features.crosses": [["site", "device"]]}, label="click")
+    second = ctr.train(rows, first.spec.updated({"members": members}))
+    (tmp_path / "spec.toml").write_text(second.spec.to_toml())
+    third = ctr.train(rows, Spec.read(tmp_path / "spec.toml"))
+    assert third.predict(rows).tolist() == second.predict(rows).tolist()

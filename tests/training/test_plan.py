@@ -46,6 +46,12 @@ def test_each_kind_of_log_gets_the_regime_that_the_manual_gives_it(log, settings
     assert str(plan).startswith(regime)
 
 
+def test_the_held_out_share_is_that_of_the_rows_that_are_really_held_out():
+    assert "hold out 0.33%" in str(make_plan(facts(30_000_000), Job.of({})))
+    one_pass = make_plan(facts(1_000_000, is_read_once=True), Job.of({"members": ["ftrl"], "search": False}))
+    assert one_pass.held_out_share == 0.05
+
+
 def test_what_the_user_gave_is_never_planned_over():
     small, large = facts(60_000, 10, dense_ids=DENSE), facts(5_000_000)
     assert (make_plan(small, Job.of({})).bags, make_plan(large, Job.of({})).bins) == (4, 64)

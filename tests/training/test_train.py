@@ -275,7 +275,12 @@ def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
 
 
 def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monkeypatch):
-    limits = {"least_bytes_for_one_pass": 0, "least_rows_for_one_pass": 0, "sample_rows": 20_000}
+    limits = {
+        "least_bytes_for_one_pass": 0,
+        "least_rows_for_one_pass": 0,
+        "sample_rows": 20_000,
+        "held_out_of_one_pass": 10_000,
+    }
     log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((100_000, 0), (20_000, 1)))
     shuffled = loss(train(log, LINEAR), test)
     pd.concat([log[:30_000], log[30_000:].sort_values("click")]).to_csv(tmp_path / "sorted.csv", index=False)

@@ -159,6 +159,7 @@ class Loaded:
     def facts(self, job: Job) -> LogFacts:
         """Measure what the plan depends on."""
         data = self.data
+        dense = dense_ids(self.schema, data.sample, data.size, job.thresholds) if job.settings.search else ()
         return LogFacts(
             data.size,
             len(data.sample),
@@ -166,9 +167,7 @@ class Loaded:
             is_timed=self.profile.timed,
             is_read_once=not data.rereadable,
             has_validation_rows=self.valid is not None,
-            dense_ids=dense_ids(self.schema, data.sample, data.size, job.thresholds)
-            if job.settings.search
-            else (),
+            dense_ids=dense,
         )
 
     def with_rows(self, data: Dataset) -> "Loaded":

@@ -58,7 +58,7 @@ def read_once(log: Log, job: Job, threads: int) -> Iterator[Loaded]:
                 expected,
                 replace(sample, rank=np.arange(len(sample), dtype=np.float64)),
                 lambda: in_background(_steady(chain(first, pieces), rate), threads),
-                held_back=limits.sample_rows // 2,
+                held_back=limits.held_out_of_one_pass,
             )
             yield Loaded(log.schema, data, statistics, rate, job.settings.features.crosses)
 

@@ -20,7 +20,6 @@ from ctr.training.data.profile import Profile
 from ctr.training.plan import FOLDS
 
 _MOST_TIME_FOLDS = 3
-_LEAST_OF_A_CLASS = 5
 _LEAST_IN_NEW_GROUPS = 0.25  # of the latest rows
 
 
@@ -86,9 +85,9 @@ def split_folds(
     return pairs, _described(f"{len(pairs)} of {FOLDS} cross-validation folds", profile)
 
 
-def has_both_classes(label: Array) -> bool:
-    """Return whether there are at least a few rows of each class."""
-    return bool(min(np.count_nonzero(label > 0), np.count_nonzero(label < 1)) >= _LEAST_OF_A_CLASS)
+def has_both_classes(label: Array, least: int = 5) -> bool:
+    """Return whether there are at least `least` rows of each class."""
+    return bool(min(np.count_nonzero(label > 0), np.count_nonzero(label < 1)) >= least)
 
 
 def stratified(label: Array, folds: int) -> Array:

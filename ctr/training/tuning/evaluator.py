@@ -49,7 +49,9 @@ class EpochEvaluator(ABC):
 
     def run(self, candidates: Sequence[Candidate], rivals: Sequence[Trial] = ()) -> list[Trial]:
         """Each candidate learns until it stops gaining, or falls too far behind the others or `rivals`."""
-        runs = {f"candidate {number}": _Run(each, self.is_dense) for number, each in enumerate(candidates)}
+        runs = {
+            f"candidate {number}": _Progress(each, self.is_dense) for number, each in enumerate(candidates)
+        }
         costs = self._start({name: run.candidate.settings for name, run in runs.items()})
         running = list(runs)
         for epoch in count(1):
@@ -77,7 +79,7 @@ class EpochEvaluator(ABC):
         """Return these members' logits for the validation rows."""
 
 
-class _Run:
+class _Progress:
     """The progress of one candidate."""
 
     def __init__(self, candidate: Candidate, is_dense: bool) -> None:

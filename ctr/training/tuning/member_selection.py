@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ctr.errors import SettingError
-from ctr.model.applicability import check_applicable, default_of, inapplicable
+from ctr.model.applicability import check_applicable, without_inapplicable
 from ctr.model.settings import Settings
 from ctr.model.spec import Overrides
 from ctr.training.stacking import fit_stacker
@@ -46,9 +46,7 @@ def without_member(member: str, settings: Settings, overrides: Overrides) -> Set
     lean = replace(settings, members=tuple(name for name in settings.members if name != member))
     if not lean.uses_matrix and any(lean.inputs_of(name).leaves for name in lean.members):
         return None
-    lean = lean.changed(
-        {name: default_of(lean, name) for name, _ in inapplicable(lean) if name not in overrides}
-    )
+    lean = without_inapplicable(lean, keep=overrides.given)
     try:
         check_applicable(lean, overrides)
     except SettingError:

@@ -25,8 +25,6 @@ from ctr.training.tuning.search import SearchResult, SearchTask
 from ctr.training.tuning.trials import Scorer, Trial
 
 _FACTOR = 2.5
-# The later heats together may cost half as much as the first, or this many tokens if that is more.
-_LEAST_BUDGET = 500_000_000
 
 
 def race(
@@ -49,7 +47,7 @@ def race(
     first_heat = run_heat(
         trainer.read("Making tables", partial(_first_entrants, settings=settings, task=task))
     )
-    budget = max(sum(trial.cost for trial in first_heat) / 2, _LEAST_BUDGET)
+    budget = max(sum(trial.cost for trial in first_heat) / 2, task.plan.race_tokens)
     regularisers = {name: settings.kind_of(name).tuning.regulariser for name in winners}
     climbs = {
         name: Climb(setting, (1 / _FACTOR, _FACTOR))

@@ -83,7 +83,10 @@ class SearchResult:
 
 
 def choose_features(task: SearchTask, lag: float | None, threads: int) -> FeatureSettings:
-    """Return the feature settings of the final model: the lag, the crosses and the plan's bins."""
+    """Return the feature settings of the final model: the lag, the crosses and the plan's bins.
+
+    It takes `threads` as every task of a backend does, but uses one.
+    """
     features = with_crosses(
         task.profile, task.job, task.job.settings.changed({"features.lag": lag}), task.sample
     )
@@ -102,7 +105,7 @@ def search_settings(task: SearchTask, lag: float | None, threads: int) -> Search
         return result if plan.validation == "folds" else replace(result, predictions=None)
     if not plan.search_rows:
         return SearchResult(settings)
-    sample = evenly_spaced_sample(task.sample, task.job.thresholds.sample_rows / len(task.sample))
+    sample = evenly_spaced_sample(task.sample, plan.search_rows / len(task.sample))
     result = _search_folds(task, settings, sample, threads)
     settings = for_more_rows(result.settings, task.job, task.size / len(sample))
     return SearchResult(_with_added_members(settings, task), result.trials)
