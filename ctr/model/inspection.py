@@ -20,7 +20,7 @@ _MOST_PAIRED_COLUMNS = 50
 
 
 def describe(model: Model, top: int = 20, importance: dict[str, float] | None = None) -> dict[str, Any]:
-    """Describe a model, as `ctr inspect --json` does.
+    """Describe a model, as `ctr inspect` does.
 
     Args:
         model: The model. After K-fold training, the settings and pairs are those of its first fold.
