@@ -77,10 +77,8 @@ class Search(Protocol):
 class Tuning:
     """How a kind of member is tuned. Subclass it to set the attributes or to override a method.
 
-    Args:
-        search_space: The settings that may be tuned, if a subclass does not list them.
-
     Attributes:
+        search_space: The settings that may be tuned.
         second_start: Settings to try first, too far from the defaults for small steps to reach.
         early_stopping: How the member stops early, if it can.
         regulariser: The setting that matters most on a large log, which a race tunes on all the rows.
@@ -98,9 +96,6 @@ class Tuning:
     unused_settings: tuple[str, ...] = ()
     takes_bags = False
     suits_one_pass = False
-
-    def __init__(self, search_space: tuple[Dimension, ...] = ()) -> None:
-        self.search_space = search_space or self.search_space
 
     def search(self, search: Search) -> None:
         """Steer `search`: try the other starting points, then each dimension in turn."""
