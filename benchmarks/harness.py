@@ -99,6 +99,14 @@ def release_folder(version: str) -> Path:
     return Path(folder)
 
 
+def ours_and_released() -> list[dict[str, str]]:
+    """The environments in which `ctr` is this code and the last release, whatever the working directory."""
+    return [
+        {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT)))}
+        for folder in (ROOT, release_folder(LAST_RELEASE))
+    ]
+
+
 def released() -> dict[str, str]:
     """The environment in which `python -P -m ctr` is release 0.1.0."""
     return {"PYTHONPATH": str(release_folder("0.1.0"))}

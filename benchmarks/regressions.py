@@ -1,7 +1,6 @@
 """Our defaults on every real set, beside those of the last release: test loss, and the time to train."""
 
 import json
-import os
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,8 +9,17 @@ from pathlib import Path
 import numpy as np
 
 import ctr
-from benchmarks import harness
-from benchmarks.harness import LAST_RELEASE, Usage, datasets, in_turns, isolated, measure, scratch, table
+from benchmarks.harness import (
+    LAST_RELEASE,
+    Usage,
+    datasets,
+    in_turns,
+    isolated,
+    measure,
+    ours_and_released,
+    scratch,
+    table,
+)
 
 RUNS = 3
 
@@ -53,11 +61,7 @@ def run(quick: bool) -> str:
     root = datasets()
     if root is None:
         return "Skipped: set CTR_DATASETS to a folder of real data sets (see data/README.md)."
-    # Each side imports `ctr` from the first folder of its path, whatever the working directory.
-    sides = [
-        {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, (folder, harness.ROOT)))}
-        for folder in (harness.ROOT, harness.release_folder(LAST_RELEASE))
-    ]
+    sides = ours_and_released()
     runs = 1 if quick else RUNS
     logs = [log for log in LOGS if log.path(root, "train").exists()]
     if quick:

@@ -22,13 +22,15 @@ from benchmarks.harness import (
 )
 from ctr.simulate import Simulation, write_events
 
+_ACTIVITY = 'features.activity=[["ad_id"], ["user_id", "ad_id"]]'
+
 
 def run(quick: bool) -> str:
     warm_up()
     return "\n\n".join(part(quick) for part in (_speed, _memory, _drift, _real_logs))
 
 
-def _train(rows: Simulation | Path, folder: Path) -> Path:
+def _train(rows: Simulation | Path, folder: Path, *options: str) -> Path:
     run_ctr(
         "train",
         rows if isinstance(rows, Path) else simulated(rows),
@@ -36,6 +38,7 @@ def _train(rows: Simulation | Path, folder: Path) -> Path:
         "click",
         "--epochs",
         1,
+        *options,
         "-o",
         folder / "first.ctr",
     )
@@ -88,14 +91,15 @@ def _speed(quick: bool) -> str:
 def _memory(quick: bool) -> str:
     live, rows = Simulation(start=20_000, drift=1.0, rows_per_day=1_000_000), []
     with scratch() as folder:
-        model = _train(replace(live, rows=2_000 if quick else 20_000, start=0), folder)
+        model = _train(replace(live, rows=2_000 if quick else 20_000, start=0), folder, "--set", _ACTIVITY)
         for impressions in (2_000, 10_000) if quick else (430_000, 4_300_000):
             write_events(replace(live, rows=impressions), folder / "events.jsonl")
             summary, _, used = _stream(model, folder / "events.jsonl", "--window", "30m", "--refresh-rows", 0)
             events = summary["events"]
             rows.append((f"{events:,}", f"{events / used.wall:,.0f}", megabytes(used.peak_memory)))
     return (
-        "Joining and learning synthetic impressions and clicks, with `--window 30m --refresh-rows 0`. "
+        "Joining and learning synthetic impressions and clicks, with `--window 30m --refresh-rows 0`, "
+        "and recent activity for ads and for pairs of user and ad. "
         "Every request id is new, and the ids of users and ads turn over every 100,000 rows.\n\n"
     ) + table(("Events", "Events a second", "Peak memory"), rows, text_columns=0)
 

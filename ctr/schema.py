@@ -37,6 +37,8 @@ class Roles:
             be combined with `weight` or `positive`.
         position: The column that holds the slot in which the ad was shown. It is not a feature, because
             the slot is not known when a row is scored.
+        slate: The column, such as a request id, whose rows were shown together. Each row is then compared
+            with the others of its slate, so scoring needs whole slates like those of the log.
     """
 
     label: str | None = None
@@ -52,6 +54,7 @@ class Roles:
     positive: str | None = None
     impressions: str | None = None
     position: str | None = None
+    slate: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,9 @@ class Schema:
             text, as from a CSV file.
         drops_missing_words: Whether to drop a Vowpal Wabbit feature that has a word for a missing value
             after its colon, such as `c:NA`. Otherwise the whole of `c:NA` is the name of a feature.
+        slate: An ignored column whose rows were shown together, and are compared. Only `rank` does without.
+        request_ids: Columns of ids that never outlast a request, the finest first. They keep their places in
+            `Rows`, but are not features, and an input may lack them.
     """
 
     columns: tuple[Column, ...]
@@ -161,6 +167,8 @@ class Schema:
     matches: tuple[tuple[str, str], ...] = ()
     reads_raw_durations: bool = False
     drops_missing_words: bool = False
+    slate: str | None = None
+    request_ids: tuple[str, ...] = ()
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """Select columns by their kind.
@@ -175,8 +183,24 @@ class Schema:
 
     @cached_property
     def feature_names(self) -> tuple[str, ...]:
+        """The columns from which features are computed."""
+        used = (column.name for column in self.columns if column.kind != "ignore")
+        return tuple(name for name in used if name not in self.request_ids)
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
         """The columns that scoring needs."""
-        return tuple(column.name for column in self.columns if column.kind != "ignore")
+        return (*self.feature_names, *filter(None, [self.slate]))
+
+    @property
+    def request(self) -> str | None:
+        """The column that best tells one request from another, if there is any."""
+        return next(filter(None, (self.slate, *self.request_ids, self.group)), None)
+
+    @property
+    def has_brief_requests(self) -> bool:
+        """Whether the rows that share a `request` came at once. In a timed log, a group may last for long."""
+        return bool(self.slate or self.request_ids or (self.group and not self.time))
 
     @cached_property
     def outcome_names(self) -> tuple[str, ...]:

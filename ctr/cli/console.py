@@ -2,36 +2,26 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from ctr._core import progress
 from ctr.cli.flags import with_flags
 
 if TYPE_CHECKING:
-    from ctr.model.summary import Summary
-
-
-_SCORE_HEADER = (
-    "member",
-    "log loss",
-    "normalized entropy",
-    "AUC",
-    "calibration",
-    "stack weight",
-    "log loss, 95%",
-)
+    from ctr.model.summary import Score, Summary
 
 
 class _StderrHandler(logging.Handler):
-    """Prints log messages to stderr. In warnings, the names of settings become their flags."""
+    """Prints log messages to stderr. In warnings and advice, the names of settings become their flags."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno >= logging.WARNING:
             message = f"warning: {with_flags(message)}"
+        elif getattr(record, "names_settings", False):
+            message = with_flags(message)
         # Look up sys.stderr each time, because rich replaces it while progress bars are shown.
         print(message, file=sys.stderr)
 
@@ -94,6 +84,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def print_scores(summary: "Summary") -> None:
     """Print what a model was trained on, and the validation scores of its members and its stack."""
+    from ctr.metrics.estimates import HARDLY_RANKS
+
     title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
     if summary.impressions:
         title += f" in {summary.impressions:,} impressions"
@@ -104,8 +96,27 @@ def print_scores(summary: "Summary") -> None:
         return
     verdict = "No better than the base rate, within chance, on" if summary.beats_base_rate is False else "On"
     title += f". {verdict} {summary.held_out_rows:,} held-out rows ({summary.validation}):"
-    rows = [(*astuple(score)[:-1], _interval_text(score.log_loss_interval)) for score in summary.scores]
-    print_table(title, _SCORE_HEADER, rows)
+    columns: dict[str, Callable[[Score], Any]] = {
+        "member": lambda score: score.name,
+        "log loss": lambda score: score.log_loss,
+        "normalized entropy": lambda score: score.normalized_entropy,
+        "AUC": lambda score: score.auc,
+        "AUC in requests": lambda score: score.grouped_auc,
+        "calibration": lambda score: score.calibration,
+        "stack weight": lambda score: score.weight,
+        "log loss, 95%": lambda score: _interval_text(score.log_loss_interval),
+    }
+    grouped_auc = summary.scores[-1].grouped_auc
+    if grouped_auc is None:
+        del columns["AUC in requests"]
+    print_table(
+        title, list(columns), ([cell(score) for cell in columns.values()] for score in summary.scores)
+    )
+    if grouped_auc is not None and grouped_auc < HARDLY_RANKS:
+        print(
+            f"The frozen model hardly ranks: within each {summary.request!r} its AUC is {grouped_auc:.2f}, "
+            "where chance gives 0.5."
+        )
 
 
 def _interval_text(interval: tuple[float, float] | None) -> str | None:

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from ctr._core.output import StrPath, check_output
 from ctr.cli.clusters import Address, optional_cluster
-from ctr.cli.options import AsJson, Label, Threads, split_names, with_reading
+from ctr.cli.options import AsJson, Label, Live, Threads, split_names, with_reading
 from ctr.errors import SettingError
 
 if TYPE_CHECKING:
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from ctr.schema import ReadOptions
 
 By = Annotated[list[str] | None, Option(metavar="COLS", help="Also measure within each value of these.")]
-Group = Annotated[str | None, Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR.")]
+Group = Annotated[
+    str | None,
+    Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR. Default: the model's."),
+]
 Depth = Annotated[int | None, Option("--k", min=1, metavar="N", help="The depth of NDCG. Default: 10.")]
 Unit = Annotated[
     str | None,
@@ -82,6 +85,7 @@ def evaluate(
             help="What to judge, such as auc; repeatable. Default: log loss, and no worse a ranking.",
         ),
     ] = None,
+    live: Live = False,
     report: Report = None,
     as_json: AsJson = False,
     threads: Threads = None,
@@ -90,6 +94,7 @@ def evaluate(
     """Measure a model, or any tool's scores, on labelled rows."""
     if scores:
         others = {"MODEL": model_path, "--against": against, "--unweighted": unweighted, "--cluster": address}
+        others["--live"] = live
         _check_scores_form(label, score or [], others)
     elif score:
         raise SettingError("--score names a column of --scores FILE, which takes the place of MODEL and DATA")
@@ -125,7 +130,7 @@ def evaluate(
         model = load(model_paths[0], scoring_only=True)
         rival = load(against, scoring_only=True) if against else None
         names = _display_names(model_paths)
-        options |= {"label": label, "name": names[0], "against_name": names[-1]}
+        options |= {"label": label, "live": live, "name": names[0], "against_name": names[-1]}
         with optional_cluster(address, threads) as cluster:
             if cluster:
                 from ctr.cluster import evaluate as evaluate_on

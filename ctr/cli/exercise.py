@@ -30,6 +30,16 @@ def exercise(folder: Path) -> None:
     _train_and_score(
         folder, log, {"columns.text": ["title"], "features.auto_crosses": 2, "net.numbers": True}
     )
+    slates = log.assign(page=log["id"] // 4)
+    settings = {
+        "members": ["gbdt"],
+        "search": False,
+        "features.activity": [["ad_id"]],
+        "columns.slate": "page",
+    }
+    compared = ctr.train(slates, settings, label="click")
+    compared.rank(slates.iloc[0].to_dict(), [{"ad_id": ad} for ad in log["ad_id"][:4]])
+    compared.predict(slates, live=True)
     # A plain table, and trees of more than 32 leaves, take other kernels.
     plain = log.drop(columns=["timestamp", "interests", "title", "vector"])
     model = _train_and_score(folder, plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5})

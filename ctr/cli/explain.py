@@ -45,4 +45,6 @@ def explain(
     header += explanation.header
     with progress.step("Explaining", source.size) as advance:
         rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
-        write_predictions(output, header, ordered_map(columns, model.watched(rows), threads))
+        write_predictions(
+            output, header, ordered_map(columns, model.with_context(model.watched(rows)), threads)
+        )

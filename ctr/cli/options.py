@@ -19,6 +19,10 @@ DataPaths = Annotated[
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")]
 OutputModel = Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")]
+Live = Annotated[
+    bool,
+    Option("--live", help="The rows follow the model's in time: let each see the impressions before it."),
+]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
 Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -108,6 +112,9 @@ def _training_spec(
     group: Annotated[
         str | None, _option("--group", "COL", "Rows that share this value are never split for validation.")
     ] = None,
+    slate: Annotated[
+        str | None, _option("--slate", "COL", "Rows that share this value were shown together: compare them.")
+    ] = None,
     ignore: Annotated[list[str] | None, _option("--ignore", "COLS", "Columns to leave out.")] = None,
     categorical: Annotated[
         list[str] | None, _option("--categorical", "COLS", "Columns of categories.")
@@ -152,6 +159,7 @@ def _training_spec(
         positive=positive,
         impressions=impressions,
         position=position,
+        slate=slate,
         ignore=split_names(ignore),
         categorical=split_names(categorical),
         numeric=split_names(numeric),

@@ -10,7 +10,7 @@ from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
 from ctr.cli.clusters import Address, optional_cluster
-from ctr.cli.options import DataPaths, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
+from ctr.cli.options import DataPaths, Live, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
 if TYPE_CHECKING:
     from ctr.dataset.rows import Array, Rows
@@ -32,6 +32,7 @@ def predict(
     uncertainty: Annotated[
         bool, Option("--uncertainty", help="Add the probit member's uncertainty.")
     ] = False,
+    live: Live = False,
     threads: Threads = None,
     address: Address = None,
 ) -> None:
@@ -52,7 +53,7 @@ def predict(
     def score_locally() -> "Iterator[list[Array]]":
         with progress.step("Scoring", source.size) as advance:
             rows = source.rows(model.schema, labelled=False, keep=echoed, threads=threads, progress=advance)
-            yield from ordered_map(score, model.watched(rows), threads)
+            yield from ordered_map(score, model.with_context(model.watched(rows), live), threads)
 
     header = [*echoed, name] if first_id is None else [id or "id", name]
     if uncertainty:
@@ -60,7 +61,9 @@ def predict(
     with optional_cluster(address, threads) as cluster:
         if cluster:
             from ctr.cluster import map_rows
+            from ctr.cluster.scoring import check_shardable
 
+            check_shardable([model], live)
             chunks = map_rows(cluster, score, source, model.schema, keep=echoed)
         else:
             chunks = score_locally()

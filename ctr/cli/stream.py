@@ -29,6 +29,9 @@ def stream(
     reading: "ReadOptions",
     follow: Annotated[bool, Option("--follow", help="At the end of the source, wait for more.")] = False,
     label: Label = None,
+    delay: Annotated[
+        str | None, Option(metavar="DURATION", help="For labelled rows: how long a label takes to come.")
+    ] = None,
     window: Annotated[
         str | None,
         Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),

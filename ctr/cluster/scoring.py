@@ -11,6 +11,7 @@ from ctr._core import progress
 from ctr.cluster.shards import cut_into_shards
 from ctr.cluster.workers import Cluster
 from ctr.dataset.rows import Array, Rows
+from ctr.errors import SettingError
 from ctr.model.model import Model
 from ctr.readers import Data, Skips, Source, open_source
 from ctr.schema import ReadOptions, Schema
@@ -38,6 +39,7 @@ def predict(cluster: Cluster, model: Model, data: Data, reading: ReadOptions | N
     Raises:
         DataError: If the data cannot be read, or comes from a pipe.
     """
+    check_shardable([model])
     source = open_source(data, reading or ReadOptions())
     return np.concatenate([np.empty(0), *map_rows(cluster, model.predict_rows, source, model.schema)])
 
@@ -63,10 +65,19 @@ def evaluate(cluster: Cluster, model: Model, data: Data, **options: Any) -> "Eva
     from ctr.evaluation.scoring import Scores, score_source
 
     def on_workers(source: Source, models: list[Model], columns: Any, threads: int | None) -> Scores:
+        check_shardable(models, columns.live)
         work = partial(score_source, models=models, columns=columns)
         return require_rows(Scores.concat(map_shards(cluster, work, source)), source)
 
     return evaluate_model(model, data, scorer=on_workers, **options)
+
+
+def check_shardable(models: Sequence[Model], live: bool = False) -> None:
+    """Raise `SettingError` if a row's score depends on other rows, which another worker may have."""
+    if live:
+        raise SettingError("`live` counts through the rows in order, so it does not go with `cluster`")
+    if any(model.schema.slate for model in models):
+        raise SettingError("a model that compares slates needs each whole, so score it without `cluster`")
 
 
 def map_rows(

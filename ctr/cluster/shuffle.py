@@ -5,17 +5,19 @@ and its rows are spread evenly over its shards. So every shard is a fair sample 
 holds only one class, and the rounds follow each other in training order.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from ctr.cluster.piles import Piles, WorkerSpill, load
 from ctr.cluster.workers import Cluster, Future
-from ctr.dataset.base import Dataset, Result
+from ctr.dataset.base import Carried, Dataset, Result, Scan
 from ctr.dataset.order import uniform
 from ctr.dataset.rows import Array, Rows
 
@@ -88,6 +90,25 @@ class ShardedDataset(Dataset):
         """Apply `change` to the rows, and shuffle them again into rounds with the same bounds."""
         return deal(self.cluster, self.plan, _changed, [(change, *shards) for shards in self.by_shard()])
 
+    def scanned(self, scan: Scan[Carried], carried: Carried, log: Dataset) -> tuple[Dataset, Carried]:
+        """Scan one round after another, each on one worker. `log` must have the same bounds."""
+        assert isinstance(log, ShardedDataset)
+        cluster = self.cluster
+        handed_on = cluster.share(carried)
+        spills = []
+        for shards, log_shards in zip(self.rounds, log.rounds, strict=True):
+            result = cluster.submit(_scan_round, scan, handed_on, shards, log_shards)
+            handed_on = cluster.submit(itemgetter(0), result)
+            spills.append(cluster.submit(itemgetter(1), result))
+        dealt = deal(cluster, self.plan, iter, [(spill,) for spill in spills])
+        return dealt, cluster.result(handed_on, "Reading shards")
+
+    def accumulated(self, add: Callable[[Carried, Rows], object], carried: Carried) -> Carried:
+        handed_on = self.cluster.share(carried)
+        for shards in filter(None, self.rounds):
+            handed_on = self.cluster.submit(_add_round, add, handed_on, *shards)
+        return self.cluster.result(handed_on, "Reading shards")
+
 
 def deal(
     cluster: Cluster, plan: ShufflePlan, read: Callable[..., Iterable[Rows]], calls: Sequence[Sequence[Any]]
@@ -119,6 +140,23 @@ def _map(function: Callable[[Rows], Result], *shards: WorkerSpill) -> list[Resul
 
 def _changed(change: Callable[[Rows], Rows], *shards: WorkerSpill) -> Iterator[Rows]:
     return (change(load(shard)) for shard in shards)
+
+
+def _scan_round(
+    scan: Scan[Carried], carried: Carried, shards: list[WorkerSpill], log: list[WorkerSpill]
+) -> tuple[Carried, WorkerSpill]:
+    carried = copy.deepcopy(carried)  # Dask may repeat the task
+    spill = WorkerSpill()
+    chunks, log_chunks = (iter([load(*spills)] if spills else []) for spills in (shards, log))
+    for rows in scan(carried, chunks, log_chunks):
+        spill.append(rows)
+    return carried, spill
+
+
+def _add_round(add: Callable[[Carried, Rows], object], carried: Carried, *shards: WorkerSpill) -> Carried:
+    carried = copy.deepcopy(carried)
+    add(carried, load(*shards))
+    return carried
 
 
 def _deal_rounds(

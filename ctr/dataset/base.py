@@ -7,9 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from ctr.dataset.rows import Rows
+from ctr.dataset.order import uniform
+from ctr.dataset.rows import MISSING_KEY, Rows
 
 Result = TypeVar("Result")
+Carried = TypeVar("Carried")
+Scan = Callable[[Carried, Iterator[Rows], Iterator[Rows]], Iterator[Rows]]
 
 
 class Dataset(ABC):
@@ -38,6 +41,20 @@ class Dataset(ABC):
     def reordered(self, change: Callable[[Rows], Rows]) -> "Dataset":
         """Return a dataset of `change(chunk)` for each chunk. `change` may give new ranks or drop rows."""
 
+    def scanned(self, scan: "Scan[Carried]", carried: Carried, log: "Dataset") -> tuple["Dataset", Carried]:
+        """Pass over the rows in rank order. Return a dataset of what `scan` yields, and what it carried.
+
+        `scan(carried, chunks, log_chunks)` is called on one range of ranks after another, with the rows that
+        this dataset and `log` have there. It may change `carried`, and give the rows new ranks.
+        """
+        raise NotImplementedError
+
+    def accumulated(self, add: Callable[[Carried, Rows], object], carried: Carried) -> Carried:
+        """Return `carried` after `add(carried, chunk)` has changed it for each chunk, in rank order."""
+        for rows in self.chunks():
+            add(carried, rows)
+        return carried
+
     def map(self, function: Callable[[Rows], Result]) -> Iterator[Result]:
         """Yield `function(chunk)` for each chunk. The function runs on the machine that holds the chunk."""
         return map(function, self.chunks())
@@ -45,6 +62,16 @@ class Dataset(ABC):
     def draw(self, rows: int) -> Rows:
         """Return an evenly spaced sample of about `rows` rows, or all the rows if there are fewer."""
         return Rows.concat(list(self.map(partial(evenly_spaced_sample, share=min(rows / self.size, 1)))))
+
+    def draw_slates(self, rows: int) -> Rows:
+        """Return about `rows` rows in rank order, drawn at random a whole `Rows.request` at a time."""
+        return Rows.in_rank_order(list(self.map(partial(_whole_slates, share=rows / self.size))))
+
+
+def _whole_slates(rows: Rows, share: float) -> Rows:
+    assert rows.request is not None
+    is_alone = rows.request == MISSING_KEY
+    return rows.where(np.where(is_alone, uniform(rows.ranks, 3), uniform(rows.request, 3)) < share)
 
 
 def evenly_spaced_sample(rows: Rows, share: float) -> Rows:

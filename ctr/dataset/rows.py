@@ -79,6 +79,12 @@ class Rows:
         group: Shape (rows,), `KEY`: the `Schema.group` column. Only training reads it.
         rank: Shape (rows,), float64: the key by which a `Dataset` orders its rows.
         position: Shape (rows,), `KEY`: the `Schema.position` column, if the input has it.
+        request: Shape (rows,), `KEY`: the `Schema.request` column, if the input has it.
+        activity: Shape (rows, features), `NUMBER`: each row's recent activity at the time it was served.
+        comparisons: Shape (rows, features), `NUMBER`: how each row compares with the others of its slate.
+        served: Shape (rows,), float64: the probability that `Model.serve` gave each row, or else NaN.
+        member_logits: Shape (rows, members), float64: what the members gave rows that wait in a model.
+        place: Shape (rows,), float64: the rank to return to, while the rows are in another order.
     """
 
     keys: Array
@@ -91,6 +97,12 @@ class Rows:
     group: Array | None = None
     rank: Array | None = None
     position: Array | None = None
+    request: Array | None = None
+    activity: Array | None = None
+    comparisons: Array | None = None
+    served: Array | None = None
+    member_logits: Array | None = None
+    place: Array | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -111,6 +123,15 @@ class Rows:
     def weights(self) -> Array:
         """The `weight` array, or ones if the rows have no weights."""
         return np.ones(len(self), NUMBER) if self.weight is None else self.weight
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether times or request ids say which of the rows were served together."""
+        return self.time is not None or self.request is not None
+
+    def later_than(self, time: float) -> Array:
+        """Return whether each row has a time in a later whole second than this one."""
+        return np.zeros(len(self), bool) if self.time is None else np.floor(self.time) > time
 
     @property
     def nbytes(self) -> int:
@@ -153,6 +174,9 @@ class Rows:
         for name in ("time", "position"):
             if len({getattr(part, name) is None for part in parts}) > 1:
                 parts = [replace(part, **{name: None}) for part in parts]  # type: ignore[arg-type]
+        for name, dtype, missing in (("request", KEY, MISSING_KEY), ("served", np.float64, np.nan)):
+            if len({getattr(part, name) is None for part in parts}) > 1:
+                parts = [part._filled(name, dtype, missing) for part in parts]
         first = parts[0]
         return Rows(
             items=first.items and Items.concat([part.items for part in parts if part.items]),
@@ -171,7 +195,7 @@ class Rows:
         if not np.diff(rank[order]).all():  # the faster sort orders ties differently on different processors
             order = np.argsort(rank, kind="stable")
         first = parts[0]
-        if first.items or first.text or len({part.weight is None for part in parts}) > 1:
+        if first.items or first.text or len({tuple(part._dense()) for part in parts}) > 1:
             return Rows.concat(parts).take(order)
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
@@ -200,6 +224,17 @@ class Rows:
             else:
                 dense[name] = array
         return Rows(items=Items(**ragged) if ragged else None, **dense)
+
+    def as_read(self) -> "Rows":
+        """Return the rows without what a model has added to them."""
+        return replace(self, activity=None, comparisons=None, served=None)
+
+    def _filled(self, name: str, dtype: Any, value: float) -> "Rows":
+        """Return the rows with `value` throughout the field of this name, if they lack that field."""
+        if getattr(self, name) is not None:
+            return self
+        field_values: Any = np.full(len(self), value, dtype)
+        return replace(self, **{name: field_values})
 
     def _dense(self) -> dict[str, Any]:
         """Return the fields that are arrays with one entry for each row, by name."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ctr._core.threads import in_background, ordered_map
-from ctr.dataset.base import Dataset, Result
+from ctr.dataset.base import Carried, Dataset, Result, Scan
 from ctr.dataset.rows import Array, Rows
 from ctr.dataset.spill import Spill
 
@@ -146,10 +146,17 @@ class StoredDataset(Dataset):
         return before, after
 
     def reordered(self, change: Callable[[Rows], Rows]) -> "StoredDataset":
+        return self._rebuilt(map(change, self.chunks()))
+
+    def scanned(self, scan: Scan[Carried], carried: Carried, log: Dataset) -> tuple[Dataset, Carried]:
+        return self._rebuilt(scan(carried, self.chunks(), log.chunks())), carried
+
+    def _rebuilt(self, chunks: Iterable[Rows]) -> "StoredDataset":
+        """Return a dataset of these ranked rows, within what is left of this one's budget."""
         if not self.blocks:
-            return StoredDataset.of(Rows.in_rank_order([change(self.sample)]))
+            return StoredDataset.of(Rows.in_rank_order(list(chunks)))
         used_bytes = sum(block.nbytes for block in self.blocks if isinstance(block, Rows))
-        return StoredDataset.build(map(change, self.chunks()), self.budget, used_bytes)
+        return StoredDataset.build(chunks, self.budget, used_bytes)
 
     def _cuts(self, ranks: list[float]) -> list[Array]:
         """Return, for each block, the number of its rows that are ranked below each of `ranks`."""

@@ -18,7 +18,8 @@ from ctr.estimators.base import OnlineClassifier, Target
 from ctr.estimators.inputs import seed_setting, threads_of
 from ctr.estimators.tables import TableCore, format_of, in_format, read_table
 from ctr.model import store
-from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.ensemble import CHUNK_ROWS
+from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.readers import labels_of
 from ctr.readers.parts import column_names
@@ -46,6 +47,7 @@ class CTRClassifier(OnlineClassifier):
         group: A column whose rows of one value are never split between training and validation.
         position: The column of the ad's position. Its effect is learned separately, and scoring does not
             need it.
+        slate: A column whose rows of one value were shown together, and are compared. Scoring needs it too.
         positive: The class of `y` that counts as a click, and whose probability a saved model gives.
             `predict_proba` always follows the order of `classes_`.
         categorical: Columns to read as categories or ids.
@@ -80,6 +82,7 @@ class CTRClassifier(OnlineClassifier):
     time: str | None = None
     group: str | None = None
     position: str | None = None
+    slate: str | None = None
     positive: Any = None
     categorical: Names = None
     numeric: Names = None
@@ -220,7 +223,7 @@ class CTRClassifier(OnlineClassifier):
         """Return the training job of the spec, with the other parameters applied on top of it."""
         kinds = ("categorical", "numeric", "text", "vectors", "ignore")
         given = {f"columns.{kind}": _names(getattr(self, kind)) for kind in kinds}
-        given |= {f"columns.{role}": getattr(self, role) for role in ("time", "group", "position")}
+        given |= {f"columns.{role}": getattr(self, role) for role in ("time", "group", "position", "slate")}
         given["columns.positive"] = None if self.positive is None else str(self.positive)
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
         given |= {"members": _names(members), "metric": self.metric} | seed_setting(self.random_state)

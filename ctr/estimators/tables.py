@@ -16,7 +16,8 @@ from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.estimators.base import Target
 from ctr.estimators.inputs import as_frame, checked_matrix
-from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.ensemble import CHUNK_ROWS
+from ctr.model.model import Model
 from ctr.model.settings import Settings
 from ctr.readers import open_source
 from ctr.schema import ReadOptions, Schema
@@ -132,7 +133,7 @@ class TableCore:
         if valid:
             valid_log = replace(reader.log(*valid), schema=replace(reader.schema, group=None))
         model = train_log(reader.log(X, target), job, LocalBackend(threads), valid_log, warn_of_leaks=True)
-        return TableCore(reader, model)
+        return TableCore(replace(reader, schema=model.schema), model)
 
     def learn(self, X: Any, target: Target) -> None:
         """Learn from more rows."""
@@ -140,13 +141,14 @@ class TableCore:
 
     def logits(self, X: Any, threads: int = 1) -> Array:
         """Return each row's logit."""
-        chunks = self.model.watched(self.reader.rows(X, threads=threads))
+        chunks = self.model.with_context(self.model.watched(self.reader.rows(X, threads=threads)))
         pieces = (piece for rows in chunks for piece in rows.chunks(CHUNK_ROWS))
         return np.concatenate([np.empty(0), *ordered_map(self.model.logits, pieces, threads)])
 
     def uncertainty(self, X: Any) -> Array:
         """Return half the 68% credible interval of each row's probability."""
-        return np.concatenate([np.empty(0), *map(self.model.uncertainty_rows, self.reader.rows(X))])
+        chunks = self.model.with_context(self.reader.rows(X))
+        return np.concatenate([np.empty(0), *map(self.model.uncertainty_rows, chunks)])
 
 
 def _label_name(X: Any, target: Target) -> str | None:

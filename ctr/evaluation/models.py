@@ -14,7 +14,7 @@ from ctr.errors import DataError, SettingError
 from ctr.evaluation import gate, inputs, metrics
 from ctr.evaluation.assess import evaluate
 from ctr.evaluation.inputs import Coded
-from ctr.evaluation.reading import ExtraColumns
+from ctr.evaluation.reading import ExtraColumns, available_columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
@@ -32,7 +32,8 @@ class Breakdown:
 
     Attributes:
         by: The column or columns to slice the rows by. They need not be features.
-        group: The column that holds the user or request. Adds grouped AUC, NDCG@`k` and MRR.
+        group: The column that holds the user or request. Adds grouped AUC, NDCG@`k` and MRR. Defaults to
+            the model's requests, if the data has them; an empty name means none.
         k: The depth of NDCG, 10 by default. Needs `group`.
         metric: The metric or metrics that a comparison's verdict rests on. By default, log loss is judged,
             and AUC and NDCG must not be worse.
@@ -58,6 +59,14 @@ class Breakdown:
     unweighted: bool = False
     impressions: str | None = None
     positive: str | None = None
+
+    def with_requests_of(self, model: Model, source: Source) -> "Breakdown":
+        """Return a copy whose `group` is the model's column of requests, unless the caller has chosen."""
+        schema = model.schema
+        if self.group is not None or self.impressions or schema.impressions:
+            return self
+        (request,) = available_columns(source, schema, [schema.request])
+        return replace(self, group=request)
 
     def columns(self, source: Source, model: Model | None, label: str | None) -> ExtraColumns:
         """Return the columns to read. Options that cannot apply raise here, before any row is scored."""
@@ -122,6 +131,7 @@ def evaluate_model(
     against_name: str = "baseline",
     reading: ReadOptions | None = None,
     threads: int | None = None,
+    live: bool = False,
     scorer: Callable[..., Scores] | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -138,12 +148,13 @@ def evaluate_model(
         against_name: What to call `against` in the result.
         reading: Options for reading files.
         threads: The number of threads that read and score. The default depends on the available cores.
+        live: Whether the rows follow the model's own in time, and each should see the impressions before it.
         scorer: A replacement for `score_locally`, with the same arguments, that scores the rows elsewhere,
             such as on a cluster.
         **options: How to divide, weigh and judge the rows. `by`, `group`, `unit`, `time`, `weight` and
             `impressions` name columns, and mean what they do in `evaluate`, as do `k`, `every` and `metric`.
-            `positive` is the label's positive class. The model's time, weight and impressions columns are
-            used by default if the data has them; `unweighted=True` ignores its weights.
+            `positive` is the label's positive class. The model's requests and its time, weight and
+            impressions columns are used by default if the data has them; `unweighted=True` ignores weights.
 
     Returns:
         The evaluation, with the metrics of each member, and the importance and shift of each column.
@@ -153,8 +164,8 @@ def evaluate_model(
         SettingError: If an option is invalid, or needs or excludes another.
     """
     source = open_source(data, reading or ReadOptions())
-    breakdown = Breakdown(**options)
-    columns = breakdown.columns(source, model, label)
+    breakdown = Breakdown(**options).with_requests_of(model, source)
+    columns = replace(breakdown.columns(source, model, label), live=live)
     models = [model, against] if against else [model]
     scores = (scorer or score_locally)(source, models, columns, threads)
     result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))

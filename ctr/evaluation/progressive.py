@@ -1,7 +1,7 @@
 """Progressive validation: each row is scored, and learned only once its label would have been known."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -14,20 +14,21 @@ from ctr._core.durations import seconds
 from ctr._core.threads import default_threads, ordered_map
 from ctr.dataset.base import Cursor, Dataset
 from ctr.dataset.batches import in_given_order
+from ctr.dataset.requests import outline, serving_order, whole_requests
 from ctr.dataset.rows import Array, Rows
 from ctr.dataset.spill import Spill
 from ctr.errors import SettingError
 from ctr.evaluation.inputs import Coded
 from ctr.evaluation.models import Breakdown, model_details, require_rows, weight_notes
 from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
-from ctr.evaluation.scoring import Scores, score_chunk
+from ctr.evaluation.scoring import Scores, score_chunk, with_context
 from ctr.evaluation.summary import DecayPoint, Evaluation, Replay
+from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.schema import ReadOptions
 
-SLACK = 0.05
-"""A label may be learned late by this share of the delay, so that rows can be processed in batches."""
+_BATCH_ROWS = 8192
 # A log with no times has no windows, so it is cut into this many slices by position, under this title.
 _POSITION_SLICES = 10
 _POSITION_TITLE = "Rows replayed"
@@ -54,7 +55,7 @@ def replay(
         data: Labelled rows that the model has not learned from: paths, a frame or a list of dicts.
         label: The label column, if its name differs from that in training.
         delay: How long a label takes to be known: seconds, a timedelta, or text such as "30m". Needs a time
-            column. By default, each label is learned before the next row is scored.
+            column. By default, a request is learned as soon as it has been scored, as by `Model.learn`.
         reading: Options for reading files.
         threads: The number of threads that read the rows and score them with the frozen model. The default
             depends on the available cores.
@@ -71,7 +72,7 @@ def replay(
         ScoringOnlyError: If the model cannot learn, because it is compact or was loaded only to score.
     """
     source = open_source(data, reading or ReadOptions())
-    breakdown = Breakdown(**options)
+    breakdown = Breakdown(**options).with_requests_of(model, source)
     if breakdown.weight:
         raise SettingError("a replay learns with the model's own weight column, and takes no other")
     columns = breakdown.columns(source, model, label)
@@ -87,7 +88,7 @@ def replay(
         scores = replace(scores, time=None)
 
     row_count = len(scores.label)
-    order = _replay_order(scores)
+    order = _replay_order(model, scores, spill)
     places = np.full(row_count, len(order))  # rows that are not replayed come last
     places[order] = np.arange(len(order))
     ordered = in_given_order(spill, places, model.settings.memory_bytes)
@@ -123,21 +124,6 @@ def replay(
     )
 
 
-def steps(time: Array, delay: float) -> Iterator[tuple[int, int]]:
-    """Yield the batches of a delayed replay, given the rows' times in ascending order.
-
-    Each pair means: learn the rows before the first position, then score the rows before the second. No
-    label is learned early, and none is more than `SLACK` of the delay late.
-    """
-    scored = 0
-    while scored < len(time):
-        learned = min(int(np.searchsorted(time, time[scored] - delay, "right")), scored)
-        # A batch lasts until the next label is due, but at least as long as the slack.
-        end_time = max(time[learned] + delay, time[scored] + delay * SLACK)
-        scored = max(int(np.searchsorted(time, end_time)), scored + 1)
-        yield learned, scored
-
-
 def _score_frozen(
     model: Model, source: Source, columns: ExtraColumns, threads: int | None, spill: Spill
 ) -> Iterator[Scores]:
@@ -145,46 +131,43 @@ def _score_frozen(
     threads = threads or default_threads()
 
     def spilled(chunk: EvaluationChunk) -> EvaluationChunk:
-        spill.append(replace(chunk.rows[0], label=chunk.values.label, weight=chunk.values.weight))
+        spill.append(replace(chunk.rows[0].as_read(), label=chunk.values.label, weight=chunk.values.weight))
         return chunk
 
-    chunks = map(spilled, read_chunks(source, [model.schema], columns, threads))
+    chunks = map(spilled, with_context(read_chunks(source, [model.schema], columns, threads), [model], False))
     return ordered_map(partial(score_chunk, [model], columns), chunks, threads)
 
 
-def _replay_order(scores: Scores) -> Array:
+def _replay_order(model: Model, scores: Scores, spill: Spill) -> Array:
     """Return the positions of the rows to replay, in order.
 
     In a log with times, rows that have none are left out, because learning them could leak the future.
     """
-    if scores.time is None:
-        return np.arange(len(scores.label))
-    return np.argsort(scores.time, kind="stable")[: np.count_nonzero(~np.isnan(scores.time))]
+    request = outline(spill)[2] if model.schema.has_brief_requests or scores.time is None else None
+    order = serving_order(len(scores.label), scores.time, request)
+    return order if scores.time is None else order[~np.isnan(scores.time[order])]
 
 
 def _score_online(model: Model, data: Dataset, size: int, time: Array | None, delay: float) -> Array:
-    """Let the model learn the first `size` rows, and return the probability that it gave each beforehand.
+    """Let the model learn the first `size` rows, and return the probability that it served each with.
 
     The rank of each row of `data` must be its position.
     """
+    chunks = (rows for chunk in Cursor(data.chunks()).before(size) for rows in chunk.chunks(_BATCH_ROWS))
+    if time is not None:  # it may come from another column than the model's
+        chunks = (replace(rows, time=time[rows.ranks.astype(np.int64)]) for rows in chunks)
     probabilities = [np.empty(0)]
-    learning = Cursor(data.chunks())
     with progress.step("Replaying", size) as advance:
-
-        def record(predict: Callable[[Rows], Array], chunks: Iterator[Rows]) -> None:
-            for rows in chunks:
-                probabilities.append(predict(rows))
-                advance(len(rows))
-
-        if time is None or not delay:
-            record(model.learn_rows, learning.before(size))
-        else:
-            scoring = Cursor(data.chunks())
-            for learned, scored in steps(time, delay):
-                for rows in learning.before(learned):
-                    model.learn_rows(rows)
-                record(model.predict_rows, scoring.before(scored))
+        for rows in _when_due(chunks, LabelDelay(model, delay, {})) if delay else whole_requests(chunks):
+            probabilities.append(model.learn_rows(rows))
+            advance(len(rows))
     return np.concatenate(probabilities)
+
+
+def _when_due(chunks: Iterable[Rows], queue: LabelDelay) -> Iterator[Rows]:
+    for rows in chunks:
+        yield from queue.admit(rows)
+    yield from queue.drain()
 
 
 def _position_slices(rows: int) -> Coded:

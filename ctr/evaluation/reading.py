@@ -35,6 +35,7 @@ class ExtraColumns:
         positive: The label's positive class.
         negatives: With `positive`, the other labels that the model's training began with.
         are_raw: Whether `scores` may hold any numbers, rather than only probabilities.
+        live: Whether each row should see the impressions before it.
     """
 
     label: str
@@ -47,6 +48,7 @@ class ExtraColumns:
     positive: str | None = None
     negatives: tuple[str, ...] = ()
     are_raw: bool = False
+    live: bool = False
 
     def with_model_defaults(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
         """Return a copy in which whatever the caller did not choose is taken from a model's schema.
@@ -55,25 +57,28 @@ class ExtraColumns:
         """
         part = source.parts[0]
         with blaming(part.name):
-            header = part.header(schema)
-            available = Header(source.columns) if header.open else header
-
-            def if_available(name: str | None) -> str | None:
-                return name if name and available.find(name) is not None else None
-
-            weight = if_available("weight" if header.sparse else schema.weight)
-            time = if_available(schema.time)
-            impressions = if_available(schema.impressions)
+            is_sparse = part.header(schema).sparse
+        names = ["weight" if is_sparse else schema.weight, schema.time, schema.impressions]
+        weight, time, impressions = available_columns(source, schema, names)
         is_model_label = self.label.casefold() == schema.label.casefold()
         return replace(
             self,
-            label="label" if header.sparse and self.label == schema.label else self.label,
+            label="label" if is_sparse and self.label == schema.label else self.label,
             weight=(self.weight or weight) if weighted else None,
             time=self.time or time,
             impressions=self.impressions or (None if self.weight else impressions),
             positive=self.positive or (schema.positive if is_model_label else None),
             negatives=() if self.positive else schema.negatives,
         )
+
+
+def available_columns(source: Source, schema: Schema, names: Sequence[str | None]) -> list[str | None]:
+    """Return `names`, with None in place of each that the source's first part lacks."""
+    part = source.parts[0]
+    with blaming(part.name):
+        header = part.header(schema)
+        available = Header(source.columns) if header.open else header
+        return [name if name and available.find(name) is not None else None for name in names]
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ def read_chunks(
         columns.positive,
         columns.negatives,
     )
-    features = [name for schema in schemas for name in schema.feature_names]
+    features = [name for schema in schemas for name in schema.input_names]
 
     def prepare(
         part: InputPart,

@@ -1,7 +1,7 @@
 """Scores a source chunk by chunk, and keeps only the few bytes of each row that an evaluation needs."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,12 +11,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctr._core.rereading import Rereadable
 from ctr._core.threads import ordered_map
 from ctr.dataset.fingerprint import Matcher
-from ctr.dataset.rows import MISSING_KEY, Array
+from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import DataError
 from ctr.evaluation.inputs import Coded, narrowed
 from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
+from ctr.model.file_context import needs_whole_file, with_file_context
 from ctr.model.model import Model
 from ctr.readers import Source
 from ctr.readers.values.cells import Cells
@@ -125,8 +127,36 @@ def score_source(
     The arguments and the result can be pickled. Joining the results of consecutive shards with
     `Scores.concat` gives the result for the whole source.
     """
-    chunks = read_chunks(source, [model.schema for model in models], columns, threads)
+    chunks = with_context(
+        read_chunks(source, [model.schema for model in models], columns, threads), models, columns.live
+    )
     return Scores.concat(ordered_map(partial(score_chunk, models, columns), chunks, threads))
+
+
+def with_context(
+    chunks: Iterable[EvaluationChunk], models: Sequence[Model], live: bool
+) -> Iterable[EvaluationChunk]:
+    """Return the same chunks, with the features of each model that depend on other chunks."""
+    # With `live`, only the first model must have a time column.
+    lives = [live and (number == 0 or bool(model.schema.time)) for number, model in enumerate(models)]
+    encoders = [model.ensembles[0].encoder for model in models]
+    needs = list(map(needs_whole_file, encoders, lives))
+    if not any(needs):
+        return chunks
+    stored = Rereadable(chunks)
+
+    def rows_of(number: int) -> Iterator[Rows]:
+        return (chunk.rows[number] for chunk in stored)
+
+    by_model = [
+        with_file_context(
+            encoders[number], partial(rows_of, number), lives[number], model.settings.memory_bytes
+        )
+        if needs[number]
+        else rows_of(number)
+        for number, model in enumerate(models)
+    ]
+    return (EvaluationChunk(rows, chunk.values) for chunk, *rows in zip(stored, *by_model, strict=True))
 
 
 def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: EvaluationChunk) -> Scores:

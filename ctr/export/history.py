@@ -25,6 +25,7 @@ from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
+from ctr.training.context import RowContext
 from ctr.training.data.profile import Profile
 from ctr.training.schedule import TARGET_FOLDS, EncodingSchedule, encode_pass, target_folds
 
@@ -93,12 +94,13 @@ def _from_earlier_rows(
         """Once a row has its rank, its `group` is free to hold its place in the input."""
         done = 0
         for rows in spill:
-            rows = ranked(ensemble.as_sampled(rows), random.random(len(rows)))
+            rows = ranked(ensemble.as_sampled(rows.as_read()), random.random(len(rows)))
             yield replace(rows, group=np.arange(done, done := done + len(rows), dtype=KEY))
 
     data = StoredDataset.build(numbered(), Budget.for_sorting(settings.memory_bytes, threads))
     profile = Profile.of(encoder.context.schema, data.sample, encoder.context.base_rate, ())
-    schedule = EncodingSchedule(data, profile, settings.features.lag, settings.seed)
+    log, _ = RowContext.of(encoder).applied(data, profile, settings.seed)
+    schedule = EncodingSchedule(log, profile, settings.features.lag, settings.seed)
     places = np.concatenate([np.asarray(rows.group) for rows in schedule.examples.chunks()])
     found = (_as_rows(find(piece.matrix)) for piece in encode_pass(encoder, schedule))
     in_order = Cursor(in_given_order(found, places, settings.memory_bytes).chunks())

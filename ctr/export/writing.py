@@ -16,8 +16,8 @@ from ctr.export.text import Format, as_text
 from ctr.features import Tokens
 from ctr.members import Inputs
 from ctr.members.inputs import LEAVES, MemberInputs
-from ctr.model.ensemble import Ensemble
-from ctr.model.model import CHUNK_ROWS, Model
+from ctr.model.ensemble import CHUNK_ROWS, Ensemble
+from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
 from ctr.readers.parts import blaming
 from ctr.readers.source import top_rows
@@ -101,6 +101,7 @@ def export(
     with progress.step("Reading", source.size) as advance:
         grouped = labelled and schema.group in source.columns
         read = source.rows(schema, labelled=labelled, grouped=grouped, threads=threads, progress=advance)
+        read = model.with_context(read)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
         if formatter.forest and history != "frozen":
             chunks = leak_free_leaves(model, read, formatter.leaves, history, threads)

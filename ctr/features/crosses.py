@@ -1,5 +1,7 @@
 """The block of crosses: ids made of two or more columns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ctr._core.jit import kernel
@@ -35,10 +37,7 @@ class Crosses(DenseIdBlock):
 
     def fit(self, sample: Rows, size: int) -> None:
         settings = self.context.settings
-        parts = np.full((len(settings.crosses), _MAX_PARTS), _UNUSED, np.int64)
-        for index, cross in enumerate(settings.crosses):
-            parts[index, : len(cross)] = _positions(cross, self.context.schema)
-        self._set_parts(parts)
+        self._set_parts(padded_parts([_positions(cross, self.context.schema) for cross in settings.crosses]))
         if self.id_columns:
             self.edges = fit_edges(sample.numbers, settings.bins)
             super().fit(sample, size)
@@ -48,7 +47,7 @@ class Crosses(DenseIdBlock):
         if self._has_numbers:
             codes = column_codes(rows, self.edges, self._plain_numbers)
         keys = np.empty((len(rows), len(self.parts)), KEY)
-        _hash_crosses(codes, self.parts, keys)
+        hash_crosses(codes, self.parts, keys)
         return Ids.dense(keys)
 
     def sources(self, name: str) -> tuple[str, ...]:
@@ -81,6 +80,14 @@ class Crosses(DenseIdBlock):
         return Tokens(column_slots(slots, _NO_BINS, self._sources, len(self.parts)))
 
 
+def padded_parts(crosses: Sequence[tuple[int, ...]]) -> Array:
+    """Return the positions of some crosses' columns as `hash_crosses` takes them."""
+    parts = np.full((len(crosses), _MAX_PARTS), _UNUSED, np.int64)
+    for index, cross in enumerate(crosses):
+        parts[index, : len(cross)] = cross
+    return parts
+
+
 def plain_numbers(schema: Schema) -> Array:
     """Return the positions in `Rows.numbers` of the columns that have no key."""
     return np.flatnonzero([name not in schema.key_names for name in schema.number_names])
@@ -111,7 +118,7 @@ def _positions(cross: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
 
 
 @kernel
-def _hash_crosses(codes: Array, parts: Array, keys: Array) -> None:
+def hash_crosses(codes: Array, parts: Array, keys: Array) -> None:
     """Fill `keys` with each row's key for each cross. The model file's version fixes this hash."""
     for row in range(len(codes)):
         for cross in range(len(parts)):

@@ -11,12 +11,14 @@ from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import SettingError
+from ctr.features.activity import Activity, ActivityBlock
 from ctr.features.block import BLOCKS, Block, Context, Feature
 from ctr.features.columns import ColumnsBlock, NumbersBlock, RowStatistics
 from ctr.features.crosses import Crosses
 from ctr.features.id_block import IdBlock
 from ctr.features.items import ItemsBlock
 from ctr.features.settings import FeatureSettings
+from ctr.features.slates import Comparisons, SlateBlock
 from ctr.features.staleness import Staleness
 from ctr.features.tokens import Tokens
 from ctr.schema import Schema
@@ -29,6 +31,8 @@ _BUILT_IN: tuple[type[Block], ...] = (
     RowStatistics,
     ItemsBlock,
     Staleness,
+    ActivityBlock,
+    SlateBlock,
 )
 
 
@@ -145,9 +149,8 @@ class Encoder:
         Raises:
             SettingError: If the settings name an unknown or repeated block, or an impossible cross.
         """
-        unused_keys = np.flatnonzero(np.isin(context.schema.key_names, unused))
-        unused_numbers = np.flatnonzero(np.isin(context.schema.number_names, unused))
-        sample = _with_columns_emptied(sample, unused_keys, unused_numbers)
+        unused_keys, unused_numbers = unused_positions(context.schema, unused)
+        sample = with_columns_emptied(sample, unused_keys, unused_numbers)
         blocks: list[Block] = []
         for block_class in _block_classes(context.settings):
             block = block_class(context, _features(blocks))
@@ -167,6 +170,24 @@ class Encoder:
         return [block for block in self.blocks.values() if isinstance(block, IdBlock)]
 
     @property
+    def activity(self) -> Activity | None:
+        """The counters of recent activity, if the encoder has any. `update` does not add to them."""
+        block = self.blocks.get(ActivityBlock.name)
+        return block.activity if isinstance(block, ActivityBlock) else None
+
+    @activity.setter
+    def activity(self, activity: Activity | None) -> None:
+        block = self.blocks.get(ActivityBlock.name)
+        if activity and isinstance(block, ActivityBlock):
+            block.activity = activity
+
+    @property
+    def comparisons(self) -> Comparisons | None:
+        """What compares the rows of each slate, if the encoder does that."""
+        block = self.blocks.get(SlateBlock.name)
+        return block.comparisons if isinstance(block, SlateBlock) else None
+
+    @property
     def vocabulary_bytes(self) -> int:
         """The total size in bytes of the vocabularies' tables."""
         return sum(block.vocabulary.entries.nbytes for block in self.id_blocks)
@@ -182,6 +203,25 @@ class Encoder:
         for block in self.blocks.values():
             block.settle(least_count)
         self._lay_out()
+
+    def with_context(self, rows: Rows, counting: bool | Array = False, learning: bool = False) -> Rows:
+        """Give rows the features that depend on other rows, unless they have them already.
+
+        These are their recent activity and their comparisons. The rows can then be split and kept freely.
+
+        Args:
+            rows: Any rows. For a model that compares, they must hold whole slates.
+            counting: Whether to count each row as an impression, after it has read its activity.
+            learning: Whether to add each row's label to the activity too.
+
+        Returns:
+            The rows, with `Rows.activity` and `Rows.comparisons` if the encoder has a use for them.
+        """
+        if rows.activity is None and (activity := self.activity):
+            rows = replace(rows, activity=activity.features(rows, counting, learning))
+        if rows.comparisons is None and (comparisons := self.comparisons):
+            rows = replace(rows, comparisons=comparisons.of(rows))
+        return rows
 
     def transform(self, rows: Rows, counted: bool = False) -> Encoded:
         """Encode rows without changing the encoder.
@@ -314,7 +354,7 @@ class Encoder:
         Returns:
             Rows with missing values in the unused columns, or `rows` itself if every column is used.
         """
-        return _with_columns_emptied(rows, self.unused_keys, self.unused_numbers)
+        return with_columns_emptied(rows, self.unused_keys, self.unused_numbers)
 
     def with_lag(self, lag: float) -> "Encoder":
         """Return a copy whose staleness feature is capped at a shorter `lag`, to compare lags in training."""
@@ -389,7 +429,7 @@ class Encoder:
             start += len(block.features)
 
     def _encode(self, rows: Rows, counted: bool, updating: bool) -> Encoded:
-        rows = self.without_unused(rows)
+        rows = self.without_unused(self.with_context(rows))
         matrix = np.empty((len(rows), len(self.features)), NUMBER)
         tokens = {}
         for block, start in self._starts:
@@ -423,7 +463,15 @@ def _checked_unused(state: State, name: str, columns: int) -> Array:
     return positions
 
 
-def _with_columns_emptied(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
+def unused_positions(schema: Schema, unused: Sequence[str]) -> tuple[Array, Array]:
+    """Return the positions of the columns of these names in `Rows.keys`, and in `Rows.numbers`."""
+    return np.flatnonzero(np.isin(schema.key_names, unused)), np.flatnonzero(
+        np.isin(schema.number_names, unused)
+    )
+
+
+def with_columns_emptied(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
+    """Return the rows with missing values at these positions, or `rows` itself if there are none."""
     # An unused number is always an integer or a time's hour, and both of those have an unused key too.
     if not len(unused_keys):
         return rows

@@ -25,6 +25,10 @@ class FeatureSettings(Checked):
             to 1,000.
         lag: In a timed log, the most seconds by which a training row's counts and rates are out of date.
             None lets training choose it.
+        activity: In a timed log, the keys whose recent impressions and clicks are counted. Each is a tuple
+            of one to three columns of ids. None lets training choose them.
+        compared: With `columns.slate`, the columns whose numbers and recent activity are compared within
+            each slate. None lets training take those that vary within slates.
         blocks: The names of registered feature blocks to add after the built-in ones.
 
     Raises:
@@ -39,4 +43,6 @@ class FeatureSettings(Checked):
     item_columns: int = between(256, 0, 100_000)
     headroom: float = between(0.25, 0, 1000)
     lag: float | None = between(None, 0)
+    activity: tuple[tuple[str, ...], ...] | None = None
+    compared: tuple[str, ...] | None = None
     blocks: tuple[str, ...] = ()

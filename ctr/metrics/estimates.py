@@ -7,6 +7,8 @@ from typing import Literal
 CONFIDENCE = 0.95
 MIN_POSITIVES = 10
 """With fewer positives, negatives or clusters than this, there is no interval and no verdict."""
+HARDLY_RANKS = 0.6
+"""Below this AUC within requests, a model is said to hardly rank. Guessing scores 0.5."""
 LIFT_DEPTH = 0.1
 """Lift is the click rate of this top-scored share of the rows, divided by the overall click rate."""
 

@@ -23,6 +23,10 @@ def check_applicable(settings: Settings, overrides: Overrides) -> None:
         value = settings.value(name)
         if name in overrides.given and value and value != _default_of(settings, name):
             raise SettingError(f"{name} is set, but {reason}")
+    if settings.columns.slate and not settings.uses_matrix:
+        raise SettingError(f"columns.slate is set, but {_NEEDS_TREES}")
+    if settings.columns.slate and (lack := _incomplete_log(settings)):
+        raise SettingError(f"columns.slate is set, but {lack}")
     if settings.columns.impressions and settings.negative_rate < 1:
         raise SettingError(
             "`negative_rate` does not go with `columns.impressions`, which makes a log short anyway"
@@ -36,8 +40,12 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
     if not settings.online_members:
         yield "lock_free", "it needs an online member"
     if not settings.uses_matrix:
-        for name in ("features.prior", "features.item_columns"):
+        for name in ("features.prior", "features.item_columns", "features.activity", "features.compared"):
             yield name, _NEEDS_TREES
+    if reason := _incomplete_log(settings):
+        yield "features.activity", reason
+    if not settings.columns.slate:
+        yield "features.compared", "it needs `columns.slate`"
     if not settings.uses_crosses:
         for name in ("features.crosses", "features.auto_crosses"):
             yield name, "no member takes crosses; add one such as gbdt or ftrl"
@@ -53,6 +61,13 @@ def without_inapplicable(settings: Settings, keep: Container[str]) -> Settings:
     """Return the settings with those that have no effect back at their defaults, except those in `keep`."""
     names = [name for name, _ in inapplicable(settings) if name not in keep]
     return settings.changed({name: _default_of(settings, name) for name in names})
+
+
+def _incomplete_log(settings: Settings) -> str | None:
+    """Return why training will not see one row for each impression, or None if it will."""
+    if settings.negative_rate < 1:
+        return "it needs every impression, and `negative_rate` leaves some out"
+    return "it needs a row for each impression, not their counts" if settings.columns.impressions else None
 
 
 def _default_of(settings: Settings, name: str) -> Any:

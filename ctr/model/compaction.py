@@ -64,7 +64,7 @@ def _compacted(ensemble: Ensemble, log_loss: float | None) -> Ensemble:
     for name in with_factors:
         tiers[name] = _choose_tiers(ensemble, name, learners[name], _MOST_LOSS / len(with_factors), log_loss)
 
-    arrays = ensemble.state()
+    arrays = _replaced(ensemble.state(), "open_step", {})
     kept_slots: dict[str, Array] = {}
     for block in ensemble.encoder.id_blocks:
         kept_slots[block.name], vocabulary = _compact_block(ensemble, block, tiers)

@@ -20,7 +20,7 @@ from ctr._core.memory import CACHE_LINE, aligned
 from ctr._core.state import State, ensure
 from ctr.errors import ModelFileError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"\x89CTR\r\n\x1a\n"
 _PREFIX = struct.Struct("<8sII")  # magic, format version, header bytes
 _CHECKSUM = struct.Struct("<I")

@@ -2,15 +2,18 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
+from itertools import pairwise
 from typing import cast
 
 import numpy as np
 
 from ctr._core.state import State, checked, ensure, nest, part
+from ctr.dataset.backlog import Backlog
 from ctr.dataset.candidates import Candidates
+from ctr.dataset.requests import alone_in_request, request_starts, step_starts
 from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.features import Encoded, Encoder
 from ctr.features.tokens import split_shared
@@ -20,12 +23,15 @@ from ctr.members.inputs import MemberInputs, TokenRules, batches_of, with_leaves
 from ctr.members.learner import Learner
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
+from ctr.model import open_step
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker
 from ctr.schema import Schema
 
 COMPACT = "is_compact"
+CHUNK_ROWS = 4096
+"""Rows scored at a time: few enough for their tokens to stay in the processor's cache."""
 
 # One absurd weight would overflow the tables, so a row counts for at most this many typical training rows,
 # or this many impressions.
@@ -57,7 +63,7 @@ class Ensemble:
             for name in settings.members
         }
         self.members: dict[str, Member] = {}
-        self._online = settings.online_members
+        self._learning = {name for name in settings.members if hasattr(settings.kind_of(name), "learn")}
         # Members learn from down-sampled negatives; this puts their logits back on the true scale.
         self.shift = math.log(settings.negative_rate)
         self.stacker = Stacker.equal(len(settings.members), encoder.base_logit + self.shift)
@@ -65,6 +71,8 @@ class Ensemble:
         """The mean row weight in training. Weights are divided by it, so that their scale does not matter."""
         self.rows_learned = 0
         """Rows learned since training."""
+        self.open_step = Backlog()
+        """The latest rows, which the members have learned and the encoder has not. See `_learn_in_steps`."""
         self.positions: PositionEffects | None = None
         self.is_compact = False
 
@@ -104,7 +112,7 @@ class Ensemble:
     def member_logits(self, encoded: Encoded, learn: bool = False, pool: Executor | None = None) -> Array:
         """Return the members' logits, of shape (rows, members), corrected for any sampling of negatives.
 
-        With `learn`, the online members learn each row after they have scored it. Given a `pool` of threads,
+        With `learn`, the members that can do so learn each row after scoring it. Given a `pool` of threads,
         the members work side by side.
         """
         logits = np.empty((len(encoded), len(self.inputs)))
@@ -113,7 +121,7 @@ class Ensemble:
         def run(column: int) -> None:
             name = self.settings.members[column]
             member = self.members[name]
-            score = cast(OnlineLearner, member).learn if learn and name in self._online else member.predict
+            score = cast(OnlineLearner, member).learn if learn and name in self._learning else member.predict
             logits[:, column] = score(batches[name])
 
         columns = reversed(range(len(batches)))  # the last members are the slowest, so they start first
@@ -142,25 +150,78 @@ class Ensemble:
         return self.stacker.predict(logits + self.shift)
 
     def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
-        """Score each row, then add it to the encoder, every member and the stacker. Returns the logits."""
-        weighted = self.in_training_units(rows)
-        logits = self.learn_members(rows, pool)
-        return self.stacker.learn(logits, weighted.labels, weighted.weights, calibration)
+        """Teach rows to the encoder, every member and the stacker.
 
-    def learn_members(self, rows: Rows, pool: Executor | None = None) -> Array:
-        """Teach the encoder and the members, but not the stacker. Returns the members' logits."""
-        logits = np.empty((len(rows), len(self.inputs)))
+        Rows that were served earlier bring their activity and comparisons. Any others are counted as
+        impressions now, and must hold whole slates if the model compares those.
+
+        Returns:
+            Each member's logits and last the stack's, of shape (rows, members + 1). Those of a row that was
+            not served come from before any row of its request was learned.
+        """
+        rows = self.in_training_units(rows)
+        if rows.activity is not None and self.encoder.activity:
+            self.encoder.activity.add_labels(rows)
+        rows = self.encoder.with_context(rows, counting=True, learning=True)
+        pieces = self._learn_in_steps if rows.has_requests else self._learn_row_by_row
+        return np.concatenate([np.empty((0, len(self.inputs) + 1)), *pieces(rows, calibration, pool)])
+
+    def _learn_row_by_row(
+        self, rows: Rows, calibration: Array | None, pool: Executor | None
+    ) -> Iterator[Array]:
         period = self.maintenance_period()
         start = 0
         while start < len(rows):
-            piece = self.as_sampled(rows.span(start, start + period - self.rows_learned % period))
-            encoded = self.with_leaves(self.encoder.transform_then_update(piece))
-            logits[start : start + len(piece)] = self.member_logits(encoded, learn=True, pool=pool)
+            piece = rows.span(start, start + min(period - self.rows_learned % period, CHUNK_ROWS))
+            encoded = self.with_leaves(self.encoder.transform_then_update(self._sampled(piece)))
+            logits = self.member_logits(encoded, learn=True, pool=pool)
+            yield np.column_stack(
+                (logits, self.stacker.learn(logits, piece.labels, piece.weights, calibration))
+            )
             start += len(piece)
             self.rows_learned += len(piece)
             if self.rows_learned % period == 0:
                 self._maintain(period)
-        return logits
+
+    def _learn_in_steps(
+        self, rows: Rows, calibration: Array | None, pool: Executor | None
+    ) -> Iterator[Array]:
+        """The members learn each row at once. The encoder and the stacker take it when its step has ended."""
+        previous = self.open_step.peek() if self.open_step else None
+        is_first = request_starts(rows, previous)
+        is_shared = ~alone_in_request(is_first)
+        # A row that was served has its score already.
+        needs_score = is_shared if rows.served is None else is_shared & np.isnan(rows.served)
+        bounds = [0, *step_starts(is_first, len(self.open_step)), len(rows)]
+        for number, (start, stop) in enumerate(pairwise(bounds)):
+            if number:
+                self._end_step(calibration)
+            if start < stop:
+                yield self._learn_within_step(rows.span(start, stop), needs_score[start:stop], pool)
+
+    def _learn_within_step(self, rows: Rows, scored_first: Array, pool: Executor | None) -> Array:
+        """Return the logits of each row from just before its update, or if `scored_first`, before any."""
+        encoded = self.transform(self._sampled(rows))
+        before_any = self.member_logits(encoded, pool=pool) if scored_first.any() else 0.0
+        in_turn = self.member_logits(encoded, learn=True, pool=pool)
+        self.open_step.append(open_step.kept_rows(rows, in_turn))
+        self.rows_learned += len(rows)
+        logits = np.where(scored_first[:, None], before_any, in_turn)
+        return np.column_stack((logits, self.stacker.predict(logits)))
+
+    def _end_step(self, calibration: Array | None) -> None:
+        """Add the step's rows to the encoder, and teach the stacker those that were alone in their request.
+
+        The members' logits for any other row may come from labels of its own request.
+        """
+        rows = self.open_step.pop()
+        self.encoder.update(self._sampled(rows))
+        alone = alone_in_request(request_starts(rows))
+        logits = np.asarray(rows.member_logits)
+        self.stacker.learn(logits[alone], rows.labels[alone], rows.weights[alone], calibration)
+        period = self.maintenance_period()
+        if periods := self.rows_learned // period - (self.rows_learned - len(rows)) // period:
+            self._maintain(periods * period)
 
     def in_training_units(self, rows: Rows) -> Rows:
         """Return rows weighted in multiples of training's mean, as if all were shown in one position.
@@ -174,7 +235,9 @@ class Ensemble:
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Return rows weighted for the members: a negative counts for the share that training sampled."""
-        rows = self.in_training_units(rows)
+        return self._sampled(self.in_training_units(rows))
+
+    def _sampled(self, rows: Rows) -> Rows:
         share = np.where(rows.labels > 0, NUMBER(1), NUMBER(self.settings.negative_rate))
         return replace(rows, weight=rows.weights * share)
 
@@ -182,6 +245,7 @@ class Ensemble:
         """Return an ensemble that learns without changing this one."""
         result = copy.copy(self)
         result.encoder = self.encoder.copy()
+        result.open_step = Backlog(self.open_step.state())
         result.stacker = copy.deepcopy(self.stacker)
         result.members = {name: member.copy() for name, member in self.members.items()}
         return result
@@ -189,6 +253,7 @@ class Ensemble:
     def state(self) -> State:
         """Return every array: all that scoring and further learning need besides the settings and schema."""
         parts = {"encoder": self.encoder.state(), "stacker": self.stacker.state()}
+        parts |= {"open_step": open_step.rows_state(self.open_step.peek())} if self.open_step else {}
         parts |= {"leaves": self.leaves.state()} if self.leaves else {}
         parts |= {"positions": self.positions.state()} if self.positions else {}
         parts |= {f"members/{name}": member.state() for name, member in self.members.items()}
@@ -226,6 +291,8 @@ class Ensemble:
                 ensemble.members[name] = Compact(kind, member_settings, takes.layout, stored)
             else:
                 ensemble.members[name] = kind.from_state(member_settings, takes.layout, settings.seed, stored)
+        if stored := part(state, "open_step"):
+            ensemble.open_step.append(open_step.rows_from_state(stored, schema, len(settings.members)))
         ensemble.is_compact = is_compact
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(settings.members))
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None

@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ctr._core.rereading import Rereadable
 from ctr._core.threads import default_threads, ordered_map
 from ctr.dataset.batches import in_learning_order
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
+from ctr.dataset.order import NO_TIME
+from ctr.dataset.requests import whole_requests
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.members.inputs import batches_of
 from ctr.members.protocols import HasUncertainty
-from ctr.model.ensemble import Ensemble
+from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.explanation import Explanation
+from ctr.model.file_context import needs_whole_file, with_file_context
 from ctr.model.input_drift import warn_of_input_drift
 from ctr.model.settings import Settings
 from ctr.model.spec import Spec
@@ -28,16 +32,14 @@ from ctr.schema import ReadOptions, Schema
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-# Rows scored at a time: few enough for their tokens to stay in the processor's cache.
-CHUNK_ROWS = 4096
-
 
 @dataclass(eq=False, repr=False)
 class Model:
     """A trained model, which gives each row its click probability and can go on learning.
 
     Get one from `ctr.train` or `ctr.load`. Its methods match the columns of their input by name, and ignore
-    any others. A row's score does not depend on the other rows of its batch.
+    any others. A row's score does not depend on the other rows of its batch, unless the model was trained
+    with `columns.slate` or you ask for `live`.
 
     Attributes:
         schema: The columns that the model reads, and their kinds.
@@ -86,22 +88,33 @@ class Model:
         if self.ensembles[0].encoder.context.scoring_only:
             raise ScoringOnlyError
 
-    def predict(self, data: Data, reading: ReadOptions | None = None, threads: int | None = None) -> Array:
+    def predict(
+        self,
+        data: Data,
+        reading: ReadOptions | None = None,
+        threads: int | None = None,
+        *,
+        live: bool = False,
+    ) -> Array:
         """Return each row's click probability.
 
         Args:
             data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
             reading: How to read the data, where the defaults do not suit it.
             threads: By default one for each core. The result does not depend on it.
+            live: Whether the rows follow the model's own in time, and each should see the impressions
+                before it. No label is read, and the model is not changed.
 
         Returns:
             The probabilities, of shape (rows,), in the order of the input and strictly between 0 and 1.
 
         Raises:
+            SettingError: If `live` is given, and the model has no time column.
             DataError: If the data cannot be read, or lacks a column that the model uses.
         """
         threads = threads or default_threads()
-        return _joined(ordered_map(self.predict_rows, self.read(data, reading, threads=threads), threads))
+        chunks = self.with_context(self.read(data, reading, threads=threads), live)
+        return _joined(ordered_map(self.predict_rows, chunks, threads))
 
     def predict_one(self, row: Mapping[str, Any]) -> float:
         """Return one row's click probability. This is quicker than `predict` on a list of one.
@@ -119,7 +132,8 @@ class Model:
 
         Args:
             context: The values that the candidates share, such as the user's, by column name.
-            candidates: Each candidate's own values. It takes from `context` those that it lacks.
+            candidates: Each candidate's own values. It takes from `context` those that it lacks. A model
+                that was trained with `columns.slate` takes them as one slate.
 
         Returns:
             The probability of each candidate, of shape (candidates,), in the order given.
@@ -144,7 +158,7 @@ class Model:
             reading: How to read the data, where the defaults do not suit it.
 
         Returns:
-            The probability that each row had just before it was learned, in the order of the input.
+            The probability that each row had before its request was learned, in the order of the input.
 
         Raises:
             DataError: If the data cannot be read, or lacks the label or a column that the model uses.
@@ -173,7 +187,9 @@ class Model:
 
         threads = threads or default_threads()
         explanation = self.explanation()
-        lines = ordered_map(explanation.of, self.read(data, reading, threads=threads), threads)
+        lines = ordered_map(
+            explanation.of, self.with_context(self.read(data, reading, threads=threads)), threads
+        )
         table = np.concatenate([np.empty((0, len(explanation.header))), *lines])
         index = data.index if isinstance(data, DataFrame) and len(data) == len(table) else None
         return DataFrame(table, columns=explanation.header, index=index)
@@ -196,7 +212,7 @@ class Model:
             DataError: If the data cannot be read, or lacks a column that the model uses.
             SettingError: If no member of the model has an uncertainty.
         """
-        return _joined(map(self.uncertainty_rows, self.read(data, reading)))
+        return _joined(map(self.uncertainty_rows, self.with_context(self.read(data, reading))))
 
     def copy(self) -> "Model":
         """Return a model that learns without changing this one."""
@@ -226,12 +242,44 @@ class Model:
                 warn_of_input_drift(self.ensembles[0].encoder, self.summary, rows)
             yield rows
 
+    def with_context(self, chunks: Iterable[Rows], live: bool = False) -> Iterator[Rows]:
+        """Return the `chunks` with the features that depend on other chunks. `live` is as in `predict`."""
+        encoder = self.ensembles[0].encoder
+        if not needs_whole_file(encoder, live):
+            return iter(chunks)
+        return with_file_context(encoder, Rereadable(chunks).__iter__, live, self.settings.memory_bytes)
+
+    @property
+    def last_shown(self) -> float:
+        """The epoch seconds of the latest impression in the model's recent activity, if it counts any."""
+        activity = self.ensembles[0].encoder.activity
+        return activity.last_shown if activity else NO_TIME
+
+    def serve(self, rows: Rows, counted_until: float | None = None) -> Rows:
+        """Score parsed rows as they arrive, and count them as impressions.
+
+        Args:
+            rows: Rows in order of arrival, which hold whole slates. They need no labels.
+            counted_until: Rows up to these epoch seconds have been counted before, and are not again.
+
+        Returns:
+            The rows with their features and probabilities of this moment, for `learn_rows` to learn later.
+        """
+        if not len(rows):
+            return rows
+        counting = True if counted_until is None else rows.later_than(counted_until)
+        rows = self.ensembles[0].encoder.with_context(rows, counting)
+        return replace(rows, served=self.predict_rows(rows))
+
     def predict_rows(self, rows: Rows) -> Array:
         """Return `predict` for `rows` that are already parsed. Threads may call it at the same time."""
-        return sigmoid(_joined(map(self.logits, rows.chunks(CHUNK_ROWS))))
+        return sigmoid(_joined(map(self.logits, self._pieces(rows))))
 
     def rank_candidates(self, candidates: Candidates) -> Array:
         """Return `rank` for `candidates` that are already parsed."""
+        if self.schema.slate:
+            rows = self.ensembles[0].encoder.with_context(candidates.rows)
+            candidates = replace(candidates, rows=rows)
         logits = []
         for start in range(0, len(candidates), CHUNK_ROWS):
             piece = candidates.span(start, start + CHUNK_ROWS)
@@ -241,8 +289,11 @@ class Model:
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
         """Do what `learn` does, for `chunks` of rows that are already parsed."""
         self.require_learning()
-        ordered, places = in_learning_order(chunks, self.settings.memory_bytes, self.settings.seed)
-        return _joined(map(self.learn_rows, ordered))[places]
+        settings = self.settings
+        ordered, places = in_learning_order(
+            chunks, settings.memory_bytes, settings.seed, self.schema.has_brief_requests
+        )
+        return _joined(map(self.learn_rows, whole_requests(ordered)))[places]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order.
@@ -252,14 +303,14 @@ class Model:
             pool: Threads on which the members may learn side by side.
 
         Returns:
-            The probability that each row had just before it was learned.
+            The probability that each row had when it was served, or else before its request was learned.
         """
         self.require_learning()
-        logits = (
-            self._blend([ensemble.learn(piece, self.calibration, pool) for ensemble in self.ensembles])
-            for piece in rows.chunks(CHUNK_ROWS)
+        logits = [ensemble.learn(rows, self.calibration, pool)[:, -1] for ensemble in self.ensembles]
+        probability = sigmoid(self._blend(logits))
+        return (
+            probability if rows.served is None else np.where(np.isnan(rows.served), probability, rows.served)
         )
-        return sigmoid(_joined(logits))
 
     def uncertainty_rows(self, rows: Rows) -> Array:
         """Return `uncertainty` for `rows` that are already parsed, from the first member that has one."""
@@ -282,7 +333,7 @@ class Model:
             The probabilities, of shape (rows, members + 1).
         """
         parts = []
-        for piece in rows.chunks(CHUNK_ROWS):
+        for piece in self._pieces(rows):
             by_member: dict[str, list[Array]] = {}
             stacks = []
             for ensemble in self.ensembles:
@@ -297,6 +348,12 @@ class Model:
     def logits(self, rows: Rows) -> Array:
         """Return the logits of parsed `rows`, after any recalibration."""
         return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
+
+    def _pieces(self, rows: Rows) -> Iterator[Rows]:
+        """Cut rows into pieces to score, once their slates have been compared."""
+        if self.schema.slate:
+            rows = self.ensembles[0].encoder.with_context(rows)
+        return rows.chunks(CHUNK_ROWS)
 
     def _blend(self, logits: list[Array]) -> Array:
         """Average the ensembles' logits, and recalibrate the mean."""

@@ -17,6 +17,7 @@ class Score:
         calibration: Predicted clicks, divided by actual clicks.
         weight: The member's weight in the stack.
         log_loss_interval: A 95% confidence interval of the log loss.
+        grouped_auc: The mean AUC within each of the log's requests, if it has any.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Score:
     calibration: float | None
     weight: float | None = None
     log_loss_interval: tuple[float, float] | None = None
+    grouped_auc: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Summary:
         impressions: If each row counts many impressions, their total; otherwise 0.
         curves: The members' learning curves from the search.
         plan: How the model was trained, if that was recorded. After K-fold training, the first fold's plan.
+        request: The column within whose values `Score.grouped_auc` was measured.
     """
 
     rows: int
@@ -76,3 +79,4 @@ class Summary:
     impressions: int = 0
     curves: tuple[LearningCurve, ...] = ()
     plan: Plan | None = None
+    request: str | None = None

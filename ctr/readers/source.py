@@ -153,7 +153,7 @@ class Source:
                 `options.skip_bad_rows` is not set.
         """
         group = schema.group if grouped else None
-        needed = [*schema.feature_names, *keep]
+        needed = [*schema.input_names, *keep]
         if group:
             needed.append(group)
         if labelled:

@@ -45,6 +45,9 @@ _FIELD_BY_KIND = {
     "vector": _FieldDescription(["array", "string"], "A list of numbers.", [0.5]),
     "sparse": _FieldDescription(["object", "array"], "Features and their values.", {"1": 1, "7": 0.5}),
 }
+_SLATE_FIELD = _FieldDescription(
+    ["string", "number"], "Rows that share it are compared. /rank needs none.", "a"
+)
 _EXAMPLE_BY_SPELLING = {
     "amount": "12",
     "duration": "1:30:00",
@@ -56,7 +59,9 @@ _EXAMPLE_BY_SPELLING = {
 
 
 def _describe_fields(schema: Schema) -> dict[str, _FieldDescription]:
-    return {column.name: _describe_field(column) for column in schema.columns if column.kind != "ignore"}
+    columns = {column.name: column for column in schema.columns}
+    fields = {name: _describe_field(columns[name]) for name in schema.feature_names}
+    return ({schema.slate: _SLATE_FIELD} if schema.slate else {}) | fields
 
 
 def _describe_field(column: Column) -> _FieldDescription:

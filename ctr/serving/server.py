@@ -138,7 +138,7 @@ class _Supervisor:
             # A pipe reports end of file only once every copy of its other end is closed.
             for connection in (supervisor_end, *unused, *(child.orders for child in self.children)):
                 connection.close()
-            service = ScoringService(self.served, metrics)
+            service = ScoringService(self.served, metrics, self.published.path)
             service.reload_error = self.reload_error
             del self.served  # this reference would keep the model in memory after it is replaced
             run(service, child_end, *arguments)

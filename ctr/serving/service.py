@@ -6,8 +6,10 @@ from typing import BinaryIO
 
 import msgspec
 
+from ctr._core.output import StrPath
 from ctr.dataset.rows import Rows
 from ctr.errors import ModelFileError
+from ctr.model.fresh_counts import FreshCounts
 from ctr.serving.calls import Call, Refusal, ScoredCall, parse
 from ctr.serving.metrics import ServerMetrics
 from ctr.serving.published import MappedModel
@@ -23,7 +25,8 @@ _SAMPLED_ROWS = 2000
 class ScoringService:
     """Answers requests with the current model, and changes to a new one in two steps: `offer`, then `settle`.
 
-    A request reads `served` only once, so all of its rows are scored by the same model.
+    A request reads `served` only once, so all of its rows are scored by the same model. `path` is the
+    model's file, beside which a stream may keep fresher counts of impressions.
 
     Attributes:
         served: The model being served.
@@ -31,8 +34,10 @@ class ScoringService:
         reload_error: Why the model file is not the model being served, or None if it is.
     """
 
-    def __init__(self, served: MappedModel, metrics: ServerMetrics) -> None:
+    def __init__(self, served: MappedModel, metrics: ServerMetrics, path: StrPath | None = None) -> None:
         self.served = served
+        self._path = path
+        self._fresh_counts = self._counts_of(served)
         self.metrics = metrics
         self.reload_error: str | None = None
         self._offered: MappedModel | None = None
@@ -41,6 +46,7 @@ class ScoringService:
         self._samples: list[tuple[int, ScoredCall]] = []  # each with the version of the model that scored it
         self._sampled_rows = 0
         self._counting = threading.Lock()
+        self.refresh_counts()
 
     def answer(self, route: str, body: bytes) -> bytes:
         """Return the JSON answer to a request for "predict" or "rank", or raise `Refusal`."""
@@ -65,6 +71,11 @@ class ScoringService:
             if parts := [scored.sample() for version, scored in samples if version == served.version]:
                 self.metrics.count_columns(served, Rows.concat(parts))
 
+    def refresh_counts(self) -> None:
+        """Take up the impressions that a stream has counted since it published the served model."""
+        if self._fresh_counts:
+            self._fresh_counts.refresh()
+
     def offer(self, snapshot: BinaryIO, version: int, loaded_at: float) -> None:
         """Load a new model without serving it yet. Raise if it cannot score the current callers' rows."""
         offered = MappedModel.of(snapshot, version, loaded_at, is_verified=True)
@@ -80,9 +91,15 @@ class ScoringService:
     def settle(self, reload_error: str | None) -> None:
         """Start serving the offered model, or drop it if any process reported an error."""
         if self._offered and not reload_error:
+            self._fresh_counts = self._counts_of(self._offered)
+            self.refresh_counts()
             self.served = self._offered
         self._offered = None
         self.reload_error = reload_error
+
+    def _counts_of(self, served: MappedModel) -> FreshCounts | None:
+        activity = served.model.ensembles[0].encoder.activity
+        return FreshCounts(activity, self._path) if activity and self._path else None
 
     def _remember_caller(self, call: Call) -> None:
         """Keep a call to test new models with. Callers are told apart by the fields that they send."""

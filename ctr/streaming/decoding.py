@@ -60,7 +60,8 @@ class Decoder:
                 "If these are impressions and clicks, join them with `window`"
             )
         parser.layout(labelled=False)  # refuses delimited text that lacks a feature
-        features = self.schema.names("category", "number", "integer", "time", "list", "text", "vector")
+        plain = self.schema.names("category", "number", "integer", "time", "list", "text", "vector")
+        features = [name for name in self.schema.input_names if name in plain or name == self.schema.slate]
         absent = [feature for feature in features if feature.casefold() not in columns]
         if features and columns and not self.settings.window:
             if not has_label:
@@ -71,6 +72,8 @@ class Decoder:
                 )
             if len(absent) == len(features):
                 raise DataError(f"{name}: it has none of the model's columns, such as {absent[0]!r}")
+            if self.schema.slate in absent:
+                raise DataError(f"{name}: there is no slate column {self.schema.slate!r}")
         parser.layout(labelled=not self.settings.window)
         self._warn_of_absent(absent, name)
         return parser

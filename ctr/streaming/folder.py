@@ -12,6 +12,7 @@ from typing import Any
 
 from ctr._core.output import StrPath, atomic_write
 from ctr.errors import CTRError, ModelFileError
+from ctr.model import fresh_counts
 from ctr.streaming import versions
 from ctr.streaming.checkpoint import (
     Checkpoint,
@@ -32,7 +33,7 @@ _STATUS = "status.json"
 _LOCK = "lock"
 _WITHHELD = "withheld"
 RESERVED_NAMES = (
-    _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD,
+    _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD, fresh_counts.FILE_NAME,
     versions.MODEL, versions.COMPACT, versions.REQUEST, versions.FOLDER, versions.LOCK,
 )  # fmt: skip
 """Every file and subfolder that a stream may write in its state folder."""

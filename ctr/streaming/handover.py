@@ -11,10 +11,11 @@ from ctr.model.model import Model
 from ctr.readers.rows.column_reader import keys_of_numbers
 from ctr.schema import Schema
 from ctr.streaming.checkpoint import Checkpoint
+from ctr.streaming.intake import new_intake_state
 
 
-def hand_over(checkpoint: Checkpoint, model: Model) -> Checkpoint:
-    """Return a checkpoint from which `model` goes on.
+def hand_over(checkpoint: Checkpoint, model: Model, counted_until: float) -> Checkpoint:
+    """Return a checkpoint from which `model` goes on. It has counted the impressions up to `counted_until`.
 
     The position, the counts and the open windows stay. The guard, the challenger and the waiting rows belong
     to the old model, and are dropped.
@@ -22,13 +23,19 @@ def hand_over(checkpoint: Checkpoint, model: Model) -> Checkpoint:
     old, new = checkpoint.model.schema, model.schema
     joiner = part(checkpoint.arrays, "joiner")
     pending = part(joiner, "pending")
-    if pending and old != new:
+    intake = new_intake_state(counted_until) if joiner else {}
+    if pending:
+        # The new model serves the open windows afresh, and counts those that came after its own rows.
+        rows = model.serve(_convert_rows(Rows.from_state(pending).as_read(), old, new), counted_until)
         joiner = {name: array for name, array in joiner.items() if not name.startswith("pending/")}
-        joiner |= nest({"pending": _convert_rows(Rows.from_state(pending), old, new).state()})
+        joiner |= nest({"pending": rows.state()})
+    if pending and old != new:
         # The same impression has another hash under the new columns. A hash of 0 stands for an unknown one.
         joiner["content"] = np.zeros_like(joiner["content"])
     pipeline = replace(checkpoint.notes.pipeline, guard=None, refresh=None)
-    return Checkpoint(model, replace(checkpoint.notes, pipeline=pipeline), nest({"joiner": joiner}))
+    return Checkpoint(
+        model, replace(checkpoint.notes, pipeline=pipeline), nest({"joiner": joiner, "intake": intake})
+    )
 
 
 def rows_for_new_model(model: Model, rows: Rows, old: Schema) -> Rows:
@@ -70,7 +77,12 @@ def _convert_rows(rows: Rows, old: Schema, new: Schema) -> Rows:
         numbers=numbers,
         items=_convert_items(rows, old, new) if new.item_names else None,
         position=rows.position if new.position == old.position else None,
+        request=rows.request if new.request == old.request else _no_requests(rows, new),
     )
+
+
+def _no_requests(rows: Rows, schema: Schema) -> Array | None:
+    return np.full(len(rows), MISSING_KEY, KEY) if schema.request else None
 
 
 def _convert_items(rows: Rows, old: Schema, new: Schema) -> Items:

@@ -26,15 +26,17 @@ The kernels' arrays:
 # Inside kernels, numpy's scalar types are casts to machine types.
 # mypy: disable-error-code="arg-type, assignment, return-value"
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ctr._core.jit import inline, kernel
 from ctr._core.state import State, ensure, nest, part
+from ctr.dataset.backlog import Backlog
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import NUMBER, Array, Rows
-from ctr.streaming.backlog import Backlog
 
 ANOMALY_COUNTS = (
     "duplicate_impressions", "duplicate_clicks", "late_impressions", "late_clicks", "orphan_clicks",
@@ -69,6 +71,34 @@ class Events:
     rows: Rows  # one for each event; those of clicks are not used
     partition: Array | None = None  # (events,) integers from 0, which keep their meaning in a stream's life
 
+    def __len__(self) -> int:
+        return len(self.id)
+
+    def span(self, start: int, stop: int) -> "Events":
+        """Return a view of the events from `start` up to `stop`."""
+        arrays = {name: array[start:stop] for name, array in self._arrays().items()}
+        return Events(rows=self.rows.span(start, stop), **arrays)
+
+    @staticmethod
+    def concat(first: "Events", second: "Events") -> "Events":
+        """Return the events of both, end to end."""
+        arrays = {name: np.append(array, second._arrays()[name]) for name, array in first._arrays().items()}
+        return Events(rows=Rows.concat([first.rows, second.rows]), **arrays)
+
+    def state(self) -> State:
+        return self._arrays() | nest({"rows": self.rows.state()})
+
+    @staticmethod
+    def from_state(state: State) -> "Events":
+        rows = Rows.from_state(part(state, "rows"))
+        return Events(state["id"], state["time"], state["is_click"], rows, state["partition"])
+
+    def _arrays(self) -> dict[str, Any]:
+        partition = (
+            np.zeros(len(self), np.int64) if self.partition is None else self.partition.astype(np.int64)
+        )
+        return {"id": self.id, "time": self.time, "is_click": self.is_click, "partition": partition}
+
 
 class Joiner:
     """Emits each impression, clicked or not, when its window closes. An empty `state` starts a new one."""
@@ -102,8 +132,11 @@ class Joiner:
             return None
         return max(float(impressions.max() - clicks.min()), 0.0)
 
-    def join(self, events: Events) -> Rows | None:
-        """Take the next events, and return the labelled rows whose windows they close."""
+    def join(self, events: Events, serve: Callable[[Rows], Rows] = lambda rows: rows) -> Rows | None:
+        """Take the next events, and return the labelled rows whose windows they close.
+
+        The impressions that open a window go through `serve`, so it meets no second delivery of any.
+        """
         size = len(events.id)
         if self._tally[_END] + size > len(self._id):
             self._make_room(size)
@@ -119,7 +152,7 @@ class Joiner:
             self._content, self._before, self._newest, self._tally, self._feeds, self._block, queued,
             verdicts,
         )  # fmt: skip
-        self.pending.append(events.rows.take(np.flatnonzero(queued)))
+        self.pending.append(serve(events.rows.take(np.flatnonzero(queued))))
         return self._emit(verdicts[:closed])
 
     def flush(self) -> Rows | None:

@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from ctr._core.state import State, nest, part
+from ctr.dataset.backlog import Backlog
 from ctr.dataset.fingerprint import Fingerprint, Recogniser
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows
-from ctr.streaming.backlog import Backlog
 from ctr.streaming.reports import Report
 
 _SKIPPING_SCORE = 12  # known rows less new ones, at which skipping begins

@@ -18,6 +18,7 @@ from ctr._core.threads import default_threads
 from ctr.dataset.rows import Array
 from ctr.errors import CTRError, SettingError
 from ctr.model import store
+from ctr.model.fresh_counts import write_fresh_counts
 from ctr.model.model import Model
 from ctr.schema import ReadOptions
 from ctr.streaming.checkpoint import (
@@ -45,6 +46,7 @@ _log = logging.getLogger("ctr")
 _BATCH_RECORDS = 8192
 _BAD_EVENTS_LOGGED = 5  # in each run; all of them go to the dead letters
 _STATUS_SECONDS = 10
+_COUNTS_SECONDS = 2
 # The summary's message gives these counts where they are not zero.
 _SUMMARY_COUNTS = (
     "bad_events", "bad_files", "lost_events", "skipped", "withheld", "waiting", "pending", *ANOMALY_COUNTS,
@@ -64,9 +66,9 @@ def stream(
 ) -> Report:
     """Keep a model learning from a source of events, until the source ends or `stop` is set.
 
-    Each row is predicted and then learned. The current model is published as `model.ctr` in the state
-    folder. After a crash, the same call resumes from the last checkpoint, and ends with the same model as an
-    unbroken run, unless the source is a pipe. See docs/streaming.md.
+    Each row is scored when it arrives, and learned when its label has come. The current model is published
+    as `model.ctr` in the state folder. After a crash, the same call resumes from the last checkpoint, and
+    ends with the same model as an unbroken run, unless the source is a pipe. See docs/streaming.md.
 
     Args:
         model: The file of the model to begin with. It is never changed. Give the same file on every run,
@@ -132,6 +134,9 @@ class _Run:
         self.schedule = Schedule(settings.checkpoint_rows)
         self.version = folder.versions.current()
         self.status_written_at = time.monotonic()
+        self.counts_written_at = time.monotonic()
+        self.has_fresh_counts = False
+        """Whether events have come since the counts of impressions were last written."""
         self.published_at = folder.model.stat().st_mtime if folder.model.exists() else None
 
         checkpoint = self._checkpoint_to_resume()
@@ -231,11 +236,14 @@ class _Run:
     def _adopt(self) -> None:
         """Switch to the model that this run was given, and pass it the waiting rows that it has not seen."""
         old_schema = self.pipeline.model.schema
-        waiting = self.pipeline.take_waiting_rows()
-        self._switch_to(self.first.copy())
+        model = self.first.copy()
+        waiting = [rows_for_new_model(model, rows, old_schema) for rows in self.pipeline.take_waiting_rows()]
+        if self.settings.window:  # they came before the open windows, so they are counted before those
+            waiting = [model.serve(rows, self.first.last_shown) for rows in waiting]
+        self._switch_to(model, self.first.last_shown)
         self.pipeline.report(Report("adopt", "Going on with the new model, from the same place."))
         for rows in waiting:
-            self.pipeline.feed(rows_for_new_model(self.first, rows, old_schema))
+            self.pipeline.feed(rows)
         self._checkpoint(is_final=True)
 
     def _roll_back_if_asked(self) -> None:
@@ -244,7 +252,9 @@ class _Run:
         with versions.locked():
             if not versions.request.exists():
                 return
-            self._switch_to(store.load(versions.request))
+            self.pipeline.take_waiting_rows()
+            model = store.load(versions.request)
+            self._switch_to(model, model.last_shown)
             self.version = versions.current()
             number = self.version.number if self.version else None
             self.pipeline.report(Report("rollback", f"Going on from version {number}.", {"version": number}))
@@ -253,8 +263,11 @@ class _Run:
             self.published_rows = self.pipeline.rows_learned
             versions.request.unlink()
 
-    def _switch_to(self, model: Model) -> None:
-        """Go on with another model, from the same place in the source and with the same open windows."""
+    def _switch_to(self, model: Model, counted_until: float) -> None:
+        """Go on with another model, from the same place in the source and with the same open windows.
+
+        The model came with the impressions up to the time `counted_until`.
+        """
         old_source = self.source
         has_same_columns = model.schema == self.pipeline.model.schema
         has_read = self.counts.events > self.counts_at_start.events
@@ -262,7 +275,7 @@ class _Run:
             raise CTRError(
                 "that version reads other columns, so a pipe cannot go on with it: start the stream again"
             )
-        self._assemble(hand_over(self._snapshot(), model))
+        self._assemble(hand_over(self._snapshot(), model, counted_until))
         if not old_source.may_reopen and has_same_columns:
             self.source = old_source
         self.published_rows = None
@@ -292,6 +305,8 @@ class _Run:
                 if not is_saved_while_idle and self.schedule.is_due(is_idle):
                     self._checkpoint(preview=is_idle)
                     is_saved_while_idle = is_idle
+                if self.has_fresh_counts and time.monotonic() - self.counts_written_at > _COUNTS_SECONDS:
+                    self._write_fresh_counts()
                 self.status = self._status()
                 if time.monotonic() - self.status_written_at > _STATUS_SECONDS and not self.schedule.unsaved:
                     self._write_status()
@@ -303,6 +318,7 @@ class _Run:
         if faults:
             self._write_dead_letters(batch, faults)
         self.pipeline.feed(arrived)
+        self.has_fresh_counts = True
         self.counts.events += batch.count
         self.schedule.unsaved += batch.count
         if arrived.time is not None:
@@ -378,8 +394,17 @@ class _Run:
             self.published_rows = rows
             self.published_at = time.time()
             self.version = versions.current()
+        self._write_fresh_counts()
         self._write_status()
         return is_written
+
+    def _write_fresh_counts(self) -> None:
+        """Give servers the impressions that have been counted since the model was published."""
+        activity = self.pipeline.model.ensembles[0].encoder.activity
+        if activity and self.folder.model.exists():
+            write_fresh_counts(activity, self.folder.model)
+        self.counts_written_at = time.monotonic()
+        self.has_fresh_counts = False
 
     def _write_status(self) -> None:
         """Write status.json, and warn of each count of lost rows that has doubled since its last warning."""

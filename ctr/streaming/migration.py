@@ -140,13 +140,10 @@ def _meter(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refresh(old: dict[str, Any]) -> dict[str, Any]:
-    live, challenger = old["trial"]
     return {
         "period": old["period"],
         "longest_half_life": old["longest_half_life"],
         "tries_longer": bool(old["turn"]),
         "rows_since_trees": old["age"],
         "rows": old["rows"],
-        "live": _meter(live),
-        "challenger": _meter(challenger),
     }

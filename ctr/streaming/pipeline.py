@@ -1,4 +1,7 @@
-"""The path of an event: the joiner, the filter of known rows, the guard, and then the model.
+"""The path of an event. An impression is served and counted when it arrives, and learned when it has a label.
+
+    impressions and clicks:  served -> joiner -> filter of known rows -> guard -> learned
+    labelled rows:           filter of known rows -> served -> delay -> guard -> learned
 
 No result depends on how the events fall into batches.
 """
@@ -9,14 +12,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
+from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
 from ctr.streaming.guard import Guard, GuardNotes, Withheld
+from ctr.streaming.intake import ImpressionIntake
 from ctr.streaming.joiner import Events, Joiner
 from ctr.streaming.known import KnownRows
 from ctr.streaming.refresh import Refresher, RefreshNotes
@@ -78,6 +81,8 @@ class Pipeline:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
         if settings.start_time is not None and not (model.schema.time or settings.window):
             raise SettingError("`start` names a time, and the model has no time column; use latest")
+        if settings.delay and not model.schema.time:
+            raise SettingError("`delay` needs a model with a time column")
         self.model = model
         self.settings = settings
         self.notes = notes
@@ -92,10 +97,13 @@ class Pipeline:
         self._known = KnownRows(known_rows, part(arrays, "known"))
         self.guard = Guard(model, withheld, notes.guard, part(arrays, "guard"))
         self.joiner = None
+        self._intake = None
+        self._delay = LabelDelay(model, settings.delay, part(arrays, "delay"))
         if settings.window:
             self.joiner = Joiner(
                 settings.window, settings.lateness, settings.max_pending, part(arrays, "joiner")
             )
+            self._intake = ImpressionIntake(model, self.joiner, part(arrays, "intake"))
         self._refresher = None
         if settings.refresh_rows != 0:
             self._refresher = Refresher(model, settings, threads, notes.refresh, part(arrays, "refresh"))
@@ -117,29 +125,37 @@ class Pipeline:
         if self.settings.accept_rate:
             self._learn(self.guard.accept_rate(self.settings.accept_rate))
 
-    def feed(self, arrived: Rows | Events | None) -> None:
+    def feed(self, arrived: Rows | Events) -> None:
         """Take labelled rows, or impressions and clicks, and learn whatever they make ready."""
-        if isinstance(arrived, Events):
-            assert self.joiner
-            arrived = self.joiner.join(arrived)
-            self._check_join_key(self.joiner.counts)
-        if arrived:
+        if isinstance(arrived, Rows):
             self._learn(self._admit(arrived))
+            return
+        assert self._intake is not None
+        for rows in self._intake.admit(arrived):
+            self._check_join_key(self._intake.joiner.counts)
+            self._learn(self._admit(rows))
+        self._check_join_key(self._intake.joiner.counts)
 
     def flush(self) -> None:
         """Decide on the waiting rows, once the source has ended. Windows close only with `complete`."""
-        if self.joiner and self.settings.complete:
-            self.feed(self.joiner.flush())
-        rows = self._known.presumed_new()
+        if self._intake is not None:
+            for rows in self._intake.drain():
+                self._learn(self._admit(rows))
+            if self.settings.complete and (rows_left := self._intake.joiner.flush()):
+                self._learn(self._admit(rows_left))
+        if presumed_new := self._known.presumed_new():
+            self._learn(self._passed_on(presumed_new))
         self._known.waiting.clear()
+        for rows in self._delay.drain():
+            self._learn(self._guarded(rows))
         if self.settings.guard:
-            self._learn(self.guard.flush(rows))
-        elif rows:
-            self._learn_rows(rows)
+            self._learn(self.guard.flush())
 
     def preview(self) -> Model:
         """Return the model as it would be after the waiting rows that look sound. Nothing is changed."""
-        rows = self._known.presumed_new()
+        held = [*self._delay.held(), *self._held_by_filters()]
+        encoder = self.model.ensembles[0].encoder
+        rows = Rows.concat([encoder.with_context(rows) for rows in held]) if held else None
         if self.settings.guard:
             rows = self.guard.presumed_sound(rows)
         if not rows:
@@ -149,11 +165,13 @@ class Pipeline:
         return model
 
     def take_waiting_rows(self) -> list[Rows]:
-        """Remove and return the labelled rows that wait in memory, oldest first."""
-        waiting = self.guard.drain()
+        """Remove and return the labelled rows that wait in memory, oldest first, as they were read."""
+        waiting = [*self.guard.drain(), *self._delay.drain()]
         if self._known.waiting:
             waiting.append(self._known.waiting.pop())
-        return waiting
+        if self._intake is not None:
+            waiting += self._intake.drain()
+        return [rows.as_read() for rows in waiting]
 
     def status(self) -> dict[str, Any]:
         """Return the pipeline's figures for the summary and status.json."""
@@ -161,16 +179,19 @@ class Pipeline:
             **self.notes.total.figures(),
             "holding": self.guard.reason,
             "withheld": self.guard.withheld,
-            "waiting": self.guard.waiting + len(self._known.waiting),
+            "waiting": self.guard.waiting
+            + len(self._known.waiting)
+            + len(self._delay)
+            + len(self._intake or ()),
             "skipped": self._known.skipped + self.notes.early_rows,
             **(self.joiner.counts if self.joiner else {}),
         }
 
     def state(self) -> State:
         """Return the arrays that a restart needs, besides the model's."""
-        arrays = {"guard": self.guard.state(), "known": self._known.state()}
-        if self.joiner:
-            arrays["joiner"] = self.joiner.state()
+        arrays = {"guard": self.guard.state(), "known": self._known.state(), "delay": self._delay.state()}
+        if self._intake is not None:
+            arrays |= {"joiner": self._intake.joiner.state(), "intake": self._intake.state()}
         if self._refresher:
             arrays["refresh"] = self._refresher.state()
         return nest(arrays)
@@ -190,17 +211,32 @@ class Pipeline:
                 "Give `id` the columns that name one ad shown, as in request_id,ad_id"
             )
 
+    def _held_by_filters(self) -> list[Rows]:
+        """Return the rows that the filter of known rows would pass, of those in it and before it."""
+        closed = self._intake.held() if self._intake is not None else []
+        known = copy.deepcopy(self._known) if closed else self._known
+        passed = [item for rows in closed for item in known.admit(self._from_start_time(rows))]
+        return [rows for rows in (*passed, known.presumed_new()) if isinstance(rows, Rows) and rows]
+
+    def _from_start_time(self, rows: Rows) -> Rows:
+        if self.notes.start_time is None or rows.time is None:
+            return rows
+        return rows.where(~(rows.time < self.notes.start_time))
+
     def _admit(self, rows: Rows) -> Iterator[Rows | Report]:
-        """Yield the rows that pass the start time, the filter of known rows and the guard, with reports."""
-        if self.notes.start_time is not None and rows.time is not None:
-            is_early = rows.time < self.notes.start_time
-            self.notes.early_rows += int(np.count_nonzero(is_early))
-            rows = rows.where(~is_early)
-        for item in self._known.admit(rows):
-            if isinstance(item, Rows) and self.settings.guard:
-                yield from self.guard.admit(item)
-            else:
-                yield item
+        """Yield the rows that pass the start time and all that follows it, with reports."""
+        in_time = self._from_start_time(rows)
+        self.notes.early_rows += len(rows) - len(in_time)
+        for item in self._known.admit(in_time):
+            yield from self._passed_on(item) if isinstance(item, Rows) else [item]
+
+    def _passed_on(self, rows: Rows) -> Iterator[Rows | Report]:
+        """Take new rows through the delay, unless the joiner has held them already, and then the guard."""
+        for due in [rows] if self.joiner else self._delay.admit(rows):
+            yield from self._guarded(due)
+
+    def _guarded(self, rows: Rows) -> Iterator[Rows | Report]:
+        return self.guard.admit(rows) if self.settings.guard else iter([rows])
 
     def _learn(self, items: Iterable[Rows | Report]) -> None:
         for item in items:
@@ -224,7 +260,7 @@ class Pipeline:
             notes.recent.add(piece, probability)
             if notes.recent.rows >= self.settings.report_rows:
                 self._report_metrics()
-            if self._refresher and (report := self._refresher.observe(piece, probability, self._pool)):
+            if self._refresher and (report := self._refresher.observe(piece, self._pool)):
                 self.report(report)
 
     def _report_metrics(self) -> None:

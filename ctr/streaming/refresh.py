@@ -6,8 +6,11 @@ Each cycle ends with two stretches of rows:
                     ^ the model is copied         ^ the copy gets new trees    ^ the better one is kept
 
 Trees are grown on the recent rows, and the copy then learns those rows with the new trees. The copy's encoder
-is as it was when the rows arrived, so no row meets its own label, and none is learned twice. In the trial,
-both models predict each row and then learn it.
+is as it was when the rows arrived, so no row meets its own label, and none is learned twice.
+
+A published model serves for a while without learning, and may be given fresh counts of impressions or not.
+So the trial is between the challenger and the model as both stood when it began. They are scored on all its
+rows, both with the activity that each row was served with and with none that is new.
 
 Under drift, the right half-life gains far more than new trees do, and costs less to try. So short cycles try
 a shorter or a longer half-life, and only some cycles regrow the trees. A clear win keeps the cycles short.
@@ -15,19 +18,22 @@ a shorter or a longer half-life, and only some cycles regrow the trees. A clear 
 
 from concurrent.futures import Executor
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from ctr._core.state import State, nest, part
+from ctr.dataset.backlog import Backlog
+from ctr.dataset.order import uniform
+from ctr.dataset.requests import request_starts, step_starts
 from ctr.dataset.rows import Array, Rows
 from ctr.features import Encoded
 from ctr.metrics.entropy import row_losses
 from ctr.model.ensemble import Ensemble, default_half_life
 from ctr.model.model import Model
 from ctr.model.stacker import Stacker, sigmoid
-from ctr.streaming.backlog import Backlog
-from ctr.streaming.reports import Meter, Report
+from ctr.streaming.reports import Report
 from ctr.streaming.settings import StreamSettings
 from ctr.training.examples import Examples, fit_batch_members, grow_leaves
 
@@ -45,6 +51,8 @@ _HALF_LIVES_A_CYCLE = 4
 _HALF_LIVES_BETWEEN_TREES = 25
 # In the later half of the recent rows, one row in this many is held out from the trees.
 _HOLD_OUT_EVERY = 5
+# Regrown trees must go on serving a frozen model too, so they see this share of the requests as it would.
+_STALE_SHARE = 1 / 3
 _CLEAR_GAIN = 10.0  # in log likelihood; chance gives a refitted stacker about half a unit a member
 # Trees are grown on as many rows as the model's memory budget affords, within these bounds.
 _BYTES_PER_FEATURE = 64
@@ -66,20 +74,10 @@ class RefreshNotes:
     """The rows of the whole cycles since new trees were last tried."""
     rows: int = 0
     """The rows of the present cycle so far."""
-    live: Meter = field(default_factory=Meter)
-    """The live model's score in the present trial."""
-    challenger: Meter = field(default_factory=Meter)
-    """The challenger's score on the same rows."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rows < self.period:
             raise ValueError(f"a cycle of {self.period} rows cannot be at row {self.rows}")
-
-    def restart_cycle(self) -> None:
-        """Go back to the cycle's first row, and forget the trial's scores."""
-        self.rows = 0
-        self.live = Meter()
-        self.challenger = Meter()
 
 
 class Refresher:
@@ -94,10 +92,16 @@ class Refresher:
         self.notes = notes or RefreshNotes(_bounded_period(model.summary.rows), tunable_half_life(model))
         if settings.refresh_rows and settings.refresh_rows != self.notes.period:
             self.notes.period = settings.refresh_rows
-            self.notes.restart_cycle()
+            self.notes.rows = 0
             state = {}
         self._recent = Backlog(part(state, "recent"))
-        self._challenger = self._restore_challenger(state)
+        self._challenger = self._restored(state, "challenger", self._challenger_half_life)
+        self._incumbent = self._restored(state, "incumbent", model.settings.half_life)
+        """The model as it stood when the trial began."""
+        if self._challenger and not self._incumbent and self.notes.rows >= self._regrow_at:
+            # A checkpoint of version 1 or 2 has no copy of the model, so its trial begins again.
+            self._incumbent = model.copy()
+            self.notes.rows = self._regrow_at
         self._copy_if_due()
 
     @property
@@ -106,28 +110,29 @@ class Refresher:
         steps = (self._copy_at, self._regrow_at, self.notes.period)
         return min(row for row in steps if row > self.notes.rows) - self.notes.rows
 
-    def observe(self, rows: Rows, probability: Array, pool: Executor | None) -> Report | None:
-        """Take rows that the model has just learned, and its predictions. Return the report of any trial.
+    def observe(self, rows: Rows, pool: Executor | None) -> Report | None:
+        """Take rows that the model has just learned. Return the report of any trial.
 
         There may be at most `rows_to_next_step` rows.
         """
         notes = self.notes
-        if self._challenger and notes.rows < self._regrow_at:
+        if self._challenger:
             self._recent.append(rows)
-        elif self._challenger:
-            notes.live.add(rows, probability)
-            notes.challenger.add(rows, self._challenger.learn_rows(rows, pool))
         notes.rows += len(rows)
         if notes.rows == self._regrow_at and self._challenger:
             self._train_challenger(pool)
-        report = self._end_trial() if notes.rows == notes.period else None
+            self._incumbent = self._challenger and self.model.copy()
+        report = self._end_trial(pool) if notes.rows == notes.period else None
         self._copy_if_due()
         return report
 
     def state(self) -> State:
-        """Return the arrays of the challenger and of the recent rows."""
-        ensembles = self._challenger.ensembles if self._challenger else []
-        copies = {f"challenger/{fold}": ensemble.state() for fold, ensemble in enumerate(ensembles)}
+        """Return the arrays of the trial's two models, and of the recent rows or the trial's."""
+        copies = {
+            f"{name}/{fold}": ensemble.state()
+            for name, model in (("challenger", self._challenger), ("incumbent", self._incumbent))
+            for fold, ensemble in enumerate(model.ensembles if model else [])
+        }
         return nest(copies | {"recent": self._recent.state()})
 
     @property
@@ -169,11 +174,11 @@ class Refresher:
             tried = min(present * _SHORTER, notes.period // _HALF_LIVES_A_CYCLE)
         return int(min(max(tried, _LEAST_HALF_LIFE), notes.longest_half_life))
 
-    def _restore_challenger(self, state: State) -> Model | None:
+    def _restored(self, state: State, name: str, half_life: int | None) -> Model | None:
         ensembles = []
         for fold, live in enumerate(self.model.ensembles):
-            if arrays := part(state, f"challenger/{fold}"):
-                settings = replace(live.settings, half_life=self._challenger_half_life)
+            if arrays := part(state, f"{name}/{fold}"):
+                settings = replace(live.settings, half_life=half_life)
                 ensembles.append(Ensemble.from_state(self.model.schema, settings, arrays))
         return replace(self.model, ensembles=ensembles) if ensembles else None
 
@@ -206,37 +211,43 @@ class Refresher:
             return
         ensembles = self._challenger.ensembles
         for fold, (old, live) in enumerate(zip(ensembles, self.model.ensembles, strict=True)):
-            encoded = _encode_in_order(old, rows)
+            encoded = _encoded_for_trees(old, rows)
             examples = Examples(encoded.without_tokens(grown_on))
             new = _with_new_trees(old, examples, fold, self.threads)
             ensembles[fold] = new
-            logits = new.learn_members(rows, pool)
+            logits = new.learn(replace(rows, served=None), pool=pool)[:, :-1]
             new.stacker = deepcopy(live.stacker)
             if self.model.calibration is None:
                 _refit_stacker(new, logits[held_out], rows.take(held_out))
 
-    def _end_trial(self) -> Report | None:
+    def _end_trial(self, pool: Executor | None) -> Report | None:
         """Keep the better of the model and its challenger, begin the next cycle, and return the report."""
         notes = self.notes
         challenger = self._challenger
-        old, new = notes.live, notes.challenger
+        incumbent = self._incumbent
+        rows = self._recent.pop() if self._recent else None
         half_life = self._challenger_half_life
         tried_trees = self._tries_trees
         tried_half_life = half_life != self.model.settings.half_life
 
         notes.rows_since_trees = 0 if tried_trees else notes.rows_since_trees + notes.period
-        notes.restart_cycle()
+        notes.rows = 0
         self._challenger = None
-        if challenger is None or not old.weight:
+        self._incumbent = None
+        if not (challenger and incumbent and rows and rows.weights.any()):
             self._plan_next_cycle(half_life_changed=False)
             if not tried_trees:
                 return None
             return Report("refresh", "Kept the trees: the recent rows lack a class.", {"swapped": False})
 
-        gain = (old.log_loss - new.log_loss) * old.rows
+        _share_activity(challenger, incumbent)
+        old_loss, new_loss = _trial_loss(incumbent, rows), _trial_loss(challenger, rows)
+        gain = (old_loss - new_loss) * len(rows)
         # A short trial cannot show what forgetting costs in the long run, so a half-life must win clearly.
         swapped = gain > (_CLEAR_GAIN if tried_half_life else 0)
         if swapped:
+            challenger.learn_rows(rows, pool)
+            _share_activity(challenger, self.model)
             self.model.ensembles = challenger.ensembles
         self._plan_next_cycle(half_life_changed=swapped and tried_half_life)
 
@@ -247,13 +258,13 @@ class Refresher:
             tried.append(f"a half-life of {half_life:,}")
         message = (
             f"{'Swapped in' if swapped else 'Kept the model against'} {' and '.join(tried)}: "
-            f"on {old.rows:,} unseen rows, log loss was {new.log_loss:.5f} against {old.log_loss:.5f}."
+            f"on {len(rows):,} unseen rows, log loss was {new_loss:.5f} against {old_loss:.5f}."
         )
         figures = {
             "swapped": swapped,
-            "rows": old.rows,
-            "log_loss": old.log_loss,
-            "new_log_loss": new.log_loss,
+            "rows": len(rows),
+            "log_loss": old_loss,
+            "new_log_loss": new_loss,
             "half_life": self.model.settings.half_life,
         }
         return Report("refresh", message, figures)
@@ -279,15 +290,42 @@ def _bounded_period(rows: int) -> int:
     return min(max(rows, _LEAST_PERIOD), _MOST_PERIOD)
 
 
-def _encode_in_order(ensemble: Ensemble, rows: Rows) -> Encoded:
-    """Return the features that the ensemble will give these rows as it learns them, decay included."""
+def _share_activity(model: Model, other: Model) -> None:
+    """Give a model the other's counters. A challenger's own lack the impressions since it was copied."""
+    model.ensembles[0].encoder.activity = other.ensembles[0].encoder.activity
+
+
+def _trial_loss(model: Model, rows: Rows) -> float:
+    """Return the log loss of a model that learns nothing: with fresh activity, and with its own."""
+    ways = [rows] if rows.activity is None else [rows, rows.as_read()]
+    losses = np.mean([row_losses(rows.labels, model.predict_rows(way)) for way in ways], axis=0)
+    return float(np.average(losses, weights=rows.weights))
+
+
+def _encoded_for_trees(ensemble: Ensemble, rows: Rows) -> Encoded:
+    """Return about the features that the ensemble will give these rows as it learns them, decay included."""
     encoder = ensemble.encoder.copy()
     half_life = ensemble.settings.half_life or np.inf
+    rows = ensemble.as_sampled(rows)
+    period = ensemble.maintenance_period()
+    is_first = request_starts(rows)
+    starts = step_starts(is_first, 0) if rows.has_requests else range(period, len(rows), period)
     pieces = []
-    for piece in ensemble.as_sampled(rows).chunks(ensemble.maintenance_period()):
-        pieces.append(replace(encoder.transform_then_update(piece), tokens={}, numbers=None))
-        encoder.decay(0.5 ** (len(piece) / half_life))
-    return Encoded.concat(pieces)
+    for start, stop in pairwise([0, *starts, len(rows)]):
+        piece = rows.span(start, stop)
+        if rows.has_requests:
+            encoded = encoder.transform(piece)
+            encoder.update(piece)
+        else:
+            encoded = encoder.transform_then_update(piece)
+        pieces.append(replace(encoded, tokens={}, numbers=None))
+        if periods := stop // period - start // period:
+            encoder.decay(0.5 ** (periods * period / half_life))
+    encoded = Encoded.concat(pieces)
+    if rows.activity is not None:
+        is_stale = uniform(np.cumsum(is_first)) < _STALE_SHARE
+        encoded.matrix[is_stale] = ensemble.encoder.transform(rows.as_read().where(is_stale)).matrix
+    return encoded
 
 
 def _with_new_trees(old: Ensemble, examples: Examples, fold: int, threads: int) -> Ensemble:

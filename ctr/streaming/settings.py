@@ -19,6 +19,8 @@ class StreamSettings(Checked):
 
     Attributes:
         label: The label column of labelled rows, if it is not the model's. It does not go with `window`.
+        delay: For labelled rows, how long a label takes to come, written as `window` is. A row is scored
+            when it arrives, and learned this much later by the model's time column.
         follow: Whether to wait for more events at the end of the source.
         new_source: Whether to go on although the source has another name, or was replaced.
         kafka_config: A file of librdkafka's `name=value` properties, such as credentials.
@@ -74,14 +76,17 @@ class StreamSettings(Checked):
     accept: int | None = between(None, 1)
     metrics_port: int | None = between(None, 0, 65_535)
     metrics_host: str = "127.0.0.1"
+    delay: float = between(0.0, 0)
 
     def __post_init__(self) -> None:
-        for name in ("window", "lateness"):
+        for name in ("window", "lateness", "delay"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, seconds(getattr(self, name)))
         super().__post_init__()
         if self.label and self.window:
             raise SettingError("`label` is for labelled rows; with `window`, the clicks give the labels")
+        if self.delay and self.window:
+            raise SettingError("`delay` is for labelled rows; with `window`, a label comes when that closes")
         for name in _JOIN_OPTIONS:
             if self.window is None and getattr(self, name) != getattr(StreamSettings, name):
                 raise SettingError(f"`{name}` applies to joining clicks; add `window`")

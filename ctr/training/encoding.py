@@ -12,6 +12,7 @@ from ctr.features.bins import fit_edges
 from ctr.features.columns import column_names
 from ctr.features.cross_search import choose_crosses
 from ctr.features.crosses import Crosses, column_codes, plain_numbers
+from ctr.features.encoder import unused_positions, with_columns_emptied
 from ctr.features.vocabulary import LOAD_FACTOR, Vocabulary
 from ctr.members.ftrl import FTRL
 from ctr.members.inputs import MemberInputs, TokenRules
@@ -40,22 +41,35 @@ def with_crosses(profile: Profile, job: Job, settings: Settings, rows: Rows) -> 
     if not (features.auto_crosses and settings.uses_crosses and is_wanted):
         return replace(features, auto_crosses=0)
     # Crosses are chosen to explain what a linear model leaves over.
-    linear = Settings(members=("ftrl",), memory=settings.memory, features=features)
-    linear = linear.changed({"ftrl.inputs": "raw"})
+    logits = linear_logits(profile, settings, rows, counts_first=True)
     schema = profile.schema
-    encoder = fit_encoder(replace(profile, timed=False, schema=replace(schema, group=None)), linear, rows)
-    inputs = MemberInputs(linear.inputs_of("ftrl"), encoder, linear.leaves, TokenRules())
-    batch = inputs.batch(encoder.transform(rows, counted=True))
-    logits = FTRL(linear.of_member("ftrl"), inputs.layout).learn(batch)
-
     names = column_names(schema)
-    usable = encoder.without_unused(rows)
+    usable = with_columns_emptied(rows, *unused_positions(schema, profile.unused))
     codes = column_codes(usable, fit_edges(usable.numbers, features.bins), plain_numbers(schema))
     codes[:, [name == schema.group for name in names]] = MISSING_KEY
     chosen = choose_crosses(codes, rows.labels, rows.weights, logits, features.auto_crosses)
     crosses = [tuple(names[column] for column in cross) for cross in chosen]
     added = [cross for cross in crosses if set(cross) not in map(set, features.crosses)]
     return replace(features, crosses=(*features.crosses, *added), auto_crosses=0)
+
+
+def linear_logits(profile: Profile, settings: Settings, rows: Rows, counts_first: bool) -> Array:
+    """Return the logit that a linear model gives each row, just before it learns that row.
+
+    With `counts_first`, an id that recurs has its own weight from its first row on. Otherwise it earns one.
+    """
+    linear = Settings(members=("ftrl",), memory=settings.memory, features=settings.features)
+    linear = linear.changed({"ftrl.inputs": "raw"})
+    if counts_first:
+        unordered = replace(profile, timed=False, schema=replace(profile.schema, group=None))
+        encoder = fit_encoder(unordered, linear, rows)
+        encoded = encoder.transform(rows, counted=True)
+    else:
+        encoder = empty_encoder(profile, linear, rows, len(rows))
+        open_slots(encoder, linear)
+        encoded = encoder.transform_then_update(rows)
+    inputs = MemberInputs(linear.inputs_of("ftrl"), encoder, linear.leaves, TokenRules())
+    return FTRL(linear.of_member("ftrl"), inputs.layout).learn(inputs.batch(encoded))
 
 
 def fit_encoder(profile: Profile, settings: Settings, rows: Rows) -> Encoder:
@@ -83,7 +97,7 @@ def empty_encoder(
         for block in encoder.id_blocks
     ]
     entries = VOCABULARY_SHARE * settings.memory_bytes / Vocabulary.entry_bytes(has_sums)
-    cap = _fair_cap(np.concatenate([[], *wanted]), entries)
+    cap = fair_cap(np.concatenate([[], *wanted]), entries)
     for block, sizes in zip(encoder.id_blocks, wanted, strict=True):
         block.vocabulary = Vocabulary.empty(np.minimum(sizes, cap), has_sums, features.min_count)
     return encoder
@@ -155,12 +169,12 @@ def _affordable_slots(
             f"the learners' tables need at least {least / 2**20:,.0f} MB, and get {LEARNER_SHARE:.0%} of "
             f"`memory` {settings.memory}; raise it, or lower the members' factors or features.headroom"
         )
-    cap = _fair_cap(ids * slots_per_id * cost, budget - fixed_bytes - spare @ cost)
+    cap = fair_cap(ids * slots_per_id * cost, budget - fixed_bytes - spare @ cost)
     used = np.minimum(ids, cap / slots_per_id / cost).astype(int)
     return list(zip(used.tolist(), (used * slots_per_id + spare).astype(int).tolist(), strict=True))
 
 
-def _fair_cap(requests: Array, budget: float) -> float:
+def fair_cap(requests: Array, budget: float) -> float:
     """Return the largest cap at which the capped `requests` fit in `budget`; infinite if they all fit."""
     for met, request in enumerate(np.sort(requests)):
         if request * (len(requests) - met) > budget:

@@ -1,7 +1,7 @@
 """The one order of training, for any plan on any backend."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Rows
@@ -12,7 +12,9 @@ from ctr.model.settings import Settings
 from ctr.model.summary import Summary
 from ctr.training import encoding
 from ctr.training.backend import Backend, Trainer
+from ctr.training.context import with_context
 from ctr.training.data.loading import Loaded
+from ctr.training.data.requests import with_requests
 from ctr.training.data.split import split_rows
 from ctr.training.examples import StoppingRows
 from ctr.training.job import Job
@@ -22,13 +24,17 @@ from ctr.training.tuning.lag import choose_lag
 from ctr.training.tuning.member_selection import without_idle_members
 from ctr.training.tuning.race import race
 from ctr.training.tuning.search import SearchResult, SearchTask, choose_features, search_settings
+from ctr.training.tuning.slate_gain import suggest_slates
 from ctr.training.tuning.trials import Scorer
 
 
 def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     """Train a model on loaded rows, as the plan says."""
+    loaded, job, context = with_context(loaded, job)
     split = split_rows(loaded, plan)
-    task = SearchTask(loaded.profile, job, plan, split.train.sample, split.train.size, loaded.valid)
+    validation_rows = cache(lambda: context.validation_rows(split.validation_rows(), split.train))
+    given = None if loaded.valid is None else validation_rows()
+    task = SearchTask(loaded.profile, job, plan, split.train.sample, split.train.size, given, context)
 
     # Choose the features and the members' settings on rows in memory. A cluster counts ids meanwhile.
     lag = backend.start("Choosing the lag", partial(choose_lag, task))()
@@ -42,11 +48,11 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     # Fit the online members, and then the others to complement them.
     is_race = plan.regime == "race"
     if is_race:
-        chosen = race(trainer, schedule, chosen, task, split.validation_rows())
+        chosen = race(trainer, schedule, chosen, task, validation_rows())
     else:
         _fit_online_members(trainer, schedule, chosen.settings)
     if plan.validation in ("held out", "given"):
-        chosen = _fit_trees_and_validate(trainer, chosen, task, split.validation_rows(), split.description)
+        chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
         chosen = without_idle_members(chosen, task)
         trainer.set_members(chosen.settings)
     else:
@@ -87,7 +93,8 @@ def _fit_trees_and_validate(
     settings = settings.changed({name: member.settings for name, member in fitted.items()})
     trainer.set_members(settings, fitted=fitted)
     logits |= trainer.read(step, partial(validation_logits, rows=rows, members=settings.batch_members))
-    predictions = Predictions(logits, rows, trainer.read(step, partial(coverage, rows=rows)), description)
+    unseen = trainer.read(step, partial(coverage, rows=rows))
+    predictions = Predictions(logits, rows, unseen, description, bool(task.context.new_counters))
     return SearchResult(settings, chosen.trials, predictions)
 
 
@@ -97,6 +104,7 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
     half_life = chosen.settings.half_life or default_half_life(statistics.rows)
     settings = Settings().changed(chosen.settings.to_dict() | {"half_life": half_life})
     ensemble.settings = settings
+    ensemble.encoder.activity = loaded.activity
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, settings))
     ensemble.weight_unit = statistics.weight_unit
     ensemble.positions = loaded.positions
@@ -108,8 +116,11 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         impressions=round(statistics.weight) if statistics.are_counts else 0,
         curves=chosen.curves(),
         plan=plan,
+        request=loaded.schema.request,
     )
     if chosen.predictions:
-        ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
+        predictions = replace(chosen.predictions, rows=with_requests(loaded.schema, chosen.predictions.rows))
+        ensemble.stacker, summary = stack(predictions, settings, ensemble.encoder.base_logit, summary)
+        suggest_slates(loaded.schema, predictions, ensemble.stacker, settings)
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

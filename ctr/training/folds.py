@@ -20,9 +20,11 @@ from ctr.errors import DataError, SettingError
 from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.readers import Data
+from ctr.schema import Schema
 from ctr.training.backend import LocalBackend, Parallel
 from ctr.training.checks.copies import copied_classes, originals
 from ctr.training.data.loading import Log, sample_size
+from ctr.training.data.requests import columns_that_vary
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan
@@ -106,6 +108,7 @@ def train_folds(
         kind = "distinct times" if by_time else f"values of {grouped!r}" if grouped else "rows"
         raise DataError(f"there are too few {kind} for {folds} folds")
 
+    job = _alike_in_every_fold(job, schema, outline.sample, by_time)
     parallel = cluster or LocalBackend(threads)
     models: list[Model] = []
     probabilities: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
@@ -134,6 +137,8 @@ def train_folds(
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
+    if all(model.schema == models[0].schema for model in models):
+        schema = models[0].schema
     whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint)
     scored = counted & (fold != _NO_FOLD)
     # A member that some fold has left out gets no score.
@@ -141,6 +146,7 @@ def train_folds(
         name: w for name, w in whole.stack_weights.items() if not np.isnan(probabilities[name][scored]).any()
     }
     table = np.column_stack([probabilities[name] for name in (*weights, "stack")])
+    summary = replace(summary, request=log.schema.request)
     whole.summary = with_scores(summary, weights, table[scored], rows.where(scored))
     return FoldResult(whole, fold, probabilities["stack"], rows.text[id] if id else None)
 
@@ -153,6 +159,8 @@ class _Outline:
     hashes: Array
     copied: tuple[int, ...]
     fingerprint: Fingerprint
+    sample: Rows
+    """The first rows, whole."""
 
     @staticmethod
     def of(chunks: Iterable[Rows], job: Job) -> "_Outline":
@@ -168,12 +176,22 @@ class _Outline:
             )
         if not parts:
             raise DataError("there are no rows to train on")
-        outline = _Outline(Rows.concat(parts), np.concatenate(hashes), (), fingerprint)
+        outline = _Outline(Rows.concat(parts), np.concatenate(hashes), (), fingerprint, Rows.concat(sample))
         if job.settings.columns.impressions:
             return outline
-        return replace(
-            outline, copied=copied_classes(outline.hashes, outline.rows.labels, Rows.concat(sample))
-        )
+        return replace(outline, copied=copied_classes(outline.hashes, outline.rows.labels, outline.sample))
+
+
+def _alike_in_every_fold(job: Job, schema: Schema, sample: Rows, by_time: bool) -> Job:
+    """Fix the features that the folds' models share. A random fold lacks the impressions of the others."""
+    features = job.settings.features
+    if features.activity and not by_time:
+        raise SettingError("features.activity needs every impression, so its folds must be by time")
+    if not by_time:
+        job = job.fixing({"features.activity": ()})
+    if schema.slate and features.compared is None:
+        job = job.fixing({"features.compared": columns_that_vary(schema, sample)})
+    return job
 
 
 def _time_folds(rows: Rows, folds: int) -> Array:
@@ -219,7 +237,8 @@ def _fit_fold(
         model = _fit_all(replace(log, select=partial(_select, chosen=learned)), job, threads)
     except DataError as error:
         raise type(error)(f"fold {number}: {error}") from error
-    return model, np.concatenate(list(map(model.predict_members, _select(log.rows(threads), fold == number))))
+    held_out = model.with_context(_select(log.rows(threads), fold == number))
+    return model, np.concatenate(list(map(model.predict_members, held_out)))
 
 
 def _select(chunks: Iterable[Rows], chosen: Array) -> Iterator[Rows]:

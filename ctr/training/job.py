@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctr.errors import SettingError
-from ctr.model.applicability import check_applicable, without_inapplicable
+from ctr.model.applicability import check_applicable, inapplicable, without_inapplicable
 from ctr.model.settings import Settings, flattened
 from ctr.model.spec import Overrides, Spec
 from ctr.training.plan import Thresholds
@@ -47,6 +47,10 @@ class Job:
     def is_tunable(self, name: str) -> bool:
         """Return whether training may change the setting of this dotted name."""
         return self.settings.search and name not in self.overrides
+
+    def may_choose(self, name: str) -> bool:
+        """Return whether the setting of this dotted name is not given, and has an effect."""
+        return name not in self.overrides and name not in dict(inapplicable(self.settings))
 
     def tunable(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Return the changes that training may make, by dotted names."""

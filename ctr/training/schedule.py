@@ -15,7 +15,7 @@ import numpy as np
 from ctr._core.threads import ordered_map
 from ctr.dataset.base import Cursor, Dataset
 from ctr.dataset.order import event_times, ranked, uniform
-from ctr.dataset.rows import NUMBER, Array, Rows
+from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
 from ctr.training.data.profile import Profile
@@ -26,7 +26,8 @@ _LEAST_PIECE_ROWS = 256
 _STEP_SHARE = 0.01
 _LEAST_STEP_ROWS = 32
 # These rows have no lag, as in a stream. Without them, learning online from news clicks was 2% worse.
-_FRESH_SHARE = 1 / 3
+FRESH_SHARE = 1 / 3
+LONGEST_LAG_SHARE = 0.4  # of the time that the log spans
 TARGET_FOLDS = 10
 _SALT = 0x5EED  # without it, ids that a user drew with the same seed would each fall into a single fold
 
@@ -144,6 +145,14 @@ def in_pieces(rows: Rows) -> Iterator[Rows]:
     return rows.chunks(max(size, _LEAST_PIECE_ROWS))
 
 
+def lag_draw(rows: Rows, seed: int) -> Array:
+    """Return a number from 0 to 1 that sets each row's lag. The rows of a request draw the same one."""
+    alone = uniform(rows.ranks, seed)
+    if rows.activity is None or rows.request is None:
+        return alone
+    return np.where(rows.request == MISSING_KEY, alone, uniform(rows.request, seed))
+
+
 def _lagged(rows: Rows, start: float, end: float, most: float, seed: int) -> Rows:
     """Rank rows at their time less a lag. Early rows get shorter lags, or they would see nothing at all.
 
@@ -151,6 +160,6 @@ def _lagged(rows: Rows, start: float, end: float, most: float, seed: int) -> Row
     expecting of every unseen id the many clicks of a brand-new one.
     """
     time = event_times(rows)
-    fresh = np.where(time < end - most / 2, _FRESH_SHARE, 0)
-    share = np.maximum(uniform(rows.ranks, seed) - fresh, 0) / (1 - fresh)
+    fresh = np.where(time < end - most / 2, FRESH_SHARE, 0)
+    share = np.maximum(lag_draw(rows, seed) - fresh, 0) / (1 - fresh)
     return replace(rows, rank=time - share * np.clip((time - start) / 2, 0, most))

@@ -10,7 +10,7 @@ import numpy as np
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.members.inputs import batches_of
-from ctr.metrics import losses
+from ctr.metrics import grouped, losses
 from ctr.metrics.intervals import Statistic
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
@@ -34,6 +34,8 @@ class Predictions:
     rows: Rows
     coverage: tuple[Coverage, ...]
     description: str
+    has_live_copies: bool = False
+    """Whether each row comes twice: as the frozen model meets it, and then with fresher activity."""
 
 
 def validation_logits(ensemble: Ensemble, rows: Rows, members: Sequence[str]) -> dict[str, Array]:
@@ -79,7 +81,9 @@ def stack(
     summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
     weights = dict(zip(settings.members, stacker.weights.tolist(), strict=True))
     probabilities = sigmoid(np.column_stack((logits, stacked)))
-    return stacker, with_scores(summary, weights, probabilities, replace(predictions.rows, weight=weight))
+    frozen = np.arange(0, len(label), 2 if predictions.has_live_copies else 1)
+    rows = replace(predictions.rows, weight=weight).take(frozen)
+    return stacker, with_scores(summary, weights, probabilities[frozen], rows)
 
 
 def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float) -> Stacker:
@@ -98,7 +102,8 @@ def with_scores(
     )
     columns = np.ascontiguousarray(probabilities[source].T)
     named = zip([*stack_weights.items(), ("stack", None)], columns, strict=True)
-    scores = tuple(_score(name, weight, column, outcomes) for (name, weight), column in named)
+    requests = None if rows.request is None or summary.impressions else group_codes(rows.request)[source]
+    scores = tuple(_score(name, weight, column, outcomes, requests) for (name, weight), column in named)
     base_loss = losses.log_loss(outcomes, np.full(len(outcomes), outcomes.click_rate))
     gain = base_loss.minus(losses.log_loss(outcomes, columns[-1]))
     beats = gain.low > 0 if gain.has_interval else None
@@ -119,7 +124,9 @@ def _before_sampling(predictions: Predictions, settings: Settings) -> tuple[Arra
     return logits + math.log(settings.negative_rate), rows.labels, weight
 
 
-def _score(name: str, stack_weight: float | None, probability: Array, outcomes: Outcomes) -> Score:
+def _score(
+    name: str, stack_weight: float | None, probability: Array, outcomes: Outcomes, requests: Array | None
+) -> Score:
     loss = losses.log_loss(outcomes, probability)
     estimate = loss.estimate()
     return Score(
@@ -130,6 +137,9 @@ def _score(name: str, stack_weight: float | None, probability: Array, outcomes: 
         _defined(losses.calibration(outcomes, probability)),
         stack_weight,
         (estimate.low, estimate.high) if estimate.has_interval else None,
+        None
+        if requests is None
+        else _defined(grouped.statistics(outcomes, probability, requests, 1)["grouped_auc"]),
     )
 
 

@@ -23,6 +23,7 @@ from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.checks.position import without_position_effects
 from ctr.training.data.loading import Loaded, Log, load_validation
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
+from ctr.training.data.requests import find_request_ids
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan, may_read_once
@@ -101,11 +102,20 @@ def load_checked(
     loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
     _check_groups(loaded)
     _check_leaks(loaded, job, warn_of_leaks)
+    loaded = _without_request_ids(loaded, job)
     if schema.impressions:
         loaded = in_parts(loaded, job.settings.seed)
     if schema.position:
         loaded = without_position_effects(loaded)
     return replace(loaded, valid=load_validation(valid, loaded, job, backend.threads)) if valid else loaded
+
+
+def _without_request_ids(loaded: Loaded, job: Job) -> Loaded:
+    request_ids = find_request_ids(loaded.schema, job.settings.columns, loaded.data.sample)
+    if not request_ids or set(request_ids) == set(loaded.schema.feature_names):
+        return loaded
+    _log.info(f"Left out, since its values never outlast a request: {', '.join(request_ids)}.")
+    return replace(loaded, schema=replace(loaded.schema, request_ids=request_ids))
 
 
 def _check_groups(loaded: Loaded) -> None:

@@ -27,6 +27,7 @@ from ctr.model.spec import Spec
 from ctr.model.summary import Summary
 from ctr.readers import Data
 from ctr.training.backend import LocalBackend, Parallel
+from ctr.training.context import with_context
 from ctr.training.data.loading import Log
 from ctr.training.job import Job
 from ctr.training.plan import make_plan
@@ -138,7 +139,7 @@ def tune(
 
 def _tasks(log: Log, job: Job, backend: LocalBackend) -> tuple[SearchTask, Plan]:
     """Return the search of a trial, which takes the sample for the whole log; and training's own plan."""
-    loaded = load_checked(log, job, backend)
+    loaded, job, context = with_context(load_checked(log, job, backend), job)
     sample = replace(loaded, data=StoredDataset.of(loaded.data.sample))
     # A trial adds no members. Training adds its own to the tuned ones.
     trial_job = job.fixing({"members": job.settings.members})
@@ -146,6 +147,8 @@ def _tasks(log: Log, job: Job, backend: LocalBackend) -> tuple[SearchTask, Plan]
     if trial_plan.validation == "none":
         raise DataError("there are too few rows to tune on")
     task = SearchTask(loaded.profile, trial_job, trial_plan, sample.data.sample, sample.data.size)
+    if loaded.data.in_memory:
+        task = replace(task, context=context)
     return task, make_plan(loaded.facts(job), job)
 
 

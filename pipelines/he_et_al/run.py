@@ -4,7 +4,8 @@ Usage: python run.py train.csv test.csv LABEL
 
 Each learner makes one pass, as an online learner would, with the step that does best on held-out rows.
 The figures are normalized entropies on the test rows: of the frozen model, and of one that learns each row
-after scoring it (ten minutes after, in a timed log).
+after scoring it (ten minutes after, in a timed log). Online, the trees learn by correcting their own leaves:
+a linear model on them that starts from the trees' logit. The other learners start from zero.
 """
 
 import sys
@@ -15,7 +16,7 @@ from ctr.evaluation import replay
 LEAVES = {"leaves.trees": 100, "leaves.learning_rate": 0.08, "gbdt.trees": 1}
 # Name, member, settings, the setting to choose with its candidates, and the paper's figure.
 VARIANTS = [
-    ("trees only", "gbdt", {}, "gbdt.trees", (50, 100, 200, 400), "100%"),
+    ("trees, correcting their leaves online", "gbdt", {}, "gbdt.trees", (50, 100, 200, 400), "100%"),
     ("linear only", "ftrl", {}, "ftrl.alpha", (0.03, 0.1, 0.3), "99.43%"),
     ("linear on leaves", "ftrl", LEAVES, "ftrl.leaf_alpha", (0.003, 0.01, 0.03), "96.58%"),
     (
@@ -42,7 +43,7 @@ def entropies_on_test(train, test, label, member, settings, tuned, candidates):
 
 
 def main(train, test, label):
-    print("| Model | Frozen | Against trees only | Online | Against frozen trees | In the paper |")
+    print("| Model | Frozen | Against frozen trees | Online | Against frozen trees | In the paper |")
     print("| --- | --: | --: | --: | --: | --: |")
     trees_only = None
     for name, *variant, paper in VARIANTS:

@@ -1,18 +1,11 @@
 #!/usr/bin/env bash
-# Train on a news log with each article's recent activity, and evaluate on the rows that follow it.
-# The files have the columns click, time, user_id and article_id, and any others.
-# Usage: run.sh train.csv test.csv model.ctr [more options for ctr train]
+# Train on a timed log of requests, and score the rows that follow it in three ways: frozen, with the counts
+# of impressions running on, and learning each label ten minutes late. The label column is `click`.
+# Usage: run.sh train.csv test.csv model.ctr [more options for ctr train, such as --slate impression_id]
 set -euo pipefail
 [ $# -ge 3 ] || { grep "^# Usage" "$0" | cut -c3- >&2; exit 2; }
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-ln -s "$(realpath "$1")" "$work/train.csv"
-ln -s "$(realpath "$2")" "$work/test.csv"
-out=$(realpath "$3")
-for part in train test; do
-    echo "SET VARIABLE part = '$part';" | cat - "$(dirname "$0")/activity.sql" >"$work/$part.sql"
-done
 
-cd "$work"
-ctr train train.sql --label click --numeric shown_last_hour,shown_last_day,shown_to_user -o "$out" "${@:4}"
-ctr evaluate "$out" test.sql --json
+ctr train "$1" --label click -o "$3" "${@:4}" >&2
+ctr evaluate "$3" "$2"
+ctr evaluate "$3" "$2" --live
+ctr replay "$3" "$2" --delay 10m

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,9 +9,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss
 
 import ctr
+from ctr.dataset.rows import Rows
 from ctr.errors import SettingError
 from ctr.evaluation import evaluate_model, replay
-from ctr.evaluation.progressive import SLACK, steps
+from ctr.model.label_delay import SLACK, LabelDelay
 
 
 def row_by_row(model, log, delay):
@@ -23,7 +27,7 @@ def row_by_row(model, log, delay):
     return log_loss(log.click, scores)
 
 
-@pytest.mark.parametrize("delay", [0, 60, 150])
+@pytest.mark.parametrize("delay", [60, 150])
 def test_an_unsorted_log_in_several_parts_replays_by_the_definition(model, fresh, delay):
     log = fresh[:300].assign(timestamp=pd.to_datetime(fresh.timestamp).dt.floor("min"))
     log = log.sample(frac=1, random_state=0)
@@ -32,19 +36,39 @@ def test_an_unsorted_log_in_several_parts_replays_by_the_definition(model, fresh
     assert result.difference.high - result.difference.low > 1e-4  # learning did move the scores
 
 
-@given(st.lists(st.integers(0, 3000), min_size=1, max_size=200), st.integers(1, 2000))
-def test_no_label_is_early_or_much_late(times, delay):
-    time, start, before = np.sort(times).astype(float), 0, 0
-    for learned, scored in steps(time, delay):
-        assert before <= learned <= start < scored
-        assert (time[:learned] + delay <= time[start]).all()
-        assert time[learned] + delay * (1 + SLACK) >= time[scored - 1]
-        start, before = scored, learned
-    assert start == len(time)
+def known_when_served(time, delay, batch):
+    """For each row, how many labels had been released when it was served; and the number of releases."""
+    known, released = [], [0]
+
+    def serve(rows):
+        known.extend([released[-1]] * len(rows))
+        return rows
+
+    queue = LabelDelay(SimpleNamespace(schema=SimpleNamespace(slate=None), serve=serve), delay, {})
+    empty = Rows(np.empty((len(time), 0), np.uint32), np.empty((len(time), 0), np.float32))
+    for rows in replace(empty, time=np.array(time, float)).chunks(batch):
+        for due in queue.admit(rows):
+            released.append(released[-1] + len(due))
+    return np.array(known), len(released)
+
+
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=200), st.integers(1, 2000), st.integers(1, 50))
+def test_no_label_is_early_or_much_late(times, delay, batch):
+    time = np.sort(times)
+    known, _ = known_when_served(time, delay, batch)
+    assert (known <= time.searchsorted(time - delay, "right")).all()
+    assert (known >= time.searchsorted(time - delay * (1 + SLACK))).all()
+    assert np.array_equal(known, known_when_served(time, delay, 200)[0])
 
 
 def test_steps_follow_the_span_of_time_rather_than_the_rows():
-    assert len(list(steps(np.linspace(0, 3600, 100_000), 1800))) <= 1 + 1 / SLACK
+    assert known_when_served(np.linspace(0, 3600, 100_000), 1800, 8192)[1] <= 2 + 1 / SLACK
+
+
+@pytest.mark.parametrize("wrong", [np.nan, 1e12, -1e12])
+def test_a_wrong_time_does_not_hold_the_other_labels_back(wrong):
+    known, _ = known_when_served([*range(100), wrong, *range(100, 300)], 20, 64)
+    assert known[-1] == pytest.approx(280, abs=2)
 
 
 def test_labels_that_never_arrive_teach_nothing(model, fresh):

@@ -83,8 +83,8 @@ def test_foreign(load, foreign):
 
 
 def test_newer(data, load):
-    with pytest.raises(ModelFileError, match=r"version 3.*upgrade"):
-        load(pack(*unpack(data), version=3))
+    with pytest.raises(ModelFileError, match=r"version 4.*upgrade"):
+        load(pack(*unpack(data), version=4))
 
 
 @fuzz

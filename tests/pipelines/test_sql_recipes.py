@@ -1,7 +1,5 @@
 """The recipes in SQL, each on a small synthetic input."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,14 +55,3 @@ def test_talkingdata(tmp_path):
     submission = pd.read_csv(tmp_path / "out.csv")
     assert submission.click_id.tolist() == list(range(1500))
     assert auc(label[4500:], submission.is_attributed) > 0.7
-
-
-def test_news(tmp_path):
-    log = pd.DataFrame({"time": times(8000, 8), "user_id": RANDOM.integers(300, size=8000)})
-    age = RANDOM.integers(8, size=8000)
-    log["article_id"] = np.arange(8000) // 80 - age
-    log["click"] = (RANDOM.random(8000) < np.where(age < 2, 0.4, 0.05)).astype(int)
-    log[:6000].to_csv(tmp_path / "a.csv", index=False)
-    log[6000:].to_csv(tmp_path / "b.csv", index=False)
-    printed = run(RECIPES / "news/run.sh", tmp_path / "a.csv", tmp_path / "b.csv", tmp_path / "m.ctr", *QUICK)
-    assert json.loads(printed[printed.index("{") :])["auc"] > 0.7

@@ -30,7 +30,8 @@ def test_libsvm_matches_scikit_learn_and_its_matrix(tmp_path, small_blocks):
     assert rows.text["qid"].tolist() == [*map(str, queries)]
     assert open_source(matrix).infer(Roles(label="click"), labels) == infer(path, group="")
     assert infer(path).group == "qid"
-    assert_same(read(matrix.tocsc(), infer(path), labelled=False), read(path, labelled=False))
+    plain = infer(path, group="")
+    assert_same(read(matrix.tocsc(), plain, labelled=False), read(path, plain, labelled=False))
     assert_same(Rows.concat([read(shard, infer(path)) for shard in open_source(path).shards(3)]), rows)
 
 

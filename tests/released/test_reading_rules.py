@@ -40,7 +40,7 @@ def test_the_stored_key_stands_for_both_rules(was_migrated, tmp_path):
     assert rules_of(model) == (was_migrated, was_migrated)
 
     saved = saved_contents(model, tmp_path / "second.ctr")
-    assert saved.version == 2
+    assert saved.version == 3
     assert list(saved.header["schema"]) == STORED_KEYS
     assert saved.header["schema"]["reads_as_version_1"] is was_migrated
 

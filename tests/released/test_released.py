@@ -10,7 +10,9 @@ import pytest
 
 import ctr
 from ctr.errors import ScoringOnlyError
+from ctr.model.store import load_with_attachment
 from ctr.streaming import StreamSettings, rollback, stream
+from ctr.streaming.reports import QUALITY_FIGURES
 
 V1 = Path(__file__).with_name("v1")
 V2 = Path(__file__).with_name("v2")
@@ -26,6 +28,15 @@ MODELS = [
     for name in expected["models"]
 ]
 V2_RUNS = [(name, run) for name, expected in EXPECTED[V2]["streams"].items() for run in expected["runs"]]
+V2_RUNS.remove(("trial", "on"))  # trials are now judged otherwise
+
+
+@pytest.fixture(autouse=True)
+def _learning_as_released(monkeypatch):
+    """Those releases learned row by row, and their trees never changed. So must this code, to show by its
+    scores that it goes on from the very same state."""
+    monkeypatch.setattr("ctr.dataset.rows.Rows.has_requests", False)
+    monkeypatch.setattr("ctr.members.trees.correction._STEP", 0)
 
 
 def assert_scores(model, rows, expected, tolerance):
@@ -75,7 +86,8 @@ def test_a_version_1_stream_goes_on_where_it_stopped(name, saved_again, tmp_path
         save_again(first, source, state, settings)
     summary = stream(first, source, state, settings, threads=1)
     assert summary.figures["rows"] == expected["rows"]
-    assert_scores(ctr.load(state / "model.ctr"), V1 / "ads.csv", expected["scores"], LEARNING)
+    if name != "refreshing":  # trials are now judged otherwise
+        assert_scores(ctr.load(state / "model.ctr"), V1 / "ads.csv", expected["scores"], LEARNING)
 
 
 @pytest.mark.parametrize(("name", "run"), V2_RUNS)
@@ -101,8 +113,33 @@ def test_a_version_2_stream_goes_on_where_it_stopped(name, run, saved_again, tmp
     assert_scores(ctr.load(state / "model.ctr"), V2 / "ads.csv", expected["scores"], LEARNING)
 
 
+@pytest.mark.parametrize("folder", [V1, V2])
+def test_a_challenger_and_its_rows_are_kept(folder, tmp_path):
+    state = tmp_path / "state"
+    if folder == V1:
+        expected = EXPECTED[V1]["streams"]["refreshing"]
+        shutil.copytree(V1 / "refreshing", state)
+        first, given, rows = V1 / "every-member.ctr", expected["settings"], expected["rows"]
+    else:
+        expected = EXPECTED[V2]["streams"]["trial"]
+        shutil.unpack_archive(V2 / "trial.tar.xz", state, filter="data")
+        first, given = V2 / "first.ctr", expected["runs"]["on"]["settings"]
+        rows = expected["runs"]["on"]["summary"]["rows"]
+    arguments = first, folder / expected["source"], state, StreamSettings(**given, new_source=True)
+    before = load_with_attachment(state / "checkpoint.ctr")[1].arrays
+    save_again(*arguments)
+    after = load_with_attachment(state / "checkpoint.ctr")[1].arrays
+    names = [name for name in before if name.startswith("refresh/") and name in after]  # version 1 had others
+    assert any("challenger/0/stacker" in name for name in names)
+    for name in names:
+        np.testing.assert_array_equal(after[name], before[name], err_msg=name)
+    assert stream(*arguments, threads=1).figures["rows"] == rows
+
+
 def assert_figures(figures, expected):
     """Counts must be exact. A later release may add figures."""
     for name, value in expected.items():
-        wanted = pytest.approx(value, rel=LEARNING) if isinstance(value, float) else value
+        # The metrics are now those of the scores that rows had on arrival, a window before they were learned.
+        tolerance = 0.005 if name in QUALITY_FIGURES else LEARNING
+        wanted = pytest.approx(value, rel=tolerance) if isinstance(value, float) else value
         assert figures[name] == wanted, name

@@ -38,7 +38,7 @@ def watch(judge, rows, folder, piece=ROWS):
     )
     guard = Guard(model, Withheld(folder), None, {})
     for chunk in (*parsed.chunks(piece), None):
-        for item in guard.admit(chunk) if chunk else guard.flush(None):
+        for item in guard.admit(chunk) if chunk else guard.flush():
             if isinstance(item, Rows):
                 model.learn_rows(item)
                 learned[item.group] += 1

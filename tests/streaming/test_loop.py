@@ -52,9 +52,9 @@ def test_a_window_is_a_length_of_time():
         StreamSettings(window="30")
 
 
-def test_rolling_metrics_are_those_of_the_predictions_before_learning(stream, trained, log, csv):
-    reports = stream(csv, report_rows=3000).reports("metrics")
-    label, probability = log.click[3000:6000], ctr.load(trained).learn(csv)[3000:6000]
+def test_rolling_metrics_are_those_of_the_predictions_on_arrival(stream, trained, log, csv):
+    reports = stream(csv, report_rows=3000, delay="1w").reports("metrics")
+    label, probability = log.click[3000:6000], ctr.load(trained).predict(csv)[3000:6000]
     assert [report["learned"] for report in reports] == [3000, 6000]
     loss = log_loss(label, probability)
     assert reports[1]["log_loss"] == pytest.approx(loss)

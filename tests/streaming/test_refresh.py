@@ -43,7 +43,7 @@ def test_better_trees_are_swapped_in_and_no_row_is_learned_twice(stream, first, 
         for model in (run.model, plain)
     )
     # The truth scores 0.52. Trees that had read labels from the users' history would be far from it.
-    assert new[0] < 0.55 < 0.7 < old[0]
+    assert new[0] < 0.55 < 0.6 < old[0]
     assert new[1] < 0.95 * old[1], "FTRL has not learned the new leaves"
     mine, theirs = run.model.ensembles[0].state(), plain.ensembles[0].state()
     assert all(

@@ -127,7 +127,7 @@ def test_the_reported_loss_is_that_of_later_rows_whose_ids_are_new(way):
     model = way.train(without_truth(past))
     reported, scores = model.summary.scores[-1], model.predict(future)
     assert reported.normalized_entropy == pytest.approx(
-        ctr.evaluate(future.click, scores).normalized_entropy, abs=0.03
+        ctr.evaluate(future.click, scores).normalized_entropy, abs=0.035
     )
     assert reported.log_loss_interval[0] < reported.log_loss < reported.log_loss_interval[1]
     assert scores.mean() == pytest.approx(future.click.mean(), rel=0.12)

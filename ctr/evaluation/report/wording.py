@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ctr.evaluation.gate import LOSS_METRICS, needs_only_order
 from ctr.evaluation.summary import Comparison, Evaluation, NamedMetrics, Slice
-from ctr.metrics.estimates import LIFT_DEPTH, MIN_POSITIVES, Estimate
+from ctr.metrics.estimates import HARDLY_RANKS, LIFT_DEPTH, MIN_POSITIVES, Estimate
 
 Tone = Literal["good", "bad", "plain", "muted"]
 
@@ -72,6 +72,14 @@ class Headline:
 
 def headline(result: Evaluation) -> Headline:
     """Return the verdict against the baseline or, if there is none, against a model that knows nothing."""
+    verdict = _verdict(result)
+    within = result.metrics.get("grouped_auc")
+    if within and within.has_interval and "grouped_auc" not in result.judged:
+        return replace(verdict, reason=f"{verdict.reason} Its AUC within groups is {within.value:.3f}.")
+    return verdict
+
+
+def _verdict(result: Evaluation) -> Headline:
     if result.too_few:
         clusters = f"; clusters: {result.clusters:,}" if result.clusters else ""
         reason = f"Rows: {result.rows:,}; clicks: {result.positives:,}{clusters}. Evaluate on more data."
@@ -167,6 +175,11 @@ def findings(result: Evaluation) -> Iterator[ReportCell]:
         yield _bad(f"It predicts {amount} clicks than happened.{advice}")
     if result.comparison and result.metrics["normalized_entropy"].low > 1:
         yield _bad("It is worse than always predicting the average.")
+    within = result.metrics.get("grouped_auc")
+    if within and within.has_interval and within.value < HARDLY_RANKS:
+        yield _bad(
+            f"It hardly ranks: within a group its AUC is {within.value:.2f}, where guessing scores 0.5."
+        )
     if worse := [name for name, slice_ in slices if slice_.verdict == "worse"]:
         yield _bad(f"It is worse than the other model for {_short_list(worse)}.")
     for bias, amount in (("over", "many"), ("under", "few")):

@@ -105,6 +105,12 @@ class Forest:
     def n_leaves(self) -> int:
         return len(self.values)
 
+    def with_own_values(self) -> "Forest":
+        """Return the same trees with a copy of `values`, which its owner may then change in place."""
+        forest = object.__new__(Forest)
+        vars(forest).update(vars(self), values=self.values.copy())
+        return forest
+
     def leaves(self, X: Any) -> np.ndarray:
         """Return the leaf that each row reaches, numbered within its tree, as int32 of shape (rows, trees).
 

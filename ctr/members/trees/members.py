@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
-from ctr._core.state import State, ensure
+import numpy as np
+
+from ctr._core.state import State, checked, ensure
 from ctr._core.threads import share_threads
 from ctr.dataset.rows import Array, Batch
 from ctr.members.member import Inputs, Layout, Member, register_member
 from ctr.members.parts import Explainer, Parts, through_link
 from ctr.members.protocols import Validation
 from ctr.members.trees.averaging import average
+from ctr.members.trees.correction import correct_leaves, step_size
 from ctr.members.trees.forest import Forest
 from ctr.members.trees.growing import grow
 from ctr.members.trees.paths import Paths
@@ -19,7 +22,7 @@ from ctr.members.trees.tuning import AdaBoostTuning, BoostingTuning, ForestTunin
 
 
 class Trees(Member):
-    """A tree ensemble on the encoder's matrix. It is fitted once, and does not learn from a stream."""
+    """A tree ensemble on the encoder's matrix. It is fitted once, on rows in memory."""
 
     forest: Forest
 
@@ -69,7 +72,7 @@ class Trees(Member):
         return member
 
     def copy(self) -> Self:
-        """Return a member that shares this one's forest, which never changes."""
+        """Return a member that shares this one's forest."""
         member = type(self)(self.settings, self.layout, self.seed)
         member.forest = self.forest
         return member
@@ -91,10 +94,51 @@ class Trees(Member):
 
 @register_member
 class BoostedTrees(Trees):
-    """Gradient-boosted decision trees: the `gbdt` member."""
+    """Gradient-boosted decision trees: the `gbdt` member. After training, it goes on correcting its leaves.
+
+    Attributes:
+        squared_gradients: AdaGrad's sum for each leaf. It is empty until the member has learned a row.
+    """
 
     defaults = TreeSettings(trees=200, learning_rate=0.06, min_rows=50, column_sample=0.3, l2=30, bins=63)
     tuning = BoostingTuning(defaults.learning_rate)
+    squared_gradients = np.empty(0)
+
+    def learn(self, batch: Batch) -> Array:
+        """Correct the leaves that each row reaches, and return the logit that each had before that."""
+        assert batch.label is not None
+        if not len(self.squared_gradients):
+            self.forest = self.forest.with_own_values()
+            self.squared_gradients = np.zeros(self.forest.n_leaves)
+        forest = self.forest
+        logits = np.empty(len(batch))
+        correct_leaves(
+            forest.leaves(batch.matrix), forest.leaf_offsets, float(forest.start[0]), batch.label,
+            batch.weights, step_size(len(forest)), forest.values.ravel(), self.squared_gradients, logits,
+        )  # fmt: skip
+        return logits
+
+    def decay(self, keep: float) -> None:
+        self.squared_gradients = self.squared_gradients * keep
+
+    def state(self) -> State:
+        learned = {"squared_gradients": self.squared_gradients} if len(self.squared_gradients) else {}
+        return super().state() | learned
+
+    @classmethod
+    def from_state(cls, settings: TreeSettings, layout: Layout, seed: int, state: State) -> Self:
+        member = super().from_state(settings, layout, seed, state)
+        if "squared_gradients" in state:
+            member.squared_gradients = checked(state, "squared_gradients", np.float64, member.forest.n_leaves)
+            ensure(member.squared_gradients.min() >= 0, "a leaf's sum of squares is negative")
+        return member
+
+    def copy(self) -> Self:
+        member = super().copy()
+        if len(self.squared_gradients):
+            member.forest = self.forest.with_own_values()
+            member.squared_gradients = self.squared_gradients.copy()
+        return member
 
     def _monotone(self, bag: int) -> tuple[int, ...]:
         """Make every other bag, starting with the first, monotone in the target encodings."""

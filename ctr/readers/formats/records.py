@@ -47,7 +47,7 @@ class RecordReader:
 
     def __init__(self, schema: Schema, labelled: bool, taken: Iterable[str]) -> None:
         self.schema = schema
-        self.names = [*schema.feature_names, *(schema.outcome_names if labelled else ())]
+        self.names = [*schema.input_names, *(schema.outcome_names if labelled else ())]
         self._taken = frozenset(taken)
         self._pick = itemgetter(*self.names or [""])
         self._compound_names = {*schema.item_names, *schema.names("vector")}

@@ -60,7 +60,7 @@ def find_group(
     doubtful = []
     for name, keys in id_columns:
         filled = np.flatnonzero(keys != MISSING_KEY)
-        order, starts = _rows_by_key(keys, filled)
+        order, starts = rows_by_key(keys, filled)
         if not _could_be_groups(np.diff(starts, append=len(order)), len(keys)):
             continue
         if time is not None and not _are_brief(time[order], starts):
@@ -88,7 +88,7 @@ def find_group(
     return None
 
 
-def _rows_by_key(keys: Array, rows: Array) -> tuple[Array, Array]:
+def rows_by_key(keys: Array, rows: Array) -> tuple[Array, Array]:
     """Return these rows in the order of their keys, and where each key's rows start in that order."""
     # Sorting keys and rows packed into one integer is several times as quick as `argsort`.
     packed = np.sort(keys[rows].astype(np.uint64) << np.uint64(32) | rows.astype(np.uint64))

@@ -65,12 +65,14 @@ def infer_schema(sample: FirstRows, roles: Roles, labels: Array | None, options:
         )
     group = _declared_group(header, roles, named["label"])
     if roles.group is None and not has_counts:
-        group = find_group(
+        found = find_group(
             keys_of("category", "integer", "ignore"),
             labels,
             seconds.get(time or ""),
             lambda name: _is_sorted(sample.examples(header.position(name))),
         )
+        # A group that was found may be coarser than the slate, as a session is. Time tells if it is.
+        group = (found if time else None) or named.get("slate") or found
     lists = {
         column.name: sample.items(position, column)
         for position, column in columns.items()
@@ -89,6 +91,7 @@ def infer_schema(sample: FirstRows, roles: Roles, labels: Array | None, options:
         negatives=negatives,
         impressions=named.get("impressions"),
         position=ad_slot,
+        slate=named.get("slate"),
         gaps=find_gaps(feature_times, time),
         matches=find_matches(lambda: keys_of("category", "integer"), lists),
     )
@@ -100,14 +103,15 @@ def _infer_columns(
     """Return every column but the label, the weight and the impressions, by its position in the header."""
     header = sample.header
     reserved = {name: f"`columns.{role}`" for role, name in named.items() if role != "time"}
+    if "slate" in named and named["slate"] in roles.ignore:  # it is no feature in any case
+        roles = replace(roles, ignore=tuple(name for name in roles.ignore if name != named["slate"]))
     declared = _declared_kinds(header, roles, reserved)
-    ad_slot = named.get("position")
-    if ad_slot:
-        declared[ad_slot] = "ignore"
+    ignored = list(filter(None, (named.get("position"), named.get("slate"))))
+    declared |= dict.fromkeys(ignored, "ignore")
     names = {
         position: name
         for position, name in enumerate(header.names)
-        if name not in reserved or name == ad_slot
+        if name not in reserved or name in ignored
     }
     for name in names.values():
         if declared.get(name) != "ignore":
@@ -137,7 +141,7 @@ def _columns_by_role(header: Header, roles: Roles, needs_label: bool) -> dict[st
         named["label"] = roles.label or "label"
         while not roles.label and header.find(named["label"]) is not None:
             named["label"] += "_"
-    for role in ("label", "weight", "impressions", "position", "time"):
+    for role in ("label", "weight", "impressions", "position", "slate", "time"):
         given = getattr(roles, role)
         if role in named or given is None:
             continue
@@ -192,7 +196,7 @@ def _declared_group(header: Header, roles: Roles, label: str) -> str | None:
 
 def _sparse_schema(sample: FirstRows, roles: Roles) -> Schema:
     """Return the schema of a sparse format, which has one column for each namespace or field."""
-    for role in ("time", "weight", "numeric", "lists", "text", "vectors", "impressions", "position"):
+    for role in ("time", "weight", "numeric", "lists", "text", "vectors", "impressions", "position", "slate"):
         is_built_in_weight = role == "weight" and roles.weight == "weight"
         if getattr(roles, role) and not is_built_in_weight:
             raise SettingError(f"`columns.{role}` does not apply to sparse formats")
@@ -273,11 +277,12 @@ def describe(schema: Schema) -> str:
     """
     label = f"{schema.label} = {schema.positive}" if schema.positive else schema.label
     entries = {"label": [label], "out of": _as_list(schema.impressions), "weight": _as_list(schema.weight)}
-    columns = [column for column in schema.columns if column.name != schema.position]
+    columns = [column for column in schema.columns if column.name not in (schema.position, schema.slate)]
     for kind in get_args(Kind):
         entries[kind] = [_describe_column(column) for column in columns if column.kind == kind]
     entries["derived"] = [*map(" - ".join, schema.gaps), *map(" in ".join, schema.matches)]
     entries["position"] = _as_list(schema.position)
+    entries["slate"] = _as_list(schema.slate)
     entries["order by"] = _as_list(schema.time)
     entries["group by"] = _as_list(schema.group)
     lines = []

@@ -33,6 +33,8 @@ class _RequestSide:
             gaps=tuple(filter(names.issuperset, schema.gaps)),
             matches=tuple(filter(names.issuperset, schema.matches)),
             position=None,
+            slate=None,
+            group=None,
         )
         self.reader = RecordReader(side_schema, labelled=False, taken=schema.all_names)
         self.key_columns = _positions_in(schema.key_names, side_schema.key_names)
@@ -76,8 +78,9 @@ class _RequestReader:
     def read(self, context: Record, candidates: Sequence[Record]) -> Candidates:
         schema = self.schema
         count = len(candidates)
-        keys = np.empty((count, len(schema.key_names)), KEY)
-        numbers = np.empty((count, len(schema.number_names)), NUMBER)
+        # Neither side has the ids of requests, which stay 0.
+        keys = np.zeros((count, len(schema.key_names)), KEY)
+        numbers = np.zeros((count, len(schema.number_names)), NUMBER)
         items: dict[_RequestSide, Items | None] = {}
         seconds: dict[str, Array] = {}
         time = None

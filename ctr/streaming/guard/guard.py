@@ -18,10 +18,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ctr._core.state import State, nest, part
+from ctr.dataset.backlog import Backlog
 from ctr.dataset.rows import Rows
 from ctr.errors import SettingError
 from ctr.model.model import Model
-from ctr.streaming.backlog import Backlog
 from ctr.streaming.guard.change import ShadowModel, column_of_new_traffic, grown_values
 from ctr.streaming.guard.faults import (
     LABEL_FAULTS,
@@ -132,10 +132,8 @@ class Guard:
         stretch = Stretch(self.model, self.notes.usual, Rows.concat(parts))
         return stretch.rows.span(0, self._count_sound_rows(stretch)) or None
 
-    def flush(self, later: Rows | None) -> Iterator[Rows | Report]:
-        """Take a source's last rows, and decide on all that wait by the evidence so far."""
-        if later:
-            yield from self.admit(later)
+    def flush(self) -> Iterator[Rows | Report]:
+        """Decide on all the rows that wait, by the evidence so far, because the source has ended."""
         if self._new:
             yield from self._judge_step(self._new.pop())
         if self.notes.hold:

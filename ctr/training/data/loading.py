@@ -15,6 +15,7 @@ from ctr.dataset.order import ranked
 from ctr.dataset.rows import NUMBER, Rows
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
+from ctr.features.activity import Activity
 from ctr.features.target_encoding import ITEM_STATISTICS
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
@@ -150,6 +151,8 @@ class Loaded:
     """The effects of position, which have been taken out of the rows' weights."""
     valid: Rows | None = None
     """The user's own validation rows."""
+    activity: Activity | None = None
+    """The counters of recent activity after all the rows, once the rows have their features."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -206,7 +209,7 @@ def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
             f"about {overlap.share:.0%} of the rows of `valid` are training rows, which would make the model "
             "overconfident. Leave them out of one or the other"
         )
-    rows = data.sample
+    rows = data.draw_slates(len(data.sample)) if log.schema.slate else data.sample
     weight = rows.weights / NUMBER(1 if log.schema.impressions else rows.weights.mean(dtype=np.float64))
     rows = replace(
         rows, weight=weight * np.where(rows.labels > 0, NUMBER(1), NUMBER(job.settings.negative_rate))

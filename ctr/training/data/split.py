@@ -48,7 +48,7 @@ def split_rows(loaded: Loaded, plan: Plan) -> Split:
         given = data.sample.span(0, 0) if loaded.valid is None else loaded.valid
         return Split(data, None, lambda: given, "the validation rows that were given")
     train, held_out = data.split(_rank_at(data.sample, profile, 1 - plan.held_out_share))
-    drawn = cache(partial(held_out.draw, plan.scored_rows))
+    drawn = _drawn(held_out, loaded, plan)
     if not profile.timed:
         how = "rows held out at random" if data.rereadable else "the last rows of the file"
         return Split(train, held_out, drawn, _described(how, profile))
@@ -65,8 +65,12 @@ def split_rows(loaded: Loaded, plan: Plan) -> Split:
     limit = uniform(first_fold[first_fold != MISSING_KEY], 1).max()
     train = data.reordered(partial(_of_groups, limit=limit, below=False))
     held_out = data.reordered(partial(_of_groups, limit=limit, below=True))
-    drawn = cache(partial(held_out.draw, plan.scored_rows))
-    return Split(train, held_out, drawn, _described("rows of all times", profile))
+    return Split(train, held_out, _drawn(held_out, loaded, plan), _described("rows of all times", profile))
+
+
+def _drawn(held_out: Dataset, loaded: Loaded, plan: Plan) -> Callable[[], Rows]:
+    """Return a function that draws the rows to score, once."""
+    return cache(partial(held_out.draw_slates if loaded.schema.slate else held_out.draw, plan.scored_rows))
 
 
 def split_folds(

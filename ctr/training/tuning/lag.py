@@ -13,13 +13,14 @@ from ctr.training.data.loading import click_rate
 from ctr.training.data.profile import Profile
 from ctr.training.data.split import has_both_classes
 from ctr.training.encoding import fit_encoder
+from ctr.training.schedule import LONGEST_LAG_SHARE
 from ctr.training.tuning.evaluator import Candidate, Evaluator, FoldEvaluator
 from ctr.training.tuning.folds import BatchEvaluator, Fold
 from ctr.training.tuning.search import FOR_TRIALS, SearchTask
 from ctr.training.tuning.trials import CLEAR_WIN, Scorer, Trial
 
 # As shares of the time that the log spans, the longest first. No row's lag is over half the time before it.
-_LAGS = (0.4, 0.1, 0.0)
+_LAGS = (LONGEST_LAG_SHARE, 0.1, 0.0)
 
 
 def choose_lag(task: SearchTask, threads: int) -> float | None:

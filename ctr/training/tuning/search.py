@@ -7,6 +7,7 @@ from ctr._core import progress
 from ctr._core.threads import ordered_map, share_threads
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import Rows
+from ctr.dataset.stored import StoredDataset
 from ctr.features import FeatureSettings
 from ctr.features.crosses import plain_numbers
 from ctr.members.factors import FM
@@ -16,6 +17,7 @@ from ctr.members.tuning import Density
 from ctr.model.plan import Plan
 from ctr.model.settings import Settings
 from ctr.model.summary import LearningCurve
+from ctr.training.context import RowContext
 from ctr.training.data.loading import click_rate
 from ctr.training.data.profile import Profile
 from ctr.training.data.split import has_both_classes, split_folds
@@ -44,6 +46,7 @@ class SearchTask:
     size: int
     valid: Rows | None = None
     """The user's own validation rows, which take the place of folds."""
+    context: RowContext = field(default_factory=RowContext)
 
     @property
     def density(self) -> Density | None:
@@ -57,7 +60,15 @@ class SearchTask:
         """Return pairs of training and validation rows, and how they were made, in words."""
         if self.valid is not None:
             return [(rows, self.valid)], ""
-        return split_folds(rows, self.profile, folds, self.job.thresholds.latest_share)
+        pairs, description = split_folds(rows, self.profile, folds, self.job.thresholds.latest_share)
+        if (
+            self.plan.regime == "in memory"
+        ):  # otherwise the rows are a sample, and keep the features they have
+            pairs = [
+                (train, self.context.validation_rows(valid, StoredDataset.of(train)))
+                for train, valid in pairs
+            ]
+        return pairs, description
 
 
 @dataclass(frozen=True)
@@ -169,7 +180,10 @@ def _search_folds(task: SearchTask, settings: Settings, rows: Rows, threads: int
             trials[name] = trial
             advance(1)
     logits = {name: trial.logits for name, trial in trials.items()}
-    predictions = Predictions(logits, valid, coverage(folds[0].ensemble, pairs[0][1]), description)
+    has_live_copies = bool(task.context.new_counters) and task.plan.regime == "in memory"
+    predictions = Predictions(
+        logits, valid, coverage(folds[0].ensemble, pairs[0][1]), description, has_live_copies
+    )
     return SearchResult(
         settings.changed({name: trial.settings for name, trial in trials.items()}), trials, predictions
     )

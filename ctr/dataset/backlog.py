@@ -1,9 +1,10 @@
 """A queue of rows that wait to be labelled, judged or learned."""
 
 from collections import deque
+from collections.abc import Callable
 
 from ctr._core.state import State
-from ctr.dataset.rows import Rows
+from ctr.dataset.rows import Array, Rows
 
 
 class Backlog:
@@ -34,6 +35,16 @@ class Backlog:
             taken.append(part)
             wanted -= len(part)
         return Rows.concat(taken)
+
+    def count_leading(self, test: Callable[[Rows], Array]) -> int:
+        """Return how many of the oldest rows pass a test, up to the first that does not."""
+        count = 0
+        for part in self._parts:
+            passes = test(part)
+            if not passes.all():
+                return count + int(passes.argmin())
+            count += len(part)
+        return count
 
     def clear(self) -> None:
         self._parts.clear()
