@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def _next_days(test: pd.DataFrame, model: Path, folder: Path, ours: dict[str, st
     (folder / "days").mkdir()
     frozen = ctr.load(model)
     rows = []
-    for number, (day, following) in enumerate(zip(days, days[1:], strict=False), 1):
+    for number, (day, following) in enumerate(pairwise(days), 1):
         day.to_csv(folder / f"days/{number}.csv", index=False)
         printed = _ctr(ours, "stream", model, folder / "days", "--state", folder / "state", "--json")
         summary = json.loads(printed.splitlines()[-1])

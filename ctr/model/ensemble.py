@@ -210,15 +210,18 @@ class Ensemble:
         return np.column_stack((logits, self.stacker.predict(logits)))
 
     def _end_step(self, calibration: Array | None) -> None:
-        """Add the step's rows to the encoder, and teach the stacker those that were alone in their request.
+        """Add the step's rows to the encoder, and teach them to the stacker.
 
-        The members' logits for any other row may come from labels of its own request.
+        A member's logit for a row may come from the labels of the row's own request, which would favour the
+        member that adapts fastest. So a row that is not alone in its request teaches only calibration.
         """
         rows = self.open_step.pop()
         self.encoder.update(self._sampled(rows))
         alone = alone_in_request(request_starts(rows))
         logits = np.asarray(rows.member_logits)
-        self.stacker.learn(logits[alone], rows.labels[alone], rows.weights[alone], calibration)
+        shares = self.stacker.weights + 1e-9  # the weights may all be 0
+        blend = (logits * shares).sum(axis=1, keepdims=True) / shares.sum()
+        self.stacker.learn(np.where(alone[:, None], logits, blend), rows.labels, rows.weights, calibration)
         period = self.maintenance_period()
         if periods := self.rows_learned // period - (self.rows_learned - len(rows)) // period:
             self._maintain(periods * period)

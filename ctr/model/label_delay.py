@@ -9,12 +9,14 @@ import numpy as np
 
 from ctr._core.state import State, checked, nest, part
 from ctr.dataset.backlog import Backlog
-from ctr.dataset.requests import STEP_ROWS, last_request_start, request_starts, step_starts
+from ctr.dataset.requests import last_request_start, request_starts, step_starts
 from ctr.dataset.rows import Array, Rows
 from ctr.model.model import Model
 
 SLACK = 0.05
 """A label may be learned late by this share of the delay, so that rows can be processed in batches."""
+SERVED_TOGETHER = 1024
+"""The rows or events of a step that has no delay to go by. A stream's guard holds labels for longer."""
 _MOST_WAITING = 5_000_000  # rows; beyond this, the oldest are learned early
 
 
@@ -79,10 +81,10 @@ class LabelDelay:
         self._previous = rows.take(np.array([len(rows) - 1]))
 
     def _step_starts(self, rows: Rows) -> list[int]:
-        """With a delay, a step lasts for the slack. Without one, it is the fewest rows that are quick."""
+        """Return the rows at which steps begin. With a delay, a step lasts for the slack."""
         may_start = request_starts(rows, self._previous)
         if not self.delay or rows.time is None:
-            return step_starts(may_start, self._rows_in_step, STEP_ROWS)
+            return step_starts(may_start, self._rows_in_step, SERVED_TOGETHER)
         previous = self._previous.time if self._previous else None
         periods = np.append(np.nan if previous is None else previous, rows.time) // (SLACK * self.delay)
         return step_starts(may_start & (periods[1:] != periods[:-1]), self._rows_in_step, 1)

@@ -9,10 +9,9 @@ from ctr._core.state import State, checked, nest, part
 from ctr.dataset.backlog import Backlog
 from ctr.dataset.requests import MOST_REQUEST_ROWS, request_starts, step_starts
 from ctr.dataset.rows import Array, Rows
+from ctr.model.label_delay import SERVED_TOGETHER
 from ctr.model.model import Model
 from ctr.streaming.joiner import Events, Joiner
-
-_STEP_EVENTS = 1024
 
 
 class ImpressionIntake:
@@ -70,7 +69,7 @@ class ImpressionIntake:
     def _join_in_steps(self, events: Events) -> Iterator[Rows]:
         may_start = _slate_starts(events) if self.model.schema.slate else np.ones(len(events), bool)
         start = 0
-        for stop in step_starts(may_start, self._events_in_step, _STEP_EVENTS):
+        for stop in step_starts(may_start, self._events_in_step, SERVED_TOGETHER):
             self._join(events.span(start, stop))
             if self._closed:
                 yield self._closed.pop()

@@ -252,3 +252,16 @@ def test_the_exported_leaves_of_a_training_row_do_not_depend_on_its_label(model,
     assert exports[0] == exports[1]
     export(model, past, file := io.BytesIO(), "libsvm", history="frozen")
     assert exports[0] != [line.split()[1:] for line in file.getvalue().splitlines()]
+
+
+def test_a_mood_that_a_request_shares_does_not_mislead_the_stacker():
+    """Learning row by row, FTRL would read the mood from a request's first rows, and win the stack's trust."""
+    random = np.random.default_rng(0)
+    request = np.arange(6000).repeat(10)
+    ad = random.integers(50, size=len(request))
+    logit = np.sin(ad) - 2 + random.normal(0, 1.8, 6000)[request]
+    log = pd.DataFrame({"ts": 1_700_000_000 + 30 * request, "ad": ad})
+    log["user"] = [f"u{user}" for user in random.integers(1500, size=6000)[request]]
+    log["click"] = (random.logistic(size=len(log)) < logit).astype(int)
+    model = ctr.train(log[:20_000], {"search": False}, label="click")
+    assert -0.003 < replay(model, log[20_000:]).gain < 0.01

@@ -1,6 +1,7 @@
-"""The Kaggle recipes and the paper's comparison, each on a small input."""
+"""The Kaggle recipes, the paper's comparison and the news recipe, each on a small input."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pandas as pd
 
 from ctr.evaluation.metrics import auc
 from ctr.simulate import Simulation, frame
+from tests.online.news import news
 
 RECIPES = Path(__file__).parents[2] / "pipelines"
 QUICK = ["--epochs", "2", "--threads", "1", "--set", "gbdt.trees=40"]
@@ -59,3 +61,13 @@ def test_he_et_al(tmp_path):
     entropies = [float(line.split("|")[2]) for line in table.splitlines()[2:]]
     assert len(entropies) == 5
     assert all(0.8 < entropy < 1 for entropy in entropies)
+
+
+def test_news(tmp_path):
+    log = news(3000)
+    log[:10_000].to_csv(tmp_path / "train.csv", index=False)
+    log[10_000:].to_csv(tmp_path / "test.csv", index=False)
+    files = (tmp_path / name for name in ("train.csv", "test.csv", "model.ctr"))
+    printed = run(RECIPES / "news/run.sh", *files, "--members", "gbdt,ftrl")
+    frozen, live, replayed = map(float, re.findall(r"AUC within groups is (0.\d+)", printed))
+    assert frozen + 0.1 < live < replayed
