@@ -149,8 +149,7 @@ class Schema:
         drops_missing_words: Whether to drop a Vowpal Wabbit feature that has a word for a missing value
             after its colon, such as `c:NA`. Otherwise the whole of `c:NA` is the name of a feature.
         slate: An ignored column whose rows were shown together, and are compared. Only `rank` does without.
-        request_ids: Columns of ids that never outlast a request, the finest first. They keep their places in
-            `Rows`, but are not features, and an input may lack them.
+        request_ids: Columns that are ignored because their ids never outlast a request, the finest first.
     """
 
     columns: tuple[Column, ...]
@@ -184,8 +183,7 @@ class Schema:
     @cached_property
     def feature_names(self) -> tuple[str, ...]:
         """The columns from which features are computed."""
-        used = (column.name for column in self.columns if column.kind != "ignore")
-        return tuple(name for name in used if name not in self.request_ids)
+        return tuple(column.name for column in self.columns if column.kind != "ignore")
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:

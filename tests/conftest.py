@@ -40,6 +40,14 @@ def stack_file(ads, tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def learning_as_released(monkeypatch):
+    """Releases 0.1.0 and 0.2.0 learned row by row, and their trees never changed. So must this code, to show
+    by its scores that it goes on from the very same state."""
+    monkeypatch.setattr("ctr.dataset.rows.Rows.has_requests", False)
+    monkeypatch.setattr("ctr.members.trees.correction._STEP", 0)
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """Four workers in this process, on loopback sockets, so that results are really serialised."""

@@ -81,8 +81,11 @@ def _print_description(model: "Model", description: dict[str, Any]) -> None:
 
 
 def _print_settings(settings: dict[str, Any]) -> None:
-    """Print a line for the general settings and one for each table, and then the crosses."""
-    crosses = settings["features"].pop("crosses")
+    """Print a line for the general settings and one for each table, and then the crosses and keys."""
+    lists = {
+        "Crosses": settings["features"].pop("crosses"),
+        "Recent activity": settings["features"].pop("activity", ()),
+    }
     shown = {name: value for name, value in settings.items() if name not in ("columns", "reading")}
     general = {name: value for name, value in shown.items() if not isinstance(value, dict)}
     tables = {name: value for name, value in shown.items() if isinstance(value, dict)}
@@ -91,8 +94,9 @@ def _print_settings(settings: dict[str, Any]) -> None:
         for title, table in {"general": general, **tables}.items()
     ]
     print_table("\nSettings", ("of", "values"), lines)
-    if crosses:
-        print_table("\nCrosses", ("columns",), [(" x ".join(cross),) for cross in crosses])
+    for title, entries in lists.items():
+        if entries:
+            print_table(f"\n{title}", ("columns",), [(" x ".join(columns),) for columns in entries])
 
 
 def _setting_text(name: str, value: object) -> str:

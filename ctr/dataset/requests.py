@@ -4,6 +4,7 @@ Neighbouring rows count as one request if they share a time or a `Rows.request`.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,8 +49,12 @@ def step_starts(may_start: Array, rows_in_step: int, least_rows: int = STEP_ROWS
 
 def last_request_start(rows: Rows) -> int:
     """Return the row at which the last request begins, or the number of rows if it is too long to keep."""
-    start = int(np.flatnonzero(request_starts(rows))[-1]) if len(rows) else 0
-    return start if len(rows) - start < MOST_REQUEST_ROWS else len(rows)
+    # An instant that is too long is cut between two of its requests.
+    for known in (rows, replace(rows, time=None)):
+        start = int(np.flatnonzero(request_starts(known))[-1]) if len(rows) else 0
+        if len(rows) - start < MOST_REQUEST_ROWS and known.has_requests:
+            return start
+    return len(rows)
 
 
 def whole_requests(chunks: Iterable[Rows]) -> Iterator[Rows]:

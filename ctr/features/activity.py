@@ -10,10 +10,10 @@ import numpy as np
 
 from ctr._core.jit import kernel
 from ctr._core.state import State, checked, ensure, nest, part
-from ctr.dataset.rows import KEY, NUMBER, Array, Rows
+from ctr.dataset.rows import KEY, MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import SettingError, suggest
 from ctr.features.block import Block, Context, Feature, register_block
-from ctr.features.counters import NEVER, Additions, Counters, Readings
+from ctr.features.counters import NEVER, PLAUSIBLE_GAP, Additions, Counters, Readings
 from ctr.features.crosses import hash_crosses, padded_parts
 from ctr.schema import Schema
 
@@ -81,7 +81,12 @@ class Activity:
     @property
     def last_shown(self) -> float:
         """The epoch seconds of the latest impression that was counted."""
-        return self.origin + int(self.shown.clock.max())
+        return self.origin + self.shown.latest
+
+    def is_plausible(self, rows: Rows) -> Array:
+        """Return whether each training row is dated no later than about the end of its log's period."""
+        half_span = self.shown.half_lives[-1]
+        return ~rows.later_than(self.origin + (2 + PLAUSIBLE_GAP) * half_span)
 
     def features(self, rows: Rows, counting: bool | Array = False, learning: bool = False) -> Array:
         """Return each row's features.
@@ -90,6 +95,9 @@ class Activity:
         added. Rows of the same second never see each other. With neither, nothing is changed.
         """
         ids, time = self.ids(rows), self._seconds(rows)
+        # Only here are requests whole. Otherwise a row's time would depend on where its batch began.
+        if rows.request is not None and (self.schema.slate or (learning and self.schema.request_ids)):
+            time = _first_in_request(time, rows.request)
         impressions = (
             None if counting is False else _impressions(ids, np.where(counting, time, np.int32(NEVER)))
         )
@@ -197,11 +205,19 @@ def _positions(key: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
     """Check a key from the settings, and return the positions of its columns in `Rows.keys`."""
     if not 1 <= len(set(key)) == len(key) <= 3:
         raise SettingError(f"a key of features.activity has 1 to 3 different columns, not {list(key)}")
-    names = [name for name in schema.key_names if name not in schema.request_ids]
+    names = schema.key_names
     for name in key:
         if name not in names:
             raise SettingError(f"{name!r} is not an id to count activity for; {suggest(name, names)}")
-    return tuple(schema.key_names.index(name) for name in key)
+    return tuple(names.index(name) for name in key)
+
+
+def _first_in_request(time: Array, request: Array) -> Array:
+    """Give each row the time of its request's first row, since the rows may be logged a little apart."""
+    _, first, number = np.unique(request, return_index=True, return_inverse=True)
+    earliest = time[first]
+    np.minimum.at(earliest, number, time)
+    return np.where(request == MISSING_KEY, time, earliest[number])
 
 
 def _constants(origin: float, base_rate: float, half_lives: Array) -> State:

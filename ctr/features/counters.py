@@ -8,7 +8,8 @@ Legend:
     times    for each entry: when its id first came, the time to which its sums are decayed, and its instant
     sums     for each entry and value: the sum at each half-life, and last the sum of its latest instant
     starts   for each column: its first bucket; then the number of buckets
-    clock    the last two instants at which any row was added, the later one second
+    clock    the latest instant that is trusted, and the one before; the instant of the last row that was
+             added; and how many instants in a row have been far behind the latest
 """
 
 # Inside kernels, numpy's scalar types are casts to machine types.
@@ -27,7 +28,11 @@ from ctr.dataset.rows import KEY, MISSING_KEY, NUMBER, Array, offsets_of
 NEVER = -(2**31)
 """The time of a row that has none, and of a sum that holds nothing. Other times are whole seconds."""
 _FIRST, _DECAYED_TO, _INSTANT = range(3)
+_LATEST, _BEFORE_LATEST, _LAST_ADDED, _BEHIND = range(4)
 _WAYS = 8
+_MOST_BEHIND = 256  # after this many instants far behind the clock, it is the clock that was wrong
+PLAUSIBLE_GAP = 0.1
+"""A lone instant that is this share of the longest half-life after all others may be rightly dated."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Counters:
         self.ids = checked(state, "ids", KEY, entries)
         self.times = checked(state, "times", np.int32, entries, 3)
         self.sums = checked(state, "sums", NUMBER, entries, values, len(half_lives) + 1)
-        self.clock = checked(state, "clock", np.int32, 2)
+        self.clock = checked(state, "clock", np.int32, 4)
         self._no_rows = Additions(
             np.empty((0, columns), KEY), np.empty(0, np.int32), np.empty((0, values), NUMBER)
         )
@@ -82,7 +87,7 @@ class Counters:
             "ids": np.zeros(entries, KEY),
             "times": np.zeros((entries, 3), np.int32),
             "sums": np.zeros((entries, values, len(half_lives) + 1), NUMBER),
-            "clock": np.full(2, NEVER, np.int32),
+            "clock": np.array([NEVER, NEVER, NEVER, 0], np.int32),
         }
         return Counters(state, len(sizes), values, half_lives)
 
@@ -90,6 +95,12 @@ class Counters:
     def sizes(self) -> list[int]:
         """The number of entries of each column."""
         return [int(buckets) * _WAYS for buckets in np.diff(self.starts)]
+
+    @property
+    def latest(self) -> int:
+        """The time of the latest row that has been added, unless that one looks misdated."""
+        latest, last_added = int(self.clock[_LATEST]), int(self.clock[_LAST_ADDED])
+        return last_added if 0 < last_added - latest <= PLAUSIBLE_GAP * self.half_lives[-1] else latest
 
     def state(self) -> State:
         return {name: getattr(self, name) for name in ("starts", "ids", "times", "sums", "clock")}
@@ -124,6 +135,24 @@ class Counters:
 def _kept(seconds: int, half_life: float) -> float:
     """Return the share of a sum that is left after this many seconds, or all of it if they are negative."""
     return math.exp(-0.6931471805599453 * seconds / half_life) if seconds > 0 else 1.0
+
+
+@inline
+def _advance(clock: Array, now: int, near: float) -> None:
+    """Move the clock for a new instant. Late rows never set it back, and a jump needs two that agree."""
+    latest = np.int64(clock[_LATEST])
+    if min(clock[_LAST_ADDED], now) > latest + near:
+        clock[_BEFORE_LATEST] = latest
+        latest = min(np.int64(clock[_LAST_ADDED]), now)
+    if latest == NEVER or 0 < now - latest <= near:
+        clock[_BEFORE_LATEST] = latest
+        latest = now
+    clock[_BEHIND] = clock[_BEHIND] + 1 if now < latest - near else 0
+    if clock[_BEHIND] >= _MOST_BEHIND:
+        clock[_BEFORE_LATEST] = clock[_LAST_ADDED]
+        latest = now
+    clock[_LATEST] = latest
+    clock[_LAST_ADDED] = now
 
 
 @inline
@@ -175,9 +204,8 @@ def _read_while_adding(
     for row in range(len(row_ids) + 1):
         while added < (added_before[row] if row < len(row_ids) else len(added_ids)):
             now = np.int64(added_time[added])
-            if now != NEVER and now != clock[1]:
-                clock[0] = clock[1]
-                clock[1] = now
+            if now != NEVER and now != clock[_LAST_ADDED]:
+                _advance(clock, now, half_lives[0])
             for column in range(len(starts) - 1):
                 key = added_ids[added, column]
                 if key == MISSING_KEY or now == NEVER:
@@ -199,7 +227,9 @@ def _read_while_adding(
         # A row from before the last addition is as stale as one that is equally long after it. A row with
         # no time is one longest half-life stale.
         now = np.int64(row_time[row])
-        last_added = np.int64(clock[0] if clock[1] == now else clock[1])
+        last_added = np.int64(clock[_BEFORE_LATEST] if clock[_LATEST] == now else clock[_LATEST])
+        if clock[_LATEST] < clock[_LAST_ADDED] < now:  # this row is the second to agree on a jump
+            last_added = np.int64(clock[_LAST_ADDED])
         stale = np.int64(half_lives[-1]) if now == NEVER else abs(now - last_added)
         staleness[row] = np.nan if last_added == NEVER else stale
         for column in range(len(starts) - 1):

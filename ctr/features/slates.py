@@ -1,12 +1,14 @@
 """Compares each row's numbers and recent activity with those of the other rows of its slate."""
 
+import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ctr._core.jit import kernel
-from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
+from ctr.dataset.rows import KEY, MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.features.activity import Keys, activity_features, key_sources
 from ctr.features.block import Block, Context, Feature, register_block
@@ -70,6 +72,18 @@ class Comparisons:
         features = np.empty((len(rows), len(self.features)), NUMBER)
         _compare(np.ascontiguousarray(values[order].T), starts, order, features)
         return features
+
+
+def without_oversized_slates(rows: Rows) -> Rows:
+    """Return the rows with each slate that is past the limit made slates of one, as a stream must go on."""
+    if rows.request is None or len(rows) <= MOST_SLATE_ROWS:
+        return rows
+    keys, sizes = np.unique(rows.request, return_counts=True)
+    oversized = keys[(sizes > MOST_SLATE_ROWS) & (keys != MISSING_KEY)]
+    if not len(oversized):
+        return rows
+    logging.getLogger("ctr").warning(f"A slate has over {MOST_SLATE_ROWS:,} rows, so each is taken alone.")
+    return replace(rows, request=np.where(np.isin(rows.request, oversized), KEY(MISSING_KEY), rows.request))
 
 
 @register_block

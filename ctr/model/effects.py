@@ -91,7 +91,7 @@ def _first_rows(model: Model, source: Source) -> Rows:
     schema = model.schema
     chunks: list[Rows] = []
     most = min(MOST_ROWS, max(_MOST_CELLS // len(schema.feature_names), 1000))
-    kept = [name for name in schema.names("category", "integer") if name in schema.feature_names]
+    kept = schema.names("category", "integer")
     for rows in model.with_context(model.watched(source.rows(schema, labelled=False, keep=kept))):
         chunks.append(rows)
         if sum(map(len, chunks)) >= most:

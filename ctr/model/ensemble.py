@@ -45,7 +45,7 @@ _MAINTENANCE_BYTES_PER_ROW = 2048
 
 
 class Ensemble:
-    """Scores `Rows` and goes on learning from them, with the same result however they are split.
+    """Scores `Rows` and goes on learning from them, to the same state however they are split.
 
     It is made with no members; training or `from_state` adds one for each name in the settings.
     """

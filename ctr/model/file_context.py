@@ -33,6 +33,9 @@ def with_file_context(
     With `live`, each row sees the impressions before it in time. The encoder is not changed.
     """
     size, time, request = outline(read())
+    is_later = time is not None and encoder.activity and (np.floor(time) > encoder.activity.last_shown).any()
+    if live and encoder.activity and size and not is_later:
+        logging.getLogger("ctr").warning("No row is later than the model's own, so `live` counts none.")
     order = serving_order(size, time if live else None, request if encoder.context.schema.slate else None)
     is_in_order = bool((np.diff(order) > 0).all())
 

@@ -69,7 +69,7 @@ class FreshCounts:
         for name in _BY_ENTRY:
             table = state[name]
             table[entries] = checked(changes, name, table.dtype, len(entries), *table.shape[1:])
-        state["clock"] = checked(changes, "clock", np.int32, 2)
+        state["clock"] = checked(changes, "clock", np.int32, len(state["clock"]))
         return Counters(state, len(self._base.sizes), 1, self._base.half_lives)
 
 

@@ -15,8 +15,6 @@ from ctr.model.model import Model
 
 SLACK = 0.05
 """A label may be learned late by this share of the delay, so that rows can be processed in batches."""
-SERVED_TOGETHER = 1024
-"""The rows or events of a step that has no delay to go by. A stream's guard holds labels for longer."""
 _MOST_WAITING = 5_000_000  # rows; beyond this, the oldest are learned early
 
 
@@ -69,10 +67,11 @@ class LabelDelay:
     def _serve_in_steps(self, rows: Rows) -> Iterator[Rows]:
         if not len(rows):
             return
+        times = self._times(rows)
         start = 0
-        for stop in self._step_starts(rows):
+        for stop in self._step_starts(rows, times):
             self._waiting.append(self.model.serve(rows.span(start, stop)))
-            if due := self._count_due(np.nan if rows.time is None else rows.time[stop]):
+            if due := self._count_due(times[stop + 1], times[stop]):
                 yield self._waiting.pop(due)
             self._rows_in_step = 0
             start = stop
@@ -80,21 +79,29 @@ class LabelDelay:
         self._rows_in_step += len(rows) - start
         self._previous = rows.take(np.array([len(rows) - 1]))
 
-    def _step_starts(self, rows: Rows) -> list[int]:
+    def _times(self, rows: Rows) -> Array:
+        """Return the time of the row before these, and then theirs. NaN stands for none."""
+        previous = self._previous.time if self._previous else None
+        own = np.full(len(rows), np.nan) if rows.time is None else rows.time
+        return np.append(np.nan if previous is None else previous, own)
+
+    def _step_starts(self, rows: Rows, times: Array) -> list[int]:
         """Return the rows at which steps begin. With a delay, a step lasts for the slack."""
         may_start = request_starts(rows, self._previous)
         if not self.delay or rows.time is None:
-            return step_starts(may_start, self._rows_in_step, SERVED_TOGETHER)
-        previous = self._previous.time if self._previous else None
-        periods = np.append(np.nan if previous is None else previous, rows.time) // (SLACK * self.delay)
+            return step_starts(may_start, self._rows_in_step)
+        periods = times // (SLACK * self.delay)
         return step_starts(may_start & (periods[1:] != periods[:-1]), self._rows_in_step, 1)
 
-    def _count_due(self, now: float) -> int:
-        def is_due(rows: Rows) -> Array:
-            # A row from far in the future must not block the queue, nor must one with no time.
-            time = np.full(len(rows), np.nan) if rows.time is None else rows.time
-            return ~(np.abs(now - time) < self.delay)
+    def _count_due(self, now: float, just_before: float) -> int:
+        """Return how many rows fall due at a row of the time `now`, which follows one of `just_before`."""
+        if not self.delay:
+            return len(self._waiting)
 
-        if self.delay and np.isnan(now):
-            return max(len(self._waiting) - _MOST_WAITING, 0)
+        def is_due(rows: Rows) -> Array:
+            # A row with no time must not block the queue, nor one far ahead of both the latest rows.
+            time = np.full(len(rows), np.nan) if rows.time is None else rows.time
+            is_misdated = np.isnan(time) | (time >= np.maximum(now, just_before) + self.delay)
+            return (time <= now - self.delay) | is_misdated
+
         return max(self._waiting.count_leading(is_due), len(self._waiting) - _MOST_WAITING)

@@ -16,6 +16,7 @@ from ctr.dataset.order import NO_TIME
 from ctr.dataset.requests import whole_requests
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
+from ctr.features.slates import without_oversized_slates
 from ctr.members.inputs import batches_of
 from ctr.members.protocols import HasUncertainty
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
@@ -260,13 +261,16 @@ class Model:
 
         Args:
             rows: Rows in order of arrival, which hold whole slates. They need no labels.
-            counted_until: Rows up to these epoch seconds have been counted before, and are not again.
+            counted_until: Rows up to these epoch seconds have been counted before, and are not again. By
+                default all are counted.
 
         Returns:
             The rows with their features and probabilities of this moment, for `learn_rows` to learn later.
         """
         if not len(rows):
             return rows
+        if self.schema.slate:
+            rows = without_oversized_slates(rows)
         counting = True if counted_until is None else rows.later_than(counted_until)
         rows = self.ensembles[0].encoder.with_context(rows, counting)
         return replace(rows, served=self.predict_rows(rows))

@@ -7,11 +7,12 @@ import numpy as np
 
 from ctr._core.state import State, checked, nest, part
 from ctr.dataset.backlog import Backlog
-from ctr.dataset.requests import MOST_REQUEST_ROWS, request_starts, step_starts
+from ctr.dataset.requests import MOST_REQUEST_ROWS, last_request_start, request_starts, step_starts
 from ctr.dataset.rows import Array, Rows
-from ctr.model.label_delay import SERVED_TOGETHER
 from ctr.model.model import Model
 from ctr.streaming.joiner import Events, Joiner
+
+_STEP_EVENTS = 256  # fewer would spend more time in Python than in the kernels
 
 
 class ImpressionIntake:
@@ -41,10 +42,11 @@ class ImpressionIntake:
             events = Events.concat(self._open_slate, events)
         self._open_slate = None
         if self.model.schema.slate:
-            starts = np.flatnonzero(_slate_starts(events))
-            if len(starts) and len(events) - starts[-1] < MOST_REQUEST_ROWS:
-                self._open_slate = events.span(starts[-1], len(events))
-                events = events.span(0, starts[-1])
+            impressions = np.append(np.flatnonzero(~events.is_click), len(events))
+            start = int(impressions[last_request_start(events.rows.take(impressions[:-1]))])
+            if len(events) - start <= 2 * MOST_REQUEST_ROWS:  # clicks alone must not pile up for ever
+                self._open_slate = events.span(start, len(events))
+                events = events.span(0, start)
         yield from self._join_in_steps(events)
 
     def drain(self) -> Iterator[Rows]:
@@ -69,7 +71,7 @@ class ImpressionIntake:
     def _join_in_steps(self, events: Events) -> Iterator[Rows]:
         may_start = _slate_starts(events) if self.model.schema.slate else np.ones(len(events), bool)
         start = 0
-        for stop in step_starts(may_start, self._events_in_step, SERVED_TOGETHER):
+        for stop in step_starts(may_start, self._events_in_step, _STEP_EVENTS):
             self._join(events.span(start, stop))
             if self._closed:
                 yield self._closed.pop()

@@ -16,6 +16,7 @@ from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
+from ctr.features.slates import without_oversized_slates
 from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
 from ctr.streaming.guard import Guard, GuardNotes, Withheld
@@ -154,6 +155,8 @@ class Pipeline:
     def preview(self) -> Model:
         """Return the model as it would be after the waiting rows that look sound. Nothing is changed."""
         held = [*self._delay.held(), *self._held_by_filters()]
+        if self.model.schema.slate:
+            held = list(map(without_oversized_slates, held))
         encoder = self.model.ensembles[0].encoder
         rows = Rows.concat([encoder.with_context(rows) for rows in held]) if held else None
         if self.settings.guard:

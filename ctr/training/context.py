@@ -25,7 +25,7 @@ from ctr.features.id_block import expected_distinct
 from ctr.features.slates import Comparisons
 from ctr.training.data.loading import Loaded
 from ctr.training.data.profile import Profile
-from ctr.training.data.requests import columns_that_vary, with_requests
+from ctr.training.data.requests import columns_that_vary
 from ctr.training.encoding import fair_cap, linear_logits
 from ctr.training.job import Job
 from ctr.training.schedule import FRESH_SHARE, LONGEST_LAG_SHARE, lag_draw
@@ -37,7 +37,8 @@ _ENTRIES_PER_ID = 1.5
 _SPARE_ENTRIES = 4096
 _LEAST_ROWS = 2000  # fewer cannot show that a key pays
 _EVIDENCE_ROWS = 60_000
-# A stream's labels are late by up to this many of the shortest half-lives, and mostly by far fewer.
+# A stream's labels are late by between these multiples of the shortest half-life, and mostly by little.
+_LEAST_DELAY = 1 / 60
 _MOST_DELAY = 6
 _log = logging.getLogger("ctr")
 
@@ -177,10 +178,11 @@ def _with_fresh_impressions(
 ) -> Iterator[Rows]:
     start, end = period
     for rows in chunks:
-        rows = replace(with_requests(counters.schema, rows), activity=counters.features(rows, counting=True))
+        rows = replace(rows, activity=counters.features(rows, counting=counters.is_plausible(rows)))
         time = event_times(rows)
-        draw = lag_draw(rows, seed)
-        delay = _MOST_DELAY * counters.shown.half_lives[0] * np.minimum(draw / FRESH_SHARE, 1) ** 3
+        draw = lag_draw(rows, seed)  # below `FRESH_SHARE` it sets a stream's delay; above, a further lag
+        delay_share = np.minimum(draw / FRESH_SHARE, 1) ** 3
+        delay = counters.shown.half_lives[0] * (_LEAST_DELAY + _MOST_DELAY * delay_share)
         longest = np.clip((time - start) / 2, 0, LONGEST_LAG_SHARE * (end - start))
         lag = delay + longest * np.maximum(draw - FRESH_SHARE, 0) / (1 - FRESH_SHARE)
         yield replace(rows, place=rows.ranks, rank=np.maximum(np.floor(time) - lag, NO_TIME))
@@ -198,12 +200,14 @@ def _with_labels(
         for earlier in cursor.before(rows.ranks[-1]):
             stop = int(rows.ranks.searchsorted(earlier.ranks[-1], "right"))
             piece = rows.span(done, stop)
+            earlier = earlier.where(counters.is_plausible(earlier))
             parts.append(counters.features_as_of(piece, earlier, earlier.ranks.searchsorted(piece.ranks)))
             done = stop
         activity = np.concatenate([*parts, counters.features(rows.span(done, len(rows)))])
         rows = _at_own_rank(rows)
-        # The second draw is independent of the first, and decides between the two stale thirds.
-        is_fresh = (lag_draw(rows, seed) < FRESH_SHARE) | (lag_draw(rows, seed + 2**32) < 0.5)
+        is_streamed = lag_draw(rows, seed) < FRESH_SHARE
+        is_live = lag_draw(rows, seed + 2**32) < 0.5  # an independent draw halves the other requests
+        is_fresh = is_streamed | is_live
         activity[is_fresh, shown] = np.asarray(rows.activity)[is_fresh, shown]
         yield replace(rows, activity=activity)
     for rest in cursor.before(np.inf):
@@ -211,6 +215,7 @@ def _with_labels(
 
 
 def _add(counters: Activity, rows: Rows) -> None:
+    rows = rows.where(counters.is_plausible(rows))
     counters.add_impressions(rows)
     counters.add_labels(rows)
 

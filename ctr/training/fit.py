@@ -14,7 +14,6 @@ from ctr.training import encoding
 from ctr.training.backend import Backend, Trainer
 from ctr.training.context import with_context
 from ctr.training.data.loading import Loaded
-from ctr.training.data.requests import with_requests
 from ctr.training.data.split import split_rows
 from ctr.training.examples import StoppingRows
 from ctr.training.job import Job
@@ -119,8 +118,7 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         request=loaded.schema.request,
     )
     if chosen.predictions:
-        predictions = replace(chosen.predictions, rows=with_requests(loaded.schema, chosen.predictions.rows))
-        ensemble.stacker, summary = stack(predictions, settings, ensemble.encoder.base_logit, summary)
-        suggest_slates(loaded.schema, predictions, ensemble.stacker, settings)
+        ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
+        suggest_slates(loaded.schema, chosen.predictions, ensemble.stacker, settings)
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

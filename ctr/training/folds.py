@@ -23,8 +23,8 @@ from ctr.readers import Data
 from ctr.schema import Schema
 from ctr.training.backend import LocalBackend, Parallel
 from ctr.training.checks.copies import copied_classes, originals
-from ctr.training.data.loading import Log, sample_size
-from ctr.training.data.requests import columns_that_vary
+from ctr.training.data.loading import Log, load, sample_size
+from ctr.training.data.requests import columns_that_vary, without_request_ids
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan
@@ -92,6 +92,9 @@ def train_folds(
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
     log = Log.open(data, job.settings)
+    if log.schema.time:  # the folds must all read the same columns
+        log = without_request_ids(log, load(log, job, threads), job.settings) or log
+    log = replace(log, is_schema_final=True)
     schema = log.schema
     by_time = by in ("time", schema.time)
     if by_time and not schema.time:
@@ -137,8 +140,6 @@ def train_folds(
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
-    if all(model.schema == models[0].schema for model in models):
-        schema = models[0].schema
     whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint)
     scored = counted & (fold != _NO_FOLD)
     # A member that some fold has left out gets no score.
@@ -146,7 +147,6 @@ def train_folds(
         name: w for name, w in whole.stack_weights.items() if not np.isnan(probabilities[name][scored]).any()
     }
     table = np.column_stack([probabilities[name] for name in (*weights, "stack")])
-    summary = replace(summary, request=log.schema.request)
     whole.summary = with_scores(summary, weights, table[scored], rows.where(scored))
     return FoldResult(whole, fold, probabilities["stack"], rows.text[id] if id else None)
 

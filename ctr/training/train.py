@@ -23,7 +23,7 @@ from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.checks.position import without_position_effects
 from ctr.training.data.loading import Loaded, Log, load_validation
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
-from ctr.training.data.requests import find_request_ids
+from ctr.training.data.requests import without_request_ids
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan, may_read_once
@@ -100,22 +100,17 @@ def load_checked(
     schema = log.schema
     load = partial(backend.load, log)
     loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
+    if not log.is_schema_final and (leaner := without_request_ids(log, loaded, job.settings)):
+        del loaded  # frees the rows before they are read again
+        valid = valid and replace(valid, schema=replace(leaner.schema, group=None))
+        return load_checked(leaner, job, backend, valid, warn_of_leaks)
     _check_groups(loaded)
     _check_leaks(loaded, job, warn_of_leaks)
-    loaded = _without_request_ids(loaded, job)
     if schema.impressions:
         loaded = in_parts(loaded, job.settings.seed)
     if schema.position:
         loaded = without_position_effects(loaded)
     return replace(loaded, valid=load_validation(valid, loaded, job, backend.threads)) if valid else loaded
-
-
-def _without_request_ids(loaded: Loaded, job: Job) -> Loaded:
-    request_ids = find_request_ids(loaded.schema, job.settings.columns, loaded.data.sample)
-    if not request_ids or set(request_ids) == set(loaded.schema.feature_names):
-        return loaded
-    _log.info(f"Left out, since its values never outlast a request: {', '.join(request_ids)}.")
-    return replace(loaded, schema=replace(loaded.schema, request_ids=request_ids))
 
 
 def _check_groups(loaded: Loaded) -> None:

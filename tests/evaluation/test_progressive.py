@@ -71,6 +71,11 @@ def test_a_wrong_time_does_not_hold_the_other_labels_back(wrong):
     assert known[-1] == pytest.approx(280, abs=2)
 
 
+def test_a_late_row_releases_no_label_early():
+    known, _ = known_when_served([*range(100), -1000, *range(100, 110)], 50, 64)
+    assert known[-1] <= 60
+
+
 def test_labels_that_never_arrive_teach_nothing(model, fresh):
     result = replay(model, fresh, delay="1w")
     assert (result.verdict, result.gain) == ("tie", 0)

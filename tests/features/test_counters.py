@@ -31,7 +31,7 @@ events = st.lists(
 @given(events)
 def test_a_row_reads_the_decayed_sum_over_earlier_instants(events):
     ids, gaps, values = map(np.array, zip(*events, strict=True))
-    times = np.cumsum(gaps // 3)
+    times = np.cumsum(gaps // 3 * gaps)
     read = in_turn(table(), rows(ids, times, values))
     for row, now in enumerate(times):
         earlier = times < now
@@ -60,13 +60,22 @@ def test_the_rows_of_a_late_request_do_not_see_each_other():
     assert read.sums[3, 0, 0, 1] <= 1
 
 
-@pytest.mark.parametrize("wrong_times", [[500], [10**9], [10**9, 10**9 + 1]])
+@pytest.mark.parametrize("wrong_times", [[500], [10**9], [-(10**6)], [10**9, 10**9 + 1]])
 def test_a_wrong_clock_does_not_stop_later_counts(wrong_times):
-    times = [0, *wrong_times, *range(1, 101)]
+    times = [0, *wrong_times, *range(1, 401)]
     last = in_turn(table(), rows([1] * len(times), times))
-    expected = (0.5 ** (np.arange(99) / 10)).sum()
+    expected = (0.5 ** (np.arange(399) / 10)).sum()
     assert last.sums[-1, 0, 0, 0] == pytest.approx(expected, rel=0.01)
     assert last.staleness[-1] == 1
+
+
+@pytest.mark.parametrize("strays", [[40], [10**8], [5, 6, 7, 8]])
+def test_late_rows_and_a_lone_future_one_leave_the_clock_alone(strays):
+    counters = table()
+    counters.add(rows([1] * 100 + [2] * len(strays), [*range(100), *strays]))
+    asked = rows([1], [102])
+    read = counters.read(asked.ids, asked.time)
+    assert (read.staleness[0], read.since_last[0, 0], counters.latest) == (3, 3, 99)
 
 
 def test_a_full_table_keeps_the_latest_ids():

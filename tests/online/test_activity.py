@@ -2,6 +2,8 @@
 
 import io
 import logging
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import pairwise
 
@@ -58,6 +60,20 @@ def test_an_id_that_comes_again_later_stays_a_feature(past):
     assert (
         ctr.train(past, SMALL | {"columns.categorical": ["request"]}, label="click").schema.request_ids == ()
     )
+
+
+@pytest.mark.parametrize("numbering", ["counted", "random", "an amount"])
+def test_whole_numbers_are_request_ids_unless_their_size_tells(past, future, numbering):
+    random = np.random.default_rng(0)
+    count = len(past) // SHOWN
+    numbers = np.arange(count) if numbering == "counted" else random.integers(10**8, 10**9, count)
+    rows = past.drop(columns="request").assign(x=numbers.repeat(SHOWN))
+    if numbering == "an amount":
+        rows["click"] *= (random.random(count) < numbers / numbers.max()).repeat(SHOWN)
+    model = ctr.train(rows, SMALL, label="click")
+    assert ("x" in model.schema.feature_names) == (numbering == "an amount")
+    if numbering != "an amount":
+        np.testing.assert_array_equal(model.predict(future), model.predict(future.assign(x=7)))
 
 
 def test_callers_need_not_send_the_request_id(model, future, tmp_path):
@@ -139,7 +155,7 @@ def annotated(data, backend, settings=None, **thresholds):
     job = job_of(SMALL | {"features.activity": KEYS} | (settings or {}), **thresholds)
     loaded, _, _ = with_context(load_checked(Log.open(data, job.settings), job, backend), job)
     rows = Rows.concat(list(loaded.data.chunks()))
-    return rows.take(np.lexsort((rows.keys[:, 2], rows.time))), loaded.activity
+    return rows.take(np.lexsort((rows.keys[:, 1], rows.time))), loaded.activity
 
 
 def test_training_rows_have_the_features_that_serving_gives(past):
@@ -197,7 +213,6 @@ def test_rows_with_no_time_or_an_early_one_are_scored_as_stale(model, future):
     ("settings", "message"),
     [
         ({"features.activity": [["artcle"]]}, "not an id to count.*'article'"),
-        ({"features.activity": [["request"]]}, "not an id to count"),
         ({"features.activity": [["user", "user"]]}, "different columns"),
         ({"features.activity": KEYS, "columns.ignore": ["time"]}, "needs a time column"),
         ({"features.activity": KEYS, "negative_rate": 0.5}, "needs every impression"),
@@ -255,7 +270,7 @@ def test_the_exported_leaves_of_a_training_row_do_not_depend_on_its_label(model,
 
 
 def test_a_mood_that_a_request_shares_does_not_mislead_the_stacker():
-    """Learning row by row, FTRL would read the mood from a request's first rows, and win the stack's trust."""
+    """Row by row, FTRL would read the mood from a request's first rows, and win the stack's trust."""
     random = np.random.default_rng(0)
     request = np.arange(6000).repeat(10)
     ad = random.integers(50, size=len(request))
@@ -265,3 +280,32 @@ def test_a_mood_that_a_request_shares_does_not_mislead_the_stacker():
     log["click"] = (random.logistic(size=len(log)) < logit).astype(int)
     model = ctr.train(log[:20_000], {"search": False}, label="click")
     assert -0.003 < replay(model, log[20_000:]).gain < 0.01
+
+
+def test_a_misdated_training_row_does_not_stop_live_counts(model, past, future):
+    misdated = past.assign(time=past.time.where(past.index % 9000 != 5000, "2026-01-06 10:00:00"))
+    other = ctr.train(misdated, SMALL | {"features.activity": KEYS}, label="click")
+    assert other.last_shown == model.last_shown
+    live, expected = (log_loss(future.click, each.predict(future, live=True)) for each in (other, model))
+    assert live == pytest.approx(expected, rel=0.01)
+
+
+def test_training_rows_are_recognised_without_their_request_ids(model, past, future):
+    assert evaluate_model(model, past.drop(columns="request")).training_rows
+    valid = future.drop(columns="request")
+    assert ctr.train(past, SMALL, label="click", valid=valid).schema.request_ids == ("request",)
+
+
+def test_a_request_that_crosses_a_second_sees_none_of_its_labels(past, future):
+    model = ctr.train(past, SMALL | {"features.activity": [["user"]]}, label="click")
+    times = pd.Timestamp(future.time.iloc[0]) + pd.to_timedelta([996, 998, 1000, 1002, 1004], unit="ms")
+    rows = future[:SHOWN].assign(time=times.astype(str))
+    scores = [model.copy().learn(rows.assign(click=[first, first, 0, 0, 0])) for first in (0, 1)]
+    np.testing.assert_array_equal(*scores)
+
+
+def test_inspect_shows_the_keys(either_file, future, tmp_path):
+    future[:500].to_csv(tmp_path / "rows.csv", index=False)
+    command = [sys.executable, "-m", "ctr", "inspect", either_file, tmp_path / "rows.csv"]
+    printed = subprocess.check_output([*command, "--report", tmp_path / "model.html"], text=True)
+    assert "user x article" in printed

@@ -193,3 +193,10 @@ def test_a_delay_needs_labelled_rows_with_times(past, tmp_path):
     past.to_csv(tmp_path / "log.csv", index=False)
     with pytest.raises(SettingError, match="time column"):
         run(tmp_path / "m.ctr", tmp_path / "log.csv", tmp_path / "state", delay="1m")
+
+
+def test_a_slate_past_the_limit_does_not_stop_a_stream(slate_file, future, tmp_path, caplog):
+    huge = pd.concat([future, future]).assign(request="unknown", time=future.time.iloc[0])[:10_005]
+    pd.concat([huge, future[SHOWN:500]]).to_csv(tmp_path / "log.csv", index=False)
+    assert run(slate_file, tmp_path / "log.csv", tmp_path / "state", guard=False).summary["rows"] == 10_500
+    assert "each is taken alone" in caplog.text

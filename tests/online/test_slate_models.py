@@ -75,3 +75,10 @@ def test_scoring_without_whole_slates_is_refused(slate_model, future, cluster):
         predict(cluster, slate_model, future)
     with pytest.raises(SettingError, match="needs trees"):
         ctr.train(future, {"members": ["ftrl"], "columns.slate": "request"}, label="click")
+
+
+def test_a_long_instant_is_cut_between_slates(slate_model, future, monkeypatch):
+    rows = future.assign(time=future.time.iloc[0])
+    expected = slate_model.predict(rows)
+    monkeypatch.setattr("ctr.dataset.requests.MOST_REQUEST_ROWS", 1000)
+    np.testing.assert_array_equal(slate_model.predict([rows[:2002], rows[2002:]]), expected)

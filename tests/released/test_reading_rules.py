@@ -11,10 +11,10 @@ from ctr.model import container, store
 from ctr.model.migration import schema_to_header
 
 VERSION_1_MODEL = Path(__file__).with_name("v1") / "no-trees.ctr"
-# The keys of a stored schema, as release 0.2.0 wrote them.
+# The keys of a stored schema, in format version 3.
 STORED_KEYS = [
     "columns", "label", "weight", "time", "positions", "group", "positive", "negatives", "impressions",
-    "position", "gaps", "matches", "reads_as_version_1",
+    "position", "gaps", "matches", "slate", "request_ids", "reads_as_version_1",
 ]  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from ctr.model.store import load_with_attachment
 from ctr.streaming import StreamSettings, rollback, stream
 from ctr.streaming.reports import QUALITY_FIGURES
 
+pytestmark = pytest.mark.usefixtures("learning_as_released")
 V1 = Path(__file__).with_name("v1")
 V2 = Path(__file__).with_name("v2")
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in (V1, V2)}
@@ -29,14 +30,6 @@ MODELS = [
 ]
 V2_RUNS = [(name, run) for name, expected in EXPECTED[V2]["streams"].items() for run in expected["runs"]]
 V2_RUNS.remove(("trial", "on"))  # trials are now judged otherwise
-
-
-@pytest.fixture(autouse=True)
-def _learning_as_released(monkeypatch):
-    """Those releases learned row by row, and their trees never changed. So must this code, to show by its
-    scores that it goes on from the very same state."""
-    monkeypatch.setattr("ctr.dataset.rows.Rows.has_requests", False)
-    monkeypatch.setattr("ctr.members.trees.correction._STEP", 0)
 
 
 def assert_scores(model, rows, expected, tolerance):

@@ -97,6 +97,7 @@ def test_only_a_few_rows_are_written_as_json(stream, log, tmp_path, monkeypatch)
     assert sum(counts) < 200
 
 
+@pytest.mark.usefixtures("learning_as_released")
 @pytest.mark.parametrize("layout", ["renamed", "in the middle", "both"])
 def test_a_checkpoint_of_the_first_release_is_resumed(layout, tmp_path):
     """Its mark is after the 300 rows of 1.parquet: the middle of a file that goes on with 2.parquet's."""

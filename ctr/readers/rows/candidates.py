@@ -35,6 +35,7 @@ class _RequestSide:
             position=None,
             slate=None,
             group=None,
+            request_ids=(),
         )
         self.reader = RecordReader(side_schema, labelled=False, taken=schema.all_names)
         self.key_columns = _positions_in(schema.key_names, side_schema.key_names)
@@ -78,9 +79,8 @@ class _RequestReader:
     def read(self, context: Record, candidates: Sequence[Record]) -> Candidates:
         schema = self.schema
         count = len(candidates)
-        # Neither side has the ids of requests, which stay 0.
-        keys = np.zeros((count, len(schema.key_names)), KEY)
-        numbers = np.zeros((count, len(schema.number_names)), NUMBER)
+        keys = np.empty((count, len(schema.key_names)), KEY)
+        numbers = np.empty((count, len(schema.number_names)), NUMBER)
         items: dict[_RequestSide, Items | None] = {}
         seconds: dict[str, Array] = {}
         time = None

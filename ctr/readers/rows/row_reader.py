@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ctr.dataset.rows import FIELD, MISSING_KEY, NUMBER, Array, Items, Rows, offsets_of
+from ctr.dataset.rows import FIELD, NUMBER, Array, Items, Rows, offsets_of
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import NUMBER_ADVICE, ColumnReader, keys_of_numbers
 from ctr.readers.rows.matches import match_numbers
 from ctr.readers.values.cells import GROUPED, TEXT, TRUTH, CellTable, ParsedNumbers
 from ctr.readers.values.times import read_times, with_time_parts
-from ctr.schema import Column, Kind, Schema
+from ctr.schema import Column, Schema
 
 
 class RowReader:
@@ -48,22 +48,12 @@ class RowReader:
         def find(name: str | None) -> int | None:
             return header.find(name, taken) if name else None
 
-        absent = {name for name in schema.request_ids if find(name) is None}
-        present = [column for column in schema.columns if column.name not in absent]
-
         def columns_where(test: Callable[[Column], bool]) -> list[tuple[int, Column]]:
-            return [(require(column.name), column) for column in present if test(column)]
+            return [(require(column.name), column) for column in schema.columns if test(column)]
 
-        def positions(*kinds: Kind) -> tuple[Array, list[int]]:
-            """Return the positions of these columns, and where in `Rows` the absent ones go between them."""
-            names = schema.names(*kinds)
-            places = [index for index, name in enumerate(names) if name in absent]
-            found = [require(name) for name in names if name not in absent]
-            return np.array(found, np.int64), [place - before for before, place in enumerate(places)]
-
-        # From here on, every public attribute holds positions in the header.
-        self.keys, self._absent_keys = positions("category", "integer")
-        self.numbers, self._absent_numbers = positions("number", "integer")
+        # From here on, every attribute holds positions in the header.
+        self.keys = np.array([require(name) for name in schema.names("category", "integer")], np.int64)
+        self.numbers = np.array([require(name) for name in schema.names("number", "integer")], np.int64)
         self.only_numbers = frozenset(require(name) for name in schema.names("number"))
         self.quantities = dict(columns_where(_has_special_spelling))
         self.dates = columns_where(lambda column: column.spelling == "date")
@@ -179,12 +169,7 @@ class RowReader:
         for position, column in self.dates:
             date_keys = reading.date_keys(position, column, self.orders.get(column.name))
             keys[:, self.keys == position] = date_keys[:, None]
-        if not self._absent_keys:
-            return keys, parsed.single
-        return (
-            np.insert(keys, self._absent_keys, MISSING_KEY, axis=1),
-            np.insert(parsed.single, self._absent_numbers, np.nan, axis=1),
-        )
+        return keys, parsed.single
 
     def _handle_irregular_numbers(self, reading: ColumnReader, parsed: ParsedNumbers, keys: Array) -> None:
         """Refuse the cells that are not plain numbers, or correct them in `parsed` and `keys`."""

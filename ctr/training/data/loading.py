@@ -40,6 +40,8 @@ class Log:
     """Stands between the source and training, to leave rows out or to give them labels."""
     labelled: bool = True
     """False if it is `select` that gives the labels."""
+    is_schema_final: bool = False
+    """Whether the ids of requests have been looked for."""
 
     @staticmethod
     def open(data: Data, settings: Settings) -> "Log":

@@ -1,22 +1,45 @@
 """Finds the ids that never outlast a request, and the columns that vary within a slate."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
+from ctr.model.settings import Settings
 from ctr.readers.inference.groups import rows_by_key
-from ctr.schema import Roles, Schema
+from ctr.schema import Column, Schema
+from ctr.training.data.loading import Loaded, Log
 
 _LEAST_REQUESTS = 50  # ids with several rows, to judge by
 # The rows of one request may be logged this many seconds apart, if the log is a thousand times as long.
 _REQUEST_SECONDS = 1.0
 _MOST_OUTLASTING = 0.01  # the share of rows whose id lasts longer, as retries and collisions of hashes cause
+_AMOUNT_BINS = 8
+_AMOUNT_CHI_SQUARED = 18.5  # chance gives more once in a hundred, with 7 degrees of freedom
 _LEAST_VARYING = 0.05  # the share of neighbours within slates that must differ in a column
 _MOST_COMPARED = 40
 
 
-def find_request_ids(schema: Schema, roles: Roles, sample: Rows) -> tuple[str, ...]:
+def without_request_ids(log: Log, loaded: Loaded, settings: Settings) -> Log | None:
+    """Return the log with a schema that ignores the ids of requests, or None if it has none to ignore.
+
+    Only the whole log can tell such ids from others, so it must be read again. A pipe keeps them.
+    """
+    schema = log.schema
+    if log.source.has_pipe:
+        return None
+    found = _request_ids(schema, settings, loaded.data.sample)
+    if not found or set(found) == set(schema.feature_names):
+        return None
+    logging.getLogger("ctr").info(
+        f"Not a feature, since its values never outlast a request: {', '.join(found)}."
+    )
+    columns = tuple(Column(each.name, "ignore") if each.name in found else each for each in schema.columns)
+    return replace(log, schema=replace(schema, columns=columns, request_ids=found), is_schema_final=True)
+
+
+def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str, ...]:
     """Return the columns whose ids are shared by rows of one moment and never come again, the finest first.
 
     `sample` must be drawn from the whole log, in order of time. A column that the user has declared is kept.
@@ -28,26 +51,32 @@ def find_request_ids(schema: Schema, roles: Roles, sample: Rows) -> tuple[str, .
     if not len(time):
         return ()
     moment = min(_REQUEST_SECONDS, np.ptp(time) / 1000)
-    derived_from = {name for pair in schema.matches for name in pair}
+    features = settings.features
+    in_use = {
+        name for names in (*schema.matches, *features.crosses, *(features.activity or ())) for name in names
+    }
     id_counts = {}
-    # The values of a quantity, such as a price, may never recur either. Only a category is surely an id.
-    for name in schema.names("category"):
-        is_declared = name.casefold() in map(str.casefold, roles.categorical)
-        if is_declared or name in derived_from or name in schema.item_names:
+    for name in schema.names("category", "integer"):
+        is_declared = name.casefold() in map(str.casefold, settings.columns.categorical)
+        if is_declared or name in in_use or name in schema.item_names:
             continue
-        sizes, spans = _sizes_and_spans(sample.keys[:, schema.key_names.index(name)], time)
-        is_shared = sizes > 1
-        outlasting = sizes[spans > moment].sum()
-        if is_shared.sum() >= _LEAST_REQUESTS and outlasting <= _MOST_OUTLASTING * sizes[is_shared].sum():
-            id_counts[name] = len(sizes)
+        keys = sample.keys[:, schema.key_names.index(name)]
+        order, starts = rows_by_key(keys, np.flatnonzero(keys != MISSING_KEY))
+        sizes = np.diff(starts, append=len(order))
+        first_rows = order[starts]
+        outlasting = sizes[time[order[starts + sizes - 1]] - time[first_rows] > moment].sum()
+        if (
+            np.count_nonzero(sizes > 1) < _LEAST_REQUESTS
+            or outlasting > _MOST_OUTLASTING * sizes[sizes > 1].sum()
+        ):
+            continue
+        if name in schema.number_names:
+            values = sample.numbers[first_rows, schema.number_names.index(name)]
+            rates = np.add.reduceat(sample.labels[order], starts) / sizes
+            if _is_informative_amount(values, rates, time[first_rows]):
+                continue
+        id_counts[name] = len(sizes)
     return tuple(sorted(id_counts, key=lambda name: -id_counts[name]))
-
-
-def with_requests(schema: Schema, rows: Rows) -> Rows:
-    """Return rows that were read before the schema had its `request_ids`, with their `Rows.request`."""
-    if schema.request not in schema.request_ids:
-        return rows
-    return replace(rows, request=np.ascontiguousarray(rows.keys[:, schema.key_names.index(schema.request)]))
 
 
 def columns_that_vary(schema: Schema, sample: Rows) -> tuple[str, ...]:
@@ -65,14 +94,21 @@ def columns_that_vary(schema: Schema, sample: Rows) -> tuple[str, ...]:
         differing = (values[first] != values[second]).sum(axis=0) / max(len(pairs), 1)
         for name, share in zip(names, differing.tolist(), strict=True):
             for source in schema.sources(name):
-                if source in schema.feature_names and source not in (schema.time, *schema.names("vector")):
+                if source not in (schema.time, *schema.names("vector")):
                     shares[source] = max(share, shares.get(source, 0.0))
     varying = [name for name in shares if shares[name] >= _LEAST_VARYING]
     return tuple(sorted(varying, key=lambda name: -shares[name])[:_MOST_COMPARED])
 
 
-def _sizes_and_spans(keys: Array, time: Array) -> tuple[Array, Array]:
-    """Return each id's number of rows, and the seconds from its first row to its last."""
-    order, starts = rows_by_key(keys, np.flatnonzero(keys != MISSING_KEY))
-    sizes = np.diff(starts, append=len(order))
-    return sizes, time[order[starts + sizes - 1]] - time[order[starts]]
+def _is_informative_amount(values: Array, rates: Array, time: Array) -> bool:
+    """Return whether requests' click rates vary with a whole number of theirs, other than one that counts up.
+
+    The values of an amount, such as the age of an account in seconds, may never recur either.
+    """
+    bins = np.argsort(np.argsort(values, kind="stable")) * _AMOUNT_BINS // len(values)
+    time_bins = np.argsort(np.argsort(time, kind="stable")) * _AMOUNT_BINS // len(time)
+    if np.mean(bins == time_bins) > 0.9:
+        return False
+    counts = np.bincount(bins)
+    spread = counts @ (np.bincount(bins, rates) / counts - rates.mean()) ** 2
+    return bool(spread > _AMOUNT_CHI_SQUARED * rates.var() + 1e-9)

@@ -20,7 +20,8 @@ _LEAST_GAIN = 0.005  # of the loss
 def suggest_slates(schema: Schema, predictions: Predictions, stacker: Stacker, settings: Settings) -> None:
     """Log the gain of correcting the stack's logits by each row's comparisons, if it is clear."""
     rows = predictions.rows
-    if schema.slate or rows.request is None or schema.impressions or settings.negative_rate < 1:
+    may_compare = settings.uses_matrix and not schema.impressions and settings.negative_rate == 1
+    if schema.slate or rows.request is None or not may_compare:
         return
     logits = stacker.predict(np.column_stack([predictions.logits[name] for name in settings.members]))
     if predictions.has_live_copies:
