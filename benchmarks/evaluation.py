@@ -1,4 +1,4 @@
-"""Do the intervals hold, what do they cost beside scikit-learn's AUC, and what does replay gain?"""
+"""Do the intervals hold, and what do they cost beside scikit-learn's AUC?"""
 
 import multiprocessing
 import resource
@@ -80,27 +80,6 @@ def cost(tool: str, rows: int) -> tuple[float, float]:
     return seconds, peak / 1e9
 
 
-def replay_gain(quick: bool) -> str:
-    """Avazu's later days, through a model of its first two."""
-    # Imported here, so that they add nothing to the peak memory that `cost` measures.
-    from benchmarks.harness import datasets, table
-    from ctr import train
-    from ctr.evaluation import replay
-
-    if not (folder := datasets()):
-        return "The replay of avazu is skipped, since CTR_DATASETS is not set."
-    model = train(folder / "avazu/train.csv", {"search": False} if quick else None, label="click")
-    rows = []
-    for title, delay in {"At once": None, "After 30 minutes": "30m", "After a day": "1d"}.items():
-        result = replay(model, folder / "avazu/test.csv", delay=delay)
-        frozen, gap = result.frozen.log_loss, result.difference
-        interval = f"{-gap.high / frozen:.2%} to {-gap.low / frozen:.2%}"
-        rows.append((title, f"{frozen:.5f}", f"{result.online.log_loss:.5f}", f"{result.gain:.2%}", interval))
-    return table(
-        ("Replay of avazu: labels learned", "Frozen log loss", "Online", "Gain", "95% interval"), rows
-    )
-
-
 def run(quick: bool) -> str:
     trials, population, rows = (40, 1_000_000, 500_000) if quick else (2_000, 20_000_000, 10_000_000)
     # The fork server is started from a fresh interpreter, so its children inherit no peak from this one.
@@ -124,4 +103,4 @@ def run(quick: bool) -> str:
     for tool, (seconds, peak) in costs.items():
         ratio = seconds / costs["roc_auc_score"][0]
         lines.append(f"| {titles[tool]} | {seconds:.2f} | {ratio:.2f}x | {peak:.2f} GB |")
-    return "\n".join([*lines, "", replay_gain(quick)])
+    return "\n".join(lines)

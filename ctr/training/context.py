@@ -92,8 +92,9 @@ def with_context(loaded: Loaded, job: Job) -> tuple[Loaded, Job, RowContext]:
     compared = settings.compared
     if schema.slate and compared is None:
         compared = columns_that_vary(schema, loaded.data.sample)
-    for name in set(compared or ()).difference(schema.feature_names):
-        raise SettingError(f"{name!r} cannot be compared; {suggest(name, schema.feature_names)}")
+    for name in compared or ():
+        if name not in schema.feature_names:
+            raise SettingError(f"{name!r} cannot be compared; {suggest(name, schema.feature_names)}")
     keys = _chosen_keys(loaded, job, compared or ())
     job = replace(
         job, settings=job.settings.changed({"features.activity": keys, "features.compared": compared})
@@ -109,7 +110,7 @@ def with_context(loaded: Loaded, job: Job) -> tuple[Loaded, Job, RowContext]:
 
 
 def _chosen_keys(loaded: Loaded, job: Job, compared: tuple[str, ...]) -> Keys:
-    """Return the user's keys, or else those that pay and the ids that slates compare."""
+    """Return the user's keys, or else those that pay and the first id that slates compare."""
     profile = loaded.profile
     schema = loaded.schema
     given = job.settings.features.activity
@@ -128,9 +129,9 @@ def _chosen_keys(loaded: Loaded, job: Job, compared: tuple[str, ...]) -> Keys:
             for rows in _evidence(loaded.data):
                 logits = linear_logits(profile, job.settings, rows, counts_first=False)
                 keys += choose_keys(profile, Residuals(rows, logits))
-    keys += [(name,) for name in compared if name in schema.names("category") and name not in profile.unused][
-        :1
-    ]
+    ids = [name for name in compared if name in schema.names("category") and name not in profile.unused]
+    if ids:
+        keys.append((ids[0],))
     return tuple(dict.fromkeys(keys))[:MOST_KEYS]
 
 
