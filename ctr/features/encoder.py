@@ -465,9 +465,9 @@ def _checked_unused(state: State, name: str, columns: int) -> Array:
 
 def unused_positions(schema: Schema, unused: Sequence[str]) -> tuple[Array, Array]:
     """Return the positions of the columns of these names in `Rows.keys`, and in `Rows.numbers`."""
-    return np.flatnonzero(np.isin(schema.key_names, unused)), np.flatnonzero(
-        np.isin(schema.number_names, unused)
-    )
+    keys = np.flatnonzero(np.isin(schema.key_names, unused))
+    numbers = np.flatnonzero(np.isin(schema.number_names, unused))
+    return keys, numbers
 
 
 def with_columns_emptied(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:

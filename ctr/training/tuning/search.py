@@ -61,9 +61,8 @@ class SearchTask:
         if self.valid is not None:
             return [(rows, self.valid)], ""
         pairs, description = split_folds(rows, self.profile, folds, self.job.thresholds.latest_share)
-        if (
-            self.plan.regime == "in memory"
-        ):  # otherwise the rows are a sample, and keep the features they have
+        # In any other regime the rows are a sample, and keep the features that they have.
+        if self.plan.regime == "in memory":
             pairs = [
                 (train, self.context.validation_rows(valid, StoredDataset.of(train)))
                 for train, valid in pairs

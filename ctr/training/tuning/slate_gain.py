@@ -36,9 +36,8 @@ def suggest_slates(schema: Schema, predictions: Predictions, stacker: Stacker, s
     request = group_codes(requests)
     expected_clicks = np.bincount(request, sigmoid(logits))[request]
     before = Residuals(rows, logits)
-    gain = before.linearly_corrected(np.column_stack((comparisons, np.log(expected_clicks)))).gain_over(
-        before
-    )
+    after = before.linearly_corrected(np.column_stack((comparisons, np.log(expected_clicks))))
+    gain = after.gain_over(before)
     if gain >= _LEAST_GAIN:
         logging.getLogger("ctr").info(
             f"Comparing the rows of each {schema.request!r} saves {gain:.1%} of the validation loss or more. "
