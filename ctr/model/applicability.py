@@ -23,10 +23,8 @@ def check_applicable(settings: Settings, overrides: Overrides) -> None:
         value = settings.value(name)
         if name in overrides.given and value and value != _default_of(settings, name):
             raise SettingError(f"{name} is set, but {reason}")
-    if settings.columns.slate and not settings.uses_matrix:
-        raise SettingError(f"columns.slate is set, but {_NEEDS_TREES}")
-    if settings.columns.slate and (lack := _incomplete_log(settings)):
-        raise SettingError(f"columns.slate is set, but {lack}")
+    if settings.columns.slate and (obstacle := obstacle_to_slates(settings)):
+        raise SettingError(f"columns.slate is set, but {obstacle}")
     if settings.columns.impressions and settings.negative_rate < 1:
         raise SettingError(
             "`negative_rate` does not go with `columns.impressions`, which makes a log short anyway"
@@ -61,6 +59,11 @@ def without_inapplicable(settings: Settings, keep: Container[str]) -> Settings:
     """Return the settings with those that have no effect back at their defaults, except those in `keep`."""
     names = [name for name, _ in inapplicable(settings) if name not in keep]
     return settings.changed({name: _default_of(settings, name) for name in names})
+
+
+def obstacle_to_slates(settings: Settings) -> str | None:
+    """Return why a model with these `settings` cannot compare slates, or None if it can."""
+    return _incomplete_log(settings) if settings.uses_matrix else _NEEDS_TREES
 
 
 def _incomplete_log(settings: Settings) -> str | None:

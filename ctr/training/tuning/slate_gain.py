@@ -7,6 +7,7 @@ import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY
 from ctr.features.slates import MOST_SLATE_ROWS, Comparisons
+from ctr.model.applicability import obstacle_to_slates
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.schema import Schema
@@ -20,8 +21,7 @@ _LEAST_GAIN = 0.005  # of the loss
 def suggest_slates(schema: Schema, predictions: Predictions, stacker: Stacker, settings: Settings) -> None:
     """Log the gain of correcting the stack's logits by each row's comparisons, if it is clear."""
     rows = predictions.rows
-    may_compare = settings.uses_matrix and not schema.impressions and settings.negative_rate == 1
-    if schema.slate or rows.request is None or not may_compare:
+    if schema.slate or rows.request is None or obstacle_to_slates(settings):
         return
     logits = stacker.predict(np.column_stack([predictions.logits[name] for name in settings.members]))
     if predictions.has_live_copies:
