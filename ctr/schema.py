@@ -1,8 +1,9 @@
 """The description of a log's columns: what the user declares, and what a model remembers."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 Kind = Literal["category", "number", "integer", "time", "list", "text", "vector", "sparse", "ignore"]
 Spelling = Literal[
@@ -39,6 +40,8 @@ class Roles:
             the slot is not known when a row is scored.
         slate: The column, such as a request id, whose rows were shown together. Each row is then compared
             with the others of its slate, so scoring needs whole slates like those of the log.
+        derived: The features to compute from a row's times and lists, such as "ts - published_at",
+            "signup:date" and "item_id in history". If None, they are inferred.
     """
 
     label: str | None = None
@@ -55,6 +58,7 @@ class Roles:
     impressions: str | None = None
     position: str | None = None
     slate: str | None = None
+    derived: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,23 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """Something that was inferred from the data. Training prints it, and the model keeps it.
+
+    Attributes:
+        subject: What was decided: a kind of column, such as "category", or a role, such as "order by".
+        value: The column of that kind or role; or, for the click rate, what was done, in words.
+        evidence: What in the data led to this.
+        override: The options that settle the matter otherwise.
+    """
+
+    subject: str
+    value: str
+    evidence: str = ""
+    override: str = ""
+
+
+@dataclass(frozen=True)
 class Schema:
     """The columns of a model's input. They fix the layout of the `Rows` that the readers produce.
 
@@ -150,6 +171,8 @@ class Schema:
             after its colon, such as `c:NA`. Otherwise the whole of `c:NA` is the name of a feature.
         slate: An ignored column whose rows were shown together, and are compared. Only `rank` does without.
         request_ids: Columns that are ignored because their ids never outlast a request, the finest first.
+        dates: Time columns that also give a number: their epoch seconds.
+        decisions: What was inferred rather than declared, and why. Equal schemas may differ in these.
     """
 
     columns: tuple[Column, ...]
@@ -168,6 +191,25 @@ class Schema:
     drops_missing_words: bool = False
     slate: str | None = None
     request_ids: tuple[str, ...] = ()
+    dates: tuple[str, ...] = ()
+    decisions: tuple[Decision, ...] = field(default=(), compare=False)
+
+    def with_decisions(self, decisions: Iterable[Decision]) -> "Schema":
+        """Record further decisions.
+
+        Args:
+            decisions: The decisions to add. An earlier one on the kind of a column that has changed goes.
+
+        Returns:
+            A copy of the schema.
+        """
+        kinds = {(column.kind, column.name) for column in self.columns}
+        kept = (
+            earlier
+            for earlier in self.decisions
+            if earlier.subject not in get_args(Kind) or (earlier.subject, earlier.value) in kinds
+        )
+        return replace(self, decisions=(*kept, *decisions))
 
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """Select columns by their kind.
@@ -221,6 +263,12 @@ class Schema:
         hours = (f"{name}:hour" for name in self.names("time"))
         return (*self.names("number", "integer"), *hours, *self._derived_numbers)
 
+    @property
+    def derived_names(self) -> tuple[str, ...]:
+        """The `gaps`, `dates` and `matches`, as they are printed and as `Roles.derived` takes them."""
+        dates = (f"{name}:date" for name in self.dates)
+        return (*map(" - ".join, self.gaps), *dates, *map(" in ".join, self.matches))
+
     @cached_property
     def item_names(self) -> tuple[str, ...]:
         """The columns of `Rows.items`. `Items.column` is an index into them."""
@@ -244,13 +292,14 @@ class Schema:
 
     @cached_property
     def _derived_numbers(self) -> dict[str, tuple[str, ...]]:
-        """The names of the numbers from vectors, gaps and matches, with the columns that they come from."""
+        """The names of the numbers from vectors and `derived_names`, with the columns they come from."""
         derived: dict[str, tuple[str, ...]] = {}
         for column in self.columns:
             if column.kind == "vector":
                 parts = range(column.size) if column.size else VECTOR_SUMMARY
                 derived |= {f"{column.name}[{part}]": (column.name,) for part in parts}
         derived |= {f"{later} - {earlier}": (later, earlier) for later, earlier in self.gaps}
+        derived |= {f"{name}:date": (name,) for name in self.dates}
         for id_name, list_name in self.matches:
             derived |= {f"{id_name} in {list_name}:{part}": (id_name, list_name) for part in MATCH_PARTS}
         return derived

@@ -13,7 +13,7 @@ import numpy as np
 import ctr
 from ctr.export import export
 from ctr.readers.formats.jsonlines import JsonObjects
-from ctr.readers.values.times import find_clock
+from ctr.readers.inference.clocks import find_clock
 from ctr.simulate import Simulation, frame, write, write_events
 from ctr.streaming import StreamSettings, stream
 
@@ -79,5 +79,6 @@ def _train_and_score(folder: Path, rows: Any, settings: dict[str, Any]) -> ctr.M
         variant.rank(first_row, [{"ad_id": ad} for ad in rows["ad_id"]])
         variant.rank({}, JsonObjects(lines))
         variant.explanation().importance()
+    model.fingerprint = None  # or it would skip these rows, which it has learned
     ctr.evaluate(rows["click"], model.learn(rows), group=rows["user_id"])
     return model

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ctr.cli.console import print_scores, print_table
 from ctr.cli.evaluate import Report, check_report
+from ctr.cli.flags import with_flags
 from ctr.cli.options import AsJson, ModelPath, with_reading
 from ctr.errors import SettingError
 
@@ -57,7 +58,7 @@ def inspect(
     if as_json:
         print(json.dumps(description, indent=2))
         return
-    print(readers.describe(model.schema), end="\n\n")
+    print(with_flags(readers.describe(model.schema)), end="\n\n")
     _print_description(model, description)
 
 

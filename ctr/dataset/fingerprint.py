@@ -149,6 +149,10 @@ class Matcher:
         self._rows.merge(other._rows)
         self._runs.merge(other._runs)
 
+    def labels_differ(self) -> bool:
+        """Return whether the rows that match are further impressions, as their other labels show."""
+        return self._rows.labels_differ()
+
     def overlap(self) -> Overlap:
         """Return the overlap of all rows added so far: the larger of the estimates by rows and by runs."""
         runs = self._runs.overlap(_MIN_SHARE_BY_RUNS)
@@ -276,16 +280,18 @@ class _HashSampler:
             self._waiting.append((hashes[chosen], clicked))
             self._waiting_hashes += len(chosen)
         if self._waiting_hashes >= _SAMPLE_SIZE:
-            self._sample = self.sample()
-            self._waiting = []
-            self._waiting_hashes = 0
+            self.sample()
 
     def sample(self) -> _SmallestHashes:
-        """Return the sample of all hashes added so far."""
-        if not self._waiting:
-            return self._sample
-        hashes, clicked = map(np.concatenate, zip(*self._waiting, strict=True))
-        return self._sample.merged(_SmallestHashes(hashes, np.ones(len(hashes), np.uint32), clicked))
+        """Merge in the waiting hashes, and return the sample of all that have been added."""
+        if self._waiting:
+            hashes, clicked = map(np.concatenate, zip(*self._waiting, strict=True))
+            self._sample = self._sample.merged(
+                _SmallestHashes(hashes, np.ones(len(hashes), np.uint32), clicked)
+            )
+            self._waiting = []
+            self._waiting_hashes = 0
+        return self._sample
 
 
 class _HitCounter:

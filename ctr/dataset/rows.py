@@ -346,6 +346,15 @@ def regrouped(chunks: Iterable[Rows], size: int, measure: Callable[[Rows], int] 
         yield Rows.concat(parts)
 
 
+def chosen_rows(chunks: Iterable[Rows], is_chosen: Array) -> Iterator[Rows]:
+    """Yield the rows that `is_chosen` marks, which has an entry for each row of all the chunks."""
+    done = 0
+    for rows in chunks:
+        if chosen := rows.where(is_chosen[done : done + len(rows)]):
+            yield chosen
+        done += len(rows)
+
+
 def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:
     """Return new offsets for the rows from `start` up to `stop`, then a view of their part of each array."""
     bounds = offsets[start : stop + 1]

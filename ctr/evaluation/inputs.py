@@ -167,8 +167,9 @@ def seconds(values: Any, name: str, rows: int) -> np.ndarray:
     array = _vector(values, name, rows)
     if array.dtype.kind == "M":
         return (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    from ctr.readers.inference.clocks import find_clock
     from ctr.readers.values.cells import Cells
-    from ctr.readers.values.times import find_clock, read_times
+    from ctr.readers.values.times import read_times
 
     if array.dtype.kind in "iuf":
         clock, _ = find_clock(name, array[:: rows // 10_000 + 1].astype(np.float64))

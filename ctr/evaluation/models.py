@@ -38,7 +38,7 @@ class Breakdown:
         metric: The metric or metrics that a comparison's verdict rests on. By default, log loss is judged,
             and AUC and NDCG must not be worse.
         unit: The column that holds each row's cluster, within which rows may depend on each other.
-            Defaults to `group`.
+            Defaults to `group`, or if that is not given, to the model's group.
         time: The time column, for metrics in windows. Defaults to the model's, if the data has it.
         every: The length of the windows: seconds, a timedelta, or text such as "6h".
         weight: The column of weights. Defaults to the model's, if the data has it.
@@ -61,12 +61,12 @@ class Breakdown:
     positive: str | None = None
 
     def with_requests_of(self, model: Model, source: Source) -> "Breakdown":
-        """Return a copy whose `group` is the model's column of requests, unless the caller has chosen."""
+        """Return a copy that goes by the model's requests and groups, unless the caller has chosen."""
         schema = model.schema
         if self.group is not None or self.impressions or schema.impressions:
             return self
-        (request,) = available_columns(source, schema, [schema.request])
-        return replace(self, group=request)
+        request, coarser = available_columns(source, schema, [schema.request, schema.group])
+        return replace(self, group=request or coarser, unit=self.unit or coarser)
 
     def columns(self, source: Source, model: Model | None, label: str | None) -> ExtraColumns:
         """Return the columns to read. Options that cannot apply raise here, before any row is scored."""

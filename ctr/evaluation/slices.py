@@ -17,7 +17,7 @@ from ctr.metrics.outcomes import Outcomes, partition
 from ctr.metrics.ranking import Ranking
 from ctr.metrics.reliability import bias_p_value
 from ctr.readers.inference.integers import is_quantity
-from ctr.readers.inference.names import named_as_id, named_as_quantity
+from ctr.readers.inference.names import Hint
 
 MAX_SLICES = 200
 """This many of a column's most frequent values get a slice each. The rest are pooled in one more."""
@@ -51,7 +51,7 @@ class Slicing:
 
 def by_column(name: str, column: Coded, label: np.ndarray) -> Slicing:
     """Slice rows by a column: into bins if it has many values of a quantity, and otherwise by value."""
-    if len(column.names) <= _MAX_UNBINNED_VALUES or named_as_id(name):
+    if len(column.names) <= _MAX_UNBINNED_VALUES or Hint.ID.ends(name):
         return _by_value(column)
     # Trying a few values first avoids converting every value of a column of text.
     if not np.isfinite(_distinct_numbers(column, _MAX_UNBINNED_VALUES)).all():
@@ -62,7 +62,7 @@ def by_column(name: str, column: Coded, label: np.ndarray) -> Slicing:
     values = np.append(distinct, np.nan)[column.codes]
     step = len(label) // _SAMPLED_ROWS + 1
     has_fractions = (distinct % 1).any()
-    if has_fractions or named_as_quantity(name) or is_quantity(values[::step], label[::step].astype(float)):
+    if has_fractions or Hint.QUANTITY.is_in(name) or is_quantity(values[::step], label[::step].astype(float)):
         return _by_quantile(values)
     return _by_value(column)
 

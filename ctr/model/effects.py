@@ -11,7 +11,7 @@ from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.readers import Source
-from ctr.readers.inference.names import named_as_quantity
+from ctr.readers.inference.names import Hint
 
 # Limits on the rows that are explained.
 MOST_ROWS = 50_000
@@ -78,7 +78,7 @@ def effects(model: Model, source: Source) -> Effects:
             curve = _number_effect(rows.numbers[:, schema.number_names.index(number_name)], column_parts)
         # An integer column has both a number and an id, so it may be shown either way.
         has_ids = name in rows.text
-        if curve and (not has_ids or named_as_quantity(name) or _is_smooth(curve)):
+        if curve and (not has_ids or Hint.QUANTITY.is_in(name) or _is_smooth(curve)):
             if len(numbers) < _MOST_COLUMNS:
                 numbers[f"{name}, hour in UTC" if is_time else name] = curve
         elif has_ids and len(categories) < _MOST_COLUMNS:

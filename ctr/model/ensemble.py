@@ -24,6 +24,7 @@ from ctr.members.learner import Learner
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
 from ctr.model import open_step
+from ctr.model.offsets import Offset, offset_from_state, without_offset
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker
@@ -74,6 +75,8 @@ class Ensemble:
         self.open_step = Backlog()
         """The latest rows, which the members have learned and the encoder has not. See `_learn_in_steps`."""
         self.positions: PositionEffects | None = None
+        self.offset: Offset | None = None
+        """What is added to the stack's logit, and taken out of the rows that are learned."""
         self.is_compact = False
 
     @property
@@ -134,7 +137,11 @@ class Ensemble:
 
     def predict(self, rows: Rows) -> Array:
         """Return the stack's logits, and change nothing."""
-        return self.stacker.predict(self.member_logits(self.transform(rows)))
+        return self.with_offset(self.stacker.predict(self.member_logits(self.transform(rows))), rows)
+
+    def with_offset(self, logits: Array, rows: Rows) -> Array:
+        """Add each row's offset to its logit, or to each in its line of `logits`."""
+        return (logits.T + self.offset.of(rows)).T if self.offset else logits
 
     def rank(self, candidates: Candidates) -> Array:
         """Return the logits that `predict` would, but work on the tokens that the candidates share once."""
@@ -147,7 +154,7 @@ class Ensemble:
             if inputs.sharing_key not in batches:
                 batches[inputs.sharing_key] = inputs.split(encoded, tokens)
             logits[:, column] = self.members[name].rank(*batches[inputs.sharing_key])
-        return self.stacker.predict(logits + self.shift)
+        return self.with_offset(self.stacker.predict(logits + self.shift), candidates.rows)
 
     def learn(self, rows: Rows, calibration: Array | None = None, pool: Executor | None = None) -> Array:
         """Teach rows to the encoder, every member and the stacker.
@@ -164,7 +171,8 @@ class Ensemble:
             self.encoder.activity.add_labels(rows)
         rows = self.encoder.with_context(rows, counting=True, learning=True)
         pieces = self._learn_in_steps if rows.has_requests else self._learn_row_by_row
-        return np.concatenate([np.empty((0, len(self.inputs) + 1)), *pieces(rows, calibration, pool)])
+        logits = np.concatenate([np.empty((0, len(self.inputs) + 1)), *pieces(rows, calibration, pool)])
+        return self.with_offset(logits, rows)
 
     def _learn_row_by_row(
         self, rows: Rows, calibration: Array | None, pool: Executor | None
@@ -227,14 +235,15 @@ class Ensemble:
             self._maintain(periods * period)
 
     def in_training_units(self, rows: Rows) -> Rows:
-        """Return rows weighted in multiples of training's mean, as if all were shown in one position.
+        """Return rows weighted in multiples of training's mean, as if they had no position and no offset.
 
         A row with no weight counts as a typical one.
         """
         if rows.weight is not None:
             weight = np.minimum(rows.weight, NUMBER(min(self.most_weight, 1e38))) / NUMBER(self.weight_unit)
             rows = replace(rows, weight=weight)
-        return self.positions.debiased(rows) if self.positions else rows
+        rows = self.positions.debiased(rows) if self.positions else rows
+        return without_offset(rows, self.offset) if self.offset else rows
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Return rows weighted for the members: a negative counts for the share that training sampled."""
@@ -259,6 +268,7 @@ class Ensemble:
         parts |= {"open_step": open_step.rows_state(self.open_step.peek())} if self.open_step else {}
         parts |= {"leaves": self.leaves.state()} if self.leaves else {}
         parts |= {"positions": self.positions.state()} if self.positions else {}
+        parts |= {"offset": self.offset.state()} if self.offset else {}
         parts |= {f"members/{name}": member.state() for name, member in self.members.items()}
         totals = {
             "rows_learned": np.array([self.rows_learned], np.int64),
@@ -299,6 +309,8 @@ class Ensemble:
         ensemble.is_compact = is_compact
         ensemble.stacker = Stacker.from_state(part(state, "stacker"), len(settings.members))
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
+        if stored := part(state, "offset"):
+            ensemble.offset = offset_from_state(stored, schema)
         ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()
         ensemble.rows_learned = checked(state, "rows_learned", np.int64, 1).item()
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")

@@ -115,7 +115,10 @@ class _EnsembleExplainer:
                 remainder = bases[:, index] - base - parts.sum(axis=1)
                 by_source += stacker.weights[index] * (parts + _shares(parts) * remainder[:, None])
                 bases[:, index] = base
-        return stacker.predict(logits), stacker.predict(bases), self._by_column(by_source)
+        by_column = self._by_column(by_source)
+        if offset := self.ensemble.offset:
+            by_column[:, self.schema.feature_names.index(offset.column(self.schema))] += offset.of(rows)
+        return self.ensemble.with_offset(stacker.predict(logits), rows), stacker.predict(bases), by_column
 
     def _by_column(self, by_source: Array) -> Array:
         """Turn parts of shape (rows, sources) into parts of shape (rows, columns).

@@ -1,5 +1,7 @@
 """A trained model: what `ctr.train` and `ctr.load` return."""
 
+import copy
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -14,7 +16,7 @@ from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import NO_TIME
 from ctr.dataset.requests import whole_requests
-from ctr.dataset.rows import Array, Rows
+from ctr.dataset.rows import Array, Rows, chosen_rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.features.slates import without_oversized_slates
 from ctr.members.inputs import batches_of
@@ -23,6 +25,7 @@ from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.explanation import Explanation
 from ctr.model.file_context import needs_whole_file, with_file_context
 from ctr.model.input_drift import warn_of_input_drift
+from ctr.model.new_rows import which_are_new
 from ctr.model.settings import Settings
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
@@ -152,7 +155,8 @@ class Model:
         """Learn from labelled rows in order, which changes this model.
 
         All the rows are read first, so a bad one leaves the model as it was. Rows that are sorted by label
-        are learned in order of time, or else shuffled.
+        are learned in order of time, or else shuffled. Rows that the model has learned before, and copies,
+        are only scored.
 
         Args:
             data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
@@ -217,7 +221,8 @@ class Model:
 
     def copy(self) -> "Model":
         """Return a model that learns without changing this one."""
-        return replace(self, ensembles=[ensemble.copy() for ensemble in self.ensembles])
+        ensembles = [ensemble.copy() for ensemble in self.ensembles]
+        return replace(self, ensembles=ensembles, fingerprint=copy.deepcopy(self.fingerprint))
 
     def read(
         self, data: Data, reading: ReadOptions | None = None, labelled: bool = False, threads: int = 1
@@ -293,11 +298,30 @@ class Model:
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
         """Do what `learn` does, for `chunks` of rows that are already parsed."""
         self.require_learning()
+        chunks = Rereadable(chunks)
+        is_new = which_are_new(chunks, self.fingerprint, self.schema)
+        probability = np.empty(len(is_new))
+        if not is_new.all():
+            logging.getLogger("ctr").warning(
+                f"{np.count_nonzero(~is_new):,} of {len(is_new):,} rows have been learned before or are "
+                "copies, so they are only scored."
+            )
+            probability[~is_new] = _joined(
+                map(self.predict_rows, self.with_context(chosen_rows(chunks, ~is_new)))
+            )
         settings = self.settings
         ordered, places = in_learning_order(
-            chunks, settings.memory_bytes, settings.seed, self.schema.has_brief_requests
+            chosen_rows(chunks, is_new), settings.memory_bytes, settings.seed, self.schema.has_brief_requests
         )
-        return _joined(map(self.learn_rows, whole_requests(ordered)))[places]
+        probability[is_new] = _joined(map(self.learn_rows, whole_requests(ordered)))[places]
+        for rows in chosen_rows(chunks, is_new):
+            self.remember(rows)
+        return probability
+
+    def remember(self, rows: Rows) -> None:
+        """Add learned `rows` to the fingerprint, so that they are not learned again."""
+        if self.fingerprint:
+            self.fingerprint.add(rows if self.schema.time else replace(rows, time=None))
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order.
@@ -342,7 +366,8 @@ class Model:
             stacks = []
             for ensemble in self.ensembles:
                 logits = ensemble.member_logits(ensemble.transform(piece))
-                stacks.append(ensemble.stacker.predict(logits))
+                stacks.append(ensemble.with_offset(ensemble.stacker.predict(logits), piece))
+                logits = ensemble.with_offset(logits, piece)
                 for name, column in zip(ensemble.settings.members, logits.T, strict=True):
                     by_member.setdefault(name, []).append(column)
             means = [np.mean(folds, axis=0) for folds in by_member.values()]

@@ -1,18 +1,15 @@
 """Removes position bias: rows are learned as if every ad had been shown in the same position (its "slot").
 
-The model is `logit = f(row) + effect[position]`. Multiplying the weight of a row's non-clicks by
-`exp(effect)` takes the effect out of the odds, just as down-sampling non-clicks puts one in. So every member
-and every target encoding learns `f` alone from the reweighted rows, and needs to know nothing of positions.
+The effect of a position is taken out of the rows as `ctr.model.offsets` describes, and is never added back.
 """
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ctr._core.state import State, checked, ensure
-from ctr.dataset.rows import KEY, NUMBER, Array, Rows
-
-LARGEST_EFFECT = 10.0  # in logits, either way
+from ctr._core.state import State, checked
+from ctr.dataset.rows import KEY, Array, Rows
+from ctr.model.offsets import checked_effects, effects_by_key, without_effect
 
 
 @dataclass(frozen=True)
@@ -25,8 +22,7 @@ class PositionEffects:
 
     def of(self, position: Array) -> Array:
         """Return the effect of each position key, which is 0 for one that training never saw."""
-        index = np.minimum(self.keys.searchsorted(position), len(self.keys) - 1)
-        return np.where(self.keys[index] == position, self.effects[index], 0.0)
+        return effects_by_key(self.keys, self.effects, position)
 
     def debiased(self, rows: Rows) -> Rows:
         """Return labelled rows reweighted as if they had been shown in the average position.
@@ -35,13 +31,7 @@ class PositionEffects:
         """
         if rows.position is None:
             return rows
-        odds_ratio = np.exp(self.of(rows.position))
-        mass = rows.labels + (1 - rows.labels) * odds_ratio
-        # The divisor scales each row's weight to the information that it carries about `f`.
-        weight = rows.weights * mass / (1 - self.base_rate + self.base_rate * odds_ratio)
-        return replace(
-            rows, label=(rows.labels / mass).astype(NUMBER), weight=weight.astype(NUMBER), position=None
-        )
+        return replace(without_effect(rows, self.of(rows.position), self.base_rate), position=None)
 
     def state(self) -> State:
         return {"keys": self.keys, "effects": self.effects, "base_rate": np.array([self.base_rate])}
@@ -49,8 +39,4 @@ class PositionEffects:
     @staticmethod
     def from_state(state: State) -> "PositionEffects":
         keys = checked(state, "keys", KEY, None)
-        effects = checked(state, "effects", np.float64, len(keys))
-        base_rate = checked(state, "base_rate", np.float64, 1).item()
-        possible = len(keys) and np.abs(effects).max() <= LARGEST_EFFECT and 0 < base_rate < 1
-        ensure(possible, "the effects of positions are impossible")
-        return PositionEffects(keys, effects, base_rate)
+        return PositionEffects(keys, *checked_effects(state, len(keys)))

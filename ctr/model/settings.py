@@ -38,6 +38,8 @@ class Settings(Checked):
     memory: str = "2GB"
     lock_free: bool = False
     half_life: int | None = between(None, 100)
+    trend: bool = True
+    late_labels: bool = True
     bags: int = between(1, 1, 100)
     features: FeatureSettings = field(default_factory=FeatureSettings)
     leaves: TreeSettings = _LEAF_TREES

@@ -7,11 +7,11 @@
 - `values`, which parses cells as keys, numbers, times, lists and so on;
 - `rows`, which applies a `Schema` to a table to give `Rows`, and a `BadRow` for each row that does not fit.
 
-`inference` works out the schema from the first rows.
+`inference` works out the schema from a sample of the rows.
 """
 
 from ctr.readers.formats.records import from_records
-from ctr.readers.inference.infer import describe
+from ctr.readers.inference.description import describe
 from ctr.readers.rows.candidates import from_candidates
 from ctr.readers.rows.exact_values import Values
 from ctr.readers.rows.stream_lines import LineParser

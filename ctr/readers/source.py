@@ -18,8 +18,9 @@ from ctr.readers.formats.delimited_kernels import count_lines
 from ctr.readers.formats.records import DictRecords
 from ctr.readers.formats.side_files import TextWithSideFiles, has_side_files
 from ctr.readers.formats.sparse import InMemorySparseMatrix
-from ctr.readers.inference.first_rows import FirstRows
 from ctr.readers.inference.infer import infer_schema
+from ctr.readers.inference.sample import CellSample
+from ctr.readers.inference.sampler import SAMPLE_BYTES, SAMPLE_ROWS, Sampler
 from ctr.readers.io.files import STDIN, File, find_files
 from ctr.readers.io.partitions import PartitionedFile, folder_values, varying_keys, without_folder_columns
 from ctr.readers.io.text import TextFile
@@ -35,11 +36,6 @@ Data: TypeAlias = Any
 """Anything that `open_source` accepts: paths, a frame, an array, an Arrow stream, dicts or a `Source`."""
 
 T = TypeVar("T")
-
-# Inference stops reading at whichever of these limits it reaches first.
-_SAMPLE_ROWS = 100_000
-_SAMPLE_CELLS = 8_000_000
-_SAMPLE_BYTES = 64 << 20
 
 _log = logging.getLogger("ctr")
 
@@ -98,7 +94,7 @@ class Source:
         return sum(sizes) if len(sizes) == len(self.parts) else None
 
     def infer(self, roles: Roles, labels: Any = None) -> Schema:
-        """Infer a schema from about the first 100,000 rows. This does not use up a pipe.
+        """Infer a schema from up to 100,000 rows, spread over the first million. This does not use up a pipe.
 
         Args:
             roles: What the user declares about the columns.
@@ -115,10 +111,12 @@ class Source:
         """
         if labels is not None:
             labels = labels_of(labels)
-        sample = self._first_rows(has_totals=bool(roles.impressions))
+        sample = self._sample(has_totals=bool(roles.impressions), needs_places=labels is not None)
         with blaming(self.parts[0].name):
-            if labels is not None and len(labels) < sample.rows:
-                raise DataError(f"there are more rows than the {len(labels):,} labels")
+            if labels is not None:
+                if len(labels) <= sample.places[-1]:
+                    raise DataError(f"there are more rows than the {len(labels):,} labels")
+                labels = labels[sample.places]
             schema = infer_schema(sample, roles, labels, self.options)
         self._known_columns = set(map(str.casefold, sample.header.names))
         if sample.header.positional or self.options.names:
@@ -273,33 +271,33 @@ class Source:
                 "so training ignores that. To use it, put some rows that have it first."
             )
 
-    def _first_rows(self, has_totals: bool) -> FirstRows:
+    def _sample(self, has_totals: bool, needs_places: bool) -> CellSample:
         """Read the sample that inference works on. Its columns are those of the first input."""
-        tables: list[tuple[CellTable, Array]] = []
-        row_count = 0
-        nbytes = 0
-        first_header = None
+        first = self.parts[0]
+        with blaming(first.name):
+            first_header = with_later_columns(first, first.header(), None)
+        # A block's place is known without parsing those before it only in a single table.
+        is_one_table = len(self.parts) == 1 and first.unit == "row"
+        spreads = not (self.has_pipe or first_header.sparse) and (is_one_table or not needs_places)
+        sampler = Sampler(first_header, spreads)
         for part in self.parts:
             with blaming(part.name):
-                header = with_later_columns(part, part.header(), None)
-                first_header = first_header or header
+                header = first_header if part is first else with_later_columns(part, part.header(), None)
                 positions = _positions_of(first_header.names, header)
             if positions is None:
                 continue  # If the column that this input lacks is needed, reading it will say so.
-            most_rows = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(positions) + 1))
             for piece in _with_input_name(part, part.pieces(header, peek=True)):
-                block = piece.parse()
-                if block.bad_rows and not self.options.skip_bad_rows:
-                    self._skip_or_raise(part, piece.first, block, has_totals)
-                if len(block.origin):
-                    tables.append((block.table, positions))
-                row_count += len(block.origin)
-                nbytes += block.nbytes
-                if row_count >= most_rows or (row_count and nbytes > _SAMPLE_BYTES):
-                    return FirstRows(first_header, tables, is_whole=False)
-        if first_header is None or not row_count:
-            raise DataError(f"{self.parts[0].name}: there are no rows")
-        return FirstRows(first_header, tables, is_whole=True)
+                if sampler.is_done:
+                    return sampler.sample(has_reached_end=False)
+                if sampler.wants_next():
+                    block = piece.parse()
+                    # Once blocks have been passed over, a bad row may not be the first. Reading reports it.
+                    if block.bad_rows and not self.options.skip_bad_rows and sampler.stride == 1:
+                        self._skip_or_raise(part, piece.first, block, has_totals)
+                    sampler.add(block, positions, piece.first - 1 if is_one_table else sampler.rows)
+        if not sampler.rows:
+            raise DataError(f"{first.name}: there are no rows")
+        return sampler.sample(has_reached_end=True)
 
 
 def top_rows(part: InputPart, header: Header) -> CellTable | None:
@@ -326,7 +324,7 @@ def with_later_columns(part: InputPart, header: Header, needed: Sequence[str] | 
         if needed is not None and _has_all(wide, needed):
             break
         # The search of a pipe is limited too, because what is peeked from a pipe stays in memory.
-        if (needed is None or part.size is None) and (row_count >= _SAMPLE_ROWS or nbytes > _SAMPLE_BYTES):
+        if (needed is None or part.size is None) and (row_count >= SAMPLE_ROWS or nbytes > SAMPLE_BYTES):
             break
     return wide
 

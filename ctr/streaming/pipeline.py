@@ -14,6 +14,7 @@ from typing import Any
 
 from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
+from ctr.dataset.known import KnownRows
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.features.slates import without_oversized_slates
@@ -22,7 +23,6 @@ from ctr.model.model import Model
 from ctr.streaming.guard import Guard, GuardNotes, Withheld
 from ctr.streaming.intake import ImpressionIntake
 from ctr.streaming.joiner import Events, Joiner
-from ctr.streaming.known import KnownRows
 from ctr.streaming.refresh import Refresher, RefreshNotes
 from ctr.streaming.reports import Meter, Report
 from ctr.streaming.settings import StreamSettings
@@ -163,7 +163,7 @@ class Pipeline:
             rows = self.guard.presumed_sound(rows)
         if not rows:
             return self.model
-        model = replace(self.model.copy(), fingerprint=copy.deepcopy(self.model.fingerprint))
+        model = self.model.copy()
         _learn_and_remember(model, rows, self._pool)
         return model
 
@@ -231,7 +231,10 @@ class Pipeline:
         in_time = self._from_start_time(rows)
         self.notes.early_rows += len(rows) - len(in_time)
         for item in self._known.admit(in_time):
-            yield from self._passed_on(item) if isinstance(item, Rows) else [item]
+            if isinstance(item, Rows):
+                yield from self._passed_on(item)
+            else:
+                yield Report("skip", "Skipping rows that the model has learned before.")
 
     def _passed_on(self, rows: Rows) -> Iterator[Rows | Report]:
         """Take new rows through the delay, unless the joiner has held them already, and then the guard."""
@@ -275,6 +278,5 @@ class Pipeline:
 
 def _learn_and_remember(model: Model, rows: Rows, pool: Executor | None) -> Array:
     """Learn rows, and add them to the model's fingerprint so that no later stream teaches them again."""
-    if model.fingerprint:
-        model.fingerprint.add(rows if model.schema.time else replace(rows, time=None))
+    model.remember(rows)
     return model.learn_rows(rows, pool)

@@ -129,8 +129,8 @@ def _chosen_keys(loaded: Loaded, job: Job, compared: tuple[str, ...]) -> Keys:
             for rows in _evidence(loaded.data):
                 logits = linear_logits(profile, job.settings, rows, counts_first=False)
                 keys += choose_keys(profile, Residuals(rows, logits))
-    ids = [name for name in compared if name in schema.names("category") and name not in profile.unused]
-    if ids:
+    ids = [name for name in compared if name in schema.key_names and name not in profile.unused]
+    if ids:  # The first differs the most often within slates.
         keys.append((ids[0],))
     return tuple(dict.fromkeys(keys))[:MOST_KEYS]
 

@@ -13,6 +13,7 @@ from ctr.model.summary import Summary
 from ctr.training import encoding
 from ctr.training.backend import Backend, Trainer
 from ctr.training.context import with_context
+from ctr.training.data.counts import id_offset
 from ctr.training.data.loading import Loaded
 from ctr.training.data.split import split_rows
 from ctr.training.examples import StoppingRows
@@ -120,5 +121,6 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
     if chosen.predictions:
         ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
         suggest_slates(loaded.schema, chosen.predictions, ensemble.stacker, settings)
+    ensemble.offset = id_offset(ensemble, *loaded.id_rows) if loaded.id_rows else loaded.offset
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)

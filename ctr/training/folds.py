@@ -13,6 +13,7 @@ import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import default_threads
+from ctr.dataset.copies import copied_classes, originals
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows
@@ -22,7 +23,6 @@ from ctr.model.spec import Spec
 from ctr.readers import Data
 from ctr.schema import Schema
 from ctr.training.backend import LocalBackend, Parallel
-from ctr.training.checks.copies import copied_classes, originals
 from ctr.training.data.loading import Log, load, sample_size
 from ctr.training.data.requests import columns_that_vary, without_request_ids
 from ctr.training.fit import fit
@@ -102,7 +102,7 @@ def train_folds(
     group = None if by_time or by in ("label", schema.label) else by
     keep = list(dict.fromkeys(filter(None, (group, id))))
     outline = _Outline.of(
-        log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads), job
+        log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads), schema, job
     )
     rows = outline.rows
     fold = _time_folds(rows, folds) if by_time else _random_folds(outline, folds, group, job.settings.seed)
@@ -140,7 +140,9 @@ def train_folds(
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
-    whole = Model(schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint)
+    whole = Model(
+        models[0].schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint
+    )
     scored = counted & (fold != _NO_FOLD)
     # A member that some fold has left out gets no score.
     weights = {
@@ -163,7 +165,7 @@ class _Outline:
     """The first rows, whole."""
 
     @staticmethod
-    def of(chunks: Iterable[Rows], job: Job) -> "_Outline":
+    def of(chunks: Iterable[Rows], schema: Schema, job: Job) -> "_Outline":
         parts, hashes, sample = list[Rows](), list[Array](), list[Rows]()
         fingerprint = Fingerprint()
         for rows in chunks:
@@ -179,7 +181,9 @@ class _Outline:
         outline = _Outline(Rows.concat(parts), np.concatenate(hashes), (), fingerprint, Rows.concat(sample))
         if job.settings.columns.impressions:
             return outline
-        return replace(outline, copied=copied_classes(outline.hashes, outline.rows.labels, outline.sample))
+        return replace(
+            outline, copied=copied_classes(outline.hashes, outline.rows.labels, outline.sample, schema)
+        )
 
 
 def _alike_in_every_fold(job: Job, schema: Schema, sample: Rows, by_time: bool) -> Job:

@@ -18,9 +18,13 @@ from ctr.model.spec import Spec
 from ctr.readers import Data
 from ctr.training.backend import Backend, LocalBackend
 from ctr.training.checks.copies import without_copies
-from ctr.training.checks.counts import check_count_leaks, in_parts
+from ctr.training.checks.count_leaks import check_count_leaks
+from ctr.training.checks.late_labels import without_unlabelled_rows
 from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.checks.position import without_position_effects
+from ctr.training.checks.trend import at_expected_rate
+from ctr.training.data.counts import prepared_counts
+from ctr.training.data.doubtful_ids import with_some_groups
 from ctr.training.data.loading import Loaded, Log, load_validation
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
 from ctr.training.data.requests import without_request_ids
@@ -96,7 +100,7 @@ def reported_plan(loaded: Loaded, job: Job) -> Plan:
 def load_checked(
     log: Log, job: Job, backend: Backend, valid: Log | None = None, warn_of_leaks: bool = False
 ) -> Loaded:
-    """Load a log, count copies once, check for leaks, and take out the effects of position."""
+    """Load a log, count copies once, check for leaks, and make its rows like those that will be scored."""
     schema = log.schema
     load = partial(backend.load, log)
     loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
@@ -106,10 +110,17 @@ def load_checked(
         return load_checked(leaner, job, backend, valid, warn_of_leaks)
     _check_groups(loaded)
     _check_leaks(loaded, job, warn_of_leaks)
-    if schema.impressions:
-        loaded = in_parts(loaded, job.settings.seed)
+    settings = job.settings
+    if loaded.profile.timed and settings.late_labels:
+        loaded = without_unlabelled_rows(loaded)
     if schema.position:
         loaded = without_position_effects(loaded)
+    if loaded.profile.timed and settings.trend:
+        loaded = at_expected_rate(loaded, settings)
+    if schema.impressions:
+        loaded = prepared_counts(loaded, settings.seed)
+    elif not loaded.profile.causal and settings.columns.group is None:
+        loaded = with_some_groups(loaded)
     return replace(loaded, valid=load_validation(valid, loaded, job, backend.threads)) if valid else loaded
 
 

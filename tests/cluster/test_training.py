@@ -111,7 +111,7 @@ def test_fewer_rows_than_shards(cluster, size):
 
 
 def test_a_bad_row_is_named_or_counted(cluster, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ctr.readers.source._SAMPLE_ROWS", 10)
+    monkeypatch.setattr("ctr.readers.inference.sampler._MOST_PASSED_ROWS", 10)
     monkeypatch.setattr(logging.getLogger("ctr"), "propagate", True)
     lines = ["site,click", *(f"s{n % 7},{n % 2}" for n in range(400))]
     (tmp_path / "a.csv").write_text("\n".join(lines))

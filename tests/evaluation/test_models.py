@@ -124,6 +124,7 @@ def test_sparse_text_with_weights_and_queries(tmp_path):
     result = evaluate_model(model, path, group="qid")
     assert result.groups == 100
     assert result.log_loss == pytest.approx(log_loss(label, model.predict(path), sample_weight=weight))
+    model.fingerprint = None  # so that it learns its training rows again, as the replay does
     online = replay(model, path).online.log_loss
     assert online == pytest.approx(log_loss(label, model.learn(path), sample_weight=weight))
 
@@ -138,3 +139,14 @@ def test_recalibration_replaces_an_earlier_one(model, fresh, method):
     again = recalibrate(once, fresh, method)
     np.testing.assert_array_equal(again.calibration, recalibrate(model, fresh, method).calibration)
     assert model.calibration is None
+
+
+def test_intervals_keep_to_the_models_sessions_and_ranking_to_its_requests():
+    random = np.random.default_rng(0)
+    row = np.arange(12_000)
+    log = pd.DataFrame({"ts": 1_700_000_000 + row // 5 * 60, "x": random.random(len(row))})
+    log = log.assign(a=[f"r{n}" for n in row // 5], b=[f"s{n}" for n in row // 20])
+    log["click"] = random.logistic(size=len(row)) < random.normal(-1, 1.5, 600)[row // 20]
+    model = ctr.train(log[:6000], {"members": ["ftrl"], "search": False}, label="click", threads=1)
+    result = evaluate_model(model, log[6000:])
+    assert (result.groups, result.clusters) == (1200, 300)

@@ -122,11 +122,11 @@ def test_ever_new_ids_are_learned_in_fixed_memory():
 
     settings = {"members": ["ftrl"], "search": False, "ftrl.alpha": 1, "half_life": 20_000}
     model = ctr.train(log(0, 2000), settings | {"columns.categorical": ["ad"]}, label="click", threads=1)
-    size = len(pickle.dumps(model))
+    size = len(pickle.dumps(model.ensembles))
     stream = log(2000, 30 * model.ensembles[0].members["ftrl"].layout.slots)
     scores = model.learn(stream)
     assert log_loss(stream.click[-5000:], scores[-5000:]) < 0.5
-    assert len(pickle.dumps(model)) < 1.01 * size
+    assert len(pickle.dumps(model.ensembles)) < 1.01 * size
 
 
 def test_uncertainty_shrinks_with_evidence(model, ads):

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.readers.reading import infer
+from ctr.readers import describe
+from tests.readers.reading import infer, read
 
 ROWS, DAY, START = 4000, 86400, 1_740_787_200
 
@@ -109,11 +110,12 @@ def test_a_sorted_partition_does_not_beat_the_shuffled_times_in_it():
 
 
 @pytest.mark.parametrize("unit", [1, 3600])
-def test_the_first_rows_of_a_large_log_cover_little_time(unit, monkeypatch):
-    monkeypatch.setattr("ctr.readers.source._SAMPLE_ROWS", ROWS)
+def test_the_first_rows_of_a_large_log_cover_little_time(unit, monkeypatch, write):
+    monkeypatch.setattr("ctr.readers.inference.sampler._MOST_PASSED_ROWS", ROWS)
     log = Log()
     times = {"a": log.of_id("user_id", 3000, -700, 0), "b": START + np.arange(ROWS) // 100 // unit * unit}
-    assert infer(log.frame(times)[0]).time == "b"
+    frame, _ = log.frame(times)
+    assert infer([write(frame.to_csv(index=False))] * 2).time == "b"
 
 
 @pytest.mark.parametrize(
@@ -126,13 +128,14 @@ def test_the_first_rows_of_a_large_log_cover_little_time(unit, monkeypatch):
         ("x", (60, -700, 0, DAY)),
     ],
 )
-def test_an_attribute_does_not_order_the_rows(name, attribute, caplog):
-    caplog.set_level("INFO", "ctr")
+def test_an_attribute_does_not_order_the_rows(name, attribute):
     log = Log()
-    frame, _ = log.frame({name: log.of_id("thing", *attribute)})
+    seconds = log.of_id("thing", *attribute)
+    frame, _ = log.frame({name: seconds})
     schema = infer(frame)
     assert (schema.time, schema.names("time")) == (None, (name,))
-    assert "`columns.time`" in caplog.text
+    assert "`columns.time`" in describe(schema)
+    np.testing.assert_array_equal(read(frame, schema).numbers[:, -1], np.float32(seconds))
     assert infer(frame, time=name).time == name
 
 
@@ -152,6 +155,21 @@ def test_gaps_in_the_events_time_do_not_hand_the_order_to_another():
     frame.loc[7, "b"] = pd.NaT
     assert infer(frame).time == "b"
     assert infer(frame.drop(columns="c")).time == "b"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("other", ["published_at", "signup_date", "expires_at", "user_created_at"])
+def test_the_values_outweigh_misleading_names(other, layout):
+    log = Log()
+    frame, _ = log.frame({"event_time": OTHERS[other](log), "signup_date": log.event}, layout)
+    assert infer(frame).time == "signup_date"
+
+
+def test_bare_digits_need_their_name_and_say_so(caplog):
+    frame = pd.DataFrame({"c7": Log().event * 1000, "click": np.arange(ROWS) % 2})
+    assert infer(frame).time is None
+    assert "'c7' is not read as times" in caplog.text
+    assert infer(frame.rename(columns={"c7": "ts"})).time == "ts"
 
 
 def test_a_close_call_is_reported(caplog):

@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +11,8 @@ PLACE = np.arange(SIZE)
 RANDOM = np.random.default_rng(0)
 CLICKS = (RANDOM.random(SIZE) < 0.2).astype(int)
 ONE_A_REQUEST = (np.repeat(RANDOM.integers(5, size=SIZE // 5), 5) == PLACE % 5).astype(int)
+SCATTERED = RANDOM.permutation(10**5)
+TIMES = 1_700_000_000 + 60 * PLACE
 
 
 def group_of(click=CLICKS, shuffled=False, roles=None, **columns):
@@ -21,31 +21,12 @@ def group_of(click=CLICKS, shuffled=False, roles=None, **columns):
     return open_source(rows).infer(Roles(label="click", **roles or {})).group
 
 
-@pytest.mark.parametrize(
-    "name", ["session_id", "SessionID", "request", "impression_id", "bid_request_id", "sid"]
-)
+@pytest.mark.parametrize("name", ["session_id", "sid", "user_id", "c7"])
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_a_request_or_session_is_known_by_its_name(name, shuffled):
-    assert group_of(shuffled=shuffled, **{name: PLACE // 5}) == name
-
-
-@pytest.mark.parametrize("name", ["user_id", "item_id", "session_depth", "session_user_id", "c7"])
-def test_a_file_sorted_by_something_that_recurs_has_no_group(name):
-    assert group_of(**{name: PLACE // 5}) is None
-
-
-def test_ids_that_stand_together_unsorted_are_a_group_and_sorted_ones_are_mentioned(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("ctr"), "propagate", True)
-    scattered = RANDOM.permutation(10**5)[PLACE // 5]
-    assert (group_of(c7=scattered), group_of(user_id=scattered)) == ("c7", None)
-    assert not caplog.messages
-    assert group_of(c7=PLACE // 5) is None
-    assert "sorted by 'c7'" in caplog.text
-
-
-def test_a_query_is_a_group_only_if_its_rows_stand_together():
-    assert group_of(query_id=PLACE // 5) == "query_id"
-    assert group_of(query_id=PLACE // 5, shuffled=True) is None
+def test_time_shows_a_group_and_neither_name_nor_order_does(name, shuffled):
+    ids = {name: SCATTERED[PLACE // 5]}
+    assert group_of(shuffled=shuffled, **ids) is None
+    assert group_of(shuffled=shuffled, ts=TIMES, **ids) == name
 
 
 def test_clicks_that_exclude_each_other_show_the_request_under_any_name():
@@ -53,14 +34,12 @@ def test_clicks_that_exclude_each_other_show_the_request_under_any_name():
 
 
 def test_the_session_holds_its_requests():
-    assert group_of(ONE_A_REQUEST, request_id=PLACE // 5, session_id=PLACE // 20) == "session_id"
+    assert group_of(ONE_A_REQUEST, ts=TIMES, request_id=PLACE // 5, session_id=PLACE // 20) == "session_id"
 
 
 def test_ids_that_last_through_a_timed_log_are_no_group():
-    ts = 1_700_000_000 + 60 * PLACE
-    assert group_of(ts=ts, session_id=PLACE // 5) == "session_id"
-    assert group_of(ts=ts, session_id=PLACE % 500) is None
-    assert group_of(ONE_A_REQUEST, ts=ts, user_id=PLACE // 5 % 300) is None
+    assert group_of(ts=TIMES, session_id=PLACE % 500) is None
+    assert group_of(ONE_A_REQUEST, ts=TIMES, user_id=PLACE // 5 % 300) is None
 
 
 def test_the_users_choice_stands():
@@ -68,6 +47,6 @@ def test_the_users_choice_stands():
         group_of(roles={"group": "User_ID", "ignore": ("user_id",)}, user_id=PLACE % 9, sid=PLACE // 5)
         == "user_id"
     )
-    assert group_of(roles={"group": ""}, sid=PLACE // 5) is None
+    assert group_of(roles={"group": ""}, ts=TIMES, sid=PLACE // 5) is None
     with pytest.raises(DataError, match="no group column 'visit'"):
         group_of(roles={"group": "visit"})

@@ -28,10 +28,13 @@ CASES = {
     "bytes": (RANDOM.integers(0, 2**30, ROWS), "integer"),
     "dirty": (np.where(np.arange(ROWS) % 100, RANDOM.random(ROWS).astype(str), "?"), "number"),
     "empty": (drawn(None), "integer"),
-    "user_id": (COUNTS, "category"),
-    "userId": (COUNTS, "category"),
-    "candidate_id": (COUNTS + 1_700_000_000, "category"),
-    "huge": (COUNTS + 2**40, "category"),
+    "user_id": (RANDOM.permutation(COUNTS), "category"),
+    "userId": (RANDOM.permutation(COUNTS) + 1_700_000_000, "category"),
+    "visits_per_ip": (COUNTS, "integer"),
+    "micros": (COUNTS * 10**9, "number"),
+    "hashed": (COUNTS % 99 * 2**56, "category"),
+    "place": (np.arange(ROWS) % 25, "integer"),
+    "seconds_since_id": (np.argsort(np.argsort(COUNTS + RANDOM.random(ROWS))) ** 2, "integer"),
     "padded": (drawn("007", "012", "120"), "category"),
     "hex": (drawn("12345e67", "00123456", "68fd1e64"), "category"),
     "version": (drawn("10.2.11", "11.1.10"), "integer"),
@@ -97,6 +100,33 @@ def test_impossible_roles(roles, error, message, log):
         infer(log, **roles)
 
 
+def test_every_inference_is_kept_with_its_evidence_and_its_option(log):
+    schema = infer(log, categorical=("site",))
+    inferred = {(each.kind, each.name) for each in schema.columns if each.name != "site"} | {
+        ("order by", "seen")
+    }
+    assert {(each.subject, each.value) for each in schema.decisions} == inferred
+    assert all(each.evidence and "`columns." in each.override for each in schema.decisions)
+
+
+def test_numbers_that_grow_with_time_are_ids_and_those_that_only_drift_are_not():
+    frame = pd.DataFrame({"click": CLICKS, "ts": 1_700_000_000 + 60 * np.arange(ROWS)})
+    frame = frame.assign(newest=np.arange(ROWS) // 50 + COUNTS % 5, views=COUNTS + np.arange(ROWS) // 500)
+    assert infer(frame).names("category") == ("newest",)
+
+
+def test_derived_features_can_be_declared():
+    times = pd.to_datetime(60 * np.arange(ROWS) + 1_700_000_000, unit="s")
+    frame = pd.DataFrame(
+        {"click": CLICKS, "a": times, "b": times[::-1], "n": COUNTS % 3, "tags": list(CASES["tags"][0])}
+    )
+    assert infer(frame, derived=()).derived_names == ()
+    names = ("b - a", "b:date", "n in tags")
+    assert infer(frame, derived=names).derived_names == names
+    with pytest.raises(SettingError, match="did you mean 'n in tags'"):
+        infer(frame, derived=("n in tag",))
+
+
 def test_labels_given_apart():
     schema = open_source(pd.DataFrame({"label": COUNTS})).infer(Roles(), labels=CLICKS)
     assert (schema.label, schema.names("number")) == ("label_", ("label",))
@@ -113,7 +143,7 @@ def test_a_list_gives_one_token_an_item(cell):
 
 def test_real_logs(datasets):
     criteo = infer(datasets / "criteo/train.csv")
-    assert criteo.names("number") == tuple(f"I{n}" for n in range(1, 14))
+    assert criteo.names("number", "integer") == tuple(f"I{n}" for n in range(1, 14))
     assert len(criteo.names("category")) == 26
     avazu = infer(datasets / "avazu/train.csv")
     assert (avazu.names("ignore"), avazu.time, avazu.names("number")) == (("id",), "hour", ())

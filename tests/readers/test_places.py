@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from ctr.errors import DataError
-from ctr.readers import LineParser, open_source
+from ctr.readers import LineParser, describe, open_source
 from ctr.schema import ReadOptions
 from tests.readers.reading import assert_same, infer, read, schema_of
 
@@ -109,18 +109,37 @@ def test_a_bad_query_is_a_clear_error(sql, message, write):
         read(write(sql, "log.sql"))
 
 
-def test_what_is_ignored_is_said(write, caplog):
+def test_what_is_ignored_is_said():
     rows = np.arange(300)
     names = ("id", "request_id", "sku", "user_id")
     frame = pd.DataFrame(
         {"click": rows % 2, "site": "a"} | {name: [f"r{n:x}" for n in rows] for name in names}
     )
     assert infer(frame).names("ignore") == names
-    assert [message.split("'")[1] for message in caplog.messages] == ["sku", "user_id"]
+    assert "ignore    id, request_id, sku, user_id\n            (no value recurs; see" in describe(
+        infer(frame)
+    )
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".csv.gz"])
+def test_a_sorted_file_is_sampled_from_end_to_end(suffix, tmp_path, small_blocks, monkeypatch):
+    monkeypatch.setattr("ctr.readers.inference.sampler.SAMPLE_ROWS", 1000)
+    rows = np.arange(20_000)
+    tags = [f"t{n % 7}|t{n % 11}|u{n % 5}" if n % 3 else "t1" for n in rows]
+    frame = pd.DataFrame({"click": rows % 2, "user": [f"u{n % 2000}" for n in rows], "tags": tags})
+    frame["price"] = rows / 8
+    frame.loc[:6000, ["tags", "price"]] = None
+    frame.to_csv(tmp_path / f"log{suffix}", index=False)
+    assert [column.kind for column in infer(tmp_path / f"log{suffix}").columns] == [
+        "category",
+        "list",
+        "number",
+    ]
 
 
 def test_the_first_rows_do_not_settle_what_later_ones_hold(write, small_blocks, monkeypatch, caplog):
-    monkeypatch.setattr("ctr.readers.source._SAMPLE_ROWS", 300)
+    monkeypatch.setattr("ctr.readers.inference.sampler._MOST_PASSED_ROWS", 300)
+    monkeypatch.setattr("ctr.readers.source.SAMPLE_ROWS", 300)
     lines = [f'{{"click": {n % 2}, "user_id": "u{n % 1000}"}}\n' for n in range(2000)]
     source = open_source(write("".join(lines) + '{"click": 1, "user_id": "u1", "promo": 1}\n', "log.jsonl"))
     assert infer(source).names("category") == ("user_id",)

@@ -197,6 +197,8 @@ def test_ages_and_matches_within_a_row():
     frame = log(shown, "ts").assign(
         published_at=shown - pd.to_timedelta(SECONDS, "s"), item_id=SECONDS % 30, history=history.tolist()
     )
+    assert not infer(frame).matches  # they match only by chance, and to no effect
+    frame["click"] = [age % 30 in own for age, own in zip(SECONDS, history.tolist(), strict=True)]
     schema = infer(frame)
     assert (schema.gaps, schema.matches) == ((("ts", "published_at"),), (("item_id", "history"),))
     expected = []

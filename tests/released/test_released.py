@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ctr
+from ctr.dataset.requests import whole_requests
 from ctr.errors import ScoringOnlyError
 from ctr.model.store import load_with_attachment
 from ctr.streaming import StreamSettings, rollback, stream
@@ -59,7 +60,9 @@ def test_a_model_scores_and_learns_as_it_did(folder, name, saved_again, tmp_path
     model = ctr.load(path)
     assert_scores(model, rows, expected["scores"], SCORING)
     if "after_learning" in expected:
-        model.learn([rows] * PASSES[folder])
+        # `learn` would count these passes once.
+        for chunk in whole_requests(model.read([rows] * PASSES[folder], labelled=True)):
+            model.learn_rows(chunk)
         assert_scores(model, rows, expected["after_learning"], LEARNING)
     else:
         with pytest.raises(ScoringOnlyError):

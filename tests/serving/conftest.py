@@ -28,7 +28,7 @@ def published(tmp_path_factory):
     model = ctr.train(folder / "log.csv", {"search": False}, label="click", threads=1)
     ctr.save(model, folder / "old.ctr")
     old = model.predict(folder / "log.csv")
-    model.learn(log.head(500))
+    model.learn_rows(next(model.read(log.head(500), labelled=True)))
     ctr.save(model, folder / "new.ctr")
     rows = log.to_json(orient="records", lines=True, date_format="iso").splitlines()
     new = model.predict(folder / "log.csv")

@@ -150,7 +150,8 @@ def test_a_second_writer_is_refused(stream, csv, tmp_path):
 def test_a_state_folder_keeps_to_its_model_source_and_window(stream, trained, log, csv, tmp_path):
     before = stream(csv).model
     ctr.save(taught(trained, log[:10]), tmp_path / "other.ctr")
-    log[:300].to_csv(tmp_path / "other.csv", index=False, sep=";")
+    other = log[:300].assign(price=log.price[:300] + 1)
+    other.to_csv(tmp_path / "other.csv", index=False, sep=";")
     for change, message in [
         ({"model": tmp_path / "other.ctr"}, "began with another model"),
         ({"model": tmp_path / "state/model.ctr"}, "overwrites this file"),
@@ -160,7 +161,7 @@ def test_a_state_folder_keeps_to_its_model_source_and_window(stream, trained, lo
         with pytest.raises(CTRError, match=message):
             stream(**{"source": csv} | change)
     assert_same(ctr.load(tmp_path / "state/model.ctr"), before)
-    assert_same(stream(tmp_path / "other.csv", new_source=True).model, taught(trained, log, log[:300]))
+    assert_same(stream(tmp_path / "other.csv", new_source=True).model, taught(trained, log, other))
 
 
 def test_a_false_start_does_not_bind_the_folder(stream, events):

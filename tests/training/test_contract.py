@@ -191,13 +191,24 @@ def test_shuffled_labels_are_no_better_than_the_base_rate(way):
     assert summary.beats_base_rate is False
 
 
-@pytest.mark.parametrize(("name", "group"), [("session_id", None), ("k_id", "k_id")])
-def test_groups_that_later_rows_never_share_stay_whole(way, name, group):
-    past, future = sessions(1500, 1, name), sessions(3000, 2, name)
-    model = way.train(without_truth(past).sample(frac=1, random_state=0), group=group)
-    assert f"keeping each {name!r} whole" in model.summary.validation
+def test_groups_that_later_rows_never_share_stay_whole(way):
+    past, future = sessions(1500, 1), sessions(3000, 2)
+    model = way.train(without_truth(past).sample(frac=1, random_state=0), group="session_id")
+    assert "keeping each 'session_id' whole" in model.summary.validation
     assert model.summary.scores[-1].normalized_entropy > 0.93  # knowing the sessions would give 0.7
     assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.975
+
+
+def test_without_time_an_id_is_met_both_as_new_and_as_known(way):
+    past, future = sessions(1500, 1, "k"), sessions(3000, 2, "k")
+    model = way.train(without_truth(past))
+    assert [each.value for each in model.schema.decisions if each.subject == "new ids"] == ["k"]
+    assert next(each.unseen for each in model.summary.coverage if each.column == "k") == pytest.approx(
+        0.5, abs=0.1
+    )
+    assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.98
+    again = np.random.default_rng(0).random(len(past)) < past.truth
+    assert ctr.evaluate(again, model.predict(past)).normalized_entropy < 0.88
 
 
 def test_groups_that_last_through_a_timed_log_are_held_out_whole(way):
@@ -253,7 +264,7 @@ def test_every_other_bag_is_monotone(way, monkeypatch):
 
 def test_folds_each_tune_themselves_and_report_the_loss_of_new_rows():
     past, future = without_truth(sessions(1000, 1)), sessions(3000, 2)
-    result = ctr.train_folds(past, TWO, label="click", folds=2, threads=1)
+    result = ctr.train_folds(past, TWO | {"columns.group": "session_id"}, label="click", folds=2, threads=1)
     assert result.model.summary.plan.search_rows == pytest.approx(len(past) / 2, rel=0.01)
     assert result.model.summary.scores[-1].normalized_entropy == pytest.approx(
         ctr.evaluate(future.click, result.model.predict(future)).normalized_entropy, abs=0.02

@@ -99,3 +99,29 @@ def test_a_pipe_is_down_sampled_after_its_copies_are_gone(rows, tmp_path):
     writer.join()
     assert model.summary.copies == len(rows)
     assert model.predict(rows).mean() == pytest.approx(rows.click.mean(), rel=0.08)
+
+
+@pytest.mark.parametrize("size", [4000, 30_000])
+@pytest.mark.parametrize("timed", [False, True])
+def test_learning_counts_no_row_twice(size, timed, caplog):
+    log = frame(Simulation(rows=size + 3000)).drop(columns=["id"] if timed else ["id", "timestamp"])
+    past, new = log[:size], log[size:]
+    trained = train(past)
+    once = trained.copy()
+    once.learn(new)
+    for batches in ([past, new], [log], [new, new], [pd.concat([new, new])]):
+        model = trained.copy()
+        first_scores = model.learn(batches[0])
+        for batch in batches[1:]:
+            model.learn(batch)
+        assert model.ensembles[0].rows_learned == pytest.approx(len(new), abs=10)
+        assert len(first_scores) == len(batches[0])
+        np.testing.assert_allclose(model.predict(past), once.predict(past), rtol=0.05)
+    assert "only scored" in caplog.text
+    np.testing.assert_array_equal(trained.copy().learn(past), trained.predict(past))
+
+
+def test_the_same_rows_with_other_labels_are_learned(rows):
+    model = train(rows)
+    model.learn(rows.assign(click=np.random.default_rng(0).permutation(rows.click)))
+    assert model.ensembles[0].rows_learned == len(rows)

@@ -53,6 +53,33 @@ def test_counts_are_learned_as_their_impressions_would_be(ads):
     assert expected_loss(model) < 1.005 * expected_loss(ctr.train(one_to_a_row(frame), QUICK, label="click"))
 
 
+@pytest.mark.parametrize("spelling", ["words", "codes"])
+def test_an_export_with_a_row_for_each_page_serves_new_pages_and_known_ones(spelling, tmp_path):
+    random = np.random.default_rng(1)
+    words = [f"w{chr(97 + n % 26)}{chr(97 + n // 26)}x" for n in range(150)]
+    slugs = ["https://shop.example/" + "-".join(random.choice(words, 5)) for _ in range(4000)]
+    frame = pd.DataFrame({"page": slugs if spelling == "words" else [f"p{n}" for n in range(4000)]})
+    frame["rank"] = random.uniform(1, 40, 4000).round(2)
+    frame["shown"] = np.ceil(random.lognormal(6, 1.5, 4000)).astype(int)
+    for_new = -2.5 - 0.5 * np.log(frame["rank"])
+    truth = expit(for_new + random.normal(0, 0.7, 4000))
+    frame["click"] = random.binomial(frame.shown, truth)
+    ctr.save(ctr.train(frame[:1000], QUICK | COUNTS, label="click"), tmp_path / "model.ctr")
+    scores = ctr.load(tmp_path / "model.ctr").predict(frame)
+
+    def loss(p, rows):
+        return np.average((-truth * np.log(p) - (1 - truth) * np.log1p(-p))[rows], weights=frame.shown[rows])
+
+    known, new = slice(1000), slice(1000, None)
+    assert loss(scores, known) < 1.005 * loss(truth, known)
+    assert loss(scores, new) < 1.01 * loss(expit(for_new + 0.7**2 / 2), new)
+
+    model = ctr.load(tmp_path / "model.ctr")
+    model.learn(frame[known].assign(click=random.binomial(frame.shown, truth)[known]))  # the next month
+    assert model.ensembles[0].rows_learned == 1000
+    assert loss(model.predict(frame), known) < 1.01 * loss(truth, known)
+
+
 @pytest.mark.parametrize("member", ["fm", "ffm", "net", "probit", "forest", "adaboost"])
 def test_every_member_learns_from_counts(member):
     frame, truth = export(1500, 30)
@@ -117,10 +144,11 @@ def test_figures_that_follow_from_the_clicks_are_all_named():
     frame = frame.assign(
         a=[f"{rate:.2%}" for rate in frame.click / frame.shown],
         b=frame.click * 0.37,
-        Cost=1.5,
+        Clicks_all=frame.click + frame.shown // 50,
+        Cost=1.5,  # by its values no leak, whatever its name
         max_cpc=frame.shown / 7,
     )
-    with pytest.raises(LeakError, match=r"columns.ignore=\['a', 'b', 'Cost'\]"):
+    with pytest.raises(LeakError, match=r"columns.ignore=\['a', 'b', 'Clicks_all'\]"):
         ctr.train(frame, COUNTS, label="click")
 
 

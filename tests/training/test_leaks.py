@@ -74,7 +74,7 @@ def test_a_column_set_on_some_of_one_class_is_named(kind, rows, rate, label, sha
 @pytest.mark.parametrize("kind", MEASUREMENTS)
 def test_a_measurement_of_non_clicks_is_named_unless_a_dead_placement_explains_it(kind):
     random, log = make_log(4000, 0.15)
-    where = (log.click == 0) & (random.random(4000) < 0.3)
+    where = (log.click == 0) & (random.random(4000) < 0.5)
     log["after"] = MEASUREMENTS[kind](random, where)
     with pytest.raises(LeakError, match=r"'after' is set almost only on rows without a click"):
         check(log)
@@ -98,6 +98,20 @@ def test_a_column_with_several_defaults_is_named(values, defaults, rate, label):
     log["after"] = drawn(random, where, values, pd.Series(random.choice(defaults, 10_000)))
     with pytest.raises(LeakError, match="'after' is set to certain values almost only"):
         check(log)
+
+
+@pytest.mark.parametrize("kind", MEASUREMENTS)
+@pytest.mark.parametrize("share", [0.05, 0.2])
+def test_a_score_that_marks_bots_is_no_leak(kind, share):
+    random, log = make_log(4000, 0.15)
+    is_bot = random.random(4000) < share
+    check(log.assign(bot_score=MEASUREMENTS[kind](random, pd.Series(is_bot)), click=log.click * ~is_bot))
+
+
+def test_a_small_placement_that_is_always_clicked_is_no_leak():
+    _, log = make_log(30_000, 0.45)
+    is_special = log.index % 400 == 0
+    check(log.assign(site=log.site.mask(is_special, "special"), click=log.click | is_special))
 
 
 def test_a_status_with_a_few_conversions_without_a_click_is_named():

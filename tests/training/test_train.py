@@ -288,6 +288,13 @@ def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monke
     assert restarted.summary.plan.regime == "in memory"
     assert loss(restarted, test) == pytest.approx(shuffled, rel=0.003)
 
+    # The first rows show neither the copies nor the order.
+    halves = log.assign(half=np.arange(len(log)) // 60_000)
+    for faulty, copies in ((pd.concat([log[:50_000]] * 2), 50_000), (halves, 0)):
+        faulty.to_csv(tmp_path / "faulty.csv", index=False)
+        summary = train_under(tmp_path / "faulty.csv", LINEAR, **limits).summary
+        assert (summary.plan.regime, summary.copies) == ("in memory", copies)
+
     log.to_csv(tmp_path / "log.csv", index=False)
     monkeypatch.delattr("ctr.training.data.loading.StoredDataset")
     models = [

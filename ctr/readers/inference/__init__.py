@@ -1,1 +1,1 @@
-"""Works out a schema from the first rows: the kind of each column, the event's time and the group."""
+"""Works out a schema from a sample of rows: the kind of each column, the event's time and the group."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from ctr.readers.inference.names import mentions, named_as_id
+from ctr.readers.inference.names import Hint
 from ctr.readers.parts import quoted
 from ctr.readers.values.amounts import PARSERS, duration, is_currency, is_symbol, split_amount
 from ctr.schema import Column
@@ -15,8 +15,6 @@ from ctr.schema import Column
 MOST_MARKERS = 3
 # A column with at most this many distinct values is also a category, and any other text is one more value.
 FEW_VALUES = 20
-_DURATION_WORDS = r"duration|length|elapsed|dwell|watch(ed)?|spent|away|since|runtime|delay|wait|age"
-_VERSION_WORDS = r"version|ver|build|release|sdk|firmware|osv"
 _MOST_TRIED = 200  # the distinct values on which a spelling is tried before it is checked on all
 
 _log = logging.getLogger("ctr")
@@ -33,21 +31,23 @@ def are_markers(texts: set[str]) -> bool:
 
 
 def are_versions(name: str, texts: set[str]) -> bool:
-    """Return whether these distinct values are versions: by the name, or by including both 4.1 and 4.10."""
+    """Return whether these distinct values are versions, which 4.1 beside 4.10 proves."""
     dotted = {text for text in texts if "." in text and re.match(r"[vV]?\d+\.\d", text)}
     if 2 * len(dotted) < len(texts):
         return False
     # Prices may also be written with and without their last zero, but they are many and reach .50 and beyond.
     unlike_prices = len(texts) <= 100 and all(re.match(r"\d+\.([1-3]\d|\d)(\.|$)", text) for text in dotted)
     has_twins = any(f"{text}0" in dotted and not text.endswith(".0") for text in dotted)
-    return mentions(name, _VERSION_WORDS) or (unlike_prices and has_twins)
+    if any(text.count(".") > 1 or not text[0].isdigit() for text in dotted):  # no number is written so
+        return (unlike_prices and has_twins) or Hint.VERSION.is_in(name)
+    return unlike_prices and (has_twins or Hint.VERSION.is_in(name))
 
 
 def may_be_quantities(name: str, texts: set[str]) -> bool:
     """Return whether `quantity_column` is worth trying. This quick test rules out most columns of ids."""
-    if named_as_id(name):
-        return False
     tried = [text for text in _spread_sample(sorted(texts)) if not is_marker(text)]
+    if Hint.ID.ends(name) and all(map(str.isalnum, tried)):  # 12B may be an id as well as an amount
+        return False
     return 3 * sum(map(_looks_like_quantity, tried)) > len(tried)
 
 
@@ -100,7 +100,7 @@ def _plausible_spellings(
     # Only a half-open interval counts, because a pair such as [0, 1] is a list or a vector.
     if any(re.fullmatch(r"\(.*\]|\[.*\)", text) for text in tried):
         yield Column(name, "integer", spelling="interval")
-    if _look_like_times_of_day(tried) and not mentions(name, _DURATION_WORDS):
+    if _look_like_times_of_day(tried) and not Hint.DURATION.is_in(name):
         yield Column(name, "integer", spelling="time of day")
     yield Column(name, "number", spelling="duration")
     are_mostly_amounts = 2 * sum(split_amount(text) is not None for text in tried) > len(tried)

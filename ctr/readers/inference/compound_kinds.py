@@ -7,7 +7,7 @@ import numpy as np
 
 from ctr.errors import DataError
 from ctr.readers import limits
-from ctr.readers.inference.names import mentions, named_as_id
+from ctr.readers.inference.names import Hint
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.compound import PAIR, parsed_json, spark_vector, words_of
 from ctr.readers.values.lists import ITEM, LIST, MAPPING
@@ -16,9 +16,8 @@ from ctr.readers.values.vectors import NumberLists, parse_number_lists
 from ctr.schema import Column
 
 MOSTLY = 0.9  # the share of a column's cells that must fit a kind
-_TEXT_WORDS = r"title|headline|query|text|description|keywords?|subject|caption|snippet|summary|message"
 _LEAST_PHRASES = 50  # Fewer phrases than this are learned well enough as categories.
-_LEAST_MEAN_WORDS = 1.8  # in a phrase, unless the column is named as text
+_LEAST_MEAN_WORDS = 1.2  # in a phrase
 _LOOKS_LIKE_ID = re.compile(r"[A-Za-z]{0,12}[-_]?\d+|(?=.*\d)[\dA-Za-z_-]{8,}")
 # The start of an object or a list of objects, in JSON or as Python prints it.
 _OBJECT_START = re.compile(r"""(\[\s*)?\{\s*(["'][^"']*["']\s*:|\d+: |\})""")
@@ -102,16 +101,14 @@ def text_column(name: str, texts: list[str], unique_share: float) -> Column | No
         for word, count in phrase_counts.items()
         if count >= 3 and (not word.isascii() or (word.isalpha() and count < MOSTLY * len(phrases)))
     }
-    is_named_as_text = mentions(name, _TEXT_WORDS)
-    mean_words = np.mean(list(map(len, word_lists)))
-    if mean_words < (1.2 if is_named_as_text else _LEAST_MEAN_WORDS):
+    if np.mean(list(map(len, word_lists))) < _LEAST_MEAN_WORDS:
         return None
     # Names with parts, such as com.app.news, are left whole as long as they recur.
-    is_prose = 2 * sum(" " in phrase or not phrase.isascii() for phrase in phrases) > len(phrases)
-    if not (is_named_as_text or unique_share > 0.5 or is_prose):
+    is_prose = 10 * sum(" " in phrase or not phrase.isascii() for phrase in phrases) > len(phrases)
+    if not (unique_share > 0.5 or is_prose):
         return None
     share_with_recurring_word = np.mean([not recurring.isdisjoint(word_list) for word_list in word_lists])
-    if share_with_recurring_word < (0.1 if is_named_as_text else 0.4):
+    if share_with_recurring_word < (0.1 if is_prose else 0.4):
         return None
     return Column(name, "text") if unique_share > 0.8 else Column(name, "category", has_words=True)
 
@@ -151,7 +148,7 @@ def _are_weighted_ids(items: list[str]) -> bool:
 def _id_fields(texts: list[str]) -> tuple[str, ...]:
     """Return the fields of these native mappings that hold numbers and are named as ids."""
     names = {name for text in texts if text.startswith(MAPPING) for name in text[1:].split(ITEM)[::2]}
-    return tuple(sorted(name for name in names if "=" not in name and named_as_id(name)))
+    return tuple(sorted(name for name in names if "=" not in name and Hint.ID.ends(name)))
 
 
 def _list_separator(texts: list[str], declared: bool = False) -> str | None:

@@ -1,81 +1,86 @@
 """Finds the column with the time of the event, among times such as a signup or a campaign's end.
 
-No single sign is reliable. A file may be shuffled or sorted by user; a request id determines the event's time
-just as an article's id determines its publication; and names may say nothing. So the signs are weighed
-together. The weights were set on the synthetic logs of tests/readers/test_event_time.py.
+No single sign is reliable: a request id determines the event's time just as an article's id determines its
+publication. So the signs in the values are weighed together, and the columns' names and the file's order only
+break a tie. The weights were set on the synthetic logs of tests/readers/test_event_time.py.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array
-from ctr.readers.inference.first_rows import IdColumns
-from ctr.readers.inference.names import mentions, words
-
-# Words in column names. An *attribute* is a time that belongs to a user, an item or a campaign.
-_BIRTH_WORDS = r"birth.*|born|dob"
-_ATTRIBUTE_WORDS = (
-    _BIRTH_WORDS
-    + r"|sign(ed)?up|sign|regist.*|reg|joined|join|publi[sc].*|pub|releas.*|launch.*|expir.*|deadline"
-    r"|install.*|first|last|prev.*|next|since|until|campaign|account|flight"
-)
-_DOUBTFUL_WORDS = r"start.*|begin|end|ends|ended|updated?|modified|load.*|ingest.*|export.*|etl"
-_EVENT_WORDS = r"imp|impr.*|event|req|request.*|shown|served?|log|logged|view|viewed|bid|auction|exposure"
-_PLAIN_TIME_WORDS = r"time|timestamp|datetime|ts|date|dt|day|hour|utc|ms|t"
-_REQUEST_WORDS = (
-    r"(imp|impression|event|req|request|bid|auction|session|query|search|srch|page|visit|display)(id)?"
-)
+from ctr.readers.inference.groups import clicks_exclude_each_other, rows_by_key
+from ctr.readers.inference.names import Hint
+from ctr.schema import Decision
 
 _DAY = 86400
 _LARGEST_ZONE_OFFSET = 14 * 3600
 _LEAST_FILLED = 0.9  # A time that is often empty tells of an outcome, such as a click.
 _LEAST_REPEATS = 20  # the fewest repeated ids, or distinct dates, that count as evidence
+_NEARLY_ALL = 0.9  # the share of an id column's repeats that must keep their time, for it to determine that
 _LASTING_ID_ROWS = 30  # more rows than a request usually has
 _LONGEST_LOG = 10 * 365 * _DAY
-_CLEAR_LEAD = 1.0  # A choice that wins by fewer points than this gets a warning.
+_CLEAR_LEAD = 1.0  # Columns whose points differ by less than this are tied.
+_OVERRIDE = "`columns.time`"
 
-_log = logging.getLogger("ctr")
 
+def find_event_time(
+    times: dict[str, Array], id_keys: Callable[[], list[Array]], labels: Array, is_whole: bool
+) -> tuple[str | None, list[Decision]]:
+    """Return the name of the column that should order the rows, or None; and the decision, if there was one.
 
-def find_event_time(times: dict[str, Array], id_columns: IdColumns, is_whole: bool) -> str | None:
-    """Return the name of the column that should order the rows, or None.
-
-    `times` has each time column's epoch seconds in the first rows, NaN where empty. `is_whole` says that
-    those are all the rows.
+    Args:
+        times: Each time column's epoch seconds in the sample, NaN where empty.
+        id_keys: Returns the keys of each column that may hold ids, for the same rows.
+        labels: The labels of those rows.
+        is_whole: Whether those are all the rows.
     """
     filled_columns = [
-        _TimeColumn(name, seconds, id_columns)
+        _TimeColumn(name, seconds, id_keys, labels)
         for name, seconds in times.items()
         if np.isfinite(seconds).mean() >= _LEAST_FILLED
     ]
     columns = [column for column in filled_columns if not column.is_attribute]
     if not columns:
-        if filled_columns:
-            _log.info(
-                f"Column {filled_columns[-1].name!r} looks like an attribute, not the time of the event, "
-                "so it does not order the rows. If it should, name it with `columns.time`."
-            )
-        return None
+        evidence = "each time belongs to an id or is often empty, as the event's own would not"
+        return None, [Decision("order by", "no column", evidence, _OVERRIDE)] if times else []
     if is_whole:
         columns = [column for column in columns if len(column.distinct) > 1] or columns
     rivals = [column for column in columns if not any(column.is_rounding_of(other) for other in columns)]
     # Each column is judged by its lead over its strongest rival.
     leads = {
-        column.name: min((column.lead_over(other) for other in rivals if other is not column), default=np.inf)
+        column: min((column.lead_over(other) for other in rivals if other is not column), default=np.inf)
         for column in rivals
     }
-    # In a tie the earlier time wins, since a later one may depend on the outcome.
-    best = max(rivals, key=lambda rival: (round(leads[rival.name], 6), -np.median(rival.filled), rival.name))
-    if leads[best.name] < _CLEAR_LEAD:
-        others = ", ".join(repr(rival.name) for rival in rivals if rival is not best)
-        _log.warning(
-            f"The rows are ordered by {best.name!r}, though it is not clear that this, and not {others}, is "
-            "the time of the event. Name that column with `columns.time`."
+    tied = [column for column in rivals if leads[column] > min(max(leads.values()), 0) - _CLEAR_LEAD]
+    least_rows_per_id = min(column.rows_per_id for column in tied)
+    # A sort by an id would put that id's times in order too.
+    hints = {
+        each: each.name_hint + (each.is_in_order and each.rows_per_id == least_rows_per_id) for each in tied
+    }
+    # If nothing else decides, the earlier time wins, since a later one may depend on the outcome.
+    best = max(
+        tied, key=lambda each: (hints[each], round(leads[each], 6), -np.median(each.filled), each.name)
+    )
+    others = [column for column in tied if column is not best]
+    if len(rivals) == 1:
+        evidence = "the only time that may be the event's"
+    elif not others:
+        evidence = "its values are the most like those of an event's time"
+    elif all(hints[best] > hints[other] for other in others):
+        evidence = "the values fit several times, so the name and the file's order decided"
+    else:
+        evidence = "a close call"
+        logging.getLogger("ctr").warning(
+            f"The rows are ordered by {best.name!r}, though it is not clear that this, and not "
+            f"{', '.join(repr(other.name) for other in others)}, is the time of the event. "
+            "Name that column with `columns.time`."
         )
-    return best.name
+    return best.name, [Decision("order by", best.name, evidence, _OVERRIDE)]
 
 
 @dataclass(eq=False)
@@ -84,27 +89,17 @@ class _TimeColumn:
 
     name: str
     seconds: Array
-    id_columns: IdColumns
+    id_keys: Callable[[], list[Array]]
+    labels: Array
 
     def __post_init__(self) -> None:
         self.filled = self.seconds[np.isfinite(self.seconds)]
 
     def lead_over(self, other: "_TimeColumn") -> float:
         """Return how many points more this looks like the event's time than `other`; negative if less."""
-        lead = self.name_score - other.name_score - self.id_penalty + other.id_penalty
+        lead = other.id_penalty - self.id_penalty
         if min(len(self.distinct), len(other.distinct)) == 1:
-            # The first rows of a large log may share one day or hour. So may its date of export.
-            return lead + (self.is_in_order - other.is_in_order) * 2
-        # Logs are mostly written in time order. A sort by an id would also order that id's dates.
-        if self.is_in_order or other.is_in_order:
-            more_sorted, less_sorted = (self, other) if self.sweeps < other.sweeps else (other, self)
-            if more_sorted.rows_per_id > less_sorted.rows_per_id > 0:
-                trust = 0.0
-            elif more_sorted.rows_per_id:
-                trust = 0.5
-            else:
-                trust = 1.0
-            lead += trust * _vote(other.sweeps / self.sweeps, 3)
+            return lead  # The first rows of a large log may share one day or hour. So may its date of export.
         # There are more events than users or items, so the event's time has more distinct values.
         lead += _vote(len(self.distinct) / len(other.distinct), 10)
         # Another time is the event's plus or minus an age, which makes it more spread out.
@@ -138,29 +133,20 @@ class _TimeColumn:
         return bool(high - low <= 1.1 * step and max(-low, high) <= step + _LARGEST_ZONE_OFFSET)
 
     @cached_property
-    def is_attribute(self) -> bool:
-        """Whether this is clearly not the event's time, whatever other times there are."""
-        if mentions(self.name, _BIRTH_WORDS):
-            return True
-        if mentions(self.name, _ATTRIBUTE_WORDS):
-            return not self.is_in_order and self.rows_per_id > 0
-        # Otherwise only whole dates are suspect. Those of a log follow one another and do not span decades.
-        if (self.filled % _DAY).any() or self.is_in_order or len(self.distinct) < _LEAST_REPEATS:
-            return False
-        low, high = np.quantile(self.filled, [0.05, 0.95])
-        return (high - low > _LONGEST_LOG or not self.is_regular) and self.rows_per_id > 0
+    def name_hint(self) -> int:
+        """1 if the name suggests the event's time, -1 if it suggests another, and otherwise 0."""
+        return -1 if Hint.OTHER_TIME.is_in(self.name) else int(Hint.EVENT_TIME.is_in(self.name))
 
     @cached_property
-    def name_score(self) -> float:
-        """The points that the column's name earns."""
-        if mentions(self.name, _ATTRIBUTE_WORDS):
-            return -4
-        if mentions(self.name, _EVENT_WORDS):
-            return 2
-        if mentions(self.name, _DOUBTFUL_WORDS):
-            return -1
-        name_words = words(self.name)
-        return 1 if name_words and all(mentions(word, _PLAIN_TIME_WORDS) for word in name_words) else 0
+    def is_attribute(self) -> bool:
+        """Whether this is the time of a user or an item, whatever other times there are."""
+        low, high = np.quantile(self.filled, [0.05, 0.95])
+        spans_decades = high - low > _LONGEST_LOG
+        # The dates of a log follow one another, and do not span decades.
+        are_dates = len(self.distinct) >= _LEAST_REPEATS and not (self.filled % _DAY).any()
+        if are_dates and (spans_decades or not self.is_regular) and self.rows_per_id:
+            return True
+        return bool(self.name_hint < 0 and not self.is_in_order and (spans_decades or self.rows_per_id))
 
     @cached_property
     def id_penalty(self) -> float:
@@ -173,20 +159,24 @@ class _TimeColumn:
     def rows_per_id(self) -> float:
         """The mean number of rows for each id, in an id column that determines this time; 0 if none does.
 
-        If several do, it is the largest such mean. Ids that are named as requests do not count.
+        If several do, it is the largest such mean. Ids whose clicks show them to be requests do not count.
         """
         counts = np.bincount(self.ranks)
         if ((counts / counts.sum()) ** 2).sum() > 0.5:  # Most rows would agree by chance.
             return 0
         most = 0.0
-        for name, keys in self.id_columns():
-            if mentions(name, _REQUEST_WORDS):
+        for keys in self.id_keys():
+            rows, starts = rows_by_key(
+                keys, np.flatnonzero((keys != MISSING_KEY) & np.isfinite(self.seconds))
+            )
+            repeats = np.diff(starts, append=len(rows)) - 1
+            if repeats.sum() < _LEAST_REPEATS:
                 continue
-            rows = np.flatnonzero((keys != MISSING_KEY) & np.isfinite(self.seconds))
-            rows = rows[np.argsort(keys[rows], kind="stable")]
-            repeats = np.diff(keys[rows]) == 0
-            if repeats.sum() >= _LEAST_REPEATS and (np.diff(self.seconds[rows])[repeats] == 0).mean() >= 0.98:
-                most = max(most, len(rows) / (len(rows) - repeats.sum()))
+            seconds = self.seconds[rows]
+            is_fixed = np.maximum.reduceat(seconds, starts) == np.minimum.reduceat(seconds, starts)
+            is_determined = repeats[is_fixed].sum() >= _NEARLY_ALL * repeats.sum()
+            if is_determined and not clicks_exclude_each_other(self.labels[rows] > 0, starts):
+                most = max(most, len(rows) / len(starts))
         return most
 
     @cached_property
@@ -211,14 +201,11 @@ class _TimeColumn:
         return bool((np.abs(np.diff(self.distinct) / self.step - 1) < 0.15).mean() >= 0.7)
 
     @cached_property
-    def sweeps(self) -> float:
-        """How often the file runs through the values: once if sorted, a third of the rows if shuffled."""
-        return max(float(np.abs(np.diff(self.ranks)).sum()) / max(len(self.distinct) - 1, 1), 1)
-
-    @cached_property
     def is_in_order(self) -> bool:
         """Whether the rows are sorted either way, but for jitter or a few files that cover the same times."""
-        return len(self.distinct) > 1 and self.sweeps <= 1 + len(self.filled) / 200
+        # The file runs through the values once if it is sorted, and once for every three rows if shuffled.
+        sweeps = np.abs(np.diff(self.ranks)).sum() / max(len(self.distinct) - 1, 1)
+        return bool(0 < sweeps <= 1 + len(self.filled) / 200)
 
     @cached_property
     def spread(self) -> float:

@@ -1,10 +1,7 @@
-"""Builds a schema from the first rows and from what the user has declared, and describes one in words."""
+"""Builds a schema from a sample of the rows, and from what the user has declared."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from typing import get_args
 
 import numpy as np
 
@@ -12,22 +9,22 @@ from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError, SettingError, suggest
 from ctr.readers import limits
 from ctr.readers.formats.sparse import SparseTable
-from ctr.readers.inference.derived_features import find_gaps, find_matches
+from ctr.readers.inference.derived_features import varies, with_declared_features, with_derived_features
 from ctr.readers.inference.event_time import find_event_time
-from ctr.readers.inference.first_rows import FirstRows
 from ctr.readers.inference.groups import find_group
-from ctr.readers.inference.kinds import KindInference
+from ctr.readers.inference.integers import grows_with_time
+from ctr.readers.inference.kinds import InferredColumn, KindInference
+from ctr.readers.inference.sample import CellSample
 from ctr.readers.parts import Header, quoted
-from ctr.readers.values.cells import Cells
 from ctr.readers.values.labels import class_keys
 from ctr.readers.values.times import DateOrder, read_times
-from ctr.schema import Column, Kind, ReadOptions, Roles, Schema
+from ctr.schema import Column, Decision, Kind, ReadOptions, Roles, Schema
 
 _MOST_NEGATIVE_CLASSES = 100  # that a schema remembers
 
 
-def infer_schema(sample: FirstRows, roles: Roles, labels: Array | None, options: ReadOptions) -> Schema:
-    """Infer the schema of some data from its first rows. `labels`, if given, stand in for a label column."""
+def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options: ReadOptions) -> Schema:
+    """Infer the schema of some data from a sample. Its `labels`, if given, stand in for a label column."""
     header = sample.header
     if header.sparse:
         return _sparse_schema(sample, roles)
@@ -38,51 +35,40 @@ def infer_schema(sample: FirstRows, roles: Roles, labels: Array | None, options:
     negatives: tuple[str, ...] = ()
     if labels is None:
         labels, negatives = _read_labels(sample, named["label"], roles)
-    labels = labels[: sample.rows]
+    inference = KindInference(sample, labels, options.decimal, has_counts)
     time = named.get("time")
-    ad_slot = named.get("position")
+    inferred, seconds = _with_dates_read(
+        _infer_columns(sample, roles, named, inference), sample, time, options
+    )
 
-    columns = _infer_columns(sample, roles, named, KindInference(sample, labels, options.decimal, has_counts))
-    seconds = {}
-    for position, column in columns.items():
-        is_time = column.kind == "time" or column.name == time
-        if is_time or column.spelling == "date":
-            columns[position], column_seconds = _with_date_order(sample, position, column, options.date_order)
-            if is_time:
-                seconds[column.name] = column_seconds
+    def keys_of(*kinds: Kind) -> dict[str, Array]:
+        return {
+            column.name: sample.keys(position)
+            for position, (column, _) in inferred.items()
+            if column.kind in kinds and column.name != named.get("position")
+        }
 
-    @cache
-    def keys_of(*kinds: Kind) -> list[tuple[str, Array]]:
-        return [
-            (column.name, sample.keys(position))
-            for position, column in columns.items()
-            if column.kind in kinds and column.name != ad_slot
-        ]
-
+    decisions: list[Decision] = []
     if not time:
-        time = find_event_time(
-            seconds, lambda: keys_of("category", "integer", "number", "ignore"), sample.is_whole
+        time, decisions = find_event_time(
+            seconds,
+            lambda: list(keys_of("category", "integer", "number", "ignore").values()),
+            labels,
+            sample.is_whole,
         )
+    event_seconds = seconds[time] if time and varies(seconds[time]) else None
+    if event_seconds is not None:
+        inferred |= _growing_ids(inferred, sample, event_seconds)
     group = _declared_group(header, roles, named["label"])
     if roles.group is None and not has_counts:
-        found = find_group(
-            keys_of("category", "integer", "ignore"),
-            labels,
-            seconds.get(time or ""),
-            lambda name: _is_sorted(sample.examples(header.position(name))),
-        )
+        found = find_group(keys_of("category", "integer", "ignore"), labels, event_seconds, sample.share)
         # A group that was found may be coarser than the slate, as a session is. Time tells if it is.
-        group = (found if time else None) or named.get("slate") or found
-    lists = {
-        column.name: sample.items(position, column)
-        for position, column in columns.items()
-        if column.kind == "list"
-    }
-    feature_times = {
-        column.name: seconds[column.name] for column in columns.values() if column.kind == "time"
-    }
-    return Schema(
-        columns=tuple(columns.values()),
+        group = named.get("slate")
+        if found and (time or not group):
+            group = found.value
+            decisions.append(found)
+    schema = Schema(
+        columns=tuple(column for column, _ in inferred.values()),
         label=named["label"],
         weight=named.get("weight"),
         time=time,
@@ -90,16 +76,48 @@ def infer_schema(sample: FirstRows, roles: Roles, labels: Array | None, options:
         positive=roles.positive,
         negatives=negatives,
         impressions=named.get("impressions"),
-        position=ad_slot,
+        position=named.get("position"),
         slate=named.get("slate"),
-        gaps=find_gaps(feature_times, time),
-        matches=find_matches(lambda: keys_of("category", "integer"), lists),
+        decisions=(*(each.decision for each in inferred.values() if each.evidence), *decisions),
     )
+    if roles.derived is not None:
+        return with_declared_features(schema, roles.derived)
+    return with_derived_features(schema, sample, labels, seconds)
+
+
+def _with_dates_read(
+    inferred: dict[int, InferredColumn], sample: CellSample, time: str | None, options: ReadOptions
+) -> tuple[dict[int, InferredColumn], dict[str, Array]]:
+    """Return the columns with their orders of day and month, and the epoch seconds of each time, by name."""
+    dated = {}
+    seconds = {}
+    for position, (column, evidence) in inferred.items():
+        is_time = column.kind == "time" or column.name == time
+        if is_time or column.spelling == "date":
+            column, column_seconds = _with_date_order(sample, position, column, options.date_order)
+            dated[position] = InferredColumn(column, evidence)
+            if is_time:
+                seconds[column.name] = column_seconds
+    return inferred | dated, seconds
+
+
+def _growing_ids(
+    inferred: dict[int, InferredColumn], sample: CellSample, time: Array
+) -> dict[int, InferredColumn]:
+    """Return, as categories, the columns of whole numbers whose size only tells the time."""
+    growing = {}
+    for position, (column, evidence) in inferred.items():
+        if evidence and column.kind in ("integer", "number") and column.spelling == "plain":
+            values = sample.values(position)
+            if not np.nan_to_num(values % 1).any() and grows_with_time(values, time):
+                evidence = "whole numbers that grow with time, as ids given out in turn do"
+                growing[position] = InferredColumn(Column(column.name, "category"), evidence)
+    return growing
 
 
 def _infer_columns(
-    sample: FirstRows, roles: Roles, named: dict[str, str], inference: KindInference
-) -> dict[int, Column]:
+    sample: CellSample, roles: Roles, named: dict[str, str], inference: KindInference
+) -> dict[int, InferredColumn]:
     """Return every column but the label, the weight and the impressions, by its position in the header."""
     header = sample.header
     reserved = {name: f"`columns.{role}`" for role, name in named.items() if role != "time"}
@@ -117,7 +135,7 @@ def _infer_columns(
         if declared.get(name) != "ignore":
             header.position(name)  # This refuses a name that two columns have.
     columns = inference.columns(list(names), declared, named.get("time"))
-    if all(column.kind == "ignore" for column in columns):
+    if all(column.kind == "ignore" for column, _ in columns):
         raise DataError(
             f"nothing in {_listed(header.names)} is a feature; "
             "see `reading.separator` and `columns.categorical`"
@@ -155,7 +173,7 @@ def _columns_by_role(header: Header, roles: Roles, needs_label: bool) -> dict[st
     return named
 
 
-def _read_labels(sample: FirstRows, name: str, roles: Roles) -> tuple[Array, tuple[str, ...]]:
+def _read_labels(sample: CellSample, name: str, roles: Roles) -> tuple[Array, tuple[str, ...]]:
     """Return the sample's labels, which are NaN for counts, and the classes other than `roles.positive`."""
     position = sample.header.position(name)
     if roles.impressions:
@@ -179,14 +197,6 @@ def _read_labels(sample: FirstRows, name: str, roles: Roles) -> tuple[Array, tup
     return (keys == positive).astype(float), tuple(sorted(classes.values())[:_MOST_NEGATIVE_CLASSES])
 
 
-def _is_sorted(cells: Cells) -> bool:
-    """Return whether a column is in rising or falling order, as text or as numbers."""
-    return any(
-        (values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all()
-        for values in (np.array(cells.texts()), cells.numbers().double[:, 0])
-    )
-
-
 def _declared_group(header: Header, roles: Roles, label: str) -> str | None:
     group = header.names[header.position(roles.group, role="group column")] if roles.group else None
     if group == label:
@@ -194,9 +204,20 @@ def _declared_group(header: Header, roles: Roles, label: str) -> str | None:
     return group
 
 
-def _sparse_schema(sample: FirstRows, roles: Roles) -> Schema:
+def _sparse_schema(sample: CellSample, roles: Roles) -> Schema:
     """Return the schema of a sparse format, which has one column for each namespace or field."""
-    for role in ("time", "weight", "numeric", "lists", "text", "vectors", "impressions", "position", "slate"):
+    for role in (
+        "time",
+        "weight",
+        "numeric",
+        "lists",
+        "text",
+        "vectors",
+        "impressions",
+        "position",
+        "slate",
+        "derived",
+    ):
         is_built_in_weight = role == "weight" and roles.weight == "weight"
         if getattr(roles, role) and not is_built_in_weight:
             raise SettingError(f"`columns.{role}` does not apply to sparse formats")
@@ -224,7 +245,7 @@ def _sparse_schema(sample: FirstRows, roles: Roles) -> Schema:
 
 
 def _with_date_order(
-    sample: FirstRows, position: int, column: Column, given: DateOrder | None
+    sample: CellSample, position: int, column: Column, given: DateOrder | None
 ) -> tuple[Column, Array]:
     """Set a column's date order to the given one, or to the one that its tables agree on.
 
@@ -263,41 +284,3 @@ def _declared_kinds(header: Header, roles: Roles, reserved: dict[str, str]) -> d
 def _listed(names: Sequence[str]) -> str:
     """Quote the first names of a header, for a message."""
     return ", ".join(quoted(name) for name in names[:50])
-
-
-def describe(schema: Schema) -> str:
-    """Summarise a schema for people to read, as training prints it.
-
-    Args:
-        schema: The schema to describe.
-
-    Returns:
-        Text with one entry for each role and each kind of column that the schema has. An entry lists at
-        most 40 columns, and is wrapped at 100 characters.
-    """
-    label = f"{schema.label} = {schema.positive}" if schema.positive else schema.label
-    entries = {"label": [label], "out of": _as_list(schema.impressions), "weight": _as_list(schema.weight)}
-    columns = [column for column in schema.columns if column.name not in (schema.position, schema.slate)]
-    for kind in get_args(Kind):
-        entries[kind] = [_describe_column(column) for column in columns if column.kind == kind]
-    entries["derived"] = [*map(" - ".join, schema.gaps), *map(" in ".join, schema.matches)]
-    entries["position"] = _as_list(schema.position)
-    entries["slate"] = _as_list(schema.slate)
-    entries["order by"] = _as_list(schema.time)
-    entries["group by"] = _as_list(schema.group)
-    lines = []
-    for title, names in entries.items():
-        listed = ", ".join(names[:40])
-        if len(names) > 40:
-            listed += f" and {len(names) - 40:,} more"
-        lines += textwrap.wrap(listed, 100, initial_indent=f"{title:<10}", subsequent_indent=" " * 10)
-    return "\n".join(lines)
-
-
-def _as_list(name: str | None) -> list[str]:
-    return [name] if name else []
-
-
-def _describe_column(column: Column) -> str:
-    detail = "and its words" if column.has_words else str(column.size or column.spelling)
-    return column.name if detail == "plain" else f"{column.name} ({detail})"

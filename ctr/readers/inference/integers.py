@@ -1,4 +1,4 @@
-"""Tests whether a column of whole numbers measures something, or might be ids."""
+"""Evidence of whether whole numbers are ids or amounts. None depends on their unit or on the rows' order."""
 
 import numpy as np
 
@@ -8,60 +8,123 @@ _FEWEST_VALUES = 5
 _BINS = 32  # the quantile bins in which click rates are compared
 _MOST_SPIKES = 0.15  # the largest `_spike_share` that a quantity may have
 _SIGNIFICANT = 3.0  # standard deviations
+_LEAST_GAIN = 0.001  # of the log loss
+# Among measurements, this many adjacent values would come with equal ones too, all but once in 20,000 times.
+_ADJACENT_IN_A_COUNTER = 20
 
 
 def is_quantity(values: Array, labels: Array) -> bool:
     """Return whether neighbouring values are alike, both in how often they occur and in their click rate."""
-    known = np.isfinite(values) & np.isfinite(labels)
-    values = values[known]
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) < _FEWEST_VALUES or _spike_share(distinct, counts) > _MOST_SPIKES:
+    rates = _RatesBySize.of(values, labels)
+    return bool(rates and rates.spike_share() <= _MOST_SPIKES and rates.bins_differ() and rates.is_smooth())
+
+
+def size_matters(values: Array, labels: Array, sampled_share: float = 1) -> bool:
+    """Return whether the size of the values tells of the click rate, beyond what each tells as an id.
+
+    The rows are `sampled_share` of the log. The more rows each id has there, the less its size can add.
+    """
+    rates = _RatesBySize.of(values, labels)
+    if not (rates and rates.bins_differ_beyond_values()):
         return False
-    clicked, clicked_counts = np.unique(values[labels[known] > 0], return_counts=True)
-    clicks = np.zeros(len(distinct))
-    clicks[np.searchsorted(distinct, clicked)] = clicked_counts
-    return 0 < clicks.sum() < len(values) and _rate_is_smooth(counts, clicks)
+    return sampled_share * rates.gain_over_ids() >= _LEAST_GAIN
 
 
-def _spike_share(distinct: Array, counts: Array) -> float:
-    """Return the share of distinct values that are far commoner than the value 1 above or below.
+def is_counter(values: Array) -> bool:
+    """Return whether many values are adjacent although none is repeated, as only numbering gives."""
+    gaps = np.diff(np.sort(values))
+    return bool(gaps.all() and np.count_nonzero(gaps == 1) > _ADJACENT_IN_A_COUNTER)
 
-    Each value is weighted by the square root of its count.
+
+def grows_with_time(values: Array, time: Array) -> bool:
+    """Return whether most of the latest values exceed nearly all those of the earlier half of the rows.
+
+    Ids that are given out in turn do. Their size is then only a clock, and later rows all lie beyond it.
     """
-    adjacent = np.diff(distinct) == 1
-    before = np.append(0, counts[:-1] * adjacent)
-    after = np.append(counts[1:] * adjacent, 0)
-    # The lowest and highest values have one side only, and counts often fall steeply from zero.
-    before[0] = counts[0]
-    after[-1] = counts[-1]
-    spike = (counts > 3 * np.maximum(before, after) + 10) | (counts > 12 * np.minimum(before, after) + 10)
-    weight = np.sqrt(counts)
-    return float(weight[spike].sum() / weight.sum())
+    known = np.isfinite(values + time)
+    if not known.any():
+        return False
+    values, time = values[known], time[known]
+    middle, late = np.quantile(time, (0.5, 0.9))
+    return bool(middle < late and np.median(values[time >= late]) > np.quantile(values[time <= middle], 0.99))
 
 
-def _rate_is_smooth(counts: Array, clicks: Array) -> bool:
-    """Return whether the click rate follows a trend over quantile bins, to which exact values add little.
+class _RatesBySize:
+    """The rows and the clicks of each distinct value, in rising order, and of their quantile bins."""
 
-    `counts` and `clicks` have the rows and the clicks of each distinct value, in rising order of value.
-    """
-    quantiles = (np.cumsum(counts) - counts / 2) / counts.sum()
-    _, bins = np.unique((quantiles * _BINS).astype(int), return_inverse=True)
-    bin_counts = np.bincount(bins, counts)
-    bin_rates = np.bincount(bins, clicks) / bin_counts
-    bin_total = len(bin_rates)
-    rate = clicks.sum() / counts.sum()
-    variance = rate * (1 - rate)
+    def __init__(self, distinct: Array, counts: Array, clicks: Array) -> None:
+        self.distinct = distinct
+        self.counts = counts
+        self.clicks = clicks
+        quantiles = (np.cumsum(counts) - counts / 2) / counts.sum()
+        _, self.bins = np.unique((quantiles * _BINS).astype(int), return_inverse=True)
+        self.bin_counts = np.bincount(self.bins, counts)
+        self.bin_rates = np.bincount(self.bins, clicks) / self.bin_counts
+        rate = clicks.sum() / counts.sum()
+        self.loss = -counts.sum() * (rate * np.log(rate) + (1 - rate) * np.log1p(-rate))
+        self.variance = rate * (1 - rate)
+        self.bin_chi_squared = self.bin_counts * (self.bin_rates - rate) ** 2 / self.variance
+        # Two chi-squared statistics, each less the degrees of freedom that chance alone would give: for the
+        # differences between the bins, and between the values within a bin.
+        self.between = self.bin_chi_squared.sum() - (len(self) - 1)
+        rates = self.bin_rates[self.bins]
+        variances = np.maximum(rates * (1 - rates), self.variance / 10)
+        freedom = len(counts) - len(self)
+        self.within = ((clicks - counts * rates) ** 2 / (counts * variances)).sum() - freedom
+        self.within_by_chance = _SIGNIFICANT * np.sqrt(2 * freedom + 1)
 
-    # Three chi-squared statistics, each less the degrees of freedom that chance alone would give: for the
-    # differences between bins, between the values within a bin, and between neighbouring bins.
-    between = (bin_counts * (bin_rates - rate) ** 2).sum() / variance - (bin_total - 1)
-    value_variances = np.maximum(bin_rates * (1 - bin_rates), variance / 10)[bins]
-    freedom = len(counts) - bin_total
-    within = ((clicks - counts * bin_rates[bins]) ** 2 / (counts * value_variances)).sum() - freedom
-    pair_counts = 1 / (1 / bin_counts[1:] + 1 / bin_counts[:-1])
-    neighbours = (pair_counts * np.diff(bin_rates) ** 2).sum() / variance - (bin_total - 1)
+    @staticmethod
+    def of(values: Array, labels: Array) -> "_RatesBySize | None":
+        """Return the rates of some rows, or None if they have too few values or only one class."""
+        known = np.isfinite(values) & np.isfinite(labels)
+        distinct, place, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+        clicks = np.bincount(place, labels[known] > 0)
+        if len(distinct) < _FEWEST_VALUES or not 0 < clicks.sum() < counts.sum():
+            return None
+        return _RatesBySize(distinct, counts, clicks)
 
-    bins_differ = between > _SIGNIFICANT * np.sqrt(2 * bin_total)
-    neighbours_are_alike = neighbours < (0.5 + 1.2 / bin_total) * between
-    values_add_little = within < _SIGNIFICANT * np.sqrt(2 * freedom + 1) + 0.1 * between
-    return bool(bins_differ and neighbours_are_alike and values_add_little)
+    def __len__(self) -> int:
+        return len(self.bin_counts)
+
+    def bins_differ(self) -> bool:
+        return bool(self.between > _SIGNIFICANT * np.sqrt(2 * len(self)))
+
+    def bins_differ_beyond_values(self) -> bool:
+        """Return whether the bins differ by more than if the values were dealt to them at random."""
+        rows_of_value = np.bincount(self.bins, self.counts**2) / self.bin_counts  # for a bin's average row
+        correlation = max(self.within, 0) / max((self.bin_counts - rows_of_value).sum(), 1)
+        chi_squared = (self.bin_chi_squared / (1 + correlation * rows_of_value)).sum()
+        return bool(chi_squared - len(self) > _SIGNIFICANT * np.sqrt(2 * len(self)))
+
+    def gain_over_ids(self) -> float:
+        """Return roughly the share of the loss that a model of ids would save by knowing their sizes too.
+
+        Estimating each id's rate costs half a nat. The size spares that as far as it explains the rates.
+        """
+        explained = self.between / (self.between + max(self.within, 0))
+        return float(len(self.distinct) / 2 * explained / self.loss)
+
+    def is_smooth(self) -> bool:
+        """Return whether neighbouring bins have like rates, to which the exact values add little."""
+        pair_counts = 1 / (1 / self.bin_counts[1:] + 1 / self.bin_counts[:-1])
+        neighbours = pair_counts @ np.diff(self.bin_rates) ** 2 / self.variance - (len(self) - 1)
+        neighbours_are_alike = neighbours < (0.25 + 1.2 / len(self)) * self.between
+        values_add_little = self.within < self.within_by_chance + 0.1 * self.between
+        return bool(neighbours_are_alike and values_add_little)
+
+    def spike_share(self) -> float:
+        """Return the share of distinct values that are far commoner than the value a step above or below.
+
+        Each value is weighted by the square root of its count.
+        """
+        counts = self.counts
+        gaps = np.diff(self.distinct)
+        adjacent = gaps < 1.5 * gaps.min()
+        before = np.append(0, counts[:-1] * adjacent)
+        after = np.append(counts[1:] * adjacent, 0)
+        # The lowest and highest values have one side only, and counts often fall steeply from zero.
+        before[0] = counts[0]
+        after[-1] = counts[-1]
+        spike = (counts > 3 * np.maximum(before, after) + 10) | (counts > 12 * np.minimum(before, after) + 10)
+        weight = np.sqrt(counts)
+        return float(weight[spike].sum() / weight.sum())

@@ -1,10 +1,10 @@
-"""Infers the kind of each column from its values and its name. docs/data.md gives the rules in short."""
+"""Infers the kind of each column from its values. In doubt, the reading that keeps more wins."""
 
 import logging
 import re
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ctr.readers.inference.amount_kinds import (
     may_be_quantities,
     quantity_column,
 )
+from ctr.readers.inference.clocks import find_clock
 from ctr.readers.inference.compound_kinds import (
     MOSTLY,
     compound_column,
@@ -27,35 +28,56 @@ from ctr.readers.inference.compound_kinds import (
     text_column,
     vector_column,
 )
-from ctr.readers.inference.first_rows import FirstRows, is_native
-from ctr.readers.inference.groups import LONG_LIVED_WORDS, SHORT_LIVED_WORDS
-from ctr.readers.inference.integers import is_quantity
-from ctr.readers.inference.names import mentions, named_as_id, named_as_time, words
+from ctr.readers.inference.integers import is_counter, is_quantity, size_matters
+from ctr.readers.inference.names import Hint, is_pandas_index
+from ctr.readers.inference.sample import CellSample, is_native
 from ctr.readers.parts import quoted
 from ctr.readers.values.cells import AMBIGUOUS, CODE, COMMA, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells
-from ctr.readers.values.times import find_clock, read_times
+from ctr.readers.values.times import read_times
 from ctr.readers.values.vectors import read_number_lists
-from ctr.schema import Column, Kind
+from ctr.schema import Column, Decision, Kind
 
 _FEWEST_ROWS_FOR_IDS = 200  # In fewer rows, no column is taken for a row id.
+_MOST_REPEATED = 0.01  # the share of rows whose row id may come twice, as retries cause
+_LARGEST_AMOUNT = (
+    2.0**53
+)  # Beyond this a float loses digits, so a larger number is written in full only as an id.
 _NUMERIC_BATCH = 32  # how many columns of numbers are parsed together
-_PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
-# If a column's name has only these words, it is ignored as a row id without a warning.
-_ROW_ID_WORDS = (
-    rf"id|uid|uuid|guid|idx|index|key|no|nr|number|row(id)?|record|event|log|bid(id)?|{SHORT_LIVED_WORDS}"
-)
 _LOOKS_LIKE_TIME = re.compile(
     r"\d\d?[-/.:]\d|\d{8}[T ]|\d[A-Z][A-Za-z]{2}\d{4}|\d[-/ ,]+[A-Za-z]{3}|[A-Za-z]{3}\.? \d"
 )
 
+_SEVERAL_VALUES = "cells that hold several values"
+_NEVER_RECURS = "no value recurs"
+# The options that a user who disagrees with each kind is likeliest to want.
+_OVERRIDES: dict[Kind, str] = {
+    "category": "`columns.numeric` or `columns.text`",
+    "integer": "`columns.categorical` or `columns.numeric`",
+    "ignore": "`columns.categorical` or `columns.numeric`",
+}
+
 _log = logging.getLogger("ctr")
+
+
+class InferredColumn(NamedTuple):
+    """A column, and the evidence for its kind. That is empty if the user has declared the kind."""
+
+    column: Column
+    evidence: str = ""
+
+    @property
+    def decision(self) -> Decision:
+        column = self.column
+        return Decision(
+            column.kind, column.name, self.evidence, _OVERRIDES.get(column.kind, "`columns.categorical`")
+        )
 
 
 @dataclass(frozen=True)
 class KindInference:
     """Infers the kind and the spelling of the columns of a sample."""
 
-    sample: FirstRows
+    sample: CellSample
     labels: Array
     """A label for each row of the sample; NaN where it is unknown."""
     decimal: Literal[".", ","] | None
@@ -63,7 +85,9 @@ class KindInference:
     has_counts: bool
     """Whether a row stands for many impressions, so that an id may well have just one row."""
 
-    def columns(self, positions: list[int], declared: dict[str, Kind], time: str | None) -> list[Column]:
+    def columns(
+        self, positions: list[int], declared: dict[str, Kind], time: str | None
+    ) -> list[InferredColumn]:
         """Return the columns at these positions, given the kinds and the `time` that the user declared."""
         names = self.sample.header.names
         columns = {}
@@ -72,11 +96,11 @@ class KindInference:
             name = names[position]
             kind = declared.get(name)
             if name == time:
-                columns[position] = self._declared_time(position, name, kind)
+                columns[position] = InferredColumn(self._declared_time(position, name, kind))
             elif kind:
-                columns[position] = self._declared_column(position, name, kind)
-            elif column := self._infer_from_text(position, name):
-                columns[position] = column
+                columns[position] = InferredColumn(self._declared_column(position, name, kind))
+            elif inferred := self._infer_from_text(position, name):
+                columns[position] = inferred
             else:
                 numeric.append(position)
         for first in range(0, len(numeric), _NUMERIC_BATCH):
@@ -122,16 +146,17 @@ class KindInference:
         signs = sorted(text for text in texts if not re.search(r"\w", text))
         return Column(name, kind, markers=tuple(signs[:MOST_MARKERS]))
 
-    def _infer_from_text(self, position: int, name: str) -> Column | None:
+    def _infer_from_text(self, position: int, name: str) -> InferredColumn | None:
         """Infer a column from the text of some cells. Return None if it is mostly plain numbers."""
         table, positions = self.sample.tables[0]
         if table.number_lists(positions[position]):
             lists = read_number_lists(table, positions[position])
             if has_fractions(lists):
-                return vector_column(name, lists)
+                return InferredColumn(vector_column(name, lists), _SEVERAL_VALUES)
         cells = self.sample.examples(position)
         if is_native(cells).any():
-            return compound_column(name, cells.texts())
+            column = compound_column(name, cells.texts())
+            return InferredColumn(column, _SEVERAL_VALUES) if column else None
 
         form = cells.numbers().form[:, 0]
         are_plain_numbers = (form <= CODE).all()
@@ -144,9 +169,9 @@ class KindInference:
             if any(re.search(r"^\s*-?\d\d?,|[.\xa0\u202f]", text) for text in texts):
                 return None
         elif not are_plain_numbers and _is_time(name, cells):
-            return Column(name, "time", clock="calendar")
+            return InferredColumn(Column(name, "time", clock="calendar"), "written as dates")
         if are_versions(name, set(map(str.strip, texts))):
-            return Column(name, "integer", spelling="version")
+            return InferredColumn(Column(name, "integer", spelling="version"), "written as versions")
         if are_plain_numbers:
             return None
 
@@ -157,9 +182,9 @@ class KindInference:
         if has_decorated_digits and may_be_quantities(name, non_numbers):
             column = quantity_column(name, self._non_numbers(position), self._decimal_mark(position))
             if column:
-                return column
+                return InferredColumn(column, "numbers that are all written in one way")
         if column := compound_column(name, texts):
-            return column
+            return InferredColumn(column, _SEVERAL_VALUES)
         if (form < TRUTH).mean() >= MOSTLY:
             return None
 
@@ -167,73 +192,93 @@ class KindInference:
         if not (joined.isascii() and joined.isalnum()):
             _, counts = np.unique(self.sample.keys(position), return_counts=True)
             if column := text_column(name, texts, np.count_nonzero(counts == 1) / counts.sum()):
-                return column
-        are_all_distinct = len(np.unique(cells.keys())) >= 0.99 * len(cells)
-        return self._category_or_row_id(position, name) if are_all_distinct else Column(name, "category")
+                # With counts, a phrase is also what tells one row of the export from another.
+                column = replace(column, kind="category", has_words=True) if self.has_counts else column
+                return InferredColumn(column, "phrases whose words recur")
+        return self._category_or_row_id(position, name, "text")
 
-    def _infer_from_numbers(self, position: int, name: str, values: Array, form: Array) -> Column:
+    def _infer_from_numbers(self, position: int, name: str, values: Array, form: Array) -> InferredColumn:
         """Infer a column that is mostly plain numbers, from the value and the form of every cell."""
         form_counts = np.bincount(form, minlength=TEXT + 1)
         filled = len(form) - form_counts[EMPTY]
         text_cells = form_counts[TEXT] + form_counts[TRUTH]
-        if _PANDAS_INDEX.fullmatch(name) and not form_counts[FRACTION]:
-            return Column(name, "ignore")
+        if is_pandas_index(name) and not form_counts[FRACTION]:
+            return InferredColumn(Column(name, "ignore"), "the index of a pandas frame")
         if not filled:
-            return Column(name, "integer")
+            return InferredColumn(Column(name, "integer"), "empty")
         finite = values[np.isfinite(values)]
-        if named_as_time(name) and text_cells <= 0.01 * filled:
-            clock, is_plausible = find_clock(name, finite)
-            if is_plausible:
-                return Column(name, "time", clock=clock)
+        clock, may_be_times = find_clock(name, finite)
+        may_be_times = may_be_times and text_cells <= 0.01 * filled
+        if may_be_times and Hint.TIME.is_in(name) and not Hint.ID.ends(name):
+            return InferredColumn(Column(name, "time", clock=clock), "digits that fit a clock, and the name")
 
-        is_fractional = bool((finite != np.floor(finite)).any()) or form_counts[AMBIGUOUS] > 0
-        is_often_huge = np.count_nonzero(np.abs(finite) >= 2**31) > 0.1 * len(finite)
-        is_zero_padded = form_counts[CODE] > 0.01 * filled
         texts = self._non_numbers(position) if text_cells else set()
-        has_only_markers = are_markers(texts)
-        if text_cells > (1 - MOSTLY) * filled and not has_only_markers:
-            return self._category_or_row_id(position, name)
-        if not is_fractional and (is_often_huge or named_as_id(name) or is_zero_padded):
-            return self._category_or_row_id(position, name)
-
-        is_number = is_fractional or (has_only_markers and is_quantity(values, self.labels))
-        if text_cells:
-            if is_number and has_only_markers:
-                column = Column(name, "number", markers=tuple(sorted(texts)))
-                read_as = "a missing value"
-            else:
-                column = Column(name, "integer")
-                read_as = "a category with no number"
+        if text_cells > (1 - MOSTLY) * filled and not are_markers(texts):
+            return self._category_or_row_id(position, name, "text")
+        if (finite != np.floor(finite)).any() or form_counts[AMBIGUOUS]:
+            inferred = InferredColumn(Column(name, "number"), "fractions")
+        elif form_counts[CODE] > 0.01 * filled or np.mean(np.abs(finite) >= _LARGEST_AMOUNT) > 0.1:
+            inferred = self._category_or_row_id(position, name, "too long for amounts, or zero-padded")
+        else:
+            inferred = self._infer_from_whole_numbers(position, name, values)
+        if may_be_times:
             _log.warning(
-                f"Column {name!r} holds numbers, and text such as {quoted(min(texts))} "
-                f"in {text_cells:,} of the first {len(form):,} rows. The text is read as {read_as}."
+                f"Column {name!r} is not read as times, though its digits would fit. Only a name can tell "
+                "them from other numbers: rename it, or give it to `columns.time`."
             )
-            return column
-        if not is_fractional and _is_row_counter(values):
-            return Column(name, "ignore") if _counts_up(values) else self._category_or_row_id(position, name)
-        return Column(name, "number" if is_number else "integer")
-
-    def _category_or_row_id(self, position: int, name: str) -> Column:
-        """Return a column of ids as a category, or as ignored if it seems that no id will occur twice."""
-        keys = self.sample.keys(position)
-        repeats = len(keys) - 1 - np.count_nonzero(np.diff(np.sort(keys)))
-        if len(keys) < _FEWEST_ROWS_FOR_IDS or (keys == MISSING_KEY).any() or repeats > 0.01 * len(keys):
-            return Column(name, "category")
-        if _PANDAS_INDEX.fullmatch(name) or all(re.fullmatch(_ROW_ID_WORDS, word) for word in words(name)):
-            return Column(name, "ignore")
-        expected_collisions = len(keys) ** 2 / 2**33  # among this many distinct values, with a 32-bit hash
-        may_recur_later = not self.sample.is_whole and (
-            mentions(name, LONG_LIVED_WORDS) or repeats > 3 * expected_collisions + 5
-        )
-        if may_recur_later or self.has_counts:
-            return Column(name, "category")
-        example = self.sample.examples(position).texts()[0]
+        if not text_cells or inferred.column.kind not in ("number", "integer"):
+            return inferred
+        if inferred.column.kind == "number" and are_markers(texts):
+            inferred = inferred._replace(column=Column(name, "number", markers=tuple(sorted(texts))))
+            read_as = "a missing value"
+        else:
+            inferred = InferredColumn(Column(name, "integer"), "numbers with some text")
+            read_as = "a category with no number"
         _log.warning(
-            f"Column {name!r} is ignored: nearly every row has a value of its own, "
-            f"such as {quoted(example)}. "
-            "To use it, name it with `columns.categorical`, `columns.numeric` or `columns.text`."
+            f"Column {name!r} holds numbers, and text such as {quoted(min(texts))} "
+            f"in {text_cells:,} of {len(form):,} rows. The text is read as {read_as}."
         )
-        return Column(name, "ignore")
+        return inferred
+
+    def _infer_from_whole_numbers(self, position: int, name: str, values: Array) -> InferredColumn:
+        never_recurs = self._never_recurs(position, name)
+        if never_recurs and is_counter(values):
+            return InferredColumn(Column(name, "ignore"), "numbers the rows")
+        if Hint.ID.ends(name):
+            # Row ids that are given out in turn may rise with the click rate, as a clock would.
+            is_in_turn = never_recurs and (np.diff(values) > 0).mean() > MOSTLY
+            if is_in_turn or not size_matters(values, self.labels, self.sample.share or 1):
+                return self._category_or_row_id(position, name, "named as ids, and their size adds nothing")
+        elif is_quantity(values, self.labels):
+            return InferredColumn(Column(name, "number"), "whole numbers whose click rate changes smoothly")
+        return InferredColumn(Column(name, "integer"), "may be ids or amounts, so used as both")
+
+    def _category_or_row_id(self, position: int, name: str, evidence: str) -> InferredColumn:
+        """Return a column of ids as a category, or as ignored if no id occurs twice."""
+        if self._never_recurs(position, name):
+            return InferredColumn(Column(name, "ignore"), _NEVER_RECURS)
+        return InferredColumn(Column(name, "category"), evidence)
+
+    def _never_recurs(self, position: int, name: str) -> bool:
+        """Return whether every row has a value of its own. With counts, such a row is many impressions."""
+        first_keys = next(self.sample.cells(position)).keys()
+        is_repetitive = len(first_keys) >= _FEWEST_ROWS_FOR_IDS and 2 * len(np.unique(first_keys)) < len(
+            first_keys
+        )
+        if self.has_counts or is_repetitive:  # a quick test that spares most columns the rest
+            return False
+        keys = self.sample.keys(position)
+        if len(keys) < _FEWEST_ROWS_FOR_IDS or (keys == MISSING_KEY).any():
+            return False
+        repeats = int(np.count_nonzero(np.diff(np.sort(keys)) == 0))
+        by_chance = 3 * len(keys) ** 2 / 2**33  # a bound on the collisions of distinct values' 32-bit hashes
+        share = self.sample.share
+        if share is not None:  # A sample shows a repeat only if it holds both rows.
+            return repeats <= by_chance + _MOST_REPEATED * share * len(keys)
+        # The rest of the data is unknown, and may list the same users again.
+        if Hint.LASTING_ID.is_in(name):
+            return False
+        return repeats <= (_MOST_REPEATED * len(keys) if Hint.ID.ends(name) else by_chance + 5)
 
     def _non_numbers(self, position: int) -> set[str]:
         """Return the distinct cells of a column that are neither numbers nor missing, in the whole sample."""
@@ -257,22 +302,4 @@ def _is_time(name: str, cells: Cells) -> bool:
     is_time = (np.isfinite(times.dmy) | np.isfinite(times.mdy)) & (first_cells.numbers().form[:, 0] == TEXT)
     # 10.2.11 is more often a version than a date.
     like_versions = all(re.fullmatch(r"\s*\d+\.\d+\.\d\d?\s*", text) for text in texts)
-    return is_time.mean() >= MOSTLY and (not like_versions or named_as_time(name))
-
-
-def _counts_up(values: Array) -> bool:
-    """Return whether most values are 1 more than the one before."""
-    return bool(np.count_nonzero(np.diff(values) == 1) > MOSTLY * len(values))
-
-
-def _is_row_counter(values: Array) -> bool:
-    """Return whether whole numbers number the rows, in order or shuffled, rather than measure something."""
-    if len(values) < _FEWEST_ROWS_FOR_IDS or not np.isfinite(values).all():
-        return False
-    if _counts_up(values):
-        return True
-    if len(np.unique(values[:1000])) < len(values[:1000]):  # a quick test that spares most columns the sort
-        return False
-    # Many values are adjacent, yet none is repeated. Measurements this close together would often coincide.
-    gaps = np.diff(np.sort(values))
-    return bool(gaps.all() and np.count_nonzero(gaps == 1) > 20)
+    return is_time.mean() >= MOSTLY and (not like_versions or Hint.TIME.is_in(name))

@@ -31,6 +31,7 @@ class _RequestSide:
             schema,
             columns=tuple(column for column in schema.columns if column.name in names),
             gaps=tuple(filter(names.issuperset, schema.gaps)),
+            dates=tuple(filter(names.__contains__, schema.dates)),
             matches=tuple(filter(names.issuperset, schema.matches)),
             position=None,
             slate=None,

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctr.dataset.rows import Array
+from ctr.readers.inference.clocks import find_clock
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.values.cells import FRACTION, WHOLE, Cells, CellTable
-from ctr.readers.values.times import find_clock, read_times
+from ctr.readers.values.times import read_times
 from ctr.schema import Column
 
 _BLANKS = "".join(map(chr, range(33)))  # what the kernels trim from a cell

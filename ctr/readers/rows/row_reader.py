@@ -119,6 +119,7 @@ class RowReader:
         # These follow the order of `Schema.number_names`.
         derived = [reading.vectors(position, column) for position, column in self.vectors]
         derived += [seconds[later] - seconds[earlier] for later, earlier in schema.gaps]
+        derived += [seconds[name] for name in schema.dates]
         for id_name, list_name in schema.matches:
             item_rows, item_keys, _ = lists[list_name]
             derived.append(match_numbers(keys[:, schema.key_names.index(id_name)], item_rows, item_keys))

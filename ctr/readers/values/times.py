@@ -100,29 +100,17 @@ def with_time_parts(keys: Array, numbers: Array, seconds: Array) -> tuple[Array,
     return more_keys, more_numbers
 
 
-def find_clock(name: str, values: Array) -> tuple[Clock, bool]:
-    """Return the clock that fits a column of bare numbers, and whether they are plausible as dates at all."""
-    values = values[np.isfinite(values)]
-    if not len(values):
-        return "auto", False
+def shares_of_calendar_times(values: Array) -> tuple[float, float]:
+    """Return the shares of some bare numbers that are dates in digits, such as 20141023, and YYMMDDHH."""
     dates = np.empty(len(values))
     hours = np.empty(len(values))
     _read_calendars(values, dates, hours)
-    # A stray value must not change how all the others are read.
-    date_share = np.isfinite(dates).mean()
-    hour_share = np.isfinite(hours).mean()
-    if hour_share >= 0.99 and (hour_share > date_share or "hour" in name.lower()):
-        return "yymmddhh", True
-    if date_share >= 0.99:
-        return "auto", True
-    is_named_as_date = re.search("date|day|when", name, re.IGNORECASE)
-    if is_named_as_date and _SHEET_2000 <= values.min() <= values.max() < _SHEET_2050:
-        return "calendar", True
-    typical = float(np.median(values))
-    if typical < 1e8:
-        return "elapsed", False
-    # Plausible times lie between about 1989 and 2103, in seconds, milliseconds, microseconds or nanoseconds.
-    return "epoch", any(6e8 < typical / unit < 4.2e9 for unit in (1, 1e3, 1e6, 1e9))
+    return float(np.isfinite(dates).mean()), float(np.isfinite(hours).mean())
+
+
+def are_spreadsheet_days(values: Array) -> bool:
+    """Return whether all these numbers are a spreadsheet's days between the years 2000 and 2050."""
+    return bool(_SHEET_2000 <= values.min() <= values.max() < _SHEET_2050)
 
 
 @lru_cache(maxsize=1 << 14)

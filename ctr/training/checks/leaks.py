@@ -39,6 +39,12 @@ _HONEST_REMAINDER = 0.4
 _HONEST_REMAINDER_OF_SEVERAL = 0.2
 _MOST_DEFAULTS = 16  # room for the states of a status; a column with more names ads, sites or users
 _SIGNIFICANCE = 1e-3
+# A column that is set only on some non-clicks may mark bots, which the values cannot tell from a leak. Set on
+# more than this share of them, it is likelier a leak, and would raise the other rows' scores by a third.
+_MOST_BOTS = 0.25
+# One value among several that is on less than this share of a class is likelier a small placement than a
+# status. A video feed has a tab whose 79 rows are all clicks.
+_LEAST_STATUS = 0.01
 
 _MOST_ID_ROWS = 30_000
 _CLASSES = ("without a click", "with a click")
@@ -238,14 +244,21 @@ def _departures(
         codes = log.codes(name)
         picked = np.logical_and.reduce([codes != code for code in (MISSING_KEY, *present[defaults])])
         remainder = _HONEST_REMAINDER_OF_SEVERAL if len(defaults) > 1 else _HONEST_REMAINDER
-        # A measurement varies, whereas dead traffic is a slice or two.
-        slices = 1 if np.all(present[defaults] == _ZERO) else 2
-        is_pure = purity.holds(purity.inside[picked], remainder)
-        if is_pure and (not may_be_dead or len(np.unique(codes[picked])) > slices):
+        is_slice = _may_be_slice(codes[picked], present[defaults], purity.members, may_be_dead)
+        if not is_slice and purity.holds(purity.inside[picked], remainder):
             yield "set" if len(defaults) < 2 else "set to certain values", picked
     is_filled = not may_be_dead and np.mean(usual == MISSING_KEY) <= rare
     if is_filled and purity.holds(purity.inside[empty := log.codes(name) == MISSING_KEY]):
         yield "empty", empty
+
+
+def _may_be_slice(picked: Array, defaults: Array, class_rows: int, may_be_dead: bool) -> bool:
+    """Return whether rows with the `picked` codes may be a kind of traffic that is of one class by nature."""
+    if len(defaults) > 1 and len(picked) < _LEAST_STATUS * class_rows:
+        return True
+    # Dead traffic is a minority, or else has a value or two, whereas a measurement varies.
+    values = 1 if np.all(defaults == _ZERO) else 2
+    return may_be_dead and (len(picked) <= _MOST_BOTS * class_rows or len(np.unique(picked)) <= values)
 
 
 def _is_dead(log: _LabelledColumns, name: str, picked: Array) -> bool:

@@ -12,7 +12,8 @@ from ctr.errors import DataError
 from ctr.features import FeatureSettings
 from ctr.features.bins import find_bins, fit_edges
 from ctr.metrics.outcomes import Outcomes
-from ctr.model.position import LARGEST_EFFECT, PositionEffects
+from ctr.model.offsets import LARGEST_EFFECT
+from ctr.model.position import PositionEffects
 from ctr.readers.values.cells import Cells
 from ctr.training.data.loading import Loaded
 

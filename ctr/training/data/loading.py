@@ -17,10 +17,12 @@ from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
 from ctr.features.target_encoding import ITEM_STATISTICS
+from ctr.model.offsets import PeriodOffset, without_offset
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.readers import Data, Source, describe, open_source
-from ctr.schema import Schema
+from ctr.readers.inference.description import report
+from ctr.schema import Decision, Schema
 from ctr.training.data.density import dense_ids
 from ctr.training.data.profile import Profile
 from ctr.training.job import Job
@@ -48,7 +50,7 @@ class Log:
         """Open the data, infer its schema, and report that."""
         source = open_source(data, settings.reading)
         schema = source.infer(settings.columns)
-        _log.info(describe(schema))
+        _log.info(describe(schema), extra={"names_settings": True})
         if any(path.lower().endswith(".sql") for path in source.paths):
             _log.info(
                 "The model does not keep the query. Every row that it scores must bring the columns above."
@@ -151,6 +153,10 @@ class Loaded:
     """How many rows were left out for being copies."""
     positions: PositionEffects | None = None
     """The effects of position, which have been taken out of the rows' weights."""
+    offset: PeriodOffset | None = None
+    """The effects of periods, which have been taken out likewise, and which scoring adds back."""
+    id_rows: tuple[str, Rows] | None = None
+    """If most rows of an export have an id of their own: its column, and the rows with their real counts."""
     valid: Rows | None = None
     """The user's own validation rows."""
     activity: Activity | None = None
@@ -174,6 +180,11 @@ class Loaded:
             has_validation_rows=self.valid is not None,
             dense_ids=dense,
         )
+
+    def with_decision(self, decision: Decision) -> "Loaded":
+        """Report a decision, and return a copy whose schema records it."""
+        report([decision])
+        return replace(self, schema=self.schema.with_decisions([decision]))
 
     def with_rows(self, data: Dataset) -> "Loaded":
         """Return a copy with other rows, and their base rate."""
@@ -216,7 +227,8 @@ def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
     rows = replace(
         rows, weight=weight * np.where(rows.labels > 0, NUMBER(1), NUMBER(job.settings.negative_rate))
     )
-    return training.positions.debiased(rows) if training.positions else rows
+    rows = training.positions.debiased(rows) if training.positions else rows
+    return without_offset(rows, training.offset) if training.offset else rows
 
 
 def in_weight_units(rows: Rows, unit: float) -> Rows:

@@ -1,22 +1,21 @@
 """Finds the ids that never outlast a request, and the columns that vary within a slate."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
 
-from ctr.dataset.rows import MISSING_KEY, Array, Rows
+from ctr.dataset.rows import MISSING_KEY, Rows
 from ctr.model.settings import Settings
+from ctr.readers.inference.description import report
 from ctr.readers.inference.groups import rows_by_key
-from ctr.schema import Column, Schema
+from ctr.readers.inference.integers import size_matters
+from ctr.schema import Column, Decision, Schema
 from ctr.training.data.loading import Loaded, Log
 
 _LEAST_REQUESTS = 50  # ids with several rows, to judge by
 # The rows of one request may be logged this many seconds apart, if the log is a thousand times as long.
 _REQUEST_SECONDS = 1.0
 _MOST_OUTLASTING = 0.01  # the share of rows whose id lasts longer, as retries and collisions of hashes cause
-_AMOUNT_BINS = 8
-_AMOUNT_CHI_SQUARED = 18.5  # chance gives more once in a hundred, with 7 degrees of freedom
 _LEAST_VARYING = 0.05  # the share of neighbours within slates that must differ in a column
 _MOST_COMPARED = 40
 
@@ -32,11 +31,12 @@ def without_request_ids(log: Log, loaded: Loaded, settings: Settings) -> Log | N
     found = _request_ids(schema, settings, loaded.data.sample)
     if not found or set(found) == set(schema.feature_names):
         return None
-    logging.getLogger("ctr").info(
-        f"Not a feature, since its values never outlast a request: {', '.join(found)}."
-    )
+    evidence = "its values never outlast a request"
+    decisions = [Decision("ignore", name, evidence, "`columns.categorical`") for name in found]
+    report(decisions)
     columns = tuple(Column(each.name, "ignore") if each.name in found else each for each in schema.columns)
-    return replace(log, schema=replace(schema, columns=columns, request_ids=found), is_schema_final=True)
+    schema = replace(schema, columns=columns, request_ids=found).with_decisions(decisions)
+    return replace(log, schema=schema, is_schema_final=True)
 
 
 def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str, ...]:
@@ -70,11 +70,11 @@ def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str,
             or outlasting > _MOST_OUTLASTING * sizes[sizes > 1].sum()
         ):
             continue
-        if name in schema.number_names:
-            values = sample.numbers[first_rows, schema.number_names.index(name)]
-            rates = np.add.reduceat(sample.labels[order], starts) / sizes
-            if _is_informative_amount(values, rates, time[first_rows]):
-                continue
+        # The values of an amount, such as the age of an account in seconds, may never recur either.
+        if name in schema.number_names and size_matters(
+            sample.numbers[order, schema.number_names.index(name)], sample.labels[order]
+        ):
+            continue
         id_counts[name] = len(sizes)
     return tuple(sorted(id_counts, key=lambda name: -id_counts[name]))
 
@@ -98,17 +98,3 @@ def columns_that_vary(schema: Schema, sample: Rows) -> tuple[str, ...]:
                     shares[source] = max(share, shares.get(source, 0.0))
     varying = [name for name in shares if shares[name] >= _LEAST_VARYING]
     return tuple(sorted(varying, key=lambda name: -shares[name])[:_MOST_COMPARED])
-
-
-def _is_informative_amount(values: Array, rates: Array, time: Array) -> bool:
-    """Return whether requests' click rates vary with a whole number of theirs, other than one that counts up.
-
-    The values of an amount, such as the age of an account in seconds, may never recur either.
-    """
-    bins = np.argsort(np.argsort(values, kind="stable")) * _AMOUNT_BINS // len(values)
-    time_bins = np.argsort(np.argsort(time, kind="stable")) * _AMOUNT_BINS // len(time)
-    if np.mean(bins == time_bins) > 0.9:
-        return False
-    counts = np.bincount(bins)
-    spread = counts @ (np.bincount(bins, rates) / counts - rates.mean()) ** 2
-    return bool(spread > _AMOUNT_CHI_SQUARED * rates.var() + 1e-9)

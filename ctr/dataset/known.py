@@ -1,4 +1,4 @@
-"""Skip the rows that a model has already learned, in training or in an earlier stream.
+"""Skip the rows that a model has already learned, in training or since.
 
 A model's fingerprint holds only a sample of hashes, so it gives a finding, known or new, for only some rows.
 The rows between two findings wait, and are then skipped or learned together. Each known row raises a score
@@ -16,9 +16,12 @@ from ctr.dataset.backlog import Backlog
 from ctr.dataset.fingerprint import Fingerprint, Recogniser
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows
-from ctr.streaming.reports import Report
 
 _SKIPPING_SCORE = 12  # known rows less new ones, at which skipping begins
+
+
+class SkippingBegins:
+    """Marks the place among the admitted rows at which known ones begin to be dropped."""
 
 
 class KnownRows:
@@ -39,8 +42,8 @@ class KnownRows:
         self.skipped: int = skipped
         """How many rows have been dropped."""
 
-    def admit(self, rows: Rows) -> Iterator[Rows | Report]:
-        """Yield the rows that prove to be new, in order, with a report wherever skipping begins."""
+    def admit(self, rows: Rows) -> Iterator[Rows | SkippingBegins]:
+        """Yield the rows that prove to be new, in order, with a mark wherever skipping begins."""
         if self._recogniser is None or not len(rows):
             yield rows
             return
@@ -87,7 +90,7 @@ class KnownRows:
             findings[rows.time > recogniser.last_time] = recogniser.NEW
         return findings
 
-    def _decide(self, findings: Array, already_scored: int) -> Iterator[Rows | Report]:
+    def _decide(self, findings: Array, already_scored: int) -> Iterator[Rows | SkippingBegins]:
         """Skip or yield the waiting rows, as far as their findings settle the matter."""
         assert self._recogniser
         is_timed = np.isfinite(self._recogniser.last_time)
@@ -126,5 +129,5 @@ class KnownRows:
         for stop in (*skip_starts, decided):
             yield rows.span(start, stop).where(~skip[start:stop])
             if stop < decided:
-                yield Report("skip", "Skipping rows that the model has learned before.")
+                yield SkippingBegins()
             start = stop

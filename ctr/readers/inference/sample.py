@@ -1,39 +1,47 @@
-"""The sample of first rows from which a schema is inferred."""
+"""The sample of rows from which a schema is inferred."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.readers.parts import Header
 from ctr.readers.rows.column_reader import ColumnReader
-from ctr.readers.values.cells import Cells, CellTable
+from ctr.readers.values.cells import POINT, Cells, CellTable
 from ctr.readers.values.lists import LIST, MAPPING
 from ctr.readers.values.totals import totals_rows
 from ctr.schema import Column
 
-IdColumns = Callable[[], Iterable[tuple[str, Array]]]
-"""Returns the name and the keys of each column that may hold ids. As a function, it hashes only on demand."""
-
 _MOST_EXAMPLES = 1000  # the cells of a column that are examined as text
+_ENOUGH_BYTES = 8 << 20  # of one column, beyond which examples come from no further table
 _ENOUGH_ITEMS = 500_000  # the items of a list column that are examined
 
 
-class FirstRows:
-    """The first rows of the data, in one or more tables. Methods take a column's position in `header`.
+class CellSample:
+    """Stretches of the data's rows, each in a table. Methods take a column's position in `header`.
 
     Attributes:
         header: The columns of the first input.
         tables: Each table, with the position in it of every column of `header`. Files may differ in these.
-        is_whole: Whether these are all the rows of the data.
+        share: The share of the data's rows that these are. None if the end of the data was not reached.
+        places: Each row's place in the data.
         rows: The number of rows.
     """
 
-    def __init__(self, header: Header, tables: list[tuple[CellTable, Array]], is_whole: bool) -> None:
+    def __init__(
+        self, header: Header, tables: list[tuple[CellTable, Array]], share: float | None, places: Array
+    ) -> None:
         self.header = header
         self.tables = tables
-        self.is_whole = is_whole
+        self.share = share
+        self.places = places
         self.rows = sum(len(table) for table, _ in tables)
+        self._keys: dict[int, Array] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether these are all the rows of the data."""
+        return self.share == 1
 
     def numbers(self, columns: list[int]) -> tuple[Array, Array]:
         """Return the values and the forms of some columns, each with the shape (columns, rows)."""
@@ -54,19 +62,29 @@ class FirstRows:
 
     def keys(self, column: int) -> Array:
         """Return the hash of each cell of a column."""
-        return np.concatenate([table.keys(positions[[column]])[:, 0] for table, positions in self.tables])
+        if column not in self._keys:
+            by_table = [table.keys(positions[[column]])[:, 0] for table, positions in self.tables]
+            self._keys[column] = np.concatenate(by_table)
+        return self._keys[column]
 
     def cells(self, column: int) -> Iterator[Cells]:
         """Yield a column of each table in turn."""
         return (table.column(positions[column]) for table, positions in self.tables)
 
     def examples(self, column: int) -> Cells:
-        """Return some filled cells of a column, spread evenly over the first table that has any."""
+        """Return some filled cells of a column, from each table that has the first one's decimal mark."""
+        texts: list[str] = []
+        decimal = POINT
+        examined_bytes = 0
         for cells in self.cells(column):
             filled = np.flatnonzero((cells.keys()[:, 0] != MISSING_KEY) | is_native(cells))
-            if len(filled):
+            if len(filled) and (not texts or cells.decimal == decimal):
+                decimal = cells.decimal
+                texts += cells.take(filled[:: len(filled) * len(self.tables) // _MOST_EXAMPLES + 1]).texts()
+            examined_bytes += int((cells.end - cells.start).sum())
+            if texts and examined_bytes > _ENOUGH_BYTES:
                 break
-        return cells.take(filled[:: len(filled) // _MOST_EXAMPLES + 1])
+        return Cells.of(texts, decimal=decimal)
 
     def texts(self, column: int, chosen: Array) -> list[str]:
         """Return a column's trimmed text in the rows that the boolean array `chosen` marks."""
@@ -93,7 +111,7 @@ class FirstRows:
                 break
         return np.concatenate(rows), np.concatenate(keys)
 
-    def without_totals(self, count_columns: list[int]) -> "FirstRows":
+    def without_totals(self, count_columns: list[int]) -> "CellSample":
         """Drop the rows of totals, unless no row would be left. `count_columns`: clicks and impressions."""
         tables = []
         for table, positions in self.tables:
@@ -101,7 +119,10 @@ class FirstRows:
             kept = table.take(np.delete(np.arange(len(table)), totals)) if len(totals) else table
             if len(kept):
                 tables.append((kept, positions))
-        return FirstRows(self.header, tables or self.tables, self.is_whole)
+        tables = tables or self.tables
+        return CellSample(
+            self.header, tables, self.share, self.places[: sum(len(table) for table, _ in tables)]
+        )
 
 
 def is_native(cells: Cells) -> Array:

@@ -1,0 +1,61 @@
+"""Trains for ids that may or may not come again.
+
+Without time, nothing tells the id of a request, which later rows never share, from a keyword, which they do.
+So some of the ids are treated as groups, whose rows meet the id as new, and the others as ordinary ids.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ctr.dataset.order import uniform
+from ctr.dataset.rows import KEY, MISSING_KEY, Array, Rows
+from ctr.readers.inference.groups import could_be_groups
+from ctr.schema import Decision
+from ctr.training.data.loading import Loaded
+
+# With half, synthetic sessions did within 0.3% of naming them as the group, and keywords lost 0.1%.
+_GROUPED_SHARE = 0.5
+_MOST_REQUEST_ROWS = 100  # Nine rows in ten must have an id with no more rows than this.
+_ENOUGH_SINGLES = 0.02  # If this share of the rows have an id of their own, the model already meets new ids.
+_SALT = 0x1D5
+
+
+def with_some_groups(loaded: Loaded) -> Loaded:
+    """Make groups of some ids of the coarsest column that may hold requests or sessions, if there is one."""
+    data = loaded.data
+    schema = loaded.schema
+    counts = {}
+    for name, keys in zip(schema.names("category", "integer"), data.sample.keys.T, strict=False):
+        sizes = np.unique(keys[keys != MISSING_KEY], return_counts=True)[1]
+        if _may_be_requests(sizes, len(keys), data.size):
+            counts[name] = len(sizes)
+    if not counts:
+        return loaded
+    name = min(counts, key=counts.__getitem__)
+    data = data.reordered(
+        partial(_partly_grouped, position=schema.key_names.index(name), ranks=data.sample.ranks)
+    )
+    evidence = "with no time, nothing shows whether its ids come again, so some rows meet them as new"
+    return replace(loaded, data=data).with_decision(Decision("new ids", name, evidence, "`columns.group`"))
+
+
+def _may_be_requests(sizes: Array, sampled_rows: int, rows: int) -> bool:
+    """Return whether ids are many and small, given how many rows each has in a sample of the log."""
+    # Each of the other rows of a row's id is in the sample only by chance.
+    is_large = 1 + (sizes - 1) * rows / sampled_rows > _MOST_REQUEST_ROWS
+    has_singles = np.count_nonzero(sizes == 1) >= _ENOUGH_SINGLES * sampled_rows
+    return (
+        could_be_groups(sizes, sampled_rows)
+        and sizes[is_large].sum() <= 0.1 * sizes.sum()
+        and not has_singles
+    )
+
+
+def _partly_grouped(rows: Rows, position: int, ranks: Array) -> Rows:
+    """The rows of a group share one rank, so that no hold-out splits it. Those are spread as `ranks` are."""
+    keys = rows.keys[:, position]
+    group = np.where(uniform(keys, _SALT) < _GROUPED_SHARE, keys, KEY(MISSING_KEY))
+    group_rank = np.interp(uniform(group), np.linspace(0, 1, len(ranks)), ranks)
+    return replace(rows, group=group, rank=np.where(group == MISSING_KEY, rows.ranks, group_rank))
