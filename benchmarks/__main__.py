@@ -13,7 +13,8 @@ from llvmlite import binding
 from ctr._core.threads import default_threads
 
 NAMES = (
-    "accuracy", "regressions", "online", "corrections", "ablation", "speed", "leaves", "scale",
+    "accuracy", "regressions", "invariance", "online", "corrections", "ablation", "speed", "leaves",
+    "scale",
     "counts", "sparse_accuracy", "sparse_readers", "text_readers", "evaluation", "streaming", "soak",
     "serving", "ranking", "estimators", "cluster",
 )  # fmt: skip
