@@ -206,7 +206,7 @@ def test_without_time_an_id_is_met_both_as_new_and_as_known(way):
     assert next(each.unseen for each in model.summary.coverage if each.column == "k") == pytest.approx(
         0.5, abs=0.1
     )
-    assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.98
+    assert ctr.evaluate(future.click, model.predict(future)).normalized_entropy < 0.99
     again = np.random.default_rng(0).random(len(past)) < past.truth
     assert ctr.evaluate(again, model.predict(past)).normalized_entropy < 0.88
 

@@ -249,7 +249,7 @@ class KindInference:
             is_in_turn = never_recurs and (np.diff(values) > 0).mean() > MOSTLY
             if is_in_turn or not size_matters(values, self.labels, self.sample.share or 1):
                 return self._category_or_row_id(position, name, "named as ids, and their size adds nothing")
-        elif is_quantity(values, self.labels):
+        if is_quantity(values, self.labels):
             return InferredColumn(Column(name, "number"), "whole numbers whose click rate changes smoothly")
         return InferredColumn(Column(name, "integer"), "may be ids or amounts, so used as both")
 

@@ -27,9 +27,14 @@ def with_some_groups(loaded: Loaded) -> Loaded:
     data = loaded.data
     schema = loaded.schema
     counts = {}
-    for name, keys in zip(schema.names("category", "integer"), data.sample.keys.T, strict=False):
-        sizes = np.unique(keys[keys != MISSING_KEY], return_counts=True)[1]
-        if _may_be_requests(sizes, len(keys), data.size):
+    share = len(data.sample) / data.size
+    for position, name in enumerate(schema.names("category", "integer")):
+        if not _are_small(_sizes(data.sample.keys[:, position]), share):
+            continue
+        # A sample of rows splits the ids, so draw whole ids.
+        sizes = _sizes(np.concatenate(list(data.map(partial(_lowest_keys, position=position, share=share)))))
+        has_singles = np.count_nonzero(sizes == 1) >= _ENOUGH_SINGLES * sizes.sum()
+        if could_be_groups(sizes, len(data.sample)) and not has_singles:
             counts[name] = len(sizes)
     if not counts:
         return loaded
@@ -41,16 +46,20 @@ def with_some_groups(loaded: Loaded) -> Loaded:
     return replace(loaded, data=data).with_decision(Decision("new ids", name, evidence, "`columns.group`"))
 
 
-def _may_be_requests(sizes: Array, sampled_rows: int, rows: int) -> bool:
-    """Return whether ids are many and small, given how many rows each has in a sample of the log."""
+def _sizes(keys: Array) -> Array:
+    return np.unique(keys[keys != MISSING_KEY], return_counts=True)[1]
+
+
+def _are_small(sizes: Array, sampled_share: float) -> bool:
+    """Return whether ids have no more rows than requests do, given their rows in a sample of the log."""
     # Each of the other rows of a row's id is in the sample only by chance.
-    is_large = 1 + (sizes - 1) * rows / sampled_rows > _MOST_REQUEST_ROWS
-    has_singles = np.count_nonzero(sizes == 1) >= _ENOUGH_SINGLES * sampled_rows
-    return (
-        could_be_groups(sizes, sampled_rows)
-        and sizes[is_large].sum() <= 0.1 * sizes.sum()
-        and not has_singles
-    )
+    is_large = 1 + (sizes - 1) / sampled_share > _MOST_REQUEST_ROWS
+    return bool(len(sizes) and sizes[is_large].sum() <= 0.1 * sizes.sum())
+
+
+def _lowest_keys(rows: Rows, position: int, share: float) -> Array:
+    keys = rows.keys[:, position]
+    return keys[keys < share * 2.0**32]
 
 
 def _partly_grouped(rows: Rows, position: int, ranks: Array) -> Rows:
