@@ -100,7 +100,9 @@ def at_expected_rate(loaded: Loaded, settings: Settings) -> Loaded:
     value = f"clicks are expected at {reweighted.base_rate / loaded.base_rate:.2f} times the log's rate"
     schema = loaded.schema
     # A time that only orders the rows may be absent in scoring, where it must then make no difference.
-    reweighted = replace(reweighted, offset=offset if schema.time in schema.names("time") else None)
+    # And in a log of a week or less, the periods are only its weekdays and hours, which it has not repeated.
+    is_scored = schema.time in schema.names("time") and ends[-1] - middles[0] > _WEEK
+    reweighted = replace(reweighted, offset=offset if is_scored else None)
     return reweighted.with_decision(Decision("trend", value, evidence, "`trend=False`"))
 
 
