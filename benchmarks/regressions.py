@@ -74,7 +74,8 @@ def run(quick: bool) -> str:
     header = ("Data", "Test loss", LAST_RELEASE, "Change", "Seconds", LAST_RELEASE, "Ratio")
     return (
         f"Against release {LAST_RELEASE}. The loss is log loss, or for `ranking` 1 - NDCG@10 of a "
-        f"`LeafEncoder`. Times are of whole processes: the median of {runs} runs, taking turns.\n\n"
+        f"`LeafEncoder`. Each side runs {runs} times, taking turns. Log loss is the mean over as many seeds, "
+        "and times are the median of whole processes.\n\n"
     ) + table(header, rows)
 
 
@@ -83,13 +84,20 @@ def _ctr(side: dict[str, str], *arguments: object) -> Usage:
 
 
 def _compare_training(log: ClickLog, root: Path, sides: list[dict[str, str]], runs: int) -> list[str]:
-    with scratch() as folder:
-        models = {folder / f"{number}.ctr": side for number, side in enumerate(sides)}
-        train = ("train", log.path(root, "train"), *log.options.split(), "-o")
-        usages = in_turns(runs, *(partial(_ctr, side, *train, model) for model, side in models.items()))
-        test = log.path(root, "test")
-        reports = [_ctr(side, "evaluate", model, test, "--json").stdout for model, side in models.items()]
-    return _row(log.name, [json.loads(report)["log_loss"] for report in reports], usages)
+    """Each run has another seed, since a small set's loss moves by up to 0.5% from one seed to the next."""
+    losses: list[list[float]] = [[] for _ in sides]
+
+    def train(side: dict[str, str], losses_so_far: list[float]) -> Usage:
+        with scratch() as folder:
+            model = folder / "model.ctr"
+            options = (*log.options.split(), "--set", f"seed={len(losses_so_far)}")
+            usage = _ctr(side, "train", log.path(root, "train"), *options, "-o", model)
+            report = _ctr(side, "evaluate", model, log.path(root, "test"), "--json").stdout
+        losses_so_far.append(json.loads(report)["log_loss"])
+        return usage
+
+    usages = in_turns(runs, *(partial(train, *pair) for pair in zip(sides, losses, strict=True)))
+    return _row(log.name, np.mean(losses, axis=1).tolist(), usages)
 
 
 def _compare_ranking(folder: Path, sides: list[dict[str, str]], runs: int) -> list[str]:

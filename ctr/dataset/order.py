@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 
 NO_TIME = -1e10
@@ -26,6 +27,43 @@ def ranked(rows: Rows, random_key: Array, seed: int = 0) -> Rows:
     if rows.time is None:
         return replace(rows, rank=random_key)
     return replace(rows, rank=event_times(rows) + _JITTER_SECONDS * random_key)
+
+
+def shuffled(rows: Rows, seed: int) -> Rows:
+    """Return a whole log with ranks that depend on its rows and `seed`, but not on the order they came in.
+
+    The rows are sorted by their cells, numbers first, and then draw their random keys. Unlike a hash of each
+    row, this parts identical rows, and gives the same order whatever the numbers' units.
+    """
+    cells = (
+        rows.numbers,
+        rows.keys,
+        rows.time,
+        rows.group,
+        rows.request,
+        rows.position,
+        rows.label,
+        rows.weight,
+    )
+    # The hash stands for the row's list items. Big-endian bytes sort as the values do.
+    parts = [
+        part.astype(part.dtype.newbyteorder(">")).reshape(len(rows), -1).view(np.uint8)
+        for part in (*cells, row_hashes(rows))
+        if part is not None
+    ]
+    content = np.hstack(parts)
+    by_content = content.view(f"S{content.shape[1]}").ravel().argsort()
+    return ranked(rows.take(by_content), shuffling(seed).random(len(rows)), seed)
+
+
+def shuffling(seed: int) -> np.random.Generator:
+    """Return the generator of random keys, which is independent of any that a user made with this seed."""
+    return np.random.default_rng(seed).spawn(1)[0]
+
+
+def spread_like(ranks: Array, random_key: Array) -> Array:
+    """Turn keys from 0 to 1 into ranks that are spread as the sorted `ranks` are, to keep shards even."""
+    return np.interp(random_key, np.linspace(0, 1, len(ranks)), ranks)
 
 
 def event_times(rows: Rows) -> Array:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ctr._core.jit import kernel
 from ctr._core.simd import prefetch
+from ctr.errors import DataError
 
 Array = NDArray[Any]
 
@@ -353,6 +354,8 @@ def chosen_rows(chunks: Iterable[Rows], is_chosen: Array) -> Iterator[Rows]:
         if chosen := rows.where(is_chosen[done : done + len(rows)]):
             yield chosen
         done += len(rows)
+    if done != len(is_chosen):
+        raise DataError("the data changed while it was read")
 
 
 def _span_ragged(start: int, stop: int, offsets: Array, *arrays: Array) -> list[Array]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ctr._core import progress
 from ctr.dataset.base import Cursor, Dataset
-from ctr.dataset.order import NO_TIME, event_times, uniform
+from ctr.dataset.order import NO_TIME, event_times, spread_like, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import SettingError, suggest
 from ctr.features import Encoder
@@ -232,7 +232,7 @@ def _with_comparisons(data: Dataset, comparisons: Comparisons) -> Dataset:
 def _ranked_by_slate(rows: Rows, ranks: Array) -> Rows:
     """Rank each slate at random, but spread as the rows were, which keeps a cluster's rounds even."""
     assert rows.request is not None
-    rank = np.interp(uniform(rows.request), np.linspace(0, 1, len(ranks)), ranks)
+    rank = spread_like(ranks, uniform(rows.request))
     return replace(rows, place=rows.ranks, rank=np.where(rows.request == MISSING_KEY, rows.ranks, rank))
 
 

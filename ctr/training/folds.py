@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from ctr._core.threads import default_threads
 from ctr.dataset.copies import copied_classes, originals
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.hashing import row_hashes
-from ctr.dataset.rows import Array, Rows
+from ctr.dataset.rows import Array, Rows, chosen_rows
 from ctr.errors import DataError, SettingError
 from ctr.model.model import Model
 from ctr.model.spec import Spec
@@ -238,19 +238,8 @@ def _fit_fold(
     """Return one fold's model, and its members' and its own probabilities for the rows of that fold."""
     learned = fold < number if by_time else fold != number
     try:
-        model = _fit_all(replace(log, select=partial(_select, chosen=learned)), job, threads)
+        model = _fit_all(replace(log, select=partial(chosen_rows, is_chosen=learned)), job, threads)
     except DataError as error:
         raise type(error)(f"fold {number}: {error}") from error
-    held_out = model.with_context(_select(log.rows(threads), fold == number))
+    held_out = model.with_context(chosen_rows(log.rows(threads), fold == number))
     return model, np.concatenate(list(map(model.predict_members, held_out)))
-
-
-def _select(chunks: Iterable[Rows], chosen: Array) -> Iterator[Rows]:
-    done = 0
-    for rows in chunks:
-        places = np.flatnonzero(chosen[done : done + len(rows)])
-        done += len(rows)
-        if len(places):
-            yield rows.take(places)
-    if done != len(chosen):
-        raise DataError("the data changed while the folds were trained")

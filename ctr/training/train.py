@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ctr._core.threads import default_threads
+from ctr.dataset.order import shuffled
 from ctr.dataset.rows import MISSING_KEY, NUMBER
 from ctr.errors import DataError
 from ctr.model.model import Model
@@ -104,6 +105,8 @@ def load_checked(
     schema = log.schema
     load = partial(backend.load, log)
     loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
+    if loaded.data.in_memory:
+        loaded = replace(loaded, data=loaded.data.reordered(partial(shuffled, seed=job.settings.seed)))
     if not log.is_schema_final and (leaner := without_request_ids(log, loaded, job.settings)):
         del loaded  # frees the rows before they are read again
         valid = valid and replace(valid, schema=replace(leaner.schema, group=None))

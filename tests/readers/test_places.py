@@ -149,4 +149,5 @@ def test_the_first_rows_do_not_settle_what_later_ones_hold(write, small_blocks, 
 
 @pytest.mark.parametrize("name", ["user_id:token", "categorical_1", "ip"])
 def test_other_tools_names_for_ids(name):
-    assert infer(pd.DataFrame({"click": [0, 1] * 20, name: range(40)})).names("category") == (name,)
+    log = pd.DataFrame({"click": [0, 1] * 200, "site": "a", name: range(0, 2800, 7)})
+    assert infer(log).names("ignore") == (name,)

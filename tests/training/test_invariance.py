@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import ctr
+from ctr.dataset.order import shuffled
+from ctr.dataset.rows import Rows
 from ctr.evaluation.metrics import log_loss
 
 QUICK = {"members": ["gbdt", "ftrl"], "bags": 1}
@@ -48,15 +50,22 @@ def make_log(seed, timed):
     return log.assign(click=random.logistic(size=size) < logits)
 
 
-def loss_of(log, sort_by=(), settings=QUICK):
+def scores_of(log, sort_by=(), settings=QUICK):
     train, test = log[:TRAINING_ROWS], log[TRAINING_ROWS:]
-    model = ctr.train(train.sort_values(list(sort_by)), settings, label="click", threads=1)
-    return log_loss(test.click, model.predict(test))
+    return ctr.train(train.sort_values(list(sort_by)), settings, label="click", threads=1).predict(test)
+
+
+def loss_of(log, settings=QUICK):
+    return log_loss(log.click[TRAINING_ROWS:], scores_of(log, settings=settings))
 
 
 @cache
+def usual_scores(seed, timed):
+    return scores_of(make_log(seed, timed))
+
+
 def usual_loss(seed, timed):
-    return loss_of(make_log(seed, timed))
+    return log_loss(make_log(seed, timed).click[TRAINING_ROWS:], usual_scores(seed, timed))
 
 
 LOGS = pytest.mark.parametrize(("seed", "timed"), [(0, False), (1, False), (2, True)])
@@ -67,13 +76,25 @@ def test_names_make_no_difference(seed, timed):
     log = make_log(seed, timed)
     names = np.random.default_rng(seed).permutation(MISLEADING)
     renamed = log.rename(columns=dict(zip(log.columns[:6], names, strict=False)) | {"shown": "signup_date"})
-    assert loss_of(renamed) == pytest.approx(usual_loss(seed, timed), rel=0.005)
+    assert np.array_equal(scores_of(renamed), usual_scores(seed, timed))
 
 
 @LOGS
 def test_the_files_order_makes_no_difference(seed, timed):
     sort_by = [["campaign", "keyword"], ["ad"], ["place", "visits"]][seed]
-    assert loss_of(make_log(seed, timed), sort_by) == pytest.approx(usual_loss(seed, timed), rel=0.005)
+    assert np.array_equal(scores_of(make_log(seed, timed), sort_by), usual_scores(seed, timed))
+
+
+def test_identical_rows_are_shuffled_apart_whatever_their_order():
+    random = np.random.default_rng(0)
+    keys = random.integers(3, size=(3000, 1), dtype=np.uint32)
+    rows = Rows(keys, np.empty((3000, 0), np.float32), label=(random.random(3000) < 0.3).astype(np.float32))
+    first, second = (
+        Rows.in_rank_order([shuffled(each, 0)]) for each in (rows, rows.take(keys[:, 0].argsort()))
+    )
+    assert np.array_equal(first.keys, second.keys)
+    assert np.array_equal(first.labels, second.labels)
+    assert np.mean(first.keys[1:] == first.keys[:-1]) == pytest.approx(1 / 3, abs=0.03)
 
 
 @LOGS

@@ -36,7 +36,8 @@ def test_grouped_folds_do_not_reward_memorising_a_group(ads):
     shop = ads[0].id % 400
     liked = np.random.default_rng(0).random(400) < 0.5
     log = ads[0].assign(shop="s" + shop.astype(str), click=liked[shop] ^ (ads[0].id // 400 == 0))
-    mixed, grouped = (ctr.train_folds(log, LINEAR, folds=3, by=by, threads=1) for by in ("label", "shop"))
+    eager = LINEAR | {"ftrl.alpha": 0.5}
+    mixed, grouped = (ctr.train_folds(log, eager, folds=3, by=by, threads=1) for by in ("label", "shop"))
     assert log.assign(fold=grouped.fold).groupby("shop").fold.nunique().max() == 1
     assert auc(log.click, grouped.probability) < 0.55 < 0.7 < auc(log.click, mixed.probability)
 

@@ -67,6 +67,12 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
         if found and (time or not group):
             group = found.value
             decisions.append(found)
+    # The size of a group's id would only let trees memorise the groups, which later rows never share.
+    inferred |= {
+        position: InferredColumn(Column(column.name, "category"), "the ids of groups")
+        for position, (column, evidence) in inferred.items()
+        if evidence and column.name == group and column.kind == "integer"
+    }
     schema = Schema(
         columns=tuple(column for column, _ in inferred.values()),
         label=named["label"],

@@ -8,7 +8,6 @@ _FEWEST_VALUES = 5
 _BINS = 32  # the quantile bins in which click rates are compared
 _MOST_SPIKES = 0.15  # the largest `_spike_share` that a quantity may have
 _SIGNIFICANT = 3.0  # standard deviations
-_LEAST_GAIN = 0.001  # of the log loss
 # Among measurements, this many adjacent values would come with equal ones too, all but once in 20,000 times.
 _ADJACENT_IN_A_COUNTER = 20
 
@@ -19,15 +18,10 @@ def is_quantity(values: Array, labels: Array) -> bool:
     return bool(rates and rates.spike_share() <= _MOST_SPIKES and rates.bins_differ() and rates.is_smooth())
 
 
-def size_matters(values: Array, labels: Array, sampled_share: float = 1) -> bool:
-    """Return whether the size of the values tells of the click rate, beyond what each tells as an id.
-
-    The rows are `sampled_share` of the log. The more rows each id has there, the less its size can add.
-    """
+def size_matters(values: Array, labels: Array) -> bool:
+    """Return whether the size of the values tells of the click rate, beyond what each tells as an id."""
     rates = _RatesBySize.of(values, labels)
-    if not (rates and rates.bins_differ_beyond_values()):
-        return False
-    return sampled_share * rates.gain_over_ids() >= _LEAST_GAIN
+    return bool(rates and rates.bins_differ_beyond_values())
 
 
 def is_counter(values: Array) -> bool:
@@ -61,7 +55,6 @@ class _RatesBySize:
         self.bin_counts = np.bincount(self.bins, counts)
         self.bin_rates = np.bincount(self.bins, clicks) / self.bin_counts
         rate = clicks.sum() / counts.sum()
-        self.loss = -counts.sum() * (rate * np.log(rate) + (1 - rate) * np.log1p(-rate))
         self.variance = rate * (1 - rate)
         self.bin_chi_squared = self.bin_counts * (self.bin_rates - rate) ** 2 / self.variance
         # Two chi-squared statistics, each less the degrees of freedom that chance alone would give: for the
@@ -95,14 +88,6 @@ class _RatesBySize:
         correlation = max(self.within, 0) / max((self.bin_counts - rows_of_value).sum(), 1)
         chi_squared = (self.bin_chi_squared / (1 + correlation * rows_of_value)).sum()
         return bool(chi_squared - len(self) > _SIGNIFICANT * np.sqrt(2 * len(self)))
-
-    def gain_over_ids(self) -> float:
-        """Return roughly the share of the loss that a model of ids would save by knowing their sizes too.
-
-        Estimating each id's rate costs half a nat. The size spares that as far as it explains the rates.
-        """
-        explained = self.between / (self.between + max(self.within, 0))
-        return float(len(self.distinct) / 2 * explained / self.loss)
 
     def is_smooth(self) -> bool:
         """Return whether neighbouring bins have like rates, to which the exact values add little."""

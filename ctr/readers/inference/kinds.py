@@ -39,9 +39,8 @@ from ctr.schema import Column, Decision, Kind
 
 _FEWEST_ROWS_FOR_IDS = 200  # In fewer rows, no column is taken for a row id.
 _MOST_REPEATED = 0.01  # the share of rows whose row id may come twice, as retries cause
-_LARGEST_AMOUNT = (
-    2.0**53
-)  # Beyond this a float loses digits, so a larger number is written in full only as an id.
+# Beyond this a float loses digits, so a larger number is written in full only as an id.
+_LARGEST_AMOUNT = 2.0**53
 _NUMERIC_BATCH = 32  # how many columns of numbers are parsed together
 _LOOKS_LIKE_TIME = re.compile(
     r"\d\d?[-/.:]\d|\d{8}[T ]|\d[A-Z][A-Za-z]{2}\d{4}|\d[-/ ,]+[A-Za-z]{3}|[A-Za-z]{3}\.? \d"
@@ -241,14 +240,13 @@ class KindInference:
         return inferred
 
     def _infer_from_whole_numbers(self, position: int, name: str, values: Array) -> InferredColumn:
-        never_recurs = self._never_recurs(position, name)
-        if never_recurs and is_counter(values):
-            return InferredColumn(Column(name, "ignore"), "numbers the rows")
-        if Hint.ID.ends(name):
+        if self._never_recurs(position, name):
+            if is_counter(values):
+                return InferredColumn(Column(name, "ignore"), "numbers the rows")
             # Row ids that are given out in turn may rise with the click rate, as a clock would.
-            is_in_turn = never_recurs and (np.diff(values) > 0).mean() > MOSTLY
-            if is_in_turn or not size_matters(values, self.labels, self.sample.share or 1):
-                return self._category_or_row_id(position, name, "named as ids, and their size adds nothing")
+            is_in_turn = (np.diff(values) > 0).mean() > MOSTLY
+            if Hint.ID.ends(name) and (is_in_turn or not size_matters(values, self.labels)):
+                return InferredColumn(Column(name, "ignore"), f"named as ids, and {_NEVER_RECURS}")
         if is_quantity(values, self.labels):
             return InferredColumn(Column(name, "number"), "whole numbers whose click rate changes smoothly")
         return InferredColumn(Column(name, "integer"), "may be ids or amounts, so used as both")

@@ -10,7 +10,7 @@ import numpy as np
 from ctr.dataset.base import Dataset
 from ctr.dataset.copies import copied_classes, lowest_hashes, originals
 from ctr.dataset.hashing import row_hashes
-from ctr.dataset.order import ranked, uniform
+from ctr.dataset.order import ranked, spread_like, uniform
 from ctr.dataset.rows import Array, Rows
 from ctr.training.data.loading import Loaded
 from ctr.training.job import Job
@@ -53,7 +53,7 @@ def _ranked_by_content(rows: Rows, places: Array, seed: int) -> Rows:
     rows = ranked(rows, uniform(row_hashes(rows), seed), seed)
     if rows.time is not None:
         return rows
-    return replace(rows, rank=np.interp(rows.ranks, np.linspace(0, 1, len(places)), places))
+    return replace(rows, rank=spread_like(places, rows.ranks))
 
 
 def _distinct(rows: Rows, classes: tuple[int, ...]) -> Rows:

@@ -11,9 +11,8 @@ from ctr.training.data.loading import Loaded, click_rate
 
 # The click rate of up to the last third of the rows is compared with that of the third before.
 _LATE_SHARE = 1 / 3
-_COLLAPSE = (
-    1 / 3
-)  # Some of the last rows must have under this share of that rate, as no night or weekend has.
+# Some of the last rows must have under this share of that rate, as no night or weekend has.
+_COLLAPSE = 1 / 3
 _SIGNIFICANT = 3.5  # standard errors
 _RECOVERED = 0.8  # The rows are left out as far back as their rate stays below this share of the usual one.
 

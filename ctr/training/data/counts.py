@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ctr.dataset.order import spread_like
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.offsets import LARGEST_EFFECT, IdOffset, without_effect
@@ -119,5 +120,5 @@ def _dealt(rows: Rows, parts: int, places: Array, seed: int) -> Rows:
         rows.take(kept // parts),
         label=(clicks[kept] / impressions[kept]).astype(NUMBER),
         weight=impressions[kept].astype(NUMBER),
-        rank=np.interp(random.random(len(kept)), np.linspace(0, 1, len(places)), places),
+        rank=spread_like(places, random.random(len(kept))),
     )

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ctr.dataset.order import uniform
+from ctr.dataset.order import spread_like, uniform
 from ctr.dataset.rows import KEY, MISSING_KEY, Array, Rows
 from ctr.readers.inference.groups import could_be_groups
 from ctr.schema import Decision
@@ -66,5 +66,5 @@ def _partly_grouped(rows: Rows, position: int, ranks: Array) -> Rows:
     """The rows of a group share one rank, so that no hold-out splits it. Those are spread as `ranks` are."""
     keys = rows.keys[:, position]
     group = np.where(uniform(keys, _SALT) < _GROUPED_SHARE, keys, KEY(MISSING_KEY))
-    group_rank = np.interp(uniform(group), np.linspace(0, 1, len(ranks)), ranks)
+    group_rank = spread_like(ranks, uniform(group))
     return replace(rows, group=group, rank=np.where(group == MISSING_KEY, rows.ranks, group_rank))

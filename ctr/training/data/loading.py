@@ -11,7 +11,7 @@ import numpy as np
 from ctr._core import progress
 from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
-from ctr.dataset.order import ranked
+from ctr.dataset.order import ranked, shuffling
 from ctr.dataset.rows import NUMBER, Rows
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
@@ -277,7 +277,7 @@ def _check_width(nbytes: int, rows: int, settings: Settings) -> None:
 
 def _stored(log: Log, job: Job, statistics: LabelStatistics, threads: int) -> StoredDataset | None:
     seed = job.settings.seed
-    (random,) = np.random.default_rng(seed).spawn(1)
+    random = shuffling(seed)
     with progress.step("Reading", log.source.size) as advance:
         chunks = statistics.kept(log.rows(threads, advance), job)
         first = next(chunks, None)
