@@ -14,9 +14,8 @@ from ctr._core.threads import default_threads
 
 NAMES = (
     "accuracy", "regressions", "invariance", "online", "corrections", "ablation", "speed", "leaves",
-    "scale",
-    "counts", "sparse_accuracy", "sparse_readers", "text_readers", "evaluation", "streaming", "soak",
-    "serving", "ranking", "estimators", "cluster",
+    "scale", "counts", "sparse_accuracy", "sparse_readers", "text_readers", "evaluation", "streaming",
+    "soak", "feeds", "serving", "ranking", "estimators", "cluster",
 )  # fmt: skip
 
 

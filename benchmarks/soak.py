@@ -38,9 +38,11 @@ def run(quick: bool) -> str:
         for model, part, share in ((first, events[:cut], HAND_OVER), (second, events[cut:], 1 - HAND_OVER)):
             with open(folder / "events.csv", "a") as file:
                 part.to_csv(file, index=False, header=model == first)
+            frozen = ctr.load(model)
             whole = _start(model, folder, "whole", None)
             for served, at in _killed(model, folder, part.index[0], len(part), round(share * kills)):
-                losses.append(_regret(served, log[TRAINING_ROWS + at :][:NEXT_ROWS]))
+                following = log[TRAINING_ROWS + at :][:NEXT_ROWS]
+                losses.append((_regret(served, following), _regret(frozen, following), at / size))
             whole.join()
         states = [folder / name for name in ("whole", "killed")]
         same = all(
@@ -51,6 +53,8 @@ def run(quick: bool) -> str:
         retrained = ctr.load(_trained(live[-RETRAINING_ROWS:], folder / "third.ctr"))
         ours, theirs = (_regret(model, log[-NEXT_ROWS:]) for model in (final, retrained))
     accounted = sum(status[name] for name in ("rows", "skipped", "pending", "waiting")) + int(withheld.sum())
+    regrets, frozen_regrets, shares = np.transpose(losses)
+    worst = regrets.argmax()
     rows = [
         ("Events", f"{status['events']:,}"),
         ("Kills", len(losses)),
@@ -60,7 +64,15 @@ def run(quick: bool) -> str:
         ("Sound rows that were withheld, and kept on disk", f"{(withheld & ~is_broken).sum():,}"),
         (
             "Served model's loss above the best possible, after each kill: median, worst",
-            f"{np.median(losses):.1%}, {max(losses):.1%}",
+            f"{np.median(regrets):.1%}, {regrets[worst]:.1%}",
+        ),
+        (
+            "At that worst: how far the log had come, and the frozen model's loss above the best possible",
+            f"{shares[worst]:.1%}, {frozen_regrets[worst]:.1%}",
+        ),
+        (
+            "Served model's loss against the frozen one's, after each kill: worst",
+            f"{((1 + regrets) / (1 + frozen_regrets)).max() - 1:+.2%}",
         ),
         (
             f"Final model's loss against a retrain on the last {RETRAINING_ROWS:,} rows",
@@ -69,11 +81,9 @@ def run(quick: bool) -> str:
     ]
     return (
         "Nine days of synthetic impressions and delayed clicks, with drift and a daily swing of the odds by "
-        "a "
-        "factor of four. A rarely clicked publisher takes 60% of the traffic; labels are shifted by a row "
-        "for "
-        "4% of the log; clicks lag by 25 minutes; a retrained model is adopted; and a column is filled after "
-        "the click for another 4%. Losses are expected ones, on the next 4,000 sound rows.\n\n"
+        "a factor of four. A rarely clicked publisher takes 60% of the traffic; labels are shifted by a row "
+        "for 4% of the log; clicks lag by 25 minutes; a retrained model is adopted; and a column is filled "
+        "after the click for another 4%. Losses are expected ones, on the next 4,000 sound rows.\n\n"
     ) + table(("", "Result"), rows)
 
 

@@ -41,7 +41,7 @@ def stream(
     ] = None,
     lateness: Annotated[
         str | None,
-        Option(metavar="DURATION", help="How long windows wait for a feed that is behind. Default: 3h."),
+        Option(metavar="DURATION", help="The longest wait for events that are late. Default: 3h."),
     ] = None,
     complete: Annotated[
         bool, Option("--complete", help="No more clicks will come, so close every window at the end.")
@@ -78,6 +78,10 @@ def stream(
     ] = None,
     accept: Annotated[
         int | None, Option(metavar="N", help="Tell the guard that the rows of hold N are sound.")
+    ] = None,
+    accept_column: Annotated[
+        str | None,
+        Option(metavar="COLS", help="Tell the guard that values of these really lose their clicks."),
     ] = None,
     metrics_port: Annotated[
         int | None, Option(metavar="N", help="Serve Prometheus metrics on this port.")

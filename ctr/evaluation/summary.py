@@ -11,7 +11,7 @@ from ctr.metrics.estimates import CalibrationBin, Difference, Estimate, RankingC
 
 Bias = Literal["over", "under", "none", "too few"]
 # A slice is dead if it has less than this share of its predicted clicks.
-_DEAD_SHARE = 0.1
+DEAD_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Slice(NamedMetrics):
     @property
     def is_dead(self) -> bool:
         """Whether hardly any of the predicted clicks happened, as when clicks are not being logged."""
-        return self.bias == "over" and self.click_rate < _DEAD_SHARE * self.predicted_rate
+        return self.bias == "over" and self.click_rate < DEAD_SHARE * self.predicted_rate
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Summary:
         curves: The members' learning curves from the search.
         plan: How the model was trained, if that was recorded. After K-fold training, the first fold's plan.
         request: The column within whose values `Score.grouped_auc` was measured.
+        is_half_life_given: Whether the user chose `half_life`, so that a stream does not tune it. None if
+            that was not recorded.
     """
 
     rows: int
@@ -80,3 +82,4 @@ class Summary:
     curves: tuple[LearningCurve, ...] = ()
     plan: Plan | None = None
     request: str | None = None
+    is_half_life_given: bool | None = None

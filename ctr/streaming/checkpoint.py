@@ -77,7 +77,7 @@ class CheckpointNotes:
     event_time: float | None
     """The time of the latest events, in epoch seconds."""
     began_at_end: bool
-    """Whether the run had `start='latest'`, so that its position matters even before its first event."""
+    """Whether the first run had `start='latest'`, so that the position matters before any event."""
     journals: dict[str, int] = field(default_factory=dict)
     """The size in bytes of each journal, by file name, when the checkpoint was written."""
 
@@ -103,6 +103,7 @@ def read_checkpoint(path: Path, settings: StreamSettings) -> Checkpoint:
 
     Raises:
         DamagedCheckpointError: If the file is missing, truncated or altered.
+        CTRError: If the system cannot read the file.
         ModelFileError: If the file is whole, but is newer than this release or is malformed.
     """
     contents = _read_contents(path)
@@ -143,4 +144,6 @@ def _read_contents(path: Path) -> container.Contents:
     except container.UnknownFormatError:
         raise
     except ModelFileError as error:
+        if isinstance(error.__cause__, OSError) and path.exists():  # It may be readable again in a moment.
+            raise CTRError(str(error)) from error
         raise DamagedCheckpointError(str(error)) from error

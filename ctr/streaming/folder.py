@@ -29,12 +29,14 @@ DEAD_LETTERS = "dead-letters.jsonl"
 _JOURNALS = (REPORTS, DEAD_LETTERS)
 _CHECKPOINT = "checkpoint.ctr"
 _PREVIOUS = "checkpoint-before.ctr"
+_DAMAGED = "checkpoint-damaged.ctr"
 _STATUS = "status.json"
 _LOCK = "lock"
 _WITHHELD = "withheld"
 RESERVED_NAMES = (
-    _CHECKPOINT, _PREVIOUS, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD, fresh_counts.FILE_NAME,
-    versions.MODEL, versions.COMPACT, versions.REQUEST, versions.FOLDER, versions.LOCK,
+    _CHECKPOINT, _PREVIOUS, _DAMAGED, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD,
+    fresh_counts.FILE_NAME, versions.MODEL, versions.COMPACT, versions.REQUEST, versions.FOLDER,
+    versions.LOCK,
 )  # fmt: skip
 """Every file and subfolder that a stream may write in its state folder."""
 
@@ -96,7 +98,8 @@ class StateFolder:
                     "`start='latest'`, so that no row is learned again"
                 ) from error
             logging.getLogger("ctr").warning(f"{error}. Going on from the checkpoint before.")
-            self.checkpoint.unlink(missing_ok=True)
+            if self.checkpoint.exists():
+                self.checkpoint.replace(self.path / _DAMAGED)
             return previous
 
     def rewind_journals(self, notes: CheckpointNotes) -> None:

@@ -33,9 +33,8 @@ def hand_over(checkpoint: Checkpoint, model: Model, counted_until: float) -> Che
         # The same impression has another hash under the new columns. A hash of 0 stands for an unknown one.
         joiner["content"] = np.zeros_like(joiner["content"])
     pipeline = replace(checkpoint.notes.pipeline, guard=None, refresh=None)
-    return Checkpoint(
-        model, replace(checkpoint.notes, pipeline=pipeline), nest({"joiner": joiner, "intake": intake})
-    )
+    arrays = nest({"joiner": joiner, "intake": intake, "order": part(checkpoint.arrays, "order")})
+    return Checkpoint(model, replace(checkpoint.notes, pipeline=pipeline), arrays)
 
 
 def rows_for_new_model(model: Model, rows: Rows, old: Schema) -> Rows:

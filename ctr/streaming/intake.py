@@ -39,7 +39,7 @@ class ImpressionIntake:
     def admit(self, events: Events) -> Iterator[Rows]:
         """Take the next events, and yield labelled rows. The caller must learn each batch before the next."""
         if self._open_slate:
-            events = Events.concat(self._open_slate, events)
+            events = Events.concat([self._open_slate, events])
         self._open_slate = None
         if self.model.schema.slate:
             impressions = np.append(np.flatnonzero(~events.is_click), len(events))

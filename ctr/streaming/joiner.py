@@ -26,7 +26,7 @@ The kernels' arrays:
 # Inside kernels, numpy's scalar types are casts to machine types.
 # mypy: disable-error-code="arg-type, assignment, return-value"
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,11 +79,18 @@ class Events:
         arrays = {name: array[start:stop] for name, array in self._arrays().items()}
         return Events(rows=self.rows.span(start, stop), **arrays)
 
+    def take(self, index: Array) -> "Events":
+        """Return a copy of the events at these indices."""
+        return Events(
+            rows=self.rows.take(index), **{name: array[index] for name, array in self._arrays().items()}
+        )
+
     @staticmethod
-    def concat(first: "Events", second: "Events") -> "Events":
-        """Return the events of both, end to end."""
-        arrays = {name: np.append(array, second._arrays()[name]) for name, array in first._arrays().items()}
-        return Events(rows=Rows.concat([first.rows, second.rows]), **arrays)
+    def concat(parts: Sequence["Events"]) -> "Events":
+        """Return the events of all the parts, end to end."""
+        by_part = [events._arrays() for events in parts]
+        arrays = {name: np.concatenate([each[name] for each in by_part]) for name in by_part[0]}
+        return Events(rows=Rows.concat([events.rows for events in parts]), **arrays)
 
     def state(self) -> State:
         return self._arrays() | nest({"rows": self.rows.state()})

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ctr._core.output import StrPath
+from ctr._core.state import State, nest
 from ctr._core.threads import default_threads
 from ctr.dataset.rows import Array
 from ctr.errors import CTRError, SettingError
@@ -21,6 +22,7 @@ from ctr.model import store
 from ctr.model.fresh_counts import write_fresh_counts
 from ctr.model.model import Model
 from ctr.schema import ReadOptions
+from ctr.streaming.bookmarks import FilesBookmark
 from ctr.streaming.checkpoint import (
     Checkpoint,
     CheckpointNotes,
@@ -30,7 +32,9 @@ from ctr.streaming.checkpoint import (
     refusing_malformed,
 )
 from ctr.streaming.decoding import Decoder
+from ctr.streaming.event_order import new_order_state
 from ctr.streaming.folder import DEAD_LETTERS, REPORTS, StateFolder
+from ctr.streaming.guard import Verdict
 from ctr.streaming.handover import hand_over, rows_for_new_model
 from ctr.streaming.joiner import ANOMALY_COUNTS
 from ctr.streaming.monitor import serving_metrics
@@ -85,7 +89,7 @@ def stream(
 
     Returns:
         The summary. Its `figures` cover all runs on this folder, except `new_events`, which counts this
-        run's. `figures["holding"]` says why the guard is withholding rows, or is None.
+        run's. `figures["holding"]` says why the guard is withholding rows or the model, or is None.
 
     Raises:
         SettingError: If the settings do not suit the model or the source, or if the folder belongs to
@@ -138,10 +142,14 @@ class _Run:
         self.has_fresh_counts = False
         """Whether events have come since the counts of impressions were last written."""
         self.published_at = folder.model.stat().st_mtime if folder.model.exists() else None
+        self.verdict = Verdict()
+        """The verdict on the last model that was to be published."""
 
         checkpoint = self._checkpoint_to_resume()
         self.is_new = checkpoint is None
-        self.is_adopting = checkpoint is not None and checkpoint.notes.origin != self.origin
+        self.bound_origin = checkpoint.notes.origin if checkpoint else self.origin
+        """What the folder is bound to. It differs from this run's `origin` until the model is adopted."""
+        self.began_at_end = checkpoint.notes.began_at_end if checkpoint else settings.starts_at_end
         self.counts = checkpoint.notes.counts if checkpoint else EventCounts()
         self.event_time = checkpoint.notes.event_time if checkpoint else None
         self.published_rows = self.version.rows if self.version and checkpoint else None
@@ -207,11 +215,17 @@ class _Run:
                 self.first.fingerprint,
                 self.settings,
                 notes,
-                checkpoint.arrays if checkpoint else {},
+                checkpoint.arrays if checkpoint else self._new_arrays(),
                 self.folder.withheld,
                 self.threads,
                 self._report,
             )
+
+    def _new_arrays(self) -> State:
+        """The files of a folder may overlap in time. Unless they are live, waiting to see costs nothing."""
+        has_files = isinstance(self.source.bookmark, FilesBookmark) and not os.path.isfile(self.source.name)
+        wait = self.settings.lateness if has_files and not self.settings.follow else 0
+        return nest({"order": new_order_state(wait)})
 
     def _begin(self) -> None:
         """Find the place to start from, and act on what the operator has asked for since the last run."""
@@ -225,7 +239,7 @@ class _Run:
                 "If the source holds them, begin after them with `start`."
             )
         self._roll_back_if_asked()
-        if self.is_adopting:
+        if self.bound_origin != self.origin:
             self._adopt()
         elif self.is_new:
             self._checkpoint()
@@ -241,6 +255,7 @@ class _Run:
         if self.settings.window:  # they came before the open windows, so they are counted before those
             waiting = [model.serve(rows, self.first.last_shown) for rows in waiting]
         self._switch_to(model, self.first.last_shown)
+        self.bound_origin = self.origin
         self.pipeline.report(Report("adopt", "Going on with the new model, from the same place."))
         for rows in waiting:
             self.pipeline.feed(rows)
@@ -259,7 +274,6 @@ class _Run:
             number = self.version.number if self.version else None
             self.pipeline.report(Report("rollback", f"Going on from version {number}.", {"version": number}))
             self._checkpoint(publish=False, is_final=True)
-            self.is_adopting = False
             self.published_rows = self.pipeline.rows_learned
             versions.request.unlink()
 
@@ -317,7 +331,7 @@ class _Run:
         arrived, faults = decode(batch)
         if faults:
             self._write_dead_letters(batch, faults)
-        self.pipeline.feed(arrived)
+        self.pipeline.feed(arrived, batch.begins_file)
         self.has_fresh_counts = True
         self.counts.events += batch.count
         self.schedule.unsaved += batch.count
@@ -357,12 +371,12 @@ class _Run:
             self.folder.append(DEAD_LETTERS, damaged)
             self.counts.bad_files += len(damaged)
         notes = CheckpointNotes(
-            origin=self.origin,
+            origin=self.bound_origin,
             counts=self.counts,
             source=self.source.bookmark,
             pipeline=self.pipeline.notes,
             event_time=self.event_time,
-            began_at_end=self.settings.starts_at_end,
+            began_at_end=self.began_at_end,
         )
         return Checkpoint(self.pipeline.model, notes, self.pipeline.state())
 
@@ -385,11 +399,15 @@ class _Run:
         self.schedule.saved(started, bytes_written)
 
     def _publish(self, model: Model) -> bool:
-        """Publish a model if it differs from the served one. Return whether it was written."""
+        """Publish a model if it is new and passes the referee. Return whether it was written."""
         previewed_rows = model.ensembles[0].rows_learned - self.pipeline.model.ensembles[0].rows_learned
         rows = self.pipeline.rows_learned + previewed_rows
         versions = self.folder.versions
-        is_written = rows != self.published_rows and versions.publish(model, rows, self.settings.compact)
+        is_written = (
+            rows != self.published_rows
+            and self._is_fit(model)
+            and versions.publish(model, rows, self.settings.compact)
+        )
         if is_written:
             self.published_rows = rows
             self.published_at = time.time()
@@ -397,6 +415,21 @@ class _Run:
         self._write_fresh_counts()
         self._write_status()
         return is_written
+
+    def _is_fit(self, model: Model) -> bool:
+        """Return whether the referee lets a model be published, and warn when it begins to refuse."""
+        if self.published_rows is None:  # the model that the operator has given
+            self.verdict = Verdict()
+            return True
+        was_refused = self.verdict.objection is not None
+        # A rollback may have gone back past a hand-over, to a model that reads other columns.
+        first = self.first
+        reads_alike = (first.schema, first.settings.features) == (model.schema, model.settings.features)
+        reference = first if reads_alike else store.load(self.folder.model)
+        self.verdict = self.pipeline.verdict(model, reference)
+        if self.verdict.objection and not was_refused:
+            _log.warning(self.verdict.objection)
+        return self.verdict.objection is None
 
     def _write_fresh_counts(self) -> None:
         """Give servers the impressions that have been counted since the model was published."""
@@ -425,8 +458,10 @@ class _Run:
                 _log.warning(f"{count:,} {text}.")
 
     def _figures(self) -> dict[str, Any]:
-        """Return the figures that depend on the events alone, and not on the clock."""
-        return asdict(self.counts) | self.pipeline.status()
+        """Return the figures of the summary."""
+        figures = asdict(self.counts) | self.pipeline.status()
+        figures["holding"] = figures["holding"] or self.verdict.objection
+        return figures | {"reference_calibration": self.verdict.reference_calibration}
 
     def _status(self) -> dict[str, Any]:
         """Return the contents of status.json."""

@@ -33,6 +33,7 @@ _GAUGES = {
     "log_loss": "Over the last report's rows, each predicted before it was learned.",
     "normalized_entropy": "Over the last report's rows.",
     "calibration": "Predicted over observed clicks, in the last report's rows.",
+    "reference_calibration": "The same for the model that the stream began with, in recent rows.",
 }
 
 

@@ -1,7 +1,7 @@
 """The path of an event. An impression is served and counted when it arrives, and learned when it has a label.
 
-    impressions and clicks:  served -> joiner -> filter of known rows -> guard -> learned
-    labelled rows:           filter of known rows -> served -> delay -> guard -> learned
+    impressions and clicks:  order of time -> served -> joiner -> filter of known rows -> guard -> learned
+    labelled rows:           filter of known rows -> order of time -> served -> delay -> guard -> learned
 
 No result depends on how the events fall into batches.
 """
@@ -9,18 +9,19 @@ No result depends on how the events fall into batches.
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.known import KnownRows
 from ctr.dataset.rows import Array, Rows
-from ctr.errors import DataError, SettingError
+from ctr.errors import DataError, SettingError, suggest
 from ctr.features.slates import without_oversized_slates
 from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
-from ctr.streaming.guard import Guard, GuardNotes, Withheld
+from ctr.streaming.event_order import EventOrder
+from ctr.streaming.guard import Guard, GuardNotes, Referee, Verdict, Withheld
 from ctr.streaming.intake import ImpressionIntake
 from ctr.streaming.joiner import Events, Joiner
 from ctr.streaming.refresh import Refresher, RefreshNotes
@@ -52,6 +53,8 @@ class PipelineNotes:
     """None starts a new guard."""
     refresh: RefreshNotes | None
     """None starts a new cycle of challengers, if the settings allow any."""
+    clicks_at_reports: list[tuple[int, int]] = field(default_factory=list)
+    """The joiner's clicks, and its late or orphan ones, at each of the last two `metrics` reports."""
 
     @staticmethod
     def new(settings: StreamSettings) -> "PipelineNotes":
@@ -84,6 +87,12 @@ class Pipeline:
             raise SettingError("`start` names a time, and the model has no time column; use latest")
         if settings.delay and not model.schema.time:
             raise SettingError("`delay` needs a model with a time column")
+        for name in settings.accepted_columns:
+            if name not in model.schema.feature_names:
+                hint = suggest(name, model.schema.feature_names)
+                raise SettingError(
+                    f"`accept_column` names {name!r}, which is no feature of the model; {hint}"
+                )
         self.model = model
         self.settings = settings
         self.notes = notes
@@ -97,6 +106,12 @@ class Pipeline:
 
         self._known = KnownRows(known_rows, part(arrays, "known"))
         self.guard = Guard(model, withheld, notes.guard, part(arrays, "guard"))
+        self._row_order = EventOrder(
+            Rows, settings.lateness, {} if settings.window else part(arrays, "order")
+        )
+        self._event_order = EventOrder(
+            Events, settings.lateness, part(arrays, "order") if settings.window else {}
+        )
         self.joiner = None
         self._intake = None
         self._delay = LabelDelay(model, settings.delay, part(arrays, "delay"))
@@ -126,27 +141,35 @@ class Pipeline:
         if self.settings.accept_rate:
             self._learn(self.guard.accept_rate(self.settings.accept_rate))
 
-    def feed(self, arrived: Rows | Events) -> None:
-        """Take labelled rows, or impressions and clicks, and learn whatever they make ready."""
+    def feed(self, arrived: Rows | Events, begins_file: bool = False) -> None:
+        """Take labelled rows, or impressions and clicks, and learn whatever they make ready.
+
+        With `begins_file`, they are the first of a file, which may repeat the rows of earlier files.
+        """
         if isinstance(arrived, Rows):
+            if begins_file:
+                self._recognise_rows_so_far()
             self._learn(self._admit(arrived))
-            return
-        assert self._intake is not None
-        for rows in self._intake.admit(arrived):
-            self._check_join_key(self._intake.joiner.counts)
-            self._learn(self._admit(rows))
-        self._check_join_key(self._intake.joiner.counts)
+        elif arrived.partition is not None or self.model.schema.slate:
+            # The joiner waits for each partition, and sorting could split a slate.
+            for events in (*self._event_order.drain(), arrived):
+                self._join(events)
+        else:
+            for events in self._event_order.admit(arrived):
+                self._join(events)
 
     def flush(self) -> None:
         """Decide on the waiting rows, once the source has ended. Windows close only with `complete`."""
         if self._intake is not None:
+            for events in self._event_order.drain():
+                self._join(events)
             for rows in self._intake.drain():
                 self._learn(self._admit(rows))
             if self.settings.complete and (rows_left := self._intake.joiner.flush()):
                 self._learn(self._admit(rows_left))
-        if presumed_new := self._known.presumed_new():
-            self._learn(self._passed_on(presumed_new))
-        self._known.waiting.clear()
+        self._settle_known_rows()
+        for rows in self._row_order.drain():
+            self._learn(self._delayed(rows))
         for rows in self._delay.drain():
             self._learn(self._guarded(rows))
         if self.settings.guard:
@@ -154,7 +177,7 @@ class Pipeline:
 
     def preview(self) -> Model:
         """Return the model as it would be after the waiting rows that look sound. Nothing is changed."""
-        held = [*self._delay.held(), *self._held_by_filters()]
+        held = [*self._delay.held(), *self._row_order.held(), *self._held_by_filters()]
         if self.model.schema.slate:
             held = list(map(without_oversized_slates, held))
         encoder = self.model.ensembles[0].encoder
@@ -167,12 +190,26 @@ class Pipeline:
         _learn_and_remember(model, rows, self._pool)
         return model
 
+    def verdict(self, model: Model, reference: Model) -> Verdict:
+        """Return whether `model` may be published, by its scores and the `reference`'s on recent rows."""
+        guard = self.guard
+        rows = guard.recent.rows(guard.held(), is_holding=guard.notes.hold is not None)
+        if not (rows and self.settings.guard):
+            return Verdict()
+        earlier = self.notes.clicks_at_reports[0] if len(self.notes.clicks_at_reports) > 1 else (0, 0)
+        clicks, unmatched = (now - then for now, then in zip(self._click_counts(), earlier, strict=True))
+        trusted = tuple(self.settings.accepted_columns)
+        referee = Referee(reference, rows, guard.notes.real_rate, trusted, unmatched / max(clicks, 1))
+        return referee.verdict(model)
+
     def take_waiting_rows(self) -> list[Rows]:
         """Remove and return the labelled rows that wait in memory, oldest first, as they were read."""
-        waiting = [*self.guard.drain(), *self._delay.drain()]
+        waiting = [*self.guard.drain(), *self._delay.drain(), *self._row_order.drain()]
         if self._known.waiting:
             waiting.append(self._known.waiting.pop())
         if self._intake is not None:
+            for events in self._event_order.drain():
+                waiting += self._intake.admit(events)
             waiting += self._intake.drain()
         return [rows.as_read() for rows in waiting]
 
@@ -185,6 +222,8 @@ class Pipeline:
             "waiting": self.guard.waiting
             + len(self._known.waiting)
             + len(self._delay)
+            + len(self._row_order)
+            + len(self._event_order)
             + len(self._intake or ()),
             "skipped": self._known.skipped + self.notes.early_rows,
             **(self.joiner.counts if self.joiner else {}),
@@ -193,6 +232,7 @@ class Pipeline:
     def state(self) -> State:
         """Return the arrays that a restart needs, besides the model's."""
         arrays = {"guard": self.guard.state(), "known": self._known.state(), "delay": self._delay.state()}
+        arrays["order"] = (self._event_order if self.joiner else self._row_order).state()
         if self._intake is not None:
             arrays |= {"joiner": self._intake.joiner.state(), "intake": self._intake.state()}
         if self._refresher:
@@ -202,6 +242,37 @@ class Pipeline:
     def report(self, report: Report) -> None:
         """Pass a report on, with the number of rows learned so far among its figures."""
         self._on_report(replace(report, figures={"learned": self.rows_learned, **report.figures}))
+
+    def _join(self, events: Events) -> None:
+        assert self._intake is not None
+        for rows in self._intake.admit(events):
+            self._check_join_key(self._intake.joiner.counts)
+            self._learn(self._admit(rows))
+        self._check_join_key(self._intake.joiner.counts)
+
+    def _click_counts(self) -> tuple[int, int]:
+        """Return how many clicks the joiner has had, and how many of them were late or had no impression."""
+        if not self.joiner:
+            return 0, 0
+        counts = self.joiner.counts
+        return counts["clicks"], counts["late_clicks"] + counts["orphan_clicks"]
+
+    def _recognise_rows_so_far(self) -> None:
+        """Have the filter of known rows recognise all that it has passed, whether learned or still waiting.
+
+        Without times, equal rows in the next file may well be further impressions.
+        """
+        if not (self.model.fingerprint and self.model.schema.time and self._known.is_among_new_rows):
+            return
+        self._settle_known_rows()
+        fingerprint = copy.deepcopy(self.model.fingerprint)
+        for rows in (*self.guard.held(), *self._delay.held(), *self._row_order.held()):
+            fingerprint.add(rows)
+        self._known.recognise(fingerprint)
+
+    def _settle_known_rows(self) -> None:
+        if presumed_new := self._known.settle():
+            self._learn(self._passed_on(presumed_new))
 
     def _check_join_key(self, counts: dict[str, int]) -> None:
         ambiguous = counts["ambiguous_impressions"]
@@ -237,8 +308,16 @@ class Pipeline:
                 yield Report("skip", "Skipping rows that the model has learned before.")
 
     def _passed_on(self, rows: Rows) -> Iterator[Rows | Report]:
-        """Take new rows through the delay, unless the joiner has held them already, and then the guard."""
-        for due in [rows] if self.joiner else self._delay.admit(rows):
+        """Take new rows to the guard. Unless they have been joined, they are ordered and delayed first."""
+        if self.joiner:
+            yield from self._guarded(rows)
+            return
+        is_sortable = rows.time is not None and not self.model.schema.slate
+        for ordered in self._row_order.admit(rows) if is_sortable else [rows]:
+            yield from self._delayed(ordered)
+
+    def _delayed(self, rows: Rows) -> Iterator[Rows | Report]:
+        for due in self._delay.admit(rows):
             yield from self._guarded(due)
 
     def _guarded(self, rows: Rows) -> Iterator[Rows | Report]:
@@ -248,6 +327,8 @@ class Pipeline:
         for item in items:
             if isinstance(item, Rows):
                 self._learn_rows(item)
+                if self.settings.guard:
+                    self.guard.recent.add_learned(item)
             else:
                 self.report(item)
 
@@ -273,6 +354,7 @@ class Pipeline:
         recent = self.notes.recent
         self.notes.recent = Meter()
         self.notes.latest = recent.figures()
+        self.notes.clicks_at_reports = [*self.notes.clicks_at_reports[-1:], self._click_counts()]
         self.report(Report("metrics", f"{self.rows_learned:,} rows: {recent}", self.notes.latest))
 
 

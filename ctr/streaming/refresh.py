@@ -281,9 +281,12 @@ class Refresher:
 
 
 def tunable_half_life(model: Model) -> int | None:
-    """Return the model's half-life if it is the default, or None if the user chose it in training."""
-    half_life = model.settings.half_life
-    return half_life if half_life == default_half_life(model.summary.rows) else None
+    """Return the default half-life, the longest to try, or None if the user chose one in training."""
+    default = default_half_life(model.summary.rows)
+    is_given = model.summary.is_half_life_given
+    if is_given is None:  # Files of earlier releases show it only by the value.
+        is_given = model.settings.half_life != default
+    return None if is_given else default
 
 
 def _bounded_period(rows: int) -> int:

@@ -10,7 +10,7 @@ from ctr.readers.values.cells import Cells
 from ctr.readers.values.times import read_times
 
 LEAST_REFRESH_ROWS = 1000
-_JOIN_OPTIONS = ("id", "time", "event", "max_pending", "lateness", "complete")
+_JOIN_OPTIONS = ("id", "time", "event", "max_pending", "complete")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StreamSettings(Checked):
             the stream tries others unless the model's was set in training.
         refresh_rows: Try new trees every so many rows; at least 1,000. With 0, neither trees nor half-lives
             are tried. By default, the stream finds how often trials pay.
-        guard: Whether to withhold rows while the feed looks broken.
+        guard: Whether to withhold rows while the feed looks broken, and models that fail on recent rows.
         accept_rate: A click rate for the guard to take as the usual one. Each value takes effect once.
         window: How long after an impression a click still counts, as seconds, a timedelta or text such as
             "30m". With it, the events are impressions and clicks to join, rather than labelled rows.
@@ -39,13 +39,14 @@ class StreamSettings(Checked):
         time: The column of the events' time. By default, the model's. Needs `window`.
         event: The column that says "impression" or "click". Needs `window`.
         max_pending: The most open windows. Further impressions are left out. Needs `window`.
-        lateness: How long windows wait for a feed that is behind, written as `window` is. Needs `window`.
+        lateness: The longest wait for events that are out of order or behind, written as `window` is.
         complete: Whether no more events will come, so that open windows close at the end of the source.
             Needs `window`, and does not go with `follow`.
         start: Where a new stream begins: "earliest", "latest", or a time such as "2025-01-31T12:00".
         adopt: Whether to go on with the given model although the folder began with another.
         compact: Whether to publish `compact.ctr` too, for serving. Once that exists, it is kept current.
         accept: The number of a hold whose rows the guard should learn after all.
+        accept_column: Columns, parted by commas, whose values may really have lost their clicks.
         metrics_port: The port on which to serve Prometheus metrics; 0 picks a free one. By default, none.
         metrics_host: The address on which to serve them. Needs `metrics_port`.
 
@@ -77,6 +78,7 @@ class StreamSettings(Checked):
     metrics_port: int | None = between(None, 0, 65_535)
     metrics_host: str = "127.0.0.1"
     delay: float = between(0.0, 0)
+    accept_column: str = ""
 
     def __post_init__(self) -> None:
         for name in ("window", "lateness", "delay"):
@@ -92,8 +94,10 @@ class StreamSettings(Checked):
                 raise SettingError(f"`{name}` applies to joining clicks; add `window`")
         if self.complete and self.follow:
             raise SettingError("`complete` says that no more events will come, and `follow` waits for more")
-        if (self.accept_rate or self.accept) and not self.guard:
-            raise SettingError("`accept` and `accept_rate` apply to the guard, which `guard=False` turns off")
+        if (self.accept_rate or self.accept or self.accept_column) and not self.guard:
+            raise SettingError(
+                "`accept`, `accept_rate` and `accept_column` need the guard, which `guard=False` turns off"
+            )
         if self.refresh_rows and self.refresh_rows < LEAST_REFRESH_ROWS:
             raise SettingError(f"`refresh_rows` must be at least {LEAST_REFRESH_ROWS}, or 0 for never")
         if self.metrics_port is None and self.metrics_host != StreamSettings.metrics_host:
@@ -108,7 +112,12 @@ class StreamSettings(Checked):
     @property
     def id_columns(self) -> list[str]:
         """The columns that `id` names."""
-        return [name.strip() for name in self.id.split(",") if name.strip()]
+        return _names(self.id)
+
+    @property
+    def accepted_columns(self) -> list[str]:
+        """The columns that `accept_column` names."""
+        return _names(self.accept_column)
 
     @property
     def starts_at_end(self) -> bool:
@@ -121,3 +130,7 @@ class StreamSettings(Checked):
         if self.start.lower() in ("earliest", "latest"):
             return None
         return read_times(Cells.of([self.start]), "calendar").seconds(None).item()
+
+
+def _names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",") if name.strip()]

@@ -117,6 +117,7 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         curves=chosen.curves(),
         plan=plan,
         request=loaded.schema.request,
+        is_half_life_given=chosen.settings.half_life is not None,
     )
     if chosen.predictions:
         ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)

@@ -20,7 +20,8 @@ from tests.streaming.running import assert_same, taught
 
 def stop_early(trained, source, state, **settings):
     """Stop at the first report, in the middle of the source. Returns how many events were read."""
-    stop, settings = Event(), StreamSettings(checkpoint_rows=130, report_rows=200, guard=False, **settings)
+    stop = Event()
+    settings = StreamSettings(checkpoint_rows=130, report_rows=200, guard=False, lateness=0, **settings)
     summary = run_stream(trained, source, state, settings, threads=1, report=lambda _: stop.set(), stop=stop)
     return summary.figures["events"]
 

@@ -20,6 +20,8 @@ from ctr.dataset.rows import Array, Rows
 from ctr.model.model import Model
 from ctr.streaming.guard.columns import BUCKETS, Buckets, association
 
+LEAST_ALARM_ROWS = 900  # shorter bursts are part of real traffic
+
 # Below this separation, an AUC of 0.57, a model has no signal whose loss could be told from chance.
 _LEAST_SEPARATION = 0.25
 # A sound feed keeps at least about this share of the usual separation.
@@ -37,7 +39,7 @@ _MOST_OUTCOMES_OF_A_ROW = 5
 _LEAK_VARIANCE = 0.3
 # or if this share of the rarer outcome lies in pure buckets, as `association` defines them.
 _LEAK_SHARE = 0.04
-_PURITY = 0.9
+_PURITY = 0.95
 _PURE_BEYOND_CHANCE = 10.0
 # It is a leak only if the model's logit is out by this much in some bucket.
 _LEAST_OFFSET = 2.0
@@ -57,7 +59,7 @@ _SEPARATION_WEIGHT = 0.15
 _RECENT_SECONDS = 1800
 _LONG_RUN_SECONDS = 12 * 3600
 # The recent and the long-run rate stay within this distance of each other, in log odds.
-_WIDEST_SWING = math.log(3)
+WIDEST_SWING = math.log(3)
 
 
 @dataclass(frozen=True)
@@ -229,7 +231,8 @@ class Stretch:
         for column in self._possible_leaks():
             if self.buckets.name(column) not in trusted:
                 offsets = self._offsets(column)
-                if any(offsets):
+                # A new id may just be a very good one, such as a new query's best result.
+                if any(offsets) and (column >= self.buckets.id_columns or self._is_pure(column, offsets)):
                     return Fault("leak", column, offsets)
         if earlier and self.usual.missing:
             is_usually_filled = np.array(self.usual.missing) < _MOST_USUALLY_MISSING
@@ -288,6 +291,14 @@ class Stretch:
         )
         return sorted(np.flatnonzero(says_much).tolist(), key=lambda column: -explained[column])
 
+    def _is_pure(self, column: int, offsets: tuple[float, ...]) -> bool:
+        """Return whether the buckets with far too much of the rarer outcome have hardly any other."""
+        seen, clicks = self._tally[:, column]
+        rare, sign = (clicks, 1) if self.rate < 0.5 else (seen - clicks, -1)
+        is_large = seen * -math.log(min(self.rate, 1 - self.rate)) >= _PURE_BEYOND_CHANCE
+        is_high = is_large & (sign * np.array(offsets) > 0)
+        return bool(rare[is_high].sum() > _PURITY * seen[is_high].sum())
+
     def _offsets(self, column: int) -> tuple[float, ...]:
         """Return how far the model's logit is out in each bucket of a column, or 0 where that is not far."""
         seen, clicks = self._tally[:, column]
@@ -316,7 +327,7 @@ def recovery(stretch: Stretch, fault: Fault) -> tuple[int, float]:
 
 def _kept_near(rate: float, other: float) -> float:
     """Return `rate`, clipped to within the widest swing of `other`."""
-    return float(expit(np.clip(logit(rate), logit(other) - _WIDEST_SWING, logit(other) + _WIDEST_SWING)))
+    return float(expit(np.clip(logit(rate), logit(other) - WIDEST_SWING, logit(other) + WIDEST_SWING)))
 
 
 def _needs_column(model: Model, rows: Rows, column: int) -> bool:

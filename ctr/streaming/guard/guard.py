@@ -25,6 +25,7 @@ from ctr.model.model import Model
 from ctr.streaming.guard.change import ShadowModel, column_of_new_traffic, grown_values
 from ctr.streaming.guard.faults import (
     LABEL_FAULTS,
+    LEAST_ALARM_ROWS,
     NO_SIGNAL,
     Fault,
     Stretch,
@@ -34,13 +35,13 @@ from ctr.streaming.guard.faults import (
     recovery,
 )
 from ctr.streaming.guard.holds import Hold
+from ctr.streaming.guard.recent_rows import RecentRows
 from ctr.streaming.guard.withheld import Withheld
 from ctr.streaming.reports import Report
 
 # Thresholds of evidence, as log likelihood ratios. An alarm is about 40 missing clicks.
 _ALARM = 30.0
 _SUSPICION = 8.0
-_LEAST_ALARM_ROWS = 900  # shorter bursts are part of real traffic
 # A step should hold this many of the rarer outcome, within these bounds on its rows.
 _STEP_OUTCOMES = 100
 _LEAST_STEP_ROWS = 1000
@@ -72,6 +73,8 @@ class GuardNotes:
     """The columns that looked like leaks, and that the operator has accepted."""
     accepted_rate: float | None = None
     """The last `accept_rate` that took effect."""
+    real_rate: float | None = None
+    """The click rate of the latest change that was accepted, by the operator or by the guard."""
 
 
 class Guard:
@@ -92,6 +95,8 @@ class Guard:
         self._logits = state.get("logits", np.empty(0))
         self._gains = state.get("gains", np.empty(0))
         self._shadow = ShadowModel(part(state, "shadow")) if self.notes.hold else None
+        self.recent = RecentRows(UsualTraffic.of(model).rate, part(state, "recent"))
+        """The caller adds the rows that the model learns."""
 
     @property
     def reason(self) -> str | None:
@@ -122,9 +127,13 @@ class Guard:
         while len(self._new) >= self._step_rows:
             yield from self._judge_step(self._new.pop(self._step_rows))
 
+    def held(self) -> list[Rows]:
+        """Return the rows that are in memory, oldest first, and change nothing."""
+        return [queue.peek() for queue in (self._uncleared, self._new) if queue]
+
     def presumed_sound(self, later: Rows | None) -> Rows | None:
         """Return the waiting rows and then the `later` ones, up to any that look broken. Nothing changes."""
-        parts = [queue.peek() for queue in (self._uncleared, self._new) if queue]
+        parts = self.held()
         if later:
             parts.append(later)
         if self.notes.hold or not parts:
@@ -155,6 +164,7 @@ class Guard:
         if notes.hold and notes.hold.number == number:
             if notes.hold.fault.kind == "leak":
                 notes.trusted.append(self._uncleared_stretch().buckets.name(notes.hold.fault.column))
+            self.recent.clear()  # They come from before the change.
             yield from self._accept_hold("it was accepted")
         elif number > notes.holds:
             raise SettingError(f"`accept` names hold {number}, and this stream has had {notes.holds}")
@@ -170,6 +180,8 @@ class Guard:
         held_files = notes.hold.files if notes.hold else []
         notes.usual = replace(notes.usual, rate=rate, recent_rate=rate)
         notes.accepted_rate = rate
+        notes.real_rate = rate
+        self.recent.clear()
         yield Report("resume", f"Taking {rate:.2%} as the usual click rate.", {"usual_rate": rate})
         waiting = self.drain()
         for rows in self._files.read(held_files):
@@ -189,7 +201,7 @@ class Guard:
         """Return the arrays from which, with `notes`, the constructor restores this guard."""
         shadow = self._shadow.state() if self._shadow else {}
         parts = nest({"new": self._new.state(), "doubted": self._uncleared.state(), "shadow": shadow})
-        return parts | {"logits": self._logits, "gains": self._gains}
+        return parts | nest({"recent": self.recent.state()}) | {"logits": self._logits, "gains": self._gains}
 
     @property
     def _step_rows(self) -> int:
@@ -219,8 +231,8 @@ class Guard:
 
         self._buffer_suspect_rows(step)
         faults = list(LABEL_FAULTS)
-        # A column's fault must also explain a step that it was not fitted to.
-        if earlier_fault and step.evidence(earlier_fault).sum() > _ALARM:
+        # A column's fault must show again, and explain a step that it was not fitted to.
+        if earlier_fault and notes.suspect and step.evidence(earlier_fault).sum() > _ALARM:
             faults.insert(0, earlier_fault)
         yield from self._weigh_evidence(faults, step)
 
@@ -240,7 +252,7 @@ class Guard:
         uncleared = self._uncleared_stretch()
         onsets = {fault: onset(uncleared, fault) for fault in faults}
         for fault, (start, evidence) in onsets.items():
-            if evidence >= _ALARM and len(uncleared) - start >= _LEAST_ALARM_ROWS:
+            if evidence >= _ALARM and len(uncleared) - start >= LEAST_ALARM_ROWS:
                 yield from self._release(start)
                 yield from self._begin_hold(fault)
                 return
@@ -269,6 +281,7 @@ class Guard:
         if count:
             rows = self._pop(count)
             self._files.write(hold.add(rows), rows)
+            self.recent.add_withheld(rows)
 
     def _pop(self, count: int) -> Rows:
         self._logits = self._logits[count:]
@@ -341,6 +354,7 @@ class Guard:
         assert hold
         if self._uncleared:
             notes.usual = notes.usual.after(self._uncleared_stretch(), afresh=True)
+            notes.real_rate = notes.usual.recent_rate
         if keeps_files:
             yield from self._announce(hold)
             yield from self._end_hold(hold)

@@ -54,14 +54,14 @@ class Hold:
         return self.files[-1]
 
     def repeats(self, earlier: "Hold") -> bool:
-        """Return whether this is the same quiet night, or busy hour, as a hold of an earlier day."""
+        """Return whether this is the same quiet night as a hold of an earlier day."""
         if self.start is None or earlier.start is None or earlier.end is None:
             return False
         # Shifted by the tolerance, so that one remainder covers both a little earlier and a little later.
         apart = self.start - earlier.start + _TIME_TOLERANCE
         return (
             self.fault == earlier.fault
-            and self.fault.kind in ("fall", "rise")
+            and self.fault.kind == "fall"
             and not (self.is_stalled or earlier.is_stalled or self.is_mixed or earlier.is_mixed)
             and 0.5 < self.rate / earlier.rate < 2
             and earlier.end - earlier.start < _LONGEST_NIGHT

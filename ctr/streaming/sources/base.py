@@ -49,6 +49,7 @@ class Records:
         places: Returns where each record came from, for dead letters.
         text_of: Returns the text of the record at an index, for dead letters.
         partitions: Each record's partition, by a number that never changes, if the source has partitions.
+        begins_file: Whether these are the first records of a file, which may repeat those of earlier files.
     """
 
     count: int
@@ -56,6 +57,7 @@ class Records:
     places: Callable[[], list[str]]
     text_of: Callable[[int], bytes]
     partitions: Array | None = None
+    begins_file: bool = False
 
     @staticmethod
     def of_text(records: list[bytes], parser: LineParser, places: Callable[[], list[str]]) -> "Records":

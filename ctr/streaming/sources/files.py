@@ -158,6 +158,7 @@ class Files(TextSource):
             # The path keeps its old mark until the new file has a record, so a second rotation is noticed.
             if is_first_batch_of_new_file:
                 self._retire(path)
+                records = replace(records, begins_file=True)
                 is_first_batch_of_new_file = False
             self._marks[path] = reached
             yield records
