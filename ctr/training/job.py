@@ -25,10 +25,12 @@ class Job:
 
     @staticmethod
     def of(
-        spec: Spec | Mapping[str, Any] | None, label: str | None = None, group: str | None = None
+        spec: Spec | Mapping[str, Any] | None, label: str | int | None = None, group: str | int | None = None
     ) -> "Job":
         """Check a spec, and adjust the defaults that depend on its other settings."""
-        columns = {role: name for role, name in (("label", label), ("group", group)) if name}
+        # The columns of a frame may be numbered, and the readers name those by their digits.
+        given = {"label": label, "group": group}
+        columns = {role: str(name) for role, name in given.items() if name not in (None, "")}
         spec = Spec.of(spec).updated({"columns": columns})
         check_applicable(spec.settings, spec.overrides)
         # A trained model's spec may hold settings that only its former members had a use for.

@@ -41,9 +41,9 @@ def train(
     data: Data,
     spec: Spec | Mapping[str, Any] | None = None,
     *,
-    label: str | None = None,
+    label: str | int | None = None,
     valid: Data | None = None,
-    group: str | None = None,
+    group: str | int | None = None,
     threads: int | None = None,
 ) -> Model:
     """Train a model, as `ctr train` does.
@@ -51,7 +51,7 @@ def train(
     Args:
         data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
         spec: A `Spec`, or a mapping of its settings. Training may tune those that are not given.
-        label: The column that says who clicked, unless the spec names it.
+        label: The column that says who clicked, unless the spec names it. A number is a name, not a place.
         valid: Your own validation rows. They steer the search and the stacker, and are not learned.
         group: A column whose rows are never split between training and validation.
         threads: By default one for each core. The model does not depend on it.

@@ -74,7 +74,7 @@ def tune(
     data: Data,
     spec: Spec | Mapping[str, Any] | None = None,
     *,
-    label: str | None = None,
+    label: str | int | None = None,
     trials: int | None = None,
     timeout: float | str | timedelta | None = None,
     study: StrPath | None = None,

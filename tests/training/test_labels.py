@@ -152,6 +152,13 @@ def test_figures_that_follow_from_the_clicks_are_all_named():
         ctr.train(frame, COUNTS, label="click")
 
 
+def test_a_column_may_be_named_by_a_number():
+    frame = one_to_a_row(export(60, 10)[0])[["click", "site", "ad_id"]]
+    numbered = frame.set_axis([0, 1, 2], axis=1)
+    model = ctr.train(numbered, LINEAR, label=0)
+    assert (model.schema.label, model.summary.positives) == ("0", frame.click.sum())
+
+
 def test_a_named_class_is_the_click(tmp_path):
     frame = one_to_a_row(export(60, 10)[0]).reset_index(drop=True)
     worded = frame.assign(
