@@ -38,6 +38,8 @@ def times_file(write, texts, name="time"):
         *("14102315", "2014102315", "201410231500", "20141023150000", "1414076400.0"),
         *("23/10/2014 15:00", "10/23/14 3:00 PM", "23 Oct 2014 15:00", "Thu, 23 Oct 2014 08:00:00 -0700"),
         *("23.10.2014 15:00", "Thu, 23 Oct 2014 15:00:00 GMT"),
+        *("23/Oct/2014:15:00:00 +0000", "[23/Oct/2014:08:00:00 -0700]", "23/OCT/2014:15:00:00.000"),
+        *("20141023150000000", "20141023150000000000", "2.014102315e+16"),
     ],
 )
 def test_spellings_of_one_instant(text, write):
@@ -57,6 +59,15 @@ def test_iso_times_match_python(naive, minutes):
     )
 
 
+def test_digits_with_milliseconds_are_exact():
+    moments = pd.Timestamp("2014-10-23 14:59:59.990") + pd.to_timedelta(np.arange(0, 3000), "ms")
+    digits = [int(moment.strftime("%Y%m%d%H%M%S%f")[:17]) for moment in moments]
+    rows = read(pd.DataFrame({"click": 1, "time": digits}))
+    np.testing.assert_allclose(rows.time, [moment.timestamp() for moment in moments], rtol=0, atol=1e-6)
+    # A model that was trained to read them as epoch microseconds goes on doing so.
+    assert read_times(Cells.of(["20141023150000000"]), "epoch").seconds(None)[0] == 20141023150
+
+
 def test_the_calendar_matches_python():
     def midnight(year, month, day):
         try:
@@ -70,7 +81,9 @@ def test_the_calendar_matches_python():
     np.testing.assert_allclose(seconds, [midnight(*date) for date in dates], rtol=1e-15)
 
 
-@pytest.mark.parametrize("layout", [*_LAYOUTS, "%B %d, %Y %I:%M %p", "%d-%b-%Y %H:%M"])
+@pytest.mark.parametrize(
+    "layout", [*_LAYOUTS, "%B %d, %Y %I:%M %p", "%d-%b-%Y %H:%M", "%d/%b/%Y:%H:%M:%S %z"]
+)
 @given(st.datetimes(datetime(1900, 1, 1), datetime(2200, 1, 1)), st.integers(-720, 840))
 def test_month_names_give_the_instant_that_was_written(layout, naive, minutes):
     zone = timezone(timedelta(minutes=minutes if "%z" in layout else 0))

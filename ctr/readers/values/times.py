@@ -3,11 +3,12 @@
 Times in digits are read by a kernel, at about 150 ns a row. `strptime` takes over 20 times as long. pyarrow
 is quicker on a long column in one known spelling, but not on one row, and importing it would add 0.07 s
 to every `ctr predict`, which is what it would save on half a million ISO times. `python -m benchmarks
-text_readers` measures these. Dates with a month's name are rarer, and go to `strptime` or dateutil.
+text_readers` measures these. The kernel also reads the times of access logs. Other dates with a month's name
+are rarer, and go to `strptime` or dateutil.
 
 In the kernels, `at` is the position of the next byte to read, and `last` is the end of the cell. The bytes
-are 32 space, 43 `+`, 44 `,`, 45 `-`, 46 `.`, 47 `/`, 48 to 57 the digits and 58 `:`. `byte | 32` puts a
-letter in lower case: 97 `a`, 109 `m`, 112 `p`, 116 `t` and 122 `z`.
+are 32 space, 43 `+`, 44 `,`, 45 `-`, 46 `.`, 47 `/`, 48 to 57 the digits, 58 `:`, 91 `[` and 93 `]`.
+`byte | 32` puts a letter in lower case: 97 `a`, 109 `m`, 112 `p`, 116 `t` and 122 `z`.
 """
 
 import re
@@ -29,7 +30,7 @@ DateOrder = Literal["dmy", "mdy"]
 #   auto      as a date in digits if it is one, such as 20141023, and otherwise as an epoch time
 #   calendar  as auto, but a small number is a spreadsheet's day number or else no time
 #   yymmddhh  as auto, but up to 8 digits are always YYMMDDHH
-#   epoch     as auto, but 10 digits are always epoch seconds
+#   epoch     as auto, but 10 digits, or more than 14, are always an epoch time
 #   elapsed   never as a date in digits
 _CLOCKS: tuple[Clock, ...] = get_args(Clock)
 _AUTO, _CALENDAR, _YYMMDDHH, _EPOCH, _ELAPSED = range(5)
@@ -38,11 +39,13 @@ _SHEET_EPOCH = 25569
 _SHEET_2000 = 36526
 _SHEET_2050 = 54789
 _MONTH_NAME = re.compile(r"(?<![a-z])(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)", re.IGNORECASE)
+_MONTHS = np.array([list(name) for name in b"jan feb mar apr may jun jul aug sep oct nov dec".split()])
 # `strptime` reads these in a fraction of dateutil's time. It keeps only five layouts compiled.
 _LAYOUTS = ("%a, %d %b %Y %H:%M:%S GMT", "%a, %d %b %Y %H:%M:%S %z", "%d %b %Y %H:%M:%S", "%d %b %Y %H:%M")
 # The calendar repeats every 400 years. This is the first day of each month of one cycle, counted from 1970.
 _MONTH_STARTS = np.arange("0000-01", "0400-02", dtype="datetime64[M]").astype("datetime64[D]").view(np.int64)
 _CYCLE_DAYS = _MONTH_STARTS[-1] - _MONTH_STARTS[0]
+_LEAST_WITH_FRACTION = 1.9e16  # the year 1900 as YYYYMMDDhhmmssfff
 _LAST_SECOND = 253402300800.0  # the end of the year 9999
 
 
@@ -192,9 +195,22 @@ def _yyyymmdd(value: float) -> float:
 
 
 @kernel
+def _with_fraction(value: float) -> float:
+    """Read a number as YYYYMMDDhhmmss and 3, 6 or 9 digits more, to the second. Return NaN if it is not."""
+    for unit in (1e3, 1e6, 1e9):
+        if 1.9e13 <= value / unit < 2.1e13:
+            # A float is a few milliseconds off, which may take it out of its minute in either direction.
+            seconds = _yyyymmdd(np.floor(value / unit + 0.02))
+            return _yyyymmdd(np.floor(value / unit - 0.02)) if np.isnan(seconds) else seconds
+    return np.nan
+
+
+@kernel
 def _read_calendars(values: Array, dates: Array, hours: Array) -> None:
     for row in range(len(values)):
-        dates[row] = _yyyymmdd(values[row])
+        dates[row] = (
+            _yyyymmdd(values[row]) if values[row] < _LEAST_WITH_FRACTION else _with_fraction(values[row])
+        )
         hours[row] = _yymmddhh(values[row])
 
 
@@ -264,15 +280,40 @@ def _time_of_day(text: Array, at: int, last: int) -> float:
     return (hour * 3600 + minute * 60 + second) * 1e6 + micros if at == last else np.nan
 
 
+@kernel
+def _long_time(text: Array, first: Any, last: Any, value: float) -> float:
+    """Read YYYYMMDDhhmmssfff from its text, since its `value` has lost digits. Return NaN if it is not."""
+    seconds = _with_fraction(value)
+    whole, at = _digits(text, first, last, np.int64(14))
+    fraction, stop = _digits(text, at, last, np.int64(9))
+    if np.isnan(seconds) or fraction < 0:  # The text may be a float's, such as 2.0141023e+16.
+        return seconds
+    return (_yyyymmdd(float(whole)) * 1e6 + np.rint(fraction * 1e6 / 10.0 ** (stop - at))) / 1e6
+
+
+@kernel
+def _month_number(text: Array, at: int) -> int:
+    """Return the number of the month whose first three letters are at `at`, or 0."""
+    for month in range(12):
+        name = _MONTHS[month]
+        if text[at] | 32 == name[0] and text[at + 1] | 32 == name[1] and text[at + 2] | 32 == name[2]:
+            return month + 1
+    return 0
+
+
 @inline
 def _written_time(text: Array, first: Any, last: Any) -> tuple[float, float]:
     """Read a date in digits and an optional time. Return its epoch seconds with the day and the month first.
 
-    The date is YYYYMMDD, or three numbers `a`, `b` and `c` with the same mark between them.
+    The date is YYYYMMDD, or three numbers `a`, `b` and `c` with the same mark between them, or as in an
+    access log's [23/Oct/2014:15:00:00 +0000].
     """
     while first < last and text[first] <= 32:
         first += 1
     while first < last and text[last - 1] <= 32:
+        last -= 1
+    if first < last and text[first] == 91 and text[last - 1] == 93:
+        first += 1
         last -= 1
     a, at = _digits(text, first, last, np.int64(8))
     width = at - first
@@ -280,6 +321,12 @@ def _written_time(text: Array, first: Any, last: Any) -> tuple[float, float]:
     dmy, mdy = np.nan, np.nan
     if width == 8:
         dmy = mdy = _midnight(a // 10**4, a // 100 % 100, a % 100)
+    elif at + 8 < last and mark == 47 and text[at + 1] > 57 and text[at + 4] == 47:
+        month = _month_number(text, at + 1)
+        year, stop = _digits(text, at + 5, last, np.int64(4))
+        if stop == at + 9:
+            dmy = mdy = _midnight(year, month, a)
+            at = stop
     elif at < last and 45 <= mark <= 47:
         b, middle = _digits(text, at + 1, last, np.int64(2))
         c, at = _digits(text, middle + 1, last, np.int64(4))
@@ -290,7 +337,7 @@ def _written_time(text: Array, first: Any, last: Any) -> tuple[float, float]:
             dmy, mdy = _midnight(year, b, a), _midnight(year, a, b)
     micros = 0.0
     if at < last:
-        stop = at
+        stop = at + (text[at] == 58)
         while stop < last and (text[stop] == 32 or text[stop] == 44 or text[stop] | 32 == 116):
             stop += 1
         micros = _time_of_day(text, stop, last) if stop > at else np.nan
@@ -310,7 +357,10 @@ def _read_times(
         if np.isnan(bare[row, 0]) or text[start[row, 0]] > 57:
             dmy[row], mdy[row] = _written_time(text, np.int64(start[row, 0]), np.int64(end[row, 0]))
         else:
-            dmy[row] = mdy[row] = _bare_time(bare[row, 0], clock)
+            seconds = np.nan
+            if bare[row, 0] >= _LEAST_WITH_FRACTION and clock in (_AUTO, _CALENDAR):
+                seconds = _long_time(text, np.int64(start[row, 0]), np.int64(end[row, 0]), bare[row, 0])
+            dmy[row] = mdy[row] = _bare_time(bare[row, 0], clock) if np.isnan(seconds) else seconds
         unread += np.isnan(dmy[row]) and np.isnan(mdy[row])
         differing += dmy[row] != mdy[row] and not (np.isnan(dmy[row]) and np.isnan(mdy[row]))
     return unread, differing
