@@ -14,11 +14,13 @@ class Skips:
         rows: How many rows were left out.
         messages: The file, line and cause of the first five.
         labels: How many of the rows were left out because of their label.
+        totals: How many rows of totals were left out. They are not bad, and not among `rows`.
     """
 
     rows: int = 0
     messages: list[str] = field(default_factory=list)
     labels: int = 0
+    totals: int = 0
 
     @property
     def room(self) -> int:
@@ -33,11 +35,14 @@ class Skips:
         """
         self.rows += later.rows
         self.labels += later.labels
+        self.totals += later.totals
         self.messages += later.messages[: self.room]
 
     def report(self) -> None:
-        """Log the messages and the totals as warnings, through the logger `ctr`."""
+        """Log the messages and the counts, through the logger `ctr`."""
         log = logging.getLogger("ctr")
+        if self.totals:
+            log.info(f"Left out {self.totals:,} {'row' if self.totals == 1 else 'rows'} of totals.")
         for message in self.messages:
             log.warning(f"Skipping {message}")
         if self.rows:

@@ -241,6 +241,7 @@ class Source:
         """Add a block's bad rows to `skips`, or raise an error for the first. Rows of totals are exempt."""
         # In reverse, so that a row with several faults keeps its first.
         bad_rows = {row.position: row for row in reversed(block.bad_rows)}
+        left_out = len(bad_rows)
         if has_totals:
             for row in block.bad_rows:
                 line = b"" if block.text is None else block.text[row.position : row.position + 100].tobytes()
@@ -256,7 +257,7 @@ class Source:
             advice = "" if bad_labels else " (`reading.skip_bad_rows` leaves such rows out)"
             raise DataError(message(min(bad_rows)) + advice)
         messages = [message(position) for position in sorted(bad_rows)[: self.skips.room]]
-        self.skips.add(Skips(len(bad_rows), messages, bad_labels))
+        self.skips.add(Skips(len(bad_rows), messages, bad_labels, totals=left_out - len(bad_rows)))
 
     def _report_new_columns(self, part: InputPart, names: Iterable[str]) -> None:
         """Warn, once for each, of the columns that inference did not see."""

@@ -146,7 +146,7 @@ def test_thousands_marks_do_not_change_a_key(write):
     assert rows.keys[:, 0].tolist() == keys_of("1234", "1234")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_other_encodings_are_named_by_the_user(encoding, log, write):
     path = write(log.to_csv(index=False).encode(encoding))
     with pytest.raises(DataError, match=r"`reading\.encoding`"):
@@ -174,6 +174,13 @@ def test_a_table_with_no_header(log, write):
         read(write("1,2\n3,4\n"), schema)
 
 
+@pytest.mark.parametrize("other", [["news", "mail"], [f"u{n}" for n in range(60)]])
+def test_a_name_may_be_one_of_its_columns_values(other, write):
+    lines = [f"{other[n % len(other)]},{'view' if n % 5 else 'click'}\n" for n in range(60)]
+    assert open_source(write("source,click\n" + "".join(lines))).columns == ("source", "click")
+    assert open_source(write("".join(lines))).columns == ("column_1", "column_2")
+
+
 def test_a_first_row_of_text_is_not_lost_as_a_header(write):
     schema = infer(write("1,a,b\n0,c,d\n"), label="column_1")
     assert len(read(write("e,f\ng,h\n"), schema, labelled=False)) == 2
@@ -189,7 +196,7 @@ def test_a_row_with_every_feature_missing_is_still_scored(write):
     [
         (b"", "it is empty"),
         (b"click,site\n", "there are no rows"),
-        (b"PK\x03\x04rest", "Excel workbook.*save the sheet as CSV"),
+        (b"PK\x03\x04rest", "cannot be read as a workbook.*save the sheet as CSV"),
         (b"\x1f\x8b\x08", r"compressed.*\.gz"),
         (b'[{"click": 1}]', "JSON array.*JSON Lines"),
     ],

@@ -35,6 +35,9 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "p
 _TOP_RECORDS = 100  # how many records are looked at for the separator and the header
 _DECIMAL_BYTES = 1 << 18  # how much text is looked at for the decimal mark
 _MOST_TITLE_ROWS = 20
+_LEAST_COMPARED = 10  # the fewest cells from which a name above them can stand out
+_MOST_NEW_SHARE = 0.02
+_DIGIT = re.compile(r"\d")
 # Numbers that are unlikely to be a list of two ids, such as 0,5 or -3,2 or 4,05.
 _SURE_DECIMAL_COMMA = re.compile(r"-?0,\d+|-\d+,\d+|\d+,0\d*")
 
@@ -257,8 +260,28 @@ def _starts_with_header(records: list[_TopRecord], known: set[str], default: boo
     if like_name.any() and len(rows) > 10 and len(set(first)) == width and 2 * len(numbers) > width:
         return True  # Most columns are named by numbers.
     if not numbers and rows.count(rows[0]) > 1:
-        return True  # A header that is repeated further down is still a header.
+        # A header that is repeated further down is still a header. Data has its cells in other rows too.
+        others = [row for row in rows if row != rows[0]]
+        if not all(any(row[at] == cell for row in others) for at, cell in enumerate(rows[0])):
+            return True
+    if default and not numbers and like_data.any():
+        # A name may be a value too, as in a column `click` of the words click and view.
+        stands_out = [_stands_out(column) for column in zip(*rows, strict=True)]
+        if (like_name | stands_out).sum() >= like_data.sum():
+            return True
     return bool((default and not like_data.any()) or like_name.sum() > like_data.sum())
+
+
+def _stands_out(column: tuple[str, ...]) -> bool:
+    """Return whether a column's first cell is unlike the rest: they all have digits, or they all recur."""
+    first, *rest = (cell.strip() for cell in column)
+    counts = Counter(filter(None, rest))
+    if not first or first in counts or counts.total() < _LEAST_COMPARED:
+        return False
+    if not _DIGIT.search(first) and all(map(_DIGIT.search, counts)):
+        return True
+    # The share of cells that occur once is the chance that one more cell of data would be new.
+    return list(counts.values()).count(1) <= _MOST_NEW_SHARE * counts.total()
 
 
 def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> tuple[str, ...]:

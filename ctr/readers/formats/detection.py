@@ -12,6 +12,7 @@ from ctr.readers import limits
 from ctr.readers.formats.delimited import DelimitedFormat
 from ctr.readers.formats.jsonlines import JsonLinesFormat
 from ctr.readers.formats.sparse import SparseFormat, commas_as_spaces, sparse_format_name
+from ctr.readers.formats.workbook import WORKBOOK_SIGNATURES
 from ctr.readers.parts import BadRow, Header, ParsedBlock
 from ctr.readers.values.cells import PADDING
 from ctr.schema import ReadOptions, Schema
@@ -29,8 +30,7 @@ _TOP_LINES = 200  # how many lines detection looks at
 _NOT_UTF8 = "the text is not UTF-8: give its encoding with `reading.encoding`, such as cp1252 or utf-16"
 # The first bytes of common binary files, and what to tell a user who passes one as text.
 _BINARY_SIGNATURES = {
-    b"PK\x03\x04": "it is an Excel workbook or a zip archive: save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "it is an Excel workbook: save the sheet as CSV",
+    **dict.fromkeys(WORKBOOK_SIGNATURES, "a workbook or a zip archive cannot be streamed: save it as CSV"),
     b"\x1f\x8b": "it is compressed: unpack it, or end its name with .gz",
     b"PAR1\x15": "it is Parquet, which must be a file whose name ends with .parquet",
     b"ARROW1": "it is an Arrow file: save it as Parquet",

@@ -1,5 +1,6 @@
 """Builds a schema from a sample of the rows, and from what the user has declared."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from ctr.readers.inference.event_time import find_event_time
 from ctr.readers.inference.groups import find_group
 from ctr.readers.inference.integers import grows_with_time
 from ctr.readers.inference.kinds import InferredColumn, KindInference
+from ctr.readers.inference.row_meaning import check_counts, check_one_candidate_a_row, second_row_fault
 from ctr.readers.inference.sample import CellSample
 from ctr.readers.parts import Header, quoted
 from ctr.readers.values.labels import class_keys
@@ -31,8 +33,11 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
     named = _columns_by_role(header, roles, needs_label=labels is None)
     has_counts = "impressions" in named
     if has_counts:
-        sample = sample.without_totals([header.position(named[role]) for role in ("label", "impressions")])
+        count_columns = [header.position(named[role]) for role in ("label", "impressions")]
+        sample = sample.without_totals(count_columns)
+        check_counts(sample, *count_columns)
     negatives: tuple[str, ...] = ()
+    has_label_column = labels is None
     if labels is None:
         labels, negatives = _read_labels(sample, named["label"], roles)
     inference = KindInference(sample, labels, options.decimal, has_counts)
@@ -59,6 +64,8 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
     event_seconds = seconds[time] if time and varies(seconds[time]) else None
     if event_seconds is not None:
         inferred |= _growing_ids(inferred, sample, event_seconds)
+    if fault := second_row_fault(keys_of("category", "integer", "ignore"), labels, sample.share):
+        _report_second_rows(*fault, roles, only_warn=not has_label_column)
     group = _declared_group(header, roles, named["label"])
     if roles.group is None and not has_counts:
         found = find_group(keys_of("category", "integer", "ignore"), labels, event_seconds, sample.share)
@@ -89,6 +96,15 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
     if roles.derived is not None:
         return with_declared_features(schema, roles.derived)
     return with_derived_features(schema, sample, labels, seconds)
+
+
+def _report_second_rows(id_column: str, message: str, roles: Roles, only_warn: bool) -> None:
+    """Stop, unless the user has declared the id column. Estimators only warn, as they do of a leak."""
+    if id_column.casefold() in (name.strip().casefold() for name in roles.categorical):
+        return
+    if not only_warn:
+        raise DataError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 def _with_dates_read(
@@ -185,6 +201,7 @@ def _read_labels(sample: CellSample, name: str, roles: Roles) -> tuple[Array, tu
     if roles.impressions:
         return np.full(sample.rows, np.nan), ()
     if roles.positive is None:
+        check_one_candidate_a_row(sample, position)
         labels = sample.values(position)
         if all((labels == value).any() for value in (-1, 0, 1)):
             raise DataError(

@@ -1,6 +1,7 @@
-"""Reads text files and pipes in blocks of whole records."""
+"""Reads text files, workbooks and pipes in blocks of whole records."""
 
 import codecs
+import io
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.formats.delimited_kernels import NEWLINE, count_lines, record_ends
 from ctr.readers.formats.detection import TextFormat, detect_format, encoding_of, parse_text
+from ctr.readers.formats.workbook import WORKBOOK_SIGNATURES, sheet_as_csv
 from ctr.readers.io.files import File
 from ctr.readers.parts import Header, InputPart, Piece
 from ctr.readers.values.cells import PADDING, padded
@@ -23,6 +25,11 @@ from ctr.schema import ReadOptions, Schema
 BLOCK_BYTES = 1 << 20  # A block and its cells are about the size of a core's cache.
 _MOST_CELLS = 4_000_000  # in one block of JSON Lines
 _NO_ENDS = np.empty(0, np.int64)
+# The encodings that a byte-order mark declares. UTF-32 is first, since one of its marks starts as UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 _TextChunk = tuple[bytes, int]  # some UTF-8, and the number of stored bytes that it came from
 
@@ -52,6 +59,7 @@ class TextFile(InputPart):
         # `header` detects the format, and the line on which the first record is.
         self._format: TextFormat
         self._first_line = 1
+        self._sheet: bytes | None = None  # A workbook is converted to CSV only once.
         self._pipe: Iterator[_TextChunk] | None = None
         # What has been peeked from a pipe. None once the pipe has been used up.
         self._peeked: list[_TextChunk] | None = []
@@ -67,7 +75,10 @@ class TextFile(InputPart):
                     if len(data) >= BLOCK_BYTES:  # The file may go on, so the last line may be incomplete.
                         head = head[: head.rfind(b"\n") + 1]
                     break
-        self._format = detect_format(head, self.file.suffix, self.options, schema)
+        options = self.options
+        if self._sheet is not None:
+            options = replace(options, format="csv", separator=",", decimal=options.decimal or ".")
+        self._format = detect_format(head, self.file.suffix, options, schema)
         self._first_line = 1 + head.count(b"\n", 0, self._format.header_bytes)
         return self._format.header(schema)
 
@@ -170,9 +181,7 @@ class TextFile(InputPart):
         """Yield the whole file, decompressed and converted to UTF-8."""
         with self.file.unpacked() as (stream, stored):
             chunks = iter(partial(stream.read, BLOCK_BYTES), b"")
-            if self._encoding != "utf-8":
-                self._is_seekable = False
-                chunks = _to_utf8(chunks, self._encoding)
+            chunks = self._as_utf8(chunks)
             first = next(chunks, b"")
             chunks = chain([first], chunks)
             if b"\r" in first and b"\n" not in first:  # Lines end as on the classic Mac OS.
@@ -183,6 +192,21 @@ class TextFile(InputPart):
                 offset = done + len(data) if self.file.size is None else stored.tell()
                 yield data, offset - done
                 done = offset
+
+    def _as_utf8(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Convert a workbook, or text in the encoding of its byte-order mark or else of the options."""
+        first = next(chunks, b"")
+        chunks = chain([first], chunks)
+        if first.startswith(WORKBOOK_SIGNATURES):
+            self._is_seekable = False
+            if self._sheet is None:
+                self._sheet = sheet_as_csv(b"".join(chunks), self.name, self.options.decimal or ".")
+            return iter(partial(io.BytesIO(self._sheet).read, BLOCK_BYTES), b"")
+        encoding = next((name for name, marks in _MARKS.items() if first.startswith(marks)), self._encoding)
+        if encoding == "utf-8":
+            return chunks
+        self._is_seekable = False
+        return _to_utf8(chunks, encoding)
 
 
 def _split_by_lines(text: Array, most_lines: int) -> list[Array]:

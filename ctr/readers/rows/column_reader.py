@@ -14,12 +14,14 @@ from ctr.readers.values.compound import native_converter
 from ctr.readers.values.labels import USUAL_LABELS, class_keys, not_labels
 from ctr.readers.values.lists import ITEM, LIST, MAPPING, split_items
 from ctr.readers.values.times import read_times
-from ctr.readers.values.totals import totals_rows
+from ctr.readers.values.totals import is_blank, totals_rows
 from ctr.readers.values.vectors import read_number_lists
 from ctr.schema import Column
 
 NUMBER_ADVICE = "; see `columns.categorical` and `reading.decimal`"
-_DASHES = ["-", "--", "\u2013", "\u2014"]
+# An ad may be clicked twice, or on the day after it was shown. A row may have two clicks for each impression,
+# and this many more. The number is a generous guess, which nearly any export exceeds if it is read swapped.
+_MOST_STRAY_CLICKS = 10
 _MOST_IMPRESSIONS = 1e12
 _TOO_MANY_ITEMS = f"{{}} has more items than the limit of {limits.ITEMS:,}"
 
@@ -86,22 +88,34 @@ class ColumnReader:
         return (values > 0).astype(NUMBER)
 
     def counts(self, clicks_position: int, impressions_position: int) -> tuple[Array, Array]:
-        """Return each row's click rate and its number of impressions. A dash counts as 0."""
+        """Return each row's click rate and its number of impressions.
+
+        A blank or a dash counts as 0, except as the impressions of a row that has clicks. A row with a few
+        more clicks than impressions counts as one impression for each click, so that no click is lost.
+        """
         positions = np.array([clicks_position, impressions_position])
         parsed = self.table.numbers(positions)
-        is_dash = np.isin(self.table.keys(positions), Cells.of(_DASHES).keys())
-        values = np.where(is_dash, 0, parsed.double)
+        is_none = is_blank(self.table, positions)
+        is_none[:, 1] &= (parsed.form[:, 1] != EMPTY) | ~(parsed.double[:, 0] > 0)
+        values = np.where(is_none, 0, parsed.double)
         is_count = ((values >= 0) & (values <= _MOST_IMPRESSIONS) & (parsed.form != TRUTH)) | (values == 0)
         is_count[:, 0] |= parsed.form[:, 0] == TRUTH  # Clicks, unlike impressions, may be given as true.
         for index, position in enumerate((clicks_position, impressions_position)):
             self.refuse_ambiguous(parsed.form[:, index], position)
             self.refuse(~is_count[:, index], position, "{} is not a count; write 0 for none", "label")
-        values[~is_count.all(axis=1)] = 0
+        values[~(is_count[:, 0] & is_count[:, 1])] = 0
         clicks, impressions = values.T
-        reason = "{} clicks are more than the row's impressions"
-        self.refuse(clicks > impressions, clicks_position, reason, "label")
+        too_many = clicks > 2 * impressions + _MOST_STRAY_CLICKS
+        if too_many.any() and 2 * np.count_nonzero(clicks > impressions) > len(clicks):
+            too_many = clicks > impressions  # The columns are swapped, in the small rows too.
+        reason = (
+            "{} clicks are too many for the row's impressions. "
+            "Are `columns.label` and `columns.impressions` swapped?"
+        )
+        self.refuse(too_many, clicks_position, reason, "label")
+        impressions = np.maximum(impressions, clicks)
         rate = np.divide(clicks, impressions, out=np.zeros(len(values)), where=impressions > 0)
-        return np.minimum(rate, 1).astype(NUMBER), impressions.astype(NUMBER)
+        return rate.astype(NUMBER), impressions.astype(NUMBER)
 
     def weight(self, position: int) -> Array:
         """Read row weights. In a sparse format, a row that has none gets 1."""
