@@ -9,6 +9,8 @@ Kind = Literal["category", "number", "integer", "time", "list", "text", "vector"
 Spelling = Literal[
     "plain", "amount", "duration", "time of day", "version", "interval", "date", "pairs", "json", "indices"
 ]
+# The parts of a URL, an email and an IP address. A subnet is a /24, or a /48 in IPv6; a network, /16 or /32.
+Part = Literal["host", "domain", "subnet", "network"]
 Clock = Literal["auto", "calendar", "yymmddhh", "epoch", "elapsed"]
 
 # The numbers that replace a vector whose length varies from row to row.
@@ -108,6 +110,8 @@ class Column:
             `VECTOR_SUMMARY`.
         has_words: Whether a `category` is also read as `text`.
         id_fields: The fields of a `sparse` column's objects whose numbers are ids rather than values.
+        reduced_to: The part of an address that a `category` is read as, because whole ones do not recur.
+        parts: The parts of an address that each give a further key, the finest first.
     """
 
     name: str
@@ -122,11 +126,23 @@ class Column:
     size: int = 0
     has_words: bool = False
     id_fields: tuple[str, ...] = ()
+    reduced_to: Part | None = None
+    parts: tuple[Part, ...] = ()
 
     @property
     def has_items(self) -> bool:
         """Whether a cell gives any number of features, which are stored in `Rows.items`."""
         return self.kind in ("list", "text", "sparse") or self.has_words
+
+    def without_own_ids(self) -> "Column":
+        """Give up this column's ids, because they do not recur.
+
+        Returns:
+            A category of its `parts`, or an ignored column if it has none.
+        """
+        if not self.parts:
+            return Column(self.name, "ignore")
+        return Column(self.name, "category", reduced_to=self.parts[0], parts=self.parts[1:])
 
 
 @dataclass(frozen=True)
@@ -255,7 +271,7 @@ class Schema:
     @cached_property
     def key_names(self) -> tuple[str, ...]:
         """The columns of `Rows.keys`. A time gives its UTC hour and weekday, as keys that start at 1."""
-        return (*self.names("category", "integer"), *self._time_parts)
+        return (*self.names("category", "integer"), *self._address_parts, *self._time_parts)
 
     @cached_property
     def number_names(self) -> tuple[str, ...]:
@@ -286,6 +302,11 @@ class Schema:
         return self._sources.get(name, (name,))
 
     @cached_property
+    def _address_parts(self) -> dict[str, tuple[str, ...]]:
+        """The names of the keys from `Column.parts`, with the column that they come from."""
+        return {f"{column.name}:{part}": (column.name,) for column in self.columns for part in column.parts}
+
+    @cached_property
     def _time_parts(self) -> dict[str, tuple[str, ...]]:
         """The names of the hour and the weekday of each time, with the column that they come from."""
         return {f"{name}:{part}": (name,) for name in self.names("time") for part in ("hour", "weekday")}
@@ -306,4 +327,4 @@ class Schema:
 
     @cached_property
     def _sources(self) -> dict[str, tuple[str, ...]]:
-        return self._derived_numbers | self._time_parts
+        return self._derived_numbers | self._address_parts | self._time_parts

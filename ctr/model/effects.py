@@ -12,6 +12,7 @@ from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.readers import Source
 from ctr.readers.inference.names import Hint
+from ctr.readers.values.addresses import part_texts
 
 # Limits on the rows that are explained.
 MOST_ROWS = 50_000
@@ -83,7 +84,10 @@ def effects(model: Model, source: Source) -> Effects:
                 numbers[f"{name}, hour in UTC" if is_time else name] = curve
         elif has_ids and len(categories) < _MOST_COLUMNS:
             keys = rows.keys[:, schema.key_names.index(name)]
-            categories[name] = _value_effects(keys, rows.text[name], column_parts)
+            texts = rows.text[name].tolist()
+            if reduced_to := next(column.reduced_to for column in schema.columns if column.name == name):
+                texts = part_texts(texts, reduced_to)
+            categories[name] = _value_effects(keys, texts, column_parts)
     return Effects(len(rows), importance, numbers, categories)
 
 
@@ -127,7 +131,7 @@ def _is_smooth(curve: NumberEffect) -> bool:
     return len(curve.mean) > _FEW_POINTS and np.diff(curve.mean).var() < curve.mean.var()
 
 
-def _value_effects(keys: Array, texts: Array, parts: Array) -> list[ValueEffect]:
+def _value_effects(keys: Array, texts: list[str], parts: Array) -> list[ValueEffect]:
     """Return the values with the highest and the lowest mean parts, in descending order."""
     distinct, first_row, codes, counts = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True

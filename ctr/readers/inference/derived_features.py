@@ -51,7 +51,7 @@ def with_declared_features(schema: Schema, names: tuple[str, ...]) -> Schema:
     """Return the schema with just these derived features, which are named as `Schema.derived_names` does."""
     gaps = {" - ".join(pair): pair for pair in permutations(schema.names("time"), 2)}
     dates = {f"{name}:date": name for name in schema.names("time")}
-    pairs = product(schema.names("category", "integer"), schema.names("list"))
+    pairs = product(_whole_ids(schema), schema.names("list"))
     matches = {" in ".join(pair): pair for pair in pairs}
     possible = [*gaps, *dates, *matches]
     for name in names:
@@ -66,6 +66,13 @@ def with_declared_features(schema: Schema, names: tuple[str, ...]) -> Schema:
         dates=tuple(dates[name] for name in dates if name in names),
         matches=tuple(matches[name] for name in matches if name in names),
     )
+
+
+def _whole_ids(schema: Schema) -> list[str]:
+    """Return the columns whose keys are those of their whole cells, as the keys of a list's items are."""
+    return [
+        each.name for each in schema.columns if each.kind in ("category", "integer") and not each.reduced_to
+    ]
 
 
 def _proved_matches(schema: Schema, sample: CellSample, labels: Array) -> dict[tuple[str, str], str]:
@@ -84,7 +91,7 @@ def _proved_matches(schema: Schema, sample: CellSample, labels: Array) -> dict[t
         item_rows, item_keys = packed.astype(np.uint32), (packed >> np.uint64(32)).astype(np.uint32)
         label = labels[: int(item_rows.max(initial=0)) + 1]
         items = _RatesByKey(item_keys, label[item_rows], label.mean())
-        for name in schema.names("category", "integer"):
+        for name in _whole_ids(schema):
             keys = sample.keys(sample.header.position(name))[: len(label)]
             matching = item_rows[(keys[item_rows] == item_keys) & (item_keys != MISSING_KEY)]
             if len(matching) < _LEAST_MATCHING_ROWS:

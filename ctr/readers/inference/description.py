@@ -67,5 +67,8 @@ def _lines(subject: str, evidence: str, override: str, values: list[str]) -> Ite
 
 
 def _with_spelling(column: Column) -> str:
-    detail = "and its words" if column.has_words else str(column.size or column.spelling)
+    pieces = " and ".join(filter(None, ("words" * column.has_words, column.reduced_to, *column.parts)))
+    if pieces:
+        return f"{column.name} ({'only' if column.reduced_to else 'and'} its {pieces})"
+    detail = str(column.size or column.spelling)
     return column.name if detail == "plain" else f"{column.name} ({detail})"

@@ -10,6 +10,7 @@ import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import SettingError
+from ctr.readers.inference.address_kinds import address_parts
 from ctr.readers.inference.amount_kinds import (
     FEW_VALUES,
     MOST_MARKERS,
@@ -35,7 +36,7 @@ from ctr.readers.parts import quoted
 from ctr.readers.values.cells import AMBIGUOUS, CODE, COMMA, EMPTY, FRACTION, GROUPED, TEXT, TRUTH, Cells
 from ctr.readers.values.times import read_times
 from ctr.readers.values.vectors import read_number_lists
-from ctr.schema import Column, Decision, Kind
+from ctr.schema import Column, Decision, Kind, Part
 
 _FEWEST_ROWS_FOR_IDS = 200  # In fewer rows, no column is taken for a row id.
 _MOST_REPEATED = 0.01  # the share of rows whose row id may come twice, as retries cause
@@ -173,6 +174,8 @@ class KindInference:
             return InferredColumn(Column(name, "integer", spelling="version"), "written as versions")
         if are_plain_numbers:
             return None
+        if parts := address_parts(self.sample, position, texts):
+            return self._addresses(position, name, texts, parts)
 
         non_numbers = set(map(str.strip, compress(texts, np.isin(form, (TEXT, TRUTH)).tolist())))
         if non_numbers and are_markers(non_numbers) and len(set(texts)) > FEW_VALUES:
@@ -186,7 +189,18 @@ class KindInference:
             return InferredColumn(column, _SEVERAL_VALUES)
         if (form < TRUTH).mean() >= MOSTLY:
             return None
+        return self._words_or_ids(position, name, texts)
 
+    def _addresses(
+        self, position: int, name: str, texts: list[str], parts: tuple[Part, ...]
+    ) -> InferredColumn:
+        """Return a column that is read as these parts, and as any other text if that is of use."""
+        column = replace(self._words_or_ids(position, name, texts).column, parts=parts)
+        if column.kind == "ignore":
+            return InferredColumn(column.without_own_ids(), "addresses that recur only in part")
+        return InferredColumn(column, "addresses that share parts")
+
+    def _words_or_ids(self, position: int, name: str, texts: list[str]) -> InferredColumn:
         joined = "".join(texts)
         if not (joined.isascii() and joined.isalnum()):
             _, counts = np.unique(self.sample.keys(position), return_counts=True)

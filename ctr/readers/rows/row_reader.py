@@ -9,6 +9,7 @@ from ctr.dataset.rows import FIELD, NUMBER, Array, Items, Rows, offsets_of
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import NUMBER_ADVICE, ColumnReader, keys_of_numbers
 from ctr.readers.rows.matches import match_numbers
+from ctr.readers.values.addresses import part_keys
 from ctr.readers.values.cells import GROUPED, TEXT, TRUTH, CellTable, ParsedNumbers
 from ctr.readers.values.times import read_times, with_time_parts
 from ctr.schema import Column, Schema
@@ -57,6 +58,7 @@ class RowReader:
         self.only_numbers = frozenset(require(name) for name in schema.names("number"))
         self.quantities = dict(columns_where(_has_special_spelling))
         self.dates = columns_where(lambda column: column.spelling == "date")
+        self.addresses = columns_where(lambda column: bool(column.reduced_to or column.parts))
         self.vectors = columns_where(lambda column: column.kind == "vector")
         self.times = columns_where(lambda column: column.kind == "time")
         for column in schema.columns:
@@ -170,6 +172,12 @@ class RowReader:
         for position, column in self.dates:
             date_keys = reading.date_keys(position, column, self.orders.get(column.name))
             keys[:, self.keys == position] = date_keys[:, None]
+        for position, column in self.addresses:
+            cells = reading.table.column(position)
+            if column.reduced_to:
+                keys[:, self.keys.tolist().index(position)] = part_keys(cells, column.reduced_to)
+            if column.parts:
+                keys = np.column_stack((keys, *(part_keys(cells, part) for part in column.parts)))
         return keys, parsed.single
 
     def _handle_irregular_numbers(self, reading: ColumnReader, parsed: ParsedNumbers, keys: Array) -> None:
