@@ -12,7 +12,8 @@ from ctr.errors import DataError
 from ctr.model.model import Model
 from ctr.readers import Source
 from ctr.readers.inference.names import Hint
-from ctr.readers.values.addresses import part_texts
+from ctr.readers.values.addresses import part_cells
+from ctr.readers.values.cells import Cells
 
 # Limits on the rows that are explained.
 MOST_ROWS = 50_000
@@ -86,7 +87,7 @@ def effects(model: Model, source: Source) -> Effects:
             keys = rows.keys[:, schema.key_names.index(name)]
             texts = rows.text[name].tolist()
             if reduced_to := next(column.reduced_to for column in schema.columns if column.name == name):
-                texts = part_texts(texts, reduced_to)
+                texts = part_cells(Cells.of(texts), reduced_to).texts()
             categories[name] = _value_effects(keys, texts, column_parts)
     return Effects(len(rows), importance, numbers, categories)
 

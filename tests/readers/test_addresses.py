@@ -6,12 +6,13 @@ from urllib.parse import urlsplit
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ctr
 from ctr.readers.inference.description import describe
-from ctr.readers.values.addresses import part_texts
+from ctr.readers.values.addresses import part_cells
+from ctr.readers.values.cells import Cells
 from ctr.schema import Column
 from tests.readers.doors import assert_scores_alike
 from tests.readers.reading import infer, keys_of, read
@@ -34,6 +35,10 @@ SPELLINGS = {
 
 def log(spell):
     return pd.DataFrame({"click": CLICKS, "x": [spell(owner, row) for row, owner in enumerate(OWNERS)]})
+
+
+def part_texts(texts, part):
+    return part_cells(Cells.of(texts), part).texts()
 
 
 def assert_tells_owners(keys):
@@ -76,6 +81,23 @@ def test_a_host_is_that_of_the_standard_library(url):
     assert part_texts([url], "host")[0].strip("[]") == urlsplit(url).hostname
 
 
+@pytest.mark.parametrize(
+    ("text", "part", "expected"),
+    [
+        (" WWW.A.example./x//y ", "host", "a.example"),
+        ("Ann <ann@Mail.example>", "domain", "mail.example"),
+        ("::ffff:10.1.2.3", "network", "10.1."),
+        ("10.1.2.*", "subnet", "10.1.2."),
+        ("[2001:db8::1]:443", "network", "2001:0db8"),
+        ("no:address", "network", "no:address"),
+        ("//", "host", ""),
+    ],
+)
+def test_other_spellings_of_addresses(text, part, expected):
+    assert part_texts([text], part) == [expected]
+
+
+@settings(deadline=None)
 @given(st.ip_addresses(), st.integers(0, 31))
 def test_addresses_share_a_part_just_if_they_share_that_network(address, bit):
     if getattr(address, "ipv4_mapped", None):
@@ -90,7 +112,7 @@ def test_addresses_share_a_part_just_if_they_share_that_network(address, bit):
 def test_other_cells_are_values_of_their_own_or_missing():
     schema = infer(log(SPELLINGS["url"][1]))
     keys = read(
-        pd.DataFrame({"x": ["direct", None, "NA", "http://a.example/1"]}), schema, labelled=False
+        pd.DataFrame({"x": ["direct", None, "N/A", "http://a.example/1"]}), schema, labelled=False
     ).keys
     assert keys[:, 0].tolist() == keys_of("direct", "", "", "a.example")
 

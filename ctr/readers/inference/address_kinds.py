@@ -1,16 +1,29 @@
 """Infers whether a column holds URLs, IP addresses or emails, and which of their parts are worth a key."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from ctr.readers.inference.amount_kinds import FEW_VALUES
 from ctr.readers.inference.compound_kinds import MOSTLY
 from ctr.readers.inference.sample import CellSample
-from ctr.readers.values.addresses import EXTRACTORS, part_keys
+from ctr.readers.values.addresses import ipv6_bytes, part_keys
 from ctr.schema import Part
 
 _LIST_SEPARATOR = re.compile(r"[,|;^\s]+")
+_DOMAIN = r"(?:[\w-]+\.)+[^\W\d_][\w-]+"
+_URL_START = re.compile(rf"(?:[a-zA-Z][\w+.-]*:)?//[^/?#\s]|{_DOMAIN}(?::\d+)?[/?]")
+_EMAIL = re.compile(rf"(?:[^<>@]*<)?[^@\s/<>]+@{_DOMAIN}>?")
+_OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+# Logs often mask the last octet, or add a port or the length of a prefix.
+_IPV4 = re.compile(rf"(?:::ffff:)?(?:{_OCTET}\.){{3}}(?:{_OCTET}|[*x]+)(?:[:/]\d+)?", re.IGNORECASE)
+# The parts of each kind of address, the finest first, and a test for that kind.
+_KINDS: dict[tuple[Part, ...], Callable[[str], object]] = {
+    ("host",): _URL_START.match,
+    ("domain",): _EMAIL.fullmatch,
+    ("subnet", "network"): lambda text: _IPV4.fullmatch(text) or ipv6_bytes(text),
+}
 
 
 def address_parts(sample: CellSample, position: int, examples: list[str]) -> tuple[Part, ...]:
@@ -19,7 +32,7 @@ def address_parts(sample: CellSample, position: int, examples: list[str]) -> tup
     A part is left out if all the rows share it, or if it has nearly as many values as the finer one.
     """
     distinct = set(map(str.strip, examples))
-    possible = [part for part in EXTRACTORS if _have_part(distinct, part)]
+    possible = next((parts for parts, fits in _KINDS.items() if _are_addresses(distinct, fits)), ())
     if not possible:
         return ()
     finer_count = len(np.unique(sample.keys(position)))
@@ -34,9 +47,8 @@ def address_parts(sample: CellSample, position: int, examples: list[str]) -> tup
     return tuple(parts)
 
 
-def _have_part(texts: set[str], part: Part) -> bool:
-    """Return whether nearly all these texts are single addresses with this part, and not lists of them."""
-    extract = EXTRACTORS[part]
-    addresses = [text for text in texts if extract(text)]
-    single = [text for text in addresses if sum(map(bool, map(extract, _LIST_SEPARATOR.split(text)))) < 2]
+def _are_addresses(texts: set[str], fits: Callable[[str], object]) -> bool:
+    """Return whether nearly all these texts are single addresses of one kind, and not lists of them."""
+    addresses = [text for text in texts if fits(text)]
+    single = [text for text in addresses if sum(map(bool, map(fits, _LIST_SEPARATOR.split(text)))) < 2]
     return len(single) >= MOSTLY * len(texts)
