@@ -9,7 +9,7 @@ from ctr.errors import DataError
 from ctr.readers import limits
 from ctr.readers.inference.names import Hint
 from ctr.readers.values.cells import Cells
-from ctr.readers.values.compound import PAIR, parsed_json, spark_vector, words_of
+from ctr.readers.values.compound import PAIR, POINT_TEXT, parsed_json, spark_vector, words_of
 from ctr.readers.values.lists import ITEM, LIST, MAPPING
 from ctr.readers.values.python_values import cell_text
 from ctr.readers.values.vectors import NumberLists, parse_number_lists
@@ -114,7 +114,9 @@ def text_column(name: str, texts: list[str], unique_share: float) -> Column | No
 
 
 def _infer_vector_column(name: str, texts: list[str]) -> Column | None:
-    """Return a column for lists of fractions or Spark's vectors, which are sparse if too long; or None."""
+    """Return a column for points, lists of fractions or Spark's vectors (sparse if too long); or None."""
+    if all(map(POINT_TEXT.fullmatch, texts)):
+        return vector_column(name, parse_number_lists(Cells.of(texts)))
     spark_vectors = [vector for vector in map(spark_vector, texts[:20]) if vector]
     if any(vector.size > limits.VECTOR for vector in spark_vectors):
         return Column(name, "sparse", spelling="indices")

@@ -19,8 +19,10 @@ from ctr.schema import Column
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 PAIR = re.compile(rf"(\S(?:.*\S)?) ?: ?({_NUMBER})")
+# A point in well-known text, as PostGIS, BigQuery and shapely write it. The group has its coordinates.
+POINT_TEXT = re.compile(r"(?:SRID=\d+;)?POINT ?(?:Z|M|ZM)? ?(?:\(([^()]*)\)|EMPTY)", re.IGNORECASE)
 _SPARK_TEXT = re.compile(r"\((\d+), ?\[([\d, ]*)\], ?\[([^\]]*)\]\)")
-_SPARK_FIELDS = {"type", "size", "indices", "values"}
+SPARK_FIELDS = {"type", "size", "indices", "values"}
 
 
 def words_of(text: str) -> list[str]:
@@ -88,7 +90,7 @@ def spark_vector(text: str) -> SparkVector | None:
         fields = dict(zip(parts[::2], parts[1::2], strict=False))
         keys = [key.partition("=") for key in parts[::2]]
         field_names = {name for name, _, _ in keys}
-        if not (text.startswith(MAPPING) and "type" in fields and field_names <= _SPARK_FIELDS):
+        if not (text.startswith(MAPPING) and "type" in fields and field_names <= SPARK_FIELDS):
             return None
         is_sparse = fields["type"] in ("0", "0.0")
         indices = [element for name, _, element in keys if name == "indices"]

@@ -7,7 +7,7 @@ import numpy as np
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, offsets_of
 from ctr.readers import limits
 from ctr.readers.values.cells import CODE, Cells, CellTable
-from ctr.readers.values.compound import spark_vector
+from ctr.readers.values.compound import POINT_TEXT, spark_vector
 from ctr.readers.values.lists import ITEM, LIST, MAPPING, split_items
 from ctr.schema import VECTOR_SUMMARY
 
@@ -61,8 +61,8 @@ def read_number_lists(table: CellTable, position: int) -> NumberLists:
 
 def parse_number_lists(cells: Cells) -> NumberLists:
     """Parse one column of text as lists of numbers."""
-    if np.isin(cells.text[cells.start[:, 0]], list(f"({{{MAPPING}".encode())).any():
-        cells = Cells.of([_spark_vector_as_list(text) for text in cells.texts()])
+    if np.isin(cells.text[cells.start[:, 0]], list(f"({{{MAPPING}PpSs".encode())).any():
+        cells = Cells.of([_as_plain_list(text) for text in cells.texts()])
     end = np.where(cells.keys() == MISSING_KEY, cells.start, cells.end)  # Missing values become empty.
     offsets, items = split_items(Cells(_SPACED[cells.text], cells.start, end), " ")
     # Spaces in a row give empty items, which are dropped.
@@ -73,8 +73,10 @@ def parse_number_lists(cells: Cells) -> NumberLists:
     return NumberLists(offsets, parsed.double[:, 0], non_numbers_per_row > 0)
 
 
-def _spark_vector_as_list(text: str) -> str:
-    """Write one of Spark's vectors as a plain list. Any other mapping is marked as not being numbers."""
+def _as_plain_list(text: str) -> str:
+    """Write a point or one of Spark's vectors as a plain list. Any other mapping is marked as not numbers."""
+    if point := POINT_TEXT.fullmatch(text.strip()):
+        return point[1] or ""
     vector = spark_vector(text) if text.startswith(("(", "{", MAPPING)) else None
     if not vector or vector.size > limits.VECTOR:
         return text.replace(MAPPING, "?")
