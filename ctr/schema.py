@@ -269,6 +269,12 @@ class Schema:
         return tuple(dict.fromkeys((*(column.name for column in self.columns), *self.outcome_names)))
 
     @cached_property
+    def field_names(self) -> tuple[str, ...]:
+        """The columns that may be fields inside objects, as `request.ad` may unless `request` is a column."""
+        columns = {column.name for column in self.columns}
+        return tuple(name for name in self.all_names if "." in name and name.partition(".")[0] not in columns)
+
+    @cached_property
     def key_names(self) -> tuple[str, ...]:
         """The columns of `Rows.keys`. A time gives its UTC hour and weekday, as keys that start at 1."""
         return (*self.names("category", "integer"), *self._address_parts, *self._time_parts)

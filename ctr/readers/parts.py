@@ -23,6 +23,16 @@ class BadRow(NamedTuple):
     `totals` is not data, so leaving it out is no error."""
 
 
+class InnerField(NamedTuple):
+    """Where an input stores a field that is inside an object."""
+
+    outer: int
+    """The position of the column of objects."""
+    path: str
+    flat: int | None = None
+    """The position of a column that has the field's whole name. Its filled cells come first."""
+
+
 @dataclass(frozen=True)
 class Header:
     """The names of an input's columns."""
@@ -38,6 +48,9 @@ class Header:
     """Whether there is no label or id, so that a row of empty cells is a row to score, not a blank line."""
     constants: tuple[str, ...] = ()
     """The values of the first columns, which come from the names of the file's folders."""
+    fields: tuple[InnerField, ...] = ()
+    """Where to find the first columns, if they are inside objects. See `with_fields`."""
+    _stored: "Header | None" = field(default=None, repr=False)
     _positions: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The positions of each name in lower case, filled in by the first `find`."""
 
@@ -85,6 +98,19 @@ class Header:
         wanted = dict.fromkeys(names)
         absent = [name for name in wanted if self.find(name, wanted) is None]
         return replace(self, names=(*self.names, *absent))
+
+    def with_fields(self, fields: dict[str, InnerField]) -> "Header":
+        """Return a header that starts with these fields, by name, and goes on with this one's columns."""
+        if not fields:
+            return self
+        flat = {inner.flat for inner in fields.values()}
+        names = ("" if position in flat else name for position, name in enumerate(self.names))
+        return replace(self, names=(*fields, *names), fields=tuple(fields.values()), _stored=self)
+
+    @property
+    def stored(self) -> "Header":
+        """The header without its `fields`: the columns that the input itself gives."""
+        return self._stored or self
 
 
 @dataclass

@@ -120,8 +120,9 @@ def test_json_keys_may_be_absent_from_some_lines(write, small_blocks):
         read(path, schema_of(c="category"))
 
 
-def test_a_json_object_becomes_sparse_features(write):
-    rows = read(write('{"click": 1, "user": {"age": 3, "geo": {"city": "Oslo"}}}', "log.jsonl"))
+def test_a_sparse_column_reads_a_json_object_as_features(write):
+    path = write('{"click": 1, "user": {"age": 3, "geo": {"city": "Oslo"}}}', "log.jsonl")
+    rows = read(path, schema_of(user="sparse"))
     assert items_of(rows) == [[(0, *keys_of("age"), 3), (0, *keys_of("geo.city=Oslo"), 1)]]
 
 

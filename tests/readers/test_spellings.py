@@ -57,6 +57,12 @@ NUMBERS = {
     "vector": (VECTORS.tolist(), VECTORS),
     "numpy's vector": (list(map(str, VECTORS)), VECTORS),
     "bare vector": ([" ".join(map(str, row)) for row in VECTORS], VECTORS),
+    "point": ([f"POINT ({a} {b})" for a, b, _ in VECTORS], VECTORS[:, :2]),
+    "point with a height": ([f"SRID=4326;Point Z({a} {b} {c})" for a, b, c in VECTORS], VECTORS),
+    "empty points": (
+        [f"POINT({a} {b})" if a > 0 else "POINT EMPTY" for a, b, _ in VECTORS],
+        np.where(VECTORS[:, :1] > 0, VECTORS[:, :2], np.nan),
+    ),
     "spark's text": ([f"(3,[0,2],[{a},{c}])" for a, _, c in VECTORS], VECTORS * [1, 0, 1]),
     "spark's struct": (
         [{"type": 0, "size": 3, "indices": [0, 2], "values": [a, c]} for a, _, c in VECTORS.tolist()],
@@ -73,8 +79,10 @@ OTHERS = {
     "period": (pd.period_range("2020-01", periods=5, freq="M")[SECONDS % 5], "category"),
     "title": ([" ".join(RANDOM.choice(WORDS, 5)).capitalize() + "!" for _ in range(ROWS)], "text"),
     "pairs": ([f"t{s % 7}:{s / 1e6},t{s % 5 + 7}:0.5" for s in SECONDS], "list"),
-    "json": ([json.dumps({"slot": f"s{s % 5}", "ad_id": int(s % 9)}) for s in SECONDS], "sparse"),
-    "objects": ([{"slot": f"s{s % 5}", "w": s / 7} for s in SECONDS.tolist()], "sparse"),
+    "json": ([json.dumps({"slot": f"s{s % 5}", "ad_id": int(s % 9), f"f{s}": 1}) for s in SECONDS], "sparse"),
+    "json records": ([json.dumps({"slot": f"s{s % 5}", "ad_id": int(s % 9)}) for s in SECONDS], "category"),
+    "objects": ([{"slot": f"s{s % 5}", f"w{s % 150}": s / 7} for s in SECONDS.tolist()], "sparse"),
+    "records": ([{"slot": f"s{s % 5}", "w": s / 7} for s in SECONDS.tolist()], "category"),
     "lists of objects": ([[{"sku": s % 5}, {"sku": 7}] for s in SECONDS.tolist()], "list"),
     "spaced": ([" ".join(f"N{n}" for n in RANDOM.integers(0, 99, s % 6 + 1)) for s in SECONDS], "list"),
     "prices": ([PRICES[: s % 6].tolist() for s in SECONDS], "vector"),
@@ -116,6 +124,8 @@ def test_every_input_gives_the_same_rows(name, tmp_path):
         ("vector", "[0.5, x, 1.5]", "is not a list of numbers"),
         ("pairs", "t1:heavy", "has a weight that is not a number"),
         ("json", '{"slot": ', "is not a mapping"),
+        ("json records", '{"slot": ', "is not a mapping"),
+        ("point", "POINT (east 3)", "is not a list of numbers"),
     ],
 )
 def test_a_cell_that_fits_no_kind_is_refused_with_its_place(name, cell, reason, tmp_path):
@@ -155,7 +165,7 @@ def test_items_of_each_compound_kind():
 
     s = SECONDS[0]
     assert first("pairs") == list(zip(keys_of(f"t{s % 7}", f"t{s % 5 + 7}"), [s / 1e6, 0.5], strict=True))
-    assert first("json") == [(key, 1) for key in keys_of(f"slot=s{s % 5}", f"ad_id={s % 9}")]
+    assert first("json") == [(key, 1) for key in keys_of(f"slot=s{s % 5}", f"ad_id={s % 9}", f"f{s}")]
     assert first("title") == [(key, 1) for key in keys_of(*OTHERS["title"][0][0][:-1].lower().split())]
 
 

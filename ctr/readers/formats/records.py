@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ctr.dataset.rows import Rows
+from ctr.dataset.rows import MISSING_KEY, Rows
 from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.parts import (
@@ -23,9 +23,11 @@ from ctr.readers.parts import (
     column_names,
     even_slices,
 )
+from ctr.readers.rows.fields import find_field
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.lists import LIST, MAPPING
+from ctr.readers.values.objects import ObjectCell
 from ctr.readers.values.python_values import cell_text
 from ctr.schema import Schema
 
@@ -49,6 +51,8 @@ class RecordReader:
         self.schema = schema
         self.names = [*schema.input_names, *(schema.outcome_names if labelled else ())]
         self._taken = frozenset(taken)
+        columns = self._taken.difference(schema.outcome_names)
+        self._field_names = {name for name in schema.field_names if name.partition(".")[0] not in columns}
         self._pick = itemgetter(*self.names or [""])
         self._compound_names = {*schema.item_names, *schema.names("vector")}
         self.row_reader = RowReader(schema, Header(tuple(self.names)), labelled, has_totals=False)
@@ -130,14 +134,46 @@ class RecordReader:
         default_header = Header(column_names(list(defaults)))
         default_values = list(defaults.values())
 
+        objects: dict[str, ObjectCell] = {}
+
+        def inside(outer: str) -> ObjectCell:
+            if outer not in objects:
+                sides = ((default_header, default_values), (header, values))
+                found = [side[at] for names, side in sides if (at := names.find(outer)) is not None]
+                objects[outer] = _object_cell(outer, reduce(_merged, found))
+            return objects[outer]
+
         def value(name: str) -> Any:
-            if header.find(name, self._taken) is None:
-                position = default_header.find(name, self._taken)
-                if position is not None:
-                    return default_values[position]
-            return values[header.position(name, self._taken, "field")]
+            position = header.find(name, self._taken)
+            if position is not None:
+                return values[position]
+            text = None
+            if name in self._field_names and (
+                field := find_field(header, name) or find_field(default_header, name)
+            ):
+                text = inside(name[: -len(field.path) - 1]).field(field.path)
+            position = default_header.find(name, self._taken)
+            if position is not None and not (text and find_field(header, name)):
+                return default_values[position]
+            return values[header.position(name, self._taken, "field")] if text is None else text
 
         return list(map(value, self.names))
+
+
+def _merged(default: Any, value: Any) -> Any:
+    """Return `value`. A mapping takes from `default` the fields that it lacks, at any depth."""
+    if not (isinstance(default, Mapping) and isinstance(value, Mapping)):
+        return value
+    return {**default, **{key: _merged(default.get(key), inner) for key, inner in value.items()}}
+
+
+def _object_cell(name: str, value: Any) -> ObjectCell:
+    text = cell_text(value)
+    is_missing = not text.startswith(MAPPING) and Cells.of([text]).keys().item() == MISSING_KEY
+    try:
+        return ObjectCell("" if is_missing else text)
+    except DataError as error:
+        raise DataError(f"field {name!r} {error}") from None
 
 
 def checked_record(record: Any) -> Record:

@@ -19,6 +19,7 @@ from ctr.readers.parts import blaming
 from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.rows.matches import match_numbers, match_numbers_in_shared_list
 from ctr.readers.values.cells import Cells
+from ctr.readers.values.objects import outer_names
 from ctr.schema import MATCH_PARTS, Schema
 
 
@@ -67,6 +68,12 @@ class _RequestReader:
         candidate_names = frozenset(
             name for name in features if name in written or name.casefold() in in_other_case
         )
+        # A field of an object that both sides have is looked for in each candidate, then in the context.
+        candidate_names |= {
+            name
+            for name in features.intersection(schema.field_names)
+            if in_other_case.intersection(outer_names(name.casefold()))
+        }
         self.context = _RequestSide(schema, features - candidate_names)
         self.candidates = _RequestSide(schema, candidate_names)
         # Neither side's reader can compute a feature that needs a column from each.

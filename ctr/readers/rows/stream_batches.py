@@ -8,9 +8,9 @@ import pyarrow as pa
 from ctr.dataset.rows import Rows
 from ctr.readers.formats.columnar import ArrowTable
 from ctr.readers.io.partitions import with_constants, with_folder_columns
-from ctr.readers.parts import Header, blaming, column_names
+from ctr.readers.parts import Header, ParsedBlock, blaming, column_names
+from ctr.readers.rows.fields import block_with_fields, including_fields, names_with_fields
 from ctr.readers.rows.row_reader import RowReader
-from ctr.readers.values.cells import CellTable
 from ctr.schema import ReadOptions, Schema
 
 
@@ -26,7 +26,7 @@ class BatchParser:
         self.name = name
         self._head = head
         self._header = with_folder_columns(Header(column_names(head.schema.names)), name, schema)
-        self.columns = self._header.names
+        self.columns = names_with_fields(self._header, self._block(head, self._header).table)
         self._readers: dict[tuple[bool, tuple[str, ...]], RowReader] = {}
 
     def parse(
@@ -35,9 +35,10 @@ class BatchParser:
         """Return the good rows, and the index and reason of each bad one."""
         reader = self.layout(labelled, tuple(keep))
         with blaming(self.name):
-            rows, bad_rows = reader.convert(self._table(batch))
+            block = self._block(batch, reader.header)
+            rows, bad_rows = reader.convert(block.table)
         # In reverse, so that a row with several faults keeps its first.
-        reasons = {row.position: row.reason for row in reversed(bad_rows)}
+        reasons = {row.position: row.reason for row in reversed([*block.bad_rows, *bad_rows])}
         if reasons:
             rows = rows.take(np.delete(np.arange(len(rows)), list(reasons)))
         return rows, sorted(reasons.items())
@@ -46,16 +47,19 @@ class BatchParser:
         """Return the reader that `parse` uses for these arguments, making it on first use."""
         if (labelled, keep) not in self._readers:
             with blaming(self.name):
-                header = self._header.including([*self.schema.all_names, *keep])
+                header = including_fields(self._header, self.schema, keep)
                 reader = RowReader(self.schema, header, labelled, keep)
-                reader.settle_date_order(self.options.date_order, lambda: self._table(self._head))
+                reader.settle_date_order(
+                    self.options.date_order, lambda: self._block(self._head, header).table
+                )
             self._readers[labelled, keep] = reader
         return self._readers[labelled, keep]
 
-    def _table(self, batch: pa.RecordBatch) -> CellTable:
-        """Wrap a batch as a table in which every column after the batch's last one is empty."""
+    def _block(self, batch: pa.RecordBatch, header: Header) -> ParsedBlock:
+        """Wrap a batch as a block in which every stored column after the batch's last one is empty."""
 
         def fetch(position: int) -> pa.Array:
             return batch.column(position) if position < batch.num_columns else pa.nulls(len(batch))
 
-        return with_constants(ArrowTable(len(batch), fetch), self._header)
+        table = with_constants(ArrowTable(len(batch), fetch), self._header)
+        return block_with_fields(ParsedBlock(table, np.arange(len(batch))), header)

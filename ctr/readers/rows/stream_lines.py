@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -16,8 +17,9 @@ from ctr.readers.formats.jsonlines import JsonLinesFormat
 from ctr.readers.io.files import File
 from ctr.readers.io.partitions import with_constants, with_folder_columns, without_folder_columns
 from ctr.readers.parts import Header, ParsedBlock, blaming
+from ctr.readers.rows.fields import block_with_fields, including_fields, names_with_fields, with_fields
 from ctr.readers.rows.row_reader import RowReader
-from ctr.readers.values.cells import padded
+from ctr.readers.values.cells import CellTable, padded
 from ctr.schema import ReadOptions, Schema
 
 # Records are joined with this to be parsed together. A quote never reaches past a NUL, so an unclosed one
@@ -67,10 +69,16 @@ class LineParser:
         self._first_records = head[len(header_text) :]
         self._readers: dict[tuple[bool, tuple[str, ...]], RowReader] = {}
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
-        """The names of the columns in `head`."""
-        return self._header.names
+        """The names of the columns in `head`, and of the fields inside its objects."""
+        if self._header.sparse or b"{" not in self._first_records:
+            return self._header.names
+        # A first message may be printed over several lines, which make one record.
+        records = self._first_records
+        if self._header.open and records.split(b"\n", 1)[0].strip() == b"{":
+            records = records.replace(b"\n", b"\r")
+        return names_with_fields(self._header, self._parse_block(records, self._header).table)
 
     def cut(self, buffer: bytes, final: bool = False) -> list[bytes]:
         """Split the complete records off the start of a buffer.
@@ -154,11 +162,11 @@ class LineParser:
             with blaming(self.name):
                 header = self._header
                 if header.open:
-                    header = header.including([*self.schema.all_names, *keep])
+                    header = including_fields(header, self.schema, keep)
+                else:
+                    header = with_fields(header, keep, [self.schema], lambda: self._top_rows(self._header))
                 reader = RowReader(self.schema, header, labelled, keep)
-                reader.settle_date_order(
-                    self.options.date_order, lambda: self._parse_block(self._first_records, header).table
-                )
+                reader.settle_date_order(self.options.date_order, lambda: self._top_rows(header))
             self._readers[labelled, keep] = reader
         return self._readers[labelled, keep]
 
@@ -179,6 +187,9 @@ class LineParser:
             lines = [line.replace(b"\n", b"\r") for line in lines]
         return lines, reasons
 
+    def _top_rows(self, header: Header) -> CellTable:
+        return self._parse_block(self._first_records, header).table
+
     def _parse_block(self, data: bytes, header: Header) -> ParsedBlock:
-        block = parse_text(self._format, padded(data + b"\n"), without_folder_columns(header))
-        return replace(block, table=with_constants(block.table, header))
+        block = parse_text(self._format, padded(data + b"\n"), without_folder_columns(header.stored))
+        return block_with_fields(replace(block, table=with_constants(block.table, header.stored)), header)

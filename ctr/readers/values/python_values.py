@@ -52,10 +52,12 @@ def _features(mapping: Mapping[object, object], prefix: str, depth: int) -> Iter
     _check_depth(depth)
     for key, value in mapping.items():
         name = f"{prefix}{key}".replace(ITEM, " ")
-        if isinstance(value, Mapping):
-            yield from _features(value, f"{name}.", depth + 1)
+        if type(value) is str:  # the commonest case, which needs none of the slower tests
+            yield from (f"{name}={value.replace(ITEM, ' ')}", "1")
         elif isinstance(value, Number):
             yield from (name, str(value))
+        elif isinstance(value, Mapping):
+            yield from _features(value, f"{name}.", depth + 1)
         else:
             for item in _items(value, depth):
                 yield from (f"{name}={item}", "1")
