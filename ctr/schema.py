@@ -71,7 +71,7 @@ class ReadOptions:
         format: The file format. If None, it is detected from each file's extension and first lines.
         separator: The separator of a delimited file: one ASCII character, `"::"`, or one of the names
             `"tab"`, `"comma"`, `"semicolon"`, `"pipe"` and `"space"`. If None, it is detected for each file.
-        encoding: The text encoding. None means UTF-8; no other encoding is guessed.
+        encoding: The encoding of text that has no UTF-16 or UTF-32 byte-order mark. None means UTF-8.
         decimal: The decimal mark. If None, it is detected from the numbers at the top of each file.
         date_order: Whether a date such as 01/02/2024 has the day or the month first. If None, the order is
             the one that the first rows prove, or else the one that the model was trained with.

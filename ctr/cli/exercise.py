@@ -14,6 +14,8 @@ import ctr
 from ctr.export import export
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.inference.clocks import find_clock
+from ctr.readers.values.addresses import part_keys
+from ctr.readers.values.cells import Cells
 from ctr.simulate import Simulation, frame, write, write_events
 from ctr.streaming import StreamSettings, stream
 
@@ -55,6 +57,7 @@ def exercise(folder: Path) -> None:
     encoder.merge(encoder.blank().state())  # as a cluster does
     write(Simulation(rows=10, shape="criteo"), folder / "criteo.csv")
     find_clock("hour", np.array([14102100.0]))
+    part_keys(Cells.of(["https://example.org/"]), "host")
     ctr.LeafEncoder(objective="gbrank", trees=2).fit(log[["price"]], log["position"], groups=log["id"] // 10)
 
     for suffix, line in _SPARSE_LINES.items():

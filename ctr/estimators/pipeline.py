@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
@@ -24,6 +25,7 @@ from ctr.model.spec import Spec
 from ctr.readers import labels_of
 from ctr.readers.parts import column_names
 from ctr.readers.values.labels import class_keys
+from ctr.readers.values.objects import outer_names
 from ctr.training.job import Job
 
 Names = str | Sequence[str] | None
@@ -110,7 +112,10 @@ class CTRClassifier(OnlineClassifier):
         else:
             names = tuple(column.name for column in model.schema.columns)
         shares = model.explanation().importance()
-        return np.array([shares.get(name, 0.0) for name in names])
+        totals: dict[str, float] = defaultdict(float)
+        for name, share in shares.items():  # A column of objects has the shares of its fields.
+            totals[next((column for column in (name, *outer_names(name)) if column in names), name)] += share
+        return np.array([totals[name] for name in names])
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
         """Infer the schema, tune and train the members, and stack them, discarding any earlier fit.

@@ -74,10 +74,8 @@ class ExtraColumns:
 
 def available_columns(source: Source, schema: Schema, names: Sequence[str | None]) -> list[str | None]:
     """Return `names`, with None in place of each that the source's first part lacks."""
-    part = source.parts[0]
-    with blaming(part.name):
-        header = part.header(schema)
-        available = Header(source.columns) if header.open else header
+    available = source.first_header(schema, filter(None, names))
+    with blaming(source.parts[0].name):
         return [name if name and available.find(name) is not None else None for name in names]
 
 
@@ -124,7 +122,7 @@ def read_chunks(
         part: InputPart,
     ) -> tuple[Header, Callable[[CellTable], tuple[EvaluationChunk, list[BadRow]]]]:
         """Return the header of one part of the source, and a function that converts that part's cells."""
-        header = with_later_columns(part, part.header(first_schema), [*features, *selection.names])
+        header = with_later_columns(part, part.header(first_schema), [*features, *selection.names], schemas)
         header.position(columns.label, role="label column")  # raises if the column is absent
         read_top_rows = partial(top_rows, part, header)
         date_order = source.options.date_order

@@ -99,7 +99,7 @@ def export(
     written = 0
     has_weights = False
     with progress.step("Reading", source.size) as advance:
-        grouped = labelled and schema.group in source.columns
+        grouped = labelled and schema.group in source.first_header(schema).names
         read = source.rows(schema, labelled=labelled, grouped=grouped, threads=threads, progress=advance)
         read = model.with_context(read)
         chunks: Iterable[tuple[Rows, Array | None]] = ((rows, None) for rows in read)
@@ -171,8 +171,8 @@ def _small_chunks(chunks: Iterable[tuple[Rows, Array | None]]) -> Iterator[tuple
 def _has_labels(source: Source, schema: Schema) -> bool:
     """Return whether any of the first rows has a label. If so, every row is required to have one."""
     part = source.parts[0]
+    header = source.first_header(schema)
     with blaming(part.name):
-        header = part.header(schema)
         position = header.find("label") if header.sparse else header.find(schema.label, schema.all_names)
         if position is None:
             return False

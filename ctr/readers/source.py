@@ -19,16 +19,19 @@ from ctr.readers.formats.records import DictRecords
 from ctr.readers.formats.side_files import TextWithSideFiles, has_side_files
 from ctr.readers.formats.sparse import InMemorySparseMatrix
 from ctr.readers.inference.infer import infer_schema
+from ctr.readers.inference.object_fields import with_records_split
 from ctr.readers.inference.sample import CellSample
 from ctr.readers.inference.sampler import SAMPLE_BYTES, SAMPLE_ROWS, Sampler
 from ctr.readers.io.files import STDIN, File, find_files
 from ctr.readers.io.partitions import PartitionedFile, folder_values, varying_keys, without_folder_columns
 from ctr.readers.io.text import TextFile
 from ctr.readers.parts import BadRow, Header, InputPart, ParsedBlock, Piece, blaming
+from ctr.readers.rows.fields import pieces_with_fields, with_fields
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.skips import Skips
 from ctr.readers.values.cells import CellTable
 from ctr.readers.values.labels import labels_of
+from ctr.readers.values.objects import outer_names
 from ctr.readers.values.totals import TOTALS
 from ctr.schema import ReadOptions, Roles, Schema
 
@@ -93,6 +96,21 @@ class Source:
         sizes = [part.size for part in self.parts if part.size is not None]
         return sum(sizes) if len(sizes) == len(self.parts) else None
 
+    def first_header(self, schema: Schema, names: Iterable[str] = ()) -> Header:
+        """Find out which columns the first input has.
+
+        Args:
+            schema: The columns of a model.
+            names: Further columns that may be fields inside objects.
+
+        Returns:
+            The input's header, with the fields inside its objects that `schema` or `names` has.
+        """
+        part = self.parts[0]
+        with blaming(part.name):
+            header = with_later_columns(part, part.header(schema), None)
+            return with_fields(header, names, [schema], partial(top_rows, part, header))
+
     def infer(self, roles: Roles, labels: Any = None) -> Schema:
         """Infer a schema from up to 100,000 rows, spread over the first million. This does not use up a pipe.
 
@@ -117,8 +135,10 @@ class Source:
                 if len(labels) <= sample.places[-1]:
                     raise DataError(f"there are more rows than the {len(labels):,} labels")
                 labels = labels[sample.places]
-            schema = infer_schema(sample, roles, labels, self.options)
-        self._known_columns = set(map(str.casefold, sample.header.names))
+            split, roles = with_records_split(sample, roles)
+            schema = infer_schema(split, roles, labels, self.options)
+        names = map(str.casefold, split.header.names)
+        self._known_columns = {known for name in names for known in (name, *outer_names(name))}
         if sample.header.positional or self.options.names:
             return replace(schema, positions=without_folder_columns(sample.header).names)
         return schema
@@ -158,7 +178,7 @@ class Source:
             needed += schema.outcome_names
 
         def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Rows, list[BadRow]]]]:
-            header = with_later_columns(part, part.header(schema), needed)
+            header = with_later_columns(part, part.header(schema), needed, [schema])
             reader = RowReader(schema, header, labelled, keep, group)
             reader.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, reader.convert
@@ -221,7 +241,9 @@ class Source:
             with blaming(part.name):
                 header, convert = prepare(part)
             self._report_new_columns(part, header.names)
-            results = ordered_map(partial(_parse_and_convert, convert), part.pieces(header), threads)
+            results = ordered_map(
+                partial(_parse_and_convert, convert), pieces_with_fields(part, header), threads
+            )
             for piece, block, chunk in _with_input_name(part, results):
                 row_count = len(block.origin)
                 self._report_new_columns(part, block.unknown_columns)
@@ -303,31 +325,40 @@ class Source:
 
 def top_rows(part: InputPart, header: Header) -> CellTable | None:
     """Return the cells of an input's first block, or None if it has no block."""
-    return next((piece.parse().table for piece in part.pieces(header, peek=True)), None)
+    return next((piece.parse().table for piece in pieces_with_fields(part, header, peek=True)), None)
 
 
-def with_later_columns(part: InputPart, header: Header, needed: Sequence[str] | None) -> Header:
+def with_later_columns(
+    part: InputPart, header: Header, needed: Sequence[str] | None, schemas: Sequence[Schema] = ()
+) -> Header:
     """Extend an open header, such as that of JSON Lines, with the columns that only later rows have.
 
     The search goes on until all the `needed` columns are found. If `needed` is None, it covers as many rows
-    as inference reads. Other headers are returned as they are.
+    as inference reads. Any header gets the fields inside objects that are `needed` or in `schemas`.
     """
-    if not header.open or (needed is not None and _has_all(header, needed)):
-        return header
+
+    def with_needed_fields(stored: Header) -> Header:
+        return with_fields(stored, needed or (), schemas, partial(top_rows, part, stored))
+
+    found = with_needed_fields(header)
+    if not header.open or (needed is not None and _has_all(found, needed)):
+        return found
     wide = header
     row_count = 0
     nbytes = 0
     for piece in part.pieces(header, peek=True):
         block = piece.parse()
-        wide = replace(wide, names=tuple(dict.fromkeys([*wide.names, *block.unknown_columns])))
+        if not set(wide.names).issuperset(block.unknown_columns):
+            wide = replace(wide, names=tuple(dict.fromkeys([*wide.names, *block.unknown_columns])))
+            found = with_needed_fields(wide)
         row_count += len(block.origin)
         nbytes += block.nbytes
-        if needed is not None and _has_all(wide, needed):
+        if needed is not None and _has_all(found, needed):
             break
         # The search of a pipe is limited too, because what is peeked from a pipe stays in memory.
         if (needed is None or part.size is None) and (row_count >= SAMPLE_ROWS or nbytes > SAMPLE_BYTES):
             break
-    return wide
+    return found
 
 
 def _has_all(header: Header, names: Sequence[str]) -> bool:

@@ -34,11 +34,11 @@ from ctr.streaming.checkpoint import (
 from ctr.streaming.decoding import Decoder
 from ctr.streaming.event_order import new_order_state
 from ctr.streaming.folder import DEAD_LETTERS, REPORTS, StateFolder
-from ctr.streaming.guard import Verdict
 from ctr.streaming.handover import hand_over, rows_for_new_model
 from ctr.streaming.joiner import ANOMALY_COUNTS
 from ctr.streaming.monitor import serving_metrics
 from ctr.streaming.pipeline import Pipeline, PipelineNotes
+from ctr.streaming.publisher import Publisher
 from ctr.streaming.reports import Report
 from ctr.streaming.schedule import Schedule
 from ctr.streaming.settings import StreamSettings
@@ -136,14 +136,10 @@ class _Run:
         self.on_report = report
         self.origin = Origin(digest, JoinSettings.of(settings, Decoder(first, reading, settings).time_column))
         self.schedule = Schedule(settings.checkpoint_rows)
-        self.version = folder.versions.current()
         self.status_written_at = time.monotonic()
         self.counts_written_at = time.monotonic()
         self.has_fresh_counts = False
         """Whether events have come since the counts of impressions were last written."""
-        self.published_at = folder.model.stat().st_mtime if folder.model.exists() else None
-        self.verdict = Verdict()
-        """The verdict on the last model that was to be published."""
 
         checkpoint = self._checkpoint_to_resume()
         self.is_new = checkpoint is None
@@ -152,8 +148,7 @@ class _Run:
         self.began_at_end = checkpoint.notes.began_at_end if checkpoint else settings.starts_at_end
         self.counts = checkpoint.notes.counts if checkpoint else EventCounts()
         self.event_time = checkpoint.notes.event_time if checkpoint else None
-        self.published_rows = self.version.rows if self.version and checkpoint else None
-        """The rows that the stream had learned when it published the served model."""
+        self.publisher = Publisher(folder.versions, first, settings.compact, checkpoint is not None)
         self._assemble(checkpoint)
         if checkpoint:
             folder.rewind_journals(checkpoint.notes)
@@ -270,11 +265,10 @@ class _Run:
             self.pipeline.take_waiting_rows()
             model = store.load(versions.request)
             self._switch_to(model, model.last_shown)
-            self.version = versions.current()
-            number = self.version.number if self.version else None
+            self.publisher.note_served(self.pipeline.rows_learned)
+            number = self.publisher.version and self.publisher.version.number
             self.pipeline.report(Report("rollback", f"Going on from version {number}.", {"version": number}))
             self._checkpoint(publish=False, is_final=True)
-            self.published_rows = self.pipeline.rows_learned
             versions.request.unlink()
 
     def _switch_to(self, model: Model, counted_until: float) -> None:
@@ -292,7 +286,7 @@ class _Run:
         self._assemble(hand_over(self._snapshot(), model, counted_until))
         if not old_source.may_reopen and has_same_columns:
             self.source = old_source
-        self.published_rows = None
+        self.publisher.forget()
 
     def _read(self, stop: Event) -> Literal["ended", "stopped", "rollback"]:
         """Learn from the source and checkpoint on schedule. Return why the reading came to an end."""
@@ -399,37 +393,11 @@ class _Run:
         self.schedule.saved(started, bytes_written)
 
     def _publish(self, model: Model) -> bool:
-        """Publish a model if it is new and passes the referee. Return whether it was written."""
-        previewed_rows = model.ensembles[0].rows_learned - self.pipeline.model.ensembles[0].rows_learned
-        rows = self.pipeline.rows_learned + previewed_rows
-        versions = self.folder.versions
-        is_written = (
-            rows != self.published_rows
-            and self._is_fit(model)
-            and versions.publish(model, rows, self.settings.compact)
-        )
-        if is_written:
-            self.published_rows = rows
-            self.published_at = time.time()
-            self.version = versions.current()
+        """Offer a model to the publisher, and return whether it was written."""
+        is_written = self.publisher.publish(model, self.pipeline)
         self._write_fresh_counts()
         self._write_status()
         return is_written
-
-    def _is_fit(self, model: Model) -> bool:
-        """Return whether the referee lets a model be published, and warn when it begins to refuse."""
-        if self.published_rows is None:  # the model that the operator has given
-            self.verdict = Verdict()
-            return True
-        was_refused = self.verdict.objection is not None
-        # A rollback may have gone back past a hand-over, to a model that reads other columns.
-        first = self.first
-        reads_alike = (first.schema, first.settings.features) == (model.schema, model.settings.features)
-        reference = first if reads_alike else store.load(self.folder.model)
-        self.verdict = self.pipeline.verdict(model, reference)
-        if self.verdict.objection and not was_refused:
-            _log.warning(self.verdict.objection)
-        return self.verdict.objection is None
 
     def _write_fresh_counts(self) -> None:
         """Give servers the impressions that have been counted since the model was published."""
@@ -459,9 +427,10 @@ class _Run:
 
     def _figures(self) -> dict[str, Any]:
         """Return the figures of the summary."""
+        verdict = self.publisher.verdict
         figures = asdict(self.counts) | self.pipeline.status()
-        figures["holding"] = figures["holding"] or self.verdict.objection
-        return figures | {"reference_calibration": self.verdict.reference_calibration}
+        figures["holding"] = figures["holding"] or verdict.objection
+        return figures | {"reference_calibration": verdict.reference_calibration}
 
     def _status(self) -> dict[str, Any]:
         """Return the contents of status.json."""
@@ -474,8 +443,8 @@ class _Run:
             "lag_seconds": self.event_time and now - self.event_time,
             "lag_events": self.source.lag,
             "click_lag_seconds": joiner.click_lag if joiner else None,
-            "version": self.version.number if self.version else None,
-            "published_at": self.published_at,
+            "version": self.publisher.version and self.publisher.version.number,
+            "published_at": self.publisher.time,
             "latest": self.pipeline.notes.latest,
         }
 

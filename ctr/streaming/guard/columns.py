@@ -73,7 +73,7 @@ class Buckets:
         name = self.name(column)
         schema = self.model.schema
         keys = self.rows.keys.copy()
-        keys[:, [key_name == name for key_name in schema.key_names]] = MISSING_KEY
+        keys[:, [name in schema.sources(key_name) for key_name in schema.key_names]] = MISSING_KEY
         numbers = self.rows.numbers.copy()
         numbers[:, [name in schema.sources(number_name) for number_name in schema.number_names]] = np.nan
         items = self.rows.items

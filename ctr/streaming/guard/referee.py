@@ -77,9 +77,8 @@ class Referee:
     def _slices(self) -> list[tuple[str, Array]]:
         """Each large slice's column and the indices of its rows. The first has all rows, and no column."""
         slices = [("", np.arange(len(self.rows)))]
-        for name, keys in zip(
-            self.reference.schema.names("category", "integer"), self.rows.keys.T, strict=False
-        ):
+        names = self.reference.schema.names("category", "integer")
+        for name, keys in zip(names, self.rows.keys.T, strict=False):
             values, counts = np.unique(keys, return_counts=True)
             is_large = (counts >= _LARGE_SLICE * len(keys)) & (counts < len(keys))
             slices += [(name, np.flatnonzero(keys == value)) for value in values[is_large]]
@@ -98,7 +97,8 @@ class Referee:
         judged = self._judged
         loss = judged.weight * (np.logaddexp(0, judged.logits) - judged.label * judged.logits)
         excess = judged.gain(judged.logits, model.logits(self.rows))
-        for name, (own_loss, own_excess, squares) in self._totals(_PERIODS_OF_LOSS, loss, excess, excess**2):
+        totals = self._totals(_PERIODS_OF_LOSS, loss, excess, excess**2)
+        for name, (own_loss, own_excess, squares) in totals:
             if own_excess > max(_MOST_EXCESS * own_loss, _SIGNIFICANT * np.sqrt(squares)):
                 where = f"recent rows of one value of {name!r}" if name else "recent rows"
                 return (
@@ -123,9 +123,8 @@ class Referee:
         totals = self._totals(_PERIODS_OF_CLICKS, *(judged.weight * term for term in terms))
         for name, (rows, clicks, usual, accepted) in totals:
             expected = usual if abs(usual - clicks) < abs(accepted - clicks) else accepted
-            if not rows or abs(clicks - expected) <= _SIGNIFICANT * np.sqrt(
-                expected * (1 - expected / rows) + 1
-            ):
+            variance = expected * (1 - expected / max(rows, 1)) + 1
+            if abs(clicks - expected) <= _SIGNIFICANT * np.sqrt(variance):
                 continue
             rate = (clicks + 0.5) / (rows + 1)
             found = f"{clicks:,.0f} clicks, where {expected:,.0f} are expected"

@@ -9,7 +9,7 @@ from ctr.model.settings import Settings
 from ctr.readers.inference.description import report
 from ctr.readers.inference.groups import rows_by_key
 from ctr.readers.inference.integers import size_matters
-from ctr.schema import Column, Decision, Schema
+from ctr.schema import Decision, Schema
 from ctr.training.data.loading import Loaded, Log
 
 _LEAST_REQUESTS = 50  # ids with several rows, to judge by
@@ -34,7 +34,7 @@ def without_request_ids(log: Log, loaded: Loaded, settings: Settings) -> Log | N
     evidence = "its values never outlast a request"
     decisions = [Decision("ignore", name, evidence, "`columns.categorical`") for name in found]
     report(decisions)
-    columns = tuple(Column(each.name, "ignore") if each.name in found else each for each in schema.columns)
+    columns = tuple(each.without_own_ids() if each.name in found else each for each in schema.columns)
     schema = replace(schema, columns=columns, request_ids=found).with_decisions(decisions)
     return replace(log, schema=schema, is_schema_final=True)
 
