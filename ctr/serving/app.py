@@ -53,9 +53,9 @@ class _Routes:
         self.service = service
         self.answer_large = answer_large
         self.uploads = Uploads()
+        self.process = ProcessCollector(registry=None)
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
 
     async def score(self, route: str, request: Request) -> Response:
         """Answer POST /predict or POST /rank."""
@@ -92,9 +92,11 @@ class _Routes:
         return Response(encode(self.registry), media_type=content_type)
 
     def collect(self) -> Iterator[Metric]:
-        """Return the current metrics. The registry calls this on each scrape."""
+        """Yield the current metrics. The registry calls this on each scrape."""
         self.service.count_samples()
-        return self.service.metrics.collect(self.service.served, bool(self.service.reload_error))
+        yield from self.service.metrics.collect(self.service.served, bool(self.service.reload_error))
+        # Any worker may answer a scrape, so a counter of its own would go up and down.
+        yield from (metric for metric in self.process.collect() if metric.type != "counter")
 
 
 def _is_small(body: bytes) -> bool:

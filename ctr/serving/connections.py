@@ -1,8 +1,9 @@
-"""Closes connections that are slow or idle, which uvicorn would keep for ever."""
+"""Mends two faults of uvicorn's connections: it keeps slow ones for ever, and drops some requests' bodies."""
 
 import asyncio
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEADERS_SECONDS = 15
@@ -11,7 +12,48 @@ BODY_SECONDS = 60
 IDLE_SECONDS = 75
 
 
-class TimedProtocol(HttpToolsProtocol):
+class Http1Protocol(HttpToolsProtocol):
+    """An HTTP connection that declines offers to change protocol, and answers such requests in HTTP/1.1.
+
+    Java's HttpClient and `curl --http2` send `Upgrade: h2c`. The parser takes whatever follows those headers
+    for the new protocol, and so skips the body. Such a request is therefore parsed again without the offer.
+    """
+
+    _offers_upgrade = False
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._offers_upgrade:
+                    return
+                data = self._head_without_offer() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def on_headers_complete(self) -> None:
+        # The parser counts CONNECT as an upgrade too, whatever its headers.
+        self._offers_upgrade = self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+        if not self._offers_upgrade:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._offers_upgrade:
+            super().on_message_complete()
+
+    def _head_without_offer(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
+
+
+class TimedProtocol(Http1Protocol):
     """An HTTP connection that is aborted when any stage of a request overruns its deadline.
 
     Each stage only moves the deadline. A single timer checks it, and sets itself again if there is time left.

@@ -20,6 +20,7 @@ _HALF_LIFE_SECONDS = 60
 _RECORD = np.dtype(
     [
         ("seconds", "f8"),  # the total time taken to answer
+        ("cpu_seconds", "f8"),  # of this process, and of those that it has replaced
         ("rows", "f8"),
         ("clicks", "f8"),  # the sum of the probabilities
         ("last_call", "f8"),  # on the monotonic clock
@@ -44,6 +45,7 @@ class ServerMetrics:
     def __init__(self, records: Array, process: int) -> None:
         self._records = records
         self._record = records[process]
+        self._earlier_cpu_seconds = float(self._record["cpu_seconds"])
 
     @property
     def last_call(self) -> float:
@@ -55,6 +57,10 @@ class ServerMetrics:
         self._record["statuses"][status] += 1
         self._record["buckets"][bisect_left(_BUCKETS, seconds)] += 1
         self._record["seconds"] += seconds
+
+    def count_cpu(self) -> None:
+        """Record the CPU time that this process has used so far."""
+        self._record["cpu_seconds"] = self._earlier_cpu_seconds + time.process_time()
 
     def count_scores(self, probabilities: Array) -> None:
         """Record the probabilities that one call was given."""
@@ -88,6 +94,9 @@ class ServerMetrics:
         buckets = list(zip(edges, records["buckets"].sum(axis=0).cumsum(), strict=True))
         yield HistogramMetricFamily(
             "ctr_request_seconds", "Time to answer.", buckets, records["seconds"].sum()
+        )
+        yield CounterMetricFamily(
+            "process_cpu_seconds", "CPU time of all the workers.", records["cpu_seconds"].sum()
         )
         yield CounterMetricFamily("ctr_rows", "Rows scored.", records["rows"].sum())
         yield CounterMetricFamily(

@@ -30,7 +30,7 @@ BACKLOG = 4096
 RELEASE = "release"
 OFFER = "offer"
 SETTLE = "settle"
-# Between orders, the sampled calls are counted and fresh counts are looked for this often.
+# Between orders, the sampled calls and the CPU time are counted, and fresh counts looked for, this often.
 _COUNT_SECONDS = 0.25
 # Python's thread switch interval. Every kernel releases the GIL, so while another thread loads a model, a
 # request would otherwise wait the default 5 ms after each kernel.
@@ -110,6 +110,7 @@ def _follow_orders(service: ScoringService, orders: Connection, on_end: Callable
                     while not orders.poll(_COUNT_SECONDS):
                         service.count_samples()
                         service.refresh_counts()
+                        service.metrics.count_cpu()
                     orders.send(_carry_out(service, orders, *orders.recv()))
         finally:
             on_end()

@@ -7,7 +7,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
+from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -294,3 +296,46 @@ def test_workers_outlast_an_overwritten_file_an_unfit_model_and_a_kill(own_serve
             break
         time.sleep(0.1)
     assert not alive
+
+
+OFFER = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
+
+
+@pytest.mark.parametrize("count", [1, 2000])
+@pytest.mark.parametrize("framing", ["with the headers", "after the headers", "in chunks"])
+def test_a_caller_that_offers_http2_is_answered_in_http1(server, published, framing, count):
+    content = body(*published.rows[:count]).encode()
+    length = f"Content-Length: {len(content)}"
+    if framing == "in chunks":
+        length, content = "Transfer-Encoding: chunked", b"%x\r\n%s\r\n0\r\n\r\n" % (len(content), content)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        for headers in (OFFER, (), OFFER, ("Connection: close, upgrade", "Upgrade: websocket")):
+            head = "\r\n".join(["POST /predict HTTP/1.1", "Host: test", *headers, length, "", ""]).encode()
+            if framing == "after the headers":
+                connection.sendall(head)
+                time.sleep(0.05)
+                head = b""
+            connection.sendall(head + content)
+            with HTTPResponse(connection) as answer:
+                answer.begin()
+                probabilities = json.load(answer)["probabilities"]
+            np.testing.assert_allclose(probabilities, published.old[:count], rtol=1e-6)
+
+
+def test_cpu_time_is_one_counter_for_all_workers_and_outlasts_them(own_server, published):
+    def cpu_seconds():
+        with httpx.Client(base_url=own_server.client.base_url, trust_env=False, timeout=60) as client:
+            return metrics(SimpleNamespace(client=client))["process_cpu_seconds_total",]
+
+    for _ in range(20):
+        scores(own_server, *published.rows)
+    time.sleep(1)
+    workers = psutil.Process(own_server.process.pid).children()
+    readings = [cpu_seconds()]
+    # The system counts in ticks of 10 ms, and the server's figure is up to a quarter of a second old.
+    assert readings[0] == pytest.approx(sum(sum(worker.cpu_times()[:2]) for worker in workers), abs=0.2)
+    for worker in workers:
+        worker.kill()
+    psutil.wait_procs(workers, timeout=30)
+    readings += [cpu_seconds() for _ in range(20)]
+    assert readings == sorted(readings)
