@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -58,6 +58,18 @@ def ordered_map(
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
+
+
+def on_new_thread(work: Callable[[], Result]) -> Result:
+    """Return `work()`, computed with the caller's context variables on a thread that ends with it."""
+    stop = threading.Event()
+    context = copy_context()
+    context.run(_stop_events.set, (*_stop_events.get(), stop))
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(context.run, work).result()
+        finally:
+            stop.set()
 
 
 def share_threads(

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ctr._core import progress
-from ctr._core.threads import stop_if_abandoned
+from ctr._core.threads import on_new_thread, stop_if_abandoned
 from ctr.errors import CTRError, DataError, SettingError, suggest
 from ctr.members.trees import objectives
 from ctr.members.trees.forest import Forest, Link
@@ -105,16 +105,22 @@ def grow(
         is_monotone = np.isin(np.arange(train.X.shape[1]), monotone)
         parameters["monotone_constraints"] = is_monotone.astype(int).tolist()
 
-    booster = _booster(parameters, train, held_out)
-    if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
-        # With a custom loss, LightGBM fails if every feature is constant.
-        return Forest.constant(train.X.shape[1], loss.link, loss.start)
-    rounds = _boost(booster, loss, settings, held_out is not None, valid_loss)
-    forest = from_lightgbm(booster, rounds)
-    if loss:
+    def run_lightgbm() -> Forest:
+        booster = _booster(parameters, train, held_out)
+        if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
+            # With a custom loss, LightGBM fails if every feature is constant.
+            return Forest.constant(train.X.shape[1], loss.link, loss.start)
+        rounds = _boost(booster, loss, settings, held_out is not None, valid_loss)
+        forest = from_lightgbm(booster, rounds)
+        if not loss:
+            return forest
         # A random forest averages its rounds, where boosting adds them up.
         scale = classes / len(forest) if settings.kind == "forest" else 1
-        forest = replace(forest, link=loss.link, start=loss.start, values=scale * forest.values)
+        return replace(forest, link=loss.link, start=loss.start, values=scale * forest.values)
+
+    # GNU OpenMP keeps a team of threads for each thread that calls it. A forked process inherits the record
+    # of that team but not its threads, and waits for them for ever. A new thread gets a team of its own.
+    forest = on_new_thread(run_lightgbm) if threads > 1 else run_lightgbm()
     if not np.isfinite(forest.values).all():
         raise SettingError("the trees diverged; lower learning_rate or raise l2")
     return forest

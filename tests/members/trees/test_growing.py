@@ -1,6 +1,8 @@
 """Growing trees, against textbook examples, reference implementations and known probabilities."""
 
 import builtins
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -244,3 +246,32 @@ def test_a_missing_openmp_runtime_names_the_fix(monkeypatch):
     monkeypatch.setattr(builtins, "__import__", without_openmp)
     with pytest.raises(CTRError, match=r"install lib(g?)omp"):
         grow(np.eye(2), [0, 1], TreeSettings())
+
+
+FORKING = """
+import multiprocessing, sys
+import lightgbm, numpy as np
+
+X = np.random.default_rng(0).random((3000, 8))
+y = X[:, 0] > X[:, 1]
+
+def leaves():
+    from ctr.members.trees.growing import grow
+    from ctr.members.trees.settings import TreeSettings
+    return grow(X, y, TreeSettings(trees=3), threads=2).values.tolist()
+
+def theirs():
+    return lightgbm.train({"num_threads": 2, "verbosity": -1}, lightgbm.Dataset(X, y), 3).num_trees()
+
+before, after = (globals()[name] for name in sys.argv[1:])
+before()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(after).get(60) == after()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.parametrize("steps", [("leaves", "leaves"), ("theirs", "leaves"), ("leaves", "theirs")])
+def test_trees_grow_in_a_process_forked_after_openmp_was_used(steps):
+    done = subprocess.run([sys.executable, "-c", FORKING, *steps], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
