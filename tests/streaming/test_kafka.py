@@ -6,12 +6,16 @@ import re
 import sys
 import time
 import uuid
+from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 import ctr
 from ctr.errors import CTRError
+from ctr.streaming import StreamSettings
+from ctr.streaming.sources.kafka import Kafka
 from tests.streaming.running import assert_outlasts_a_stray, assert_same, following, status, taught, wait_for
 
 kafka = pytest.importorskip("confluent_kafka")
@@ -196,3 +200,43 @@ def test_a_stream_may_begin_at_the_end(stream, topic, lines):
         topic.send(lines[:100])
         summary = stream(topic.url, start="latest").summary
     assert summary["rows"] == 100
+
+
+def test_a_follower_that_begins_at_the_end_waits_for_its_brokers(mock, lines, monkeypatch):
+    monkeypatch.setattr("ctr.streaming.sources.kafka._TIMEOUT_SECONDS", 1)
+    mock.send(lines[:100])
+    for broker in (1, 2):
+        mock.do("broker_set_down", broker)
+    source = Kafka(mock.url, StreamSettings(follow=True), lambda head, name: Unparsed)
+    source.skip_to_end()
+    restarted = Kafka(mock.url, source.settings, source.make_parser)
+    restarted.bookmark = source.bookmark
+    for broker in (1, 2):
+        mock.do("broker_set_up", broker)
+    with closing(restarted.batches(1000)) as batches:
+        wait_for(lambda: next(batches) is None and restarted.lag == 0, 60)
+        mock.send(lines[100:101])
+        records = next(filter(None, batches))
+    assert (records.count, records.text_of(0)) == (1, lines[100])
+
+
+class Unparsed:
+    """Stands in for a parser, where a test looks only at the messages."""
+
+    parse = staticmethod(list)
+
+
+def test_quiet_partitions_cause_no_pause(mock, lines, monkeypatch):
+    monkeypatch.setattr("ctr.streaming.sources.kafka._DISCOVERY_SECONDS", 0.5)
+    mock.do("topic_create", b"faulty-wide", 48, 1)
+    mock.send(lines[:1], suffix="-wide")
+    source = Kafka(f"{mock.url}-wide", StreamSettings(follow=True), lambda head, name: Unparsed)
+    times = [time.monotonic()]
+    count = 0
+    with closing(source.batches(1000)) as batches:
+        while times[-1] - times[0] < 4:
+            count += getattr(next(batches), "count", 0)
+            times.append(time.monotonic())
+    assert (count, len(source.describe_position())) == (1, 48)
+    # One question for each partition, each behind an idle fetch of half a second, would take 24 s.
+    assert max(later - earlier for earlier, later in pairwise(times)) < 3

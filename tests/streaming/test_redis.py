@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -136,3 +137,37 @@ def test_a_stream_may_begin_at_the_end(stream, server, lines):
         server.add(lines[:100])
         summary = stream(server.url, start="latest").summary
     assert (summary["rows"], summary["lost_events"]) == (100, 0)
+
+
+@pytest.mark.parametrize(("start", "events"), [("earliest", 150), ("latest", 50)])
+def test_a_follower_waits_for_a_server_that_is_down_at_the_start(
+    start, events, stream, server, lines, tmp_path, caplog
+):
+    server.add(lines[:100])
+    server.stop()
+    with following(partial(stream, start=start), server.url, tmp_path / "state") as published:
+        wait_for(lambda: "Trying again" in caplog.text)
+        server.start()
+        wait_for(lambda: "cmdstat_xrange" in server.client.info("commandstats"))
+        server.add(lines[100:150])
+        published(events)
+    assert stream(server.url).summary["events"] == events
+
+
+def test_a_follower_waits_for_a_busy_server(stream, server, lines, tmp_path, caplog):
+    server.client.config_set("busy-reply-threshold", 50)
+    server.add(lines[:100])
+    with following(stream, server.url, tmp_path / "state") as published:
+        published(100)
+        connection = server.client.connection_pool.make_connection()
+        connection.send_command("EVAL", "while true do end", 0)
+        try:
+            wait_for(lambda: "BUSY" in caplog.text, 20)
+        finally:
+            server.client.script_kill()
+        with pytest.raises(redis.ResponseError, match="killed"):
+            connection.read_response()
+        connection.disconnect()
+        server.add(lines[100:150])
+        published(150)
+    assert caplog.text.count("Trying again") == 1

@@ -11,7 +11,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +24,7 @@ from ctr.streaming.folder import RESERVED_NAMES
 from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import POLL_SECONDS, MakeParser, Records
 from ctr.streaming.sources.logfile import LogFile
+from ctr.streaming.sources.marks import MarkIndex
 from ctr.streaming.sources.text import TextSource
 from ctr.streaming.sources.textfile import TextLog
 
@@ -51,6 +52,7 @@ class Files(TextSource):
         find_files(pattern)  # refuses a pattern that matches nothing
 
     def batches(self, size: int) -> Generator[Records | None]:
+        self._index = MarkIndex(self._marks)
         while True:
             for file in self._list_files():
                 try:
@@ -93,6 +95,8 @@ class Files(TextSource):
         for path in vanished[:-_MOST_VANISHED_FILES]:
             del self._marks[path]
             self._stamps.pop(path, None)
+        if len(vanished) > _MOST_VANISHED_FILES:
+            self._index = MarkIndex(self._marks)
         return files
 
     def _set_aside(self, file: File, error: DamagedFileError) -> None:
@@ -111,7 +115,7 @@ class Files(TextSource):
             if not copy.compression and self._stamps.get(copy.path) != stamp:
                 self._stamps[copy.path] = stamp
                 with closing(self._open(copy, self.settings.follow)) as log:
-                    if mark := self._seek_mark(log):
+                    if mark := self._seek_mark(log, self._index.matching(log)):
                         yield from self._read(log, mark, file.name, size)
 
     def _read_if_changed(self, file: File, size: int) -> Iterator[Records]:
@@ -128,16 +132,17 @@ class Files(TextSource):
         with closing(self._open(file, self.settings.follow)) as log:
             if isinstance(log, TextLog) and log.growing and not self._shows_format(log.head, file.name):
                 return
-            mark = self._seek_mark(log)
-            if not mark and not old_mark and self._is_partial_copy(log):
-                return
+            marks = self._index.matching(log)
+            mark = self._seek_mark(log, marks)
+            if not mark and not old_mark and any(map(log.ends_before, marks)):
+                return  # It starts like a known file but is shorter, like a copy that is under way.
             if not mark and old_mark:
                 yield from self._finish_replaced(file, old_mark, size)
             elif mark and not old_mark:
                 _log.info(f"{file.name}: its first {mark.line - 1:,} lines were read under another name.")
             yield from self._read(log, mark, file.name, size)
         if not log.growing and file.path in self._marks:
-            self._marks[file.path] = replace(self._marks[file.path], finished=stamp)
+            self._index.put(file.path, replace(self._marks[file.path], finished=stamp))
 
     def _open(self, file: File, follow: bool = False) -> LogFile:
         if not is_parquet(file):
@@ -152,28 +157,22 @@ class Files(TextSource):
         if mark:
             if path in self._marks and self._marks[path].head_crc != mark.head_crc:
                 self._retire(path)
-            self._marks[path] = mark
+            self._index.put(path, mark)
         is_first_batch_of_new_file = mark is None
         for records, reached in log.records(mark, name, size):
             # The path keeps its old mark until the new file has a record, so a second rotation is noticed.
             if is_first_batch_of_new_file:
                 self._retire(path)
                 is_first_batch_of_new_file = False
-            self._marks[path] = reached
+            self._index.put(path, reached)
             yield records
 
-    def _seek_mark(self, log: LogFile, among: list[Mark] | None = None) -> Mark | None:
-        """Move `log` to the furthest mark that its contents match, under any name, and return that mark."""
-        marks = self._marks_with_same_head(log, among)
+    def _seek_mark(self, log: LogFile, marks: list[Mark]) -> Mark | None:
+        """Move `log` to the furthest of these marks that its contents match, and return that mark."""
         for mark in sorted(marks, key=lambda mark: (mark.line, mark.offset), reverse=True):
             if log.go_to(mark):
                 return replace(mark, finished=None)
         return None
-
-    def _marks_with_same_head(self, log: LogFile, among: list[Mark] | None = None) -> list[Mark]:
-        """Return the marks of files that start as this one does: of all marks, or of those in `among`."""
-        head_crc = cache(log.head_crc)
-        return [mark for mark in among or self._marks.values() if head_crc(mark.head_bytes) == mark.head_crc]
 
     def _finish_replaced(self, file: File, mark: Mark, size: int) -> Iterator[Records]:
         """Deal with a file that no longer holds what was read from it. If it was rotated, read the rest."""
@@ -191,14 +190,10 @@ class Files(TextSource):
             )
         for copy in rotated:
             with closing(self._open(copy)) as log:
-                yield from self._read(log, self._seek_mark(log), file.name, size)
+                yield from self._read(log, self._seek_mark(log, self._index.matching(log)), file.name, size)
         self._retire(file.path)
         if rotated and (latest := self._marks.get(rotated[-1].path)):
-            self._marks[file.path] = replace(latest, finished=None)
-
-    def _is_partial_copy(self, log: LogFile) -> bool:
-        """Return whether a file starts like a known one but ends before its mark, like a copy under way."""
-        return any(map(log.ends_before, self._marks_with_same_head(log)))
+            self._index.put(file.path, replace(latest, finished=None))
 
     def _rotated_since(self, file: File, mark: Mark) -> list[File]:
         """Return the rotated copy that matches a mark, and those that came after it, oldest first."""
@@ -206,14 +201,14 @@ class Files(TextSource):
         for path in sorted(_rotated_copies(file), key=os.path.getmtime, reverse=True):
             files += find_files(path)
             with closing(self._open(files[-1])) as log:
-                if self._seek_mark(log, [mark]):
+                if self._seek_mark(log, MarkIndex({file.path: mark}).matching(log)):
                     return files[::-1]
         return []
 
     def _retire(self, path: str) -> None:
         """Free a path for a new file, and keep its mark for when the contents turn up under another name."""
         if mark := self._marks.pop(path, None):
-            self._marks[f"{path}:{mark.head_crc}:{mark.line}:{mark.tail_crc}"] = mark
+            self._index.put(f"{path}:{mark.head_crc}:{mark.line}:{mark.tail_crc}", mark)
 
 
 def _rotated_copies(file: File) -> list[Path]:

@@ -28,6 +28,10 @@ _FETCH_MESSAGES = 10_000
 _MOST_BUFFERED = 200_000  # messages, shared among the partitions
 _MOST_CHECKSUMS = 16  # of each partition
 _REGISTRY_BYTES = 5  # a schema registry's prefix: a zero, and the id of the schema
+# Kafka's codes for a partition's ends. In a bookmark, _END is wherever the end is when a broker first
+# answers, and stands under a topic's own name until its partitions are known.
+_START = -2
+_END = -1
 _DEFAULTS = {"group.id": "ctr-stream", "log_level": 2}
 # Offsets live in the checkpoint alone, and an offset that is gone must not be reset in silence.
 _REQUIRED = {
@@ -38,12 +42,14 @@ _REQUIRED = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class _KafkaPartition:
     """What this run knows of one partition, and the messages that it has fetched but not yet passed on."""
 
     topic: str
     number: int
+    leader: int = -1
+    """The id of the broker that serves it."""
     next_fetch: int = 0
     messages: deque[Any] = field(default_factory=deque)
     end: int | None = None
@@ -92,17 +98,31 @@ class Kafka(Broker):
         return dict(self.bookmark.offsets)
 
     def skip_to_end(self) -> None:
+        self.bookmark.offsets.update(dict.fromkeys(self._topics, _END))
         with self._connected():
-            for partition in self._list_partitions():
-                _, high = self._offset_range(partition, _TIMEOUT_SECONDS)
-                self.bookmark.offsets[partition.key] = high
+            try:
+                self._list_partitions()
+                for partitions in self._by_leader():
+                    for partition, high in self._offsets_at(_END, partitions).items():
+                        self.bookmark.offsets[partition.key] = high
+            except self._kafka.KafkaException as error:
+                if not self.settings.follow:
+                    raise
+                self._on_error(error.args[0])
         self._partitions.clear()
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        """Keep `_consumer` open, and turn the client's errors into ours."""
+        """Keep two clients open, and turn their errors into ours.
+
+        `_consumer` fetches messages, and `_inspector` asks about partitions. A broker answers a connection's
+        requests in turn, so a question from `_consumer` would wait behind each fetch of a quiet partition.
+        """
         try:
-            with closing(self._kafka.Consumer(self._config)) as self._consumer:
+            with (
+                closing(self._kafka.Consumer(self._config)) as self._consumer,
+                closing(self._kafka.Consumer(self._config)) as self._inspector,
+            ):
                 yield
         except self._kafka.KafkaException as error:
             raise CTRError(f"{self.name}: {error.args[0].str()}") from None
@@ -150,15 +170,25 @@ class Kafka(Broker):
         self._outage = error
         self._needs_check = True
 
-    def _list_partitions(self) -> list[_KafkaPartition]:
-        """Ask the brokers for the topics' partitions, add any new ones, and return all."""
+    def _list_partitions(self) -> None:
+        """Ask the brokers for the topics' partitions and their leaders, and add any that are new."""
         for topic in self._topics:
-            metadata = self._consumer.list_topics(topic, timeout=_TIMEOUT_SECONDS).topics[topic]
+            metadata = self._inspector.list_topics(topic, timeout=_TIMEOUT_SECONDS).topics[topic]
             if metadata.error:
                 raise self._kafka.KafkaException(metadata.error)
+            starts_at_end = self.bookmark.offsets.pop(topic, None) == _END
             for number in sorted(metadata.partitions):
-                self._partitions.setdefault((topic, number), _KafkaPartition(topic, number))
-        return list(self._partitions.values())
+                partition = self._partitions.setdefault((topic, number), _KafkaPartition(topic, number))
+                partition.leader = metadata.partitions[number].leader
+                if starts_at_end:
+                    self.bookmark.offsets[partition.key] = _END
+
+    def _by_leader(self) -> list[list[_KafkaPartition]]:
+        """Group the partitions by broker, so that each broker is asked once, and waited for once if down."""
+        groups: dict[int, list[_KafkaPartition]] = {}
+        for partition in self._partitions.values():
+            groups.setdefault(partition.leader, []).append(partition)
+        return list(groups.values())
 
     def _check_partitions(self) -> None:
         """Begin to read any partitions that are new, find out which can be reached, and measure the lag.
@@ -171,27 +201,34 @@ class Kafka(Broker):
             if not (self._partitions or self.settings.follow):
                 raise
             self._on_error(error.args[0])
+        self._inspector.poll(0)  # delivers its errors
         self._needs_check = False
         lag = 0
-        for partition in self._partitions.values():
+        for partitions in self._by_leader():
             try:
-                timeout = _CHECK_SECONDS if partition.is_assigned else _TIMEOUT_SECONDS
-                low, high = self._offset_range(partition, timeout)
-                if not partition.is_assigned:
-                    self._assign(partition, low, high)
+                lag += self._check_broker(partitions)
             except self._kafka.KafkaException as error:
-                if not partition.is_unreachable:
-                    _log.warning(f"{self.name}: {partition.key} cannot be reached: {error.args[0].str()}")
-                partition.is_unreachable = True
+                for partition in partitions:
+                    if not partition.is_unreachable:
+                        _log.warning(f"{self.name}: {partition.key} cannot be reached: {error.args[0].str()}")
+                    partition.is_unreachable = True
                 self._outage = error.args[0]
-                continue
+        if self._all_reachable():
+            self._outage = None
+            self.lag = lag
+
+    def _check_broker(self, partitions: list[_KafkaPartition]) -> int:
+        """Check the partitions of one broker, and return how many of their messages have yet to be read."""
+        lows = self._offsets_at(_START, [partition for partition in partitions if not partition.is_assigned])
+        lag = 0
+        for partition, high in self._offsets_at(_END, partitions).items():
+            if not partition.is_assigned:
+                self._assign(partition, lows[partition], high)
             if partition.is_unreachable and partition.end is not None and high > partition.end:
                 partition.end = None
             partition.is_unreachable = False
             lag += max(high - self.bookmark.offsets[partition.key], 0)
-        if self._all_reachable():
-            self._outage = None
-            self.lag = lag
+        return lag
 
     def _fetch(self) -> bool:
         """Buffer what the brokers have sent, and return whether there was anything."""
@@ -234,6 +271,8 @@ class Kafka(Broker):
         """
         where = f"{self.name}: {partition.key}"
         partition.next_fetch = self.bookmark.offsets.get(partition.key, low)
+        if partition.next_fetch == _END:
+            partition.next_fetch = high
         checksums = self.bookmark.checksums.get(partition.key, [])
         in_range = [(offset, checksum) for offset, checksum in checksums if low <= offset < high]
         last_match = None
@@ -358,11 +397,21 @@ class Kafka(Broker):
     def _address(self, partition: _KafkaPartition) -> Any:
         return self._kafka.TopicPartition(partition.topic, partition.number, partition.next_fetch)
 
-    def _offset_range(self, partition: _KafkaPartition, timeout: float) -> tuple[int, int]:
-        """Ask for a partition's first offset, and the offset after its last message."""
-        offsets = self._consumer.get_watermark_offsets(self._address(partition), timeout=timeout)
-        if offsets is None:
-            raise self._timed_out()
+    def _offsets_at(self, end: int, partitions: list[_KafkaPartition]) -> dict[_KafkaPartition, int]:
+        """Ask for each partition's first offset (`_START`), or the offset after its last message (`_END`)."""
+        if not partitions:
+            return {}
+        is_known = all(partition.is_assigned for partition in partitions)
+        asked = [self._address(replace(partition, next_fetch=end)) for partition in partitions]
+        offsets = {}
+        for answer in self._inspector.offsets_for_times(
+            asked, _CHECK_SECONDS if is_known else _TIMEOUT_SECONDS
+        ):
+            if answer.error:
+                raise self._kafka.KafkaException(answer.error)
+            if answer.offset < 0:  # the question came back unanswered
+                raise self._timed_out()
+            offsets[self._partitions[answer.topic, answer.partition]] = answer.offset
         return offsets
 
     def _timed_out(self) -> Exception:

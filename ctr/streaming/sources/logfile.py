@@ -19,8 +19,8 @@ class LogFile(ABC):
     """Whether more may be appended, so that a half-written record must be left for later."""
 
     @abstractmethod
-    def head_crc(self, size: int) -> int:
-        """Return the checksum of the first `size` bytes."""
+    def first_bytes(self, size: int) -> bytes:
+        """Return up to `size` bytes of the file's head, which is what a mark's `head_crc` covers."""
 
     @abstractmethod
     def go_to(self, mark: Mark) -> bool:

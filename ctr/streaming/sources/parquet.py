@@ -44,10 +44,10 @@ class ParquetLog(LogFile):
             () if self._first_batch is None else chain([self._first_batch], batches)
         )
 
-    def head_crc(self, size: int) -> int:
+    def first_bytes(self, size: int) -> bytes:
         while len(self._head) < size and (text := next(self._more_head, None)):
             self._head += text
-        return zlib.crc32(self._head[:size])
+        return bytes(self._head[:size])
 
     def go_to(self, mark: Mark) -> bool:
         self._rewind()
@@ -67,8 +67,8 @@ class ParquetLog(LogFile):
         parser = self._make_parser(self._first_batch, name)
         if mark is None:
             self._rewind()
-            head_crc = self.head_crc(_HEAD_BYTES)
-            mark = Mark(min(len(self._head), _HEAD_BYTES), head_crc)
+            head = self.first_bytes(_HEAD_BYTES)
+            mark = Mark(len(head), zlib.crc32(head))
         for block in self._batches:
             for start in range(0, len(block), size):
                 batch = block[start : start + size]

@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,7 @@ from ctr.streaming.sources.base import POLL_SECONDS, Broker, MakeParser, Records
 _log = logging.getLogger("ctr")
 
 _TIMEOUT_SECONDS = 10
+_END = "$"  # in place of an id: the end of the stream, wherever that is when the server first answers
 _Entry = tuple[bytes, dict[bytes, bytes]]  # an id and its fields
 
 
@@ -53,25 +55,15 @@ class Redis(Broker):
         self.bookmark = RedisBookmark(name)
         self._position_name = f"key {self._key}"
         self._has_warned_of_crash = False
+        self._is_down = False
 
     def batches(self, size: int) -> Generator[Records | None]:
-        errors = self._redis.exceptions
-        has_connected = False
-        is_down = False
         with self._client:
             while True:
-                try:
+                entries = []
+                with self._outlasting_outages():
+                    self._find_end()
                     entries = self._next_entries(size)
-                    has_connected = True
-                    is_down = False
-                except errors.RedisError as error:
-                    is_outage = isinstance(error, errors.ConnectionError | errors.TimeoutError)
-                    if not (is_outage and has_connected and self.settings.follow):
-                        raise CTRError(f"{self.name}: {error}") from None
-                    if not is_down:
-                        _log.warning(f"{self.name}: {error} Trying again.")
-                    entries = []
-                    is_down = True
                 if entries and self._can_begin(_record(fields) for _, fields in entries):
                     yield self._consume(entries)
                 elif not self.settings.follow:
@@ -84,13 +76,42 @@ class Redis(Broker):
         return dict(self.bookmark.positions)
 
     def skip_to_end(self) -> None:
+        self.bookmark.positions[self._position_name] = (_END, None)
+        with self._outlasting_outages():
+            self._find_end()
+
+    @contextmanager
+    def _outlasting_outages(self) -> Iterator[None]:
+        """Turn the client's errors into ours, except that a follower only warns of an outage, once."""
         try:
-            if self._client.exists(self._key):
-                info = self._client.xinfo_stream(self._key)
-                last_id = info["last-generated-id"].decode()
-                self.bookmark.positions[self._position_name] = (last_id, info.get("entries-added"))
+            yield
+            self._is_down = False
         except self._redis.exceptions.RedisError as error:
-            raise CTRError(f"{self.name}: {error}") from None
+            if not (self.settings.follow and self._is_outage(error)):
+                raise CTRError(f"{self.name}: {error}") from None
+            if not self._is_down:
+                _log.warning(f"{self.name}: {error} Trying again.")
+            self._is_down = True
+
+    def _is_outage(self, error: Exception) -> bool:
+        """Return whether an error may pass by itself, as a wrong password or a key's wrong type will not."""
+        errors = self._redis.exceptions
+        if isinstance(error, errors.AuthenticationError):
+            return False
+        passing = (errors.ConnectionError, errors.TimeoutError, errors.MasterDownError)
+        # A server replies BUSY while it runs a long script.
+        return isinstance(error, passing) or str(error).startswith("BUSY ")
+
+    def _find_end(self) -> None:
+        """If the position is `_END`, replace it with the stream's last entry."""
+        positions = self.bookmark.positions
+        if positions.get(self._position_name) != (_END, None):
+            return
+        if self._client.exists(self._key):
+            info = self._client.xinfo_stream(self._key)
+            positions[self._position_name] = (info["last-generated-id"].decode(), info.get("entries-added"))
+        else:
+            del positions[self._position_name]
 
     def _next_entries(self, size: int) -> list[_Entry]:
         """Fetch the entries after the position, and account for any that were trimmed or lost."""

@@ -37,8 +37,8 @@ class TextLog(LogFile):
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def head_crc(self, size: int) -> int:
-        return zlib.crc32(self.head[:size])
+    def first_bytes(self, size: int) -> bytes:
+        return self.head[:size]
 
     def go_to(self, mark: Mark) -> bool:
         self._skip_to(mark.offset)
