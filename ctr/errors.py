@@ -1,5 +1,7 @@
 """Errors that a user can act on. The command line prints them and exits with status 2.
 
+The status is 4 if the cause is a fault of the machine, such as a full disk.
+
 A message names a setting by its Python name in backticks, alone or with a value: `memory`, `columns.ignore`,
 `guard=False`. The command line turns that name into its flag. Text that came from the user goes in quotes,
 as `repr` writes it.

@@ -1,5 +1,6 @@
 """The `ctr` command. Each command imports the library when it runs, so that `--help` is quick."""
 
+import errno
 import gc
 import os
 import signal
@@ -27,6 +28,11 @@ from ctr.cli.stream import stream
 from ctr.cli.train import train
 from ctr.cli.tune import tune
 from ctr.errors import CTRError
+
+_MISTAKE = 2
+# The machine failed, so the same command may work later. A supervisor should restart after this status.
+_MACHINE_FAULT = 4
+_MACHINE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENFILE, errno.ENOMEM}
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -74,6 +80,15 @@ def _stop(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _exit_status(error: BaseException | None) -> int:
+    """Tell a fault of the machine, such as a full disk, from a mistake, by the errors behind this one."""
+    while error:
+        if isinstance(error, OSError) and error.errno in _MACHINE_ERRORS:
+            return _MACHINE_FAULT
+        error = error.__cause__ or error.__context__
+    return _MISTAKE
+
+
 def main() -> None:
     """Run the command line, and turn expected errors and signals into a message and an exit status."""
     gc.set_threshold(100_000)  # imports make many objects and little garbage
@@ -91,11 +106,12 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except CTRError as error:
-        _stop(f"error: {with_flags(str(error))}", 2)
+        _stop(f"error: {with_flags(str(error))}", _exit_status(error))
     except OSError as error:
-        _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 2)
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error
+        _stop(f"error: {reason}", _exit_status(error))
     except MemoryError:
         message = "error: out of memory"
         if "memory" in running_flags():
             message += "; lower --memory, which sizes the tables, samples and row cache"
-        _stop(message, 2)
+        _stop(message, _MISTAKE)

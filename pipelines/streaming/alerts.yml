@@ -26,9 +26,15 @@ groups:
         annotations:
           summary: Clicks are two hours behind impressions. After --lateness, windows close without them.
       - alert: CtrEventsLost
+        # A loss is found when the stream restarts, and after a long outage increase() has no earlier sample.
+        # So each counter is also compared with its last value that is over an hour old.
         expr: >
-          increase(ctr_stream_lost_events_total[1h]) > 0 or increase(ctr_stream_bad_files_total[1h]) > 0
+          increase(ctr_stream_lost_events_total[1h]) > 0
+          or ctr_stream_lost_events_total > last_over_time(ctr_stream_lost_events_total[14d] offset 1h)
+          or increase(ctr_stream_bad_files_total[1h]) > 0
+          or ctr_stream_bad_files_total > last_over_time(ctr_stream_bad_files_total[14d] offset 1h)
           or increase(ctr_stream_overflow_impressions_total[1h]) > 0
+          or ctr_stream_overflow_impressions_total > last_over_time(ctr_stream_overflow_impressions_total[14d] offset 1h)
         annotations:
           summary: Events were trimmed unread, were in a damaged file, or found no room in the joiner.
       - alert: CtrBadEvents

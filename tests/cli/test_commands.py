@@ -174,3 +174,15 @@ def test_valid_and_group_and_a_model_that_finds_nothing(run, ads, tmp_path):
     title = run(*command, "--valid", "valid.csv").stdout.splitlines()[0]
     assert "No better than the base rate, within chance, on 6,000 held-out rows" in title
     assert "keeping each 'user_id' whole" in run(*command, "--group", "user_id").stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_has_another_status_than_a_mistake(run, log, tmp_path):
+    run("train", log, *QUICK, "-o", "model.ctr")
+    assert "No space left" in run("predict", "model.ctr", log, "-o", "/dev/full", status=4).stderr
+    run("predict", "model.ctr", log, "-o", "absent/scores.csv", status=2)
+    # A stream, on a disk that is found to be full whenever a file is flushed to it.
+    script = "import os, ctr.cli as c; os.fsync = lambda _: open('/dev/full', 'wb', 0).write(b'x'); c.main()"
+    command = [sys.executable, "-c", script, "stream", "model.ctr", log, "--state", "state"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (4, True)
