@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from ctr._core.output import StrPath, check_output
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import AsJson, Label, Live, Threads, split_names, with_reading
 from ctr.errors import SettingError
 
@@ -105,11 +106,10 @@ def evaluate(
 
     from ctr.evaluation import evaluate_model, evaluate_scores
     from ctr.model.store import load
-    from ctr.readers import open_source
 
-    source = open_source(scores or data, reading)
+    source = open_data(scores or data, reading, threads)
     model_paths = [path for path in (model_path, against) if path]
-    check_report(report, [*model_paths, *source.paths])
+    check_report(report, input_paths(*model_paths, source))
     options: dict[str, Any] = {
         "by": split_names(by),
         "group": group,

@@ -7,6 +7,7 @@ from typer import Option
 from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
 if TYPE_CHECKING:
@@ -26,13 +27,12 @@ def explain(
     """Write each row's probability as CSV, with a base and each column's part, which add up to its logit."""
     from ctr.cli.predictions import write_predictions
     from ctr.model.store import load
-    from ctr.readers import open_source
 
-    source = open_source(data, reading)
+    source = open_data(data, reading, threads)
     threads = threads or default_threads()
     output = file_or_stdout(output)
     if output:
-        check_output(output, [model_path, *source.paths])
+        check_output(output, input_paths(model_path, source))
     model = load(model_path, scoring_only=True)
     echoed = [id] if id else []
     explanation = model.explanation()

@@ -10,6 +10,7 @@ from typer import Option
 
 from ctr._core.output import atomic_write, check_output
 from ctr._core.threads import default_threads
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, Label, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 from ctr.errors import SettingError
 
@@ -52,7 +53,6 @@ def export(
     """Write each row's encoded features, leaves included, for libffm, libsvm or Vowpal Wabbit."""
     from ctr.export import export
     from ctr.model.store import load
-    from ctr.readers import open_source
 
     output = file_or_stdout(output)
     suffix = output.suffix.lower() if output else ""
@@ -61,9 +61,9 @@ def export(
     format: Any = to.value if to else _SUFFIXES.get(suffix)
     if not format:
         raise SettingError("give --to libffm, libsvm or vw for the output (--format describes the input)")
-    source = open_source(data, reading)
+    source = open_data(data, reading, threads)
     if output:
-        check_output(output, [model_path, *source.paths])
+        check_output(output, input_paths(model_path, source))
     model = load(model_path)
     threads = threads or default_threads()
     with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:

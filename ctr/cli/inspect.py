@@ -10,6 +10,7 @@ from typer import Argument, Option
 from ctr.cli.console import print_scores, print_table
 from ctr.cli.evaluate import Report, check_report
 from ctr.cli.flags import with_flags
+from ctr.cli.inputs import input_paths
 from ctr.cli.options import AsJson, ModelPath, with_reading
 from ctr.errors import SettingError
 
@@ -43,7 +44,7 @@ def inspect(
     if report and not data:
         raise SettingError("--report names values and draws effects from real rows: give DATA after MODEL")
     source = readers.open_source(data, reading) if data else None
-    check_report(report, [model_path, *(source.paths if source else ())])
+    check_report(report, input_paths(model_path, source))
     model = load(model_path, scoring_only=True)
     explained = effects(model, source) if source else None
     if report and explained and source:

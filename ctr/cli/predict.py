@@ -10,6 +10,7 @@ from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, Live, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
 if TYPE_CHECKING:
@@ -39,13 +40,12 @@ def predict(
     """Write each row's click probability as CSV, in the order of the input."""
     from ctr.cli.predictions import numbered, write_predictions
     from ctr.model.store import load
-    from ctr.readers import open_source
 
-    source = open_source(data, reading)
+    source = open_data(data, reading, threads)
     threads = threads or default_threads()
     output = file_or_stdout(output)
     if output:
-        check_output(output, [model_path, *source.paths])
+        check_output(output, input_paths(model_path, source))
     model = load(model_path, scoring_only=True)
     echoed = [id] if id and first_id is None else []
     score = partial(_output_columns, model, echoed, uncertainty)

@@ -8,6 +8,7 @@ from typer import Option
 
 from ctr._core.output import check_output
 from ctr.cli.evaluate import Unweighted, Weight
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, Label, ModelPath, OutputModel, Threads, with_reading
 
 if TYPE_CHECKING:
@@ -41,10 +42,9 @@ def recalibrate(
     """Correct a model's probabilities on fresh labelled rows, keeping their order."""
     from ctr import evaluation
     from ctr.model import store
-    from ctr.readers import open_source
 
-    source = open_source(data, reading)
-    check_output(output, [model_path, *source.paths])
+    source = open_data(data, reading, threads)
+    check_output(output, input_paths(model_path, source))
     model = evaluation.recalibrate(
         store.load(model_path),
         source,

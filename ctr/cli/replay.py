@@ -7,6 +7,7 @@ from typer import Option
 
 from ctr.cli.evaluate import By, Depth, Every, Group, Report, Time, Unit, check_report, save_report, show
 from ctr.cli.flags import with_flags
+from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import AsJson, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
@@ -35,10 +36,9 @@ def replay(
     """Predict, then learn, through a log, and compare that with leaving the model alone."""
     from ctr import evaluation
     from ctr.model.store import load
-    from ctr.readers import open_source
 
-    source = open_source(data, reading)
-    check_report(report, [model_path, *source.paths])
+    source = open_data(data, reading, threads)
+    check_report(report, input_paths(model_path, source))
     result = evaluation.replay(
         load(model_path),
         source,

@@ -11,6 +11,7 @@ from typer import Option
 from ctr._core.output import check_output
 from ctr.cli.clusters import Address, Shards, optional_cluster
 from ctr.cli.console import print_scores
+from ctr.cli.inputs import given_memory, input_paths, open_data
 from ctr.cli.options import DataPaths, OutputModel, Threads, with_spec
 from ctr.errors import CTRError, SettingError
 
@@ -48,7 +49,6 @@ def train(
     from ctr.cli.predictions import write_predictions
     from ctr.model import store
     from ctr.model.migration import schema_to_header
-    from ctr.readers import open_source
 
     if (fold_by or oof) and not folds:
         raise SettingError("--fold-by and --oof need --folds")
@@ -58,11 +58,10 @@ def train(
         raise SettingError("--shards needs --cluster, and no --folds: each fold is trained on one worker")
     if valid and folds:
         raise SettingError("--valid does not go with --folds, which validates on its own folds")
-    source = open_source(data, spec.reading)
-    valid_source = open_source(valid, spec.reading) if valid else None
-    inputs = [*source.paths, *(valid_source.paths if valid_source else ()), *filter(None, [spec.origin])]
+    source = open_data(data, spec.reading, threads, given_memory(spec))
+    valid_source = open_data(valid, spec.reading, threads, given_memory(spec)) if valid else None
     for path in filter(None, (output, oof)):
-        check_output(path, inputs)
+        check_output(path, input_paths(source, valid_source, spec.origin))
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
     with optional_cluster(address, threads) as cluster:

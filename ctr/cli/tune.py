@@ -8,6 +8,7 @@ from typer import Option
 
 from ctr._core.output import atomic_write, check_output
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.inputs import given_memory, input_paths, open_data
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import SettingError
 
@@ -36,17 +37,15 @@ def tune(
     address: Address = None,
 ) -> None:
     """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
-    from ctr.readers import open_source
     from ctr.training.tune import METRIC_NAMES
     from ctr.training.tune import tune as search
 
-    source = open_source(data, spec.reading)
+    source = open_data(data, spec.reading, threads, given_memory(spec))
     study = study or output.with_name(f"{output.name}.study")
     if study.resolve() == output.resolve():
         raise SettingError(f"{study}: --study and --output name the same file")
-    inputs = [*source.paths, spec.origin] if spec.origin else [*source.paths]
     for path in (output, study):
-        check_output(path, inputs)
+        check_output(path, input_paths(source, spec.origin))
     if not trials and not timeout:
         trials = _DEFAULT_TRIALS
     with optional_cluster(address, threads) as cluster:

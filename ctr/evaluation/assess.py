@@ -53,7 +53,8 @@ def evaluate(
     Args:
         labels: The outcome of each row: 0/1, -1/1, true/false or yes/no.
         scores: The predicted probability of the positive class.
-        data: A pandas or polars frame, an Arrow table, or a dict of arrays, in which names are looked up.
+        data: A pandas or polars frame, an Arrow table or stream, or a dict of arrays, in which names are
+            looked up.
         weight: Sampling or importance weights. Only their ratios matter. Rows of weight 0 are left out.
         impressions: The number of impressions that each row stands for. `labels` then holds numbers of
             clicks, and the result is as if each impression were a row. Excludes `weight` and `group`.
@@ -101,6 +102,7 @@ def evaluate(
     if k is None and group is not None:
         k = grouped.DEFAULT_K
 
+    data = inputs.table(data)
     if impressions is None:
         checked = _CheckedInputs.of_labels(data, labels, weight)
     else:

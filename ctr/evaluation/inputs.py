@@ -38,6 +38,23 @@ class Coded:
     names: Sequence[Any]
 
 
+def table(data: Any) -> Any:
+    """Return data in which columns can be looked up. A lazy frame or an Arrow stream is read to its end."""
+    if hasattr(data, "collect_schema"):  # polars
+        return data.lazy().collect()
+    if hasattr(data, "iloc") or not hasattr(data, "__arrow_c_stream__"):
+        return data
+    import pyarrow as pa
+
+    from ctr.readers.formats.columnar import without_views
+
+    try:
+        rows = pa.RecordBatchReader.from_stream(data).read_all()
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"data: its rows cannot be read: {error}") from error
+    return rows.cast(pa.schema([field.with_type(without_views(field.type)) for field in rows.schema]))
+
+
 def column(data: Any, given: Any, role: str) -> tuple[Any, str]:
     """Return a column's values and name. `given` is either the values, or a name to look up in `data`.
 

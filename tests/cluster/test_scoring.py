@@ -8,6 +8,7 @@ import ctr
 from ctr import cluster as on
 from ctr.evaluation import evaluate_model
 from ctr.readers import open_source
+from ctr.readers.io.files import find_files
 from ctr.schema import ReadOptions
 
 
@@ -67,3 +68,11 @@ def test_workers_read_s3(cluster, bucket, log):
     model = on.train(cluster, url("days"), settings, label="click", shards=3)
     assert model.summary.rows == 12_000
     np.testing.assert_array_equal(on.predict(cluster, model, url("days/2.csv")), model.predict(log))
+
+
+def test_an_s3_folder_may_have_an_escape_in_its_name(bucket, log):
+    client, url = bucket
+    client.put_object(Bucket="logs", Key="site=x%2Fy/1.csv", Body=log.read_bytes())
+    (file,) = find_files(url("site=x%2Fy"))
+    with file.open() as stream:
+        assert stream.read() == log.read_bytes()

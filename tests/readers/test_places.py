@@ -151,3 +151,21 @@ def test_the_first_rows_do_not_settle_what_later_ones_hold(write, small_blocks, 
 def test_other_tools_names_for_ids(name):
     log = pd.DataFrame({"click": [0, 1] * 200, "site": "a", name: range(0, 2800, 7)})
     assert infer(log).names("ignore") == (name,)
+
+
+def test_a_partition_of_a_delta_table_is_refused_unless_a_file_is_named(tmp_path):
+    FRAME.to_parquet(tmp_path / "table", partition_cols=["country", "site"])
+    (tmp_path / "table/_delta_log").mkdir()
+    for where in ("country=de", "country=de/site=a/", "country=de/*/*.parquet"):
+        with pytest.raises(DataError, match="Delta table"):
+            open_source(tmp_path / "table" / where)
+    file = next((tmp_path / "table").rglob("*.parquet"))
+    assert names(file) == names(f"file://{file}") == [file.name]
+
+
+def test_a_url_is_taken_as_it_is_written_and_otherwise_decoded(tmp_path, write):
+    write("click\n1\n", "site=x%2Fy/escaped.csv")
+    write("click\n1\n", "é #1/plain.csv")
+    assert names(f"file://{tmp_path}/site=x%2Fy") == names(f"file://{tmp_path}/*%2Fy/*") == ["escaped.csv"]
+    assert names((tmp_path / "site=x%2Fy").as_uri()) == ["escaped.csv"]
+    assert names(f"file://{tmp_path}/é #1") == names((tmp_path / "é #1").as_uri()) == ["plain.csv"]

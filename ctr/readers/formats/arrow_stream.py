@@ -2,16 +2,16 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from pathlib import PurePath
 from typing import IO, Any, NoReturn
 
 import pyarrow as pa
 
 from ctr._core.output import scratch_space
-from ctr.errors import DataError, require
+from ctr.errors import DataError
 from ctr.readers.formats.columnar import cells_per_row, parse_batch
+from ctr.readers.formats.query import Query
 from ctr.readers.io.files import File
 from ctr.readers.parts import Header, InputPart, Piece, block_rows, column_names
 from ctr.schema import Schema
@@ -50,24 +50,33 @@ class ArrowStream(InputPart):
         """The temporary file, which is written on first use. Each of its batches is one block."""
         with scratch_space():
             spool = tempfile.NamedTemporaryFile(prefix="ctr-", suffix=".arrow")  # noqa: SIM115
-        with (
-            self._open_reader() as reader,
-            scratch_space(),
-            pa.ipc.new_stream(spool.name, reader.schema) as writer,
-        ):
-            for batch in _batches_of(reader):
-                step = block_rows(cells_per_row(batch))
-                for start in range(0, len(batch), step):
-                    writer.write_batch(batch[start : start + step])
+        self._produce(partial(_write_blocks, spool.name))
         return spool
+
+    def _produce(self, keep: Callable[[Any], None]) -> None:
+        """Call `keep` with a reader of the stream."""
+        with self._open_reader() as reader:
+            keep(reader)
 
 
 class SqlFile(ArrowStream):
-    """A file of DuckDB SQL, whose last statement gives the rows."""
+    """The result of a file of DuckDB SQL."""
 
     def __init__(self, file: File) -> None:
-        super().__init__(partial(_run_query, file), file.name)
+        self.name = file.name
         self.file = file
+        self.query = Query(file)
+
+    def _produce(self, keep: Callable[[Any], None]) -> None:
+        self.query.run(keep)
+
+
+def _write_blocks(path: str, reader: Any) -> None:
+    with scratch_space(), pa.ipc.new_stream(path, reader.schema) as writer:
+        for batch in _batches_of(reader):
+            step = block_rows(cells_per_row(batch))
+            for start in range(0, len(batch), step):
+                writer.write_batch(batch[start : start + step])
 
 
 def _batches_of(reader: Any) -> Iterator[pa.RecordBatch]:
@@ -75,25 +84,3 @@ def _batches_of(reader: Any) -> Iterator[pa.RecordBatch]:
         yield from reader
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"its rows cannot be read: {error}") from error
-
-
-@contextmanager
-def _run_query(file: File) -> Iterator[Any]:
-    """Run a file's statements, and give a reader of the last one's result."""
-    duckdb = require("duckdb", "sql")
-    with file.unpacked() as (stream, _):
-        text = stream.read()
-    with tempfile.TemporaryDirectory(prefix="ctr-") as scratch:
-        settings = {"autoinstall_known_extensions": False, "temp_directory": scratch}
-        try:
-            with duckdb.connect(config=settings) as connection:
-                connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-                connection.execute("SET file_search_path = ?", [str(PurePath(file.path).parent)])
-                rows = connection.sql(text.decode("utf-8-sig"))
-                if rows is None:
-                    raise DataError("its last statement must be a query, such as a SELECT")
-                yield pa.RecordBatchReader.from_stream(rows)
-        except UnicodeDecodeError:
-            raise DataError("the query is not UTF-8 text") from None
-        except duckdb.Error as error:
-            raise DataError(f"the query failed: {error}") from None

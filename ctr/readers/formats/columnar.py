@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +32,8 @@ from ctr.readers.values.python_values import cell_text
 from ctr.schema import Schema
 
 _TEXT = pa.large_string()
+# Arrow reads Parquet's INTERVAL as bare bytes: the months, days and milliseconds, in 32 bits each.
+_PARQUET_INTERVAL = pa.opaque(pa.binary(12), "INTERVAL", "Parquet")
 
 
 class ArrowTable(CellTable):
@@ -93,10 +96,30 @@ class ArrowTable(CellTable):
 
 
 def plain(array: Any) -> Any:
-    """Return an Arrow array in one chunk, with no dictionary encoding."""
+    """Return an Arrow array in one chunk, with no dictionary encoding and no views."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+    if types.is_dictionary(array.type):
+        return plain(array.dictionary).take(array.indices)
+    kind = without_views(array.type)
+    return array if kind == array.type else array.cast(kind)
+
+
+def without_views(kind: Any) -> Any:
+    """Return an Arrow type with ordinary strings in place of views, which many of Arrow's kernels refuse."""
+    if types.is_string_view(kind):
+        return _TEXT
+    if types.is_binary_view(kind):
+        return pa.large_binary()
+    if types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
+    if types.is_map(kind):
+        return pa.map_(without_views(kind.key_type), without_views(kind.item_type))
+    if _is_list(kind) and (items := without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(items)
+    return kind
 
 
 def _durations_as_text(array: Any) -> Any:
@@ -104,6 +127,8 @@ def _durations_as_text(array: Any) -> Any:
 
     The numbers that Arrow stores for these mean nothing without the unit in the array's type.
     """
+    if array.type in (pa.month_day_nano_interval(), _PARQUET_INTERVAL):
+        array = _intervals_as_durations(array)
     kind = array.type
     if types.is_duration(kind):
         ticks = array.cast(pa.int64()).cast(_TEXT)
@@ -112,6 +137,16 @@ def _durations_as_text(array: Any) -> Any:
         missing = array.is_null().to_numpy(zero_copy_only=False)
         return pa.array(list(map(str, array.to_pandas())), _TEXT, mask=missing)
     return array
+
+
+def _intervals_as_durations(array: Any) -> Any:
+    """Convert SQL's intervals to durations. A month is 30 days, as it is when DuckDB compares intervals."""
+    is_parquet = array.type == _PARQUET_INTERVAL
+    layout = np.dtype("<u4,<u4,<u4" if is_parquet else "i4,i4,i8")
+    values = np.frombuffer(array.buffers()[1] or b"", layout, len(array), array.offset * layout.itemsize)
+    months, days, ticks = (values[name].astype(np.int64) for name in ("f0", "f1", "f2"))
+    microseconds = (30 * months + days) * 86_400_000_000 + (ticks * 1000 if is_parquet else ticks // 1000)
+    return pa.array(microseconds, pa.duration("us"), mask=array.is_null().to_numpy(zero_copy_only=False))
 
 
 def _is_list(kind: Any) -> bool:
@@ -133,6 +168,13 @@ def as_text(array: Any) -> Any:
         others = ~whole & ~np.isnan(wide)
         distinct, inverse = np.unique(values[others], return_inverse=True)
         return pc.replace_with_mask(text, others, pa.array(map(str, distinct), _TEXT).take(inverse))
+    if types.is_decimal(kind) and kind.scale > 6:
+        # Arrow writes a decimal below a millionth with an exponent, even zero: 0E-9.
+        text = array.cast(_TEXT)
+        tiny = pc.match_substring(text, "E").fill_null(False)
+        distinct = text.filter(tiny).dictionary_encode()
+        in_full = pa.array([f"{Decimal(value):f}" for value in distinct.dictionary.to_pylist()], _TEXT)
+        return pc.replace_with_mask(text, tiny, in_full.take(distinct.indices))
     if _is_list(kind):
         if not types.is_nested(kind.value_type):
             texts = as_text(plain(array.flatten())).fill_null("")
@@ -294,9 +336,19 @@ def _has_unknown_pandas_types(schema: pa.Schema) -> bool:
 
 
 def _batches(parquet: Any, groups: range) -> Iterator[pa.RecordBatch]:
+    intervals = {column.path for column in parquet.schema if column.converted_type == "INTERVAL"}
     # Ask for one row group at a time, because Arrow reads ahead through all the groups that it is given.
     for group in groups:
         metadata = parquet.metadata.row_group(group)
         cells = sum(metadata.column(column).num_values for column in range(metadata.num_columns))
         batch_rows = block_rows(cells / max(metadata.num_rows, 1))
-        yield from parquet.iter_batches(batch_rows, [group], use_threads=False)
+        for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
+            yield _with_interval_types(batch, intervals) if intervals else batch
+
+
+def _with_interval_types(batch: pa.RecordBatch, intervals: set[str]) -> pa.RecordBatch:
+    columns = [
+        _PARQUET_INTERVAL.wrap_array(column) if name in intervals else column
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+    ]
+    return pa.record_batch(columns, batch.schema.names)

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
+from urllib.parse import quote, unquote
 
 from ctr.errors import DamagedFileError, DataError, suggest
 
@@ -145,8 +146,12 @@ def _list_data_files(system: Any, path: str, name: str) -> list[tuple[str, int]]
             unnamed = [part for part in PurePosixPath(entry).parts[root_depth:] if part not in parts]
             if details["type"] == "file" and _is_data("/".join(unnamed)):
                 files.append(entry)
+        # A folder or glob may begin inside a table, at a partition. A file that is named is read as asked.
+        table_depth = root_depth
+        while files != [path] and table_depth > 1 and "=" in parts[table_depth - 1]:
+            table_depth -= 1
         for folder in {folder for file in files for folder in PurePosixPath(file).parents}:
-            if len(folder.parts) >= root_depth and tree.isdir(str(folder / "_delta_log")):
+            if len(folder.parts) >= table_depth and tree.isdir(str(folder / "_delta_log")):
                 raise DataError(
                     f"{name}: it is a Delta table, whose folder keeps removed rows too. "
                     "Read it by a .sql file with delta_scan, or in Python pass "
@@ -178,8 +183,13 @@ def _remote_files(url: str) -> list[File]:
     if scheme in ("http", "https"):
         raise DataError(f"{name}: download the file first, or pipe it in and give - as its name")
     try:
-        system, path = fs.FileSystem.from_uri(url)
-        files = _list_data_files(system, path.rstrip("/"), name)
+        # Arrow decodes a URL's path, but Hive's folders have escapes in their very names: site=x%2Fy.
+        escaped = re.sub(r"(://[^/?]*)([^?]*)", lambda found: found[1] + quote(found[2]), url, count=1)
+        system, path = fs.FileSystem.from_uri(escaped)
+        path = path.rstrip("/")
+        files = _list_data_files(system, path, name)
+        if not files and unquote(path) != path:
+            files = _list_data_files(system, unquote(path), name)
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{name}: {str(error).replace(url, name)}") from None
     if not files:
