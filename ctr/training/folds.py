@@ -91,7 +91,7 @@ def train_folds(
     threads = threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
-    log = Log.open(data, job.settings)
+    log = Log.open(data, job.settings, threads, job.given_memory)
     if log.schema.time:  # the folds must all read the same columns
         log = without_request_ids(log, load(log, job, threads), job.settings) or log
     log = replace(log, is_schema_final=True)

@@ -46,6 +46,11 @@ class Job:
             settings = _without_leaves(member, settings, spec.overrides)
         return Job(settings, spec.overrides)
 
+    @property
+    def given_memory(self) -> int | None:
+        """The memory budget in bytes, if the user gave one. The default is too small for many queries."""
+        return self.settings.memory_bytes if "memory" in self.overrides else None
+
     def is_tunable(self, name: str) -> bool:
         """Return whether training may change the setting of this dotted name."""
         return self.settings.search and name not in self.overrides

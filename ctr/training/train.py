@@ -70,7 +70,7 @@ def train(
     in memory, 2,000 rows: tune on folds, fit on all.
     """
     job = Job.of(spec, label, group)
-    log = Log.open(data, job.settings)
+    log = Log.open(data, job.settings, threads, job.given_memory)
     return train_log(
         log, job, LocalBackend(threads or default_threads()), log.validation_log(valid, job.settings)
     )

@@ -108,7 +108,7 @@ def tune(
         raise SettingError("tuning is a search, so it cannot go with `epochs` or search = false")
     local = LocalBackend(threads or default_threads())
     run = (cluster or local).run
-    task, plan = _tasks(Log.open(data, job.settings), job, local)
+    task, plan = _tasks(Log.open(data, job.settings, threads, job.given_memory), job, local)
     record = _open_study(optuna, study, job.settings, task.sample)
 
     def finished() -> list[Any]:

@@ -166,3 +166,15 @@ def test_a_signal_ends_a_query(statement, number, tmp_path, write):
         finally:
             process.kill()
     assert (process.returncode, "Traceback" in said) == (128 + number, False)
+
+
+def test_memory_and_threads_reach_duckdb_from_python(write):
+    settings = "concat_ws(' and ', current_setting('threads'), current_setting('memory_limit'))"
+    with pytest.raises(DataError, match=r"3 and 64\.0 MiB"):
+        ctr.train(write(f"SELECT error({settings})", "log.sql"), {"memory": "64MB"}, label="click", threads=3)
+
+
+def test_a_python_decimal_zero_is_the_id_0():
+    frame = pd.DataFrame({"click": 1, "id": [Decimal("0E-9"), Decimal("7.000000000")]})
+    for data in (frame, frame.to_dict("records")):
+        assert read(data, schema_of(id="category")).keys[:, 0].tolist() == keys_of("0", "7")

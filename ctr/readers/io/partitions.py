@@ -67,7 +67,7 @@ def with_constants(table: CellTable, header: Header) -> CellTable:
     if not header.constants:
         return table
     one_row = Cells.of(list(header.constants), len(header.constants))
-    return _SideBySide(one_row.take(np.zeros(len(table), int)), table)
+    return SideBySide(one_row.take(np.zeros(len(table), int)), table)
 
 
 @dataclass
@@ -100,7 +100,7 @@ def _parse_with_constants(parse: Callable[[], ParsedBlock], header: Header) -> P
     return replace(block, table=with_constants(block.table, header))
 
 
-class _SideBySide(CellTable):
+class SideBySide(CellTable):
     """Two tables of the same rows, seen as one: the columns of `left`, then those of `right`."""
 
     def __init__(self, left: Cells, right: CellTable) -> None:
@@ -133,13 +133,13 @@ class _SideBySide(CellTable):
         return self.right.column(position - self.left_width)
 
     def take(self, rows: Array) -> CellTable:
-        return _SideBySide(self.left.take(rows), self.right.take(rows))
+        return SideBySide(self.left.take(rows), self.right.take(rows))
 
     def number_lists(self, position: int) -> tuple[Array, Array] | None:
         return None if position < self.left_width else self.right.number_lists(position - self.left_width)
 
     def with_raw_durations(self) -> CellTable:
-        return _SideBySide(self.left, self.right.with_raw_durations())
+        return SideBySide(self.left, self.right.with_raw_durations())
 
 
 def _merge_columns(is_left: Array, left: Array, right: Array) -> Array:

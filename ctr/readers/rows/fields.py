@@ -10,7 +10,7 @@ import numpy as np
 
 from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError
-from ctr.readers.io.partitions import _SideBySide
+from ctr.readers.io.partitions import SideBySide
 from ctr.readers.parts import BadRow, Header, InnerField, InputPart, ParsedBlock, Piece
 from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.values.cells import TEXT, Cells, CellTable
@@ -143,7 +143,7 @@ def beside_fields(
             texts = [own or text for own, text in zip(table.column(field.flat).texts(), texts, strict=True)]
         columns.append(texts)
     cells = Cells.of(list(chain.from_iterable(zip(*columns, strict=True))), len(fields))
-    return _SideBySide(cells, table)
+    return SideBySide(cells, table)
 
 
 def block_with_fields(block: ParsedBlock, header: Header) -> ParsedBlock:

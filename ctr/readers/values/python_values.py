@@ -1,6 +1,7 @@
 """Converts Python values to the text of cells."""
 
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from numbers import Number
 
 import numpy as np
@@ -26,6 +27,9 @@ def cell_text(value: object) -> str:
         return LIST + ITEM.join(sorted(_items(list(value), 1)))
     if isinstance(value, _SEQUENCES) and getattr(value, "shape", None) != ():
         return LIST + ITEM.join(_items(value, 1))
+    # Python writes a decimal below a millionth with an exponent, even zero: 0E-9. Arrow's have 76 digits.
+    if isinstance(value, Decimal) and -76 <= value.adjusted() < 0:
+        return f"{value:f}"
     return str(value)
 
 

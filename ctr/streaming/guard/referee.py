@@ -27,10 +27,10 @@ from ctr.streaming.guard.faults import WIDEST_SWING, Stretch, UsualTraffic
 _SIGNIFICANT = 4  # standard errors; a verdict rests on some hundreds of tests
 _MOST_EXCESS = 0.01  # of the reference's loss
 _LARGE_SLICE = 0.1  # of the rows
-# As shares of the rows. The earlier half is whole even if the later lacks rows, as when clicks come first.
-_PERIODS_OF_LOSS = ((0, 1), (0, 1 / 2), (1 / 2, 1))
+# As shares of the rows. A model that follows a daily swing may rightly be worse on the earlier half alone.
+_PERIODS_OF_LOSS = ((0, 1), (1 / 2, 1))
 # Short periods show lost clicks before the model has learned many of those rows.
-_PERIODS_OF_CLICKS = (*_PERIODS_OF_LOSS, (3 / 4, 1), (7 / 8, 1))
+_PERIODS_OF_CLICKS = ((0, 1), (0, 1 / 2), (1 / 2, 1), (3 / 4, 1), (7 / 8, 1))
 _MANY_UNMATCHED = 0.2  # of the clicks
 _IF_REAL = "If the change is real, restart with"
 

@@ -21,6 +21,7 @@ from ctr.model.offsets import PeriodOffset, without_offset
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.readers import Data, Source, describe, open_source
+from ctr.readers.formats.query import limit_queries
 from ctr.readers.inference.description import report
 from ctr.schema import Decision, Schema
 from ctr.training.data.density import dense_ids
@@ -46,9 +47,10 @@ class Log:
     """Whether the ids of requests have been looked for."""
 
     @staticmethod
-    def open(data: Data, settings: Settings) -> "Log":
-        """Open the data, infer its schema, and report that."""
+    def open(data: Data, settings: Settings, threads: int | None = None, memory: int | None = None) -> "Log":
+        """Open the data, infer its schema, and report that. `threads` and `memory` limit any query."""
         source = open_source(data, settings.reading)
+        limit_queries(source.parts, threads, memory)
         schema = source.infer(settings.columns)
         _log.info(describe(schema), extra={"names_settings": True})
         if any(path.lower().endswith(".sql") for path in source.paths):
