@@ -32,8 +32,6 @@ class KnownRows:
     """
 
     def __init__(self, fingerprint: Fingerprint | None, state: State) -> None:
-        self._later_fingerprint = Fingerprint.from_state(stored) if (stored := part(state, "later")) else None
-        fingerprint = self._later_fingerprint or fingerprint
         self._recogniser = fingerprint.recogniser() if fingerprint else None
         self.waiting = Backlog(part(state, "waiting"))
         self._findings = state["findings"] if state else np.empty(0, np.int32)  # one for each waiting row
@@ -62,24 +60,6 @@ class KnownRows:
         if passed:
             yield self.waiting.pop(passed)
 
-    @property
-    def is_among_new_rows(self) -> bool:
-        """Whether nothing suggests that the latest rows are known ones."""
-        return not self._score
-
-    def recognise(self, fingerprint: Fingerprint) -> None:
-        """Go on with a later fingerprint, which has the rows passed so far too. No rows may be waiting."""
-        self._later_fingerprint = fingerprint
-        self._recogniser = fingerprint.recogniser()
-        self._last_hashes = self._last_hashes[:0]
-
-    def settle(self) -> Rows | None:
-        """Remove all the waiting rows, and return those that are probably new."""
-        rows = self.presumed_new()
-        self.waiting.clear()
-        self._findings = self._findings[:0]
-        return rows
-
     def presumed_new(self) -> Rows | None:
         """Return the waiting rows that are probably new. They go on waiting."""
         if not self.waiting:
@@ -93,8 +73,7 @@ class KnownRows:
         """Return the arrays from which the constructor restores this filter."""
         marks = np.array([self._score, self._is_skipping, self.skipped], np.int64)
         arrays = {"findings": self._findings, "before": self._last_hashes, "marks": marks}
-        later = self._later_fingerprint.state() if self._later_fingerprint else {}
-        return arrays | nest({"waiting": self.waiting.state(), "later": later})
+        return arrays | nest({"waiting": self.waiting.state()})
 
     def _probe(self, rows: Rows, recogniser: Recogniser) -> Array:
         """Return the finding for each of the next rows."""

@@ -20,7 +20,8 @@ from ctr.streaming.joiner import Events
 _BLOCK = 31  # events; odd, so that its median is one of its times
 # The wait shrinks by this share of the time that passes, so disorder that recurs keeps it up.
 _SHRINKING = 0.25
-_MOST_WAITING = 5_000_000  # events; beyond this, all are passed on
+# However long the wait, an event is passed on after twice this many blocks, or about 5,000,000 events.
+_BLOCKS_OF_A_ROUND = 80_000
 
 Timed = TypeVar("Timed", Rows, Events)
 
@@ -41,6 +42,7 @@ class EventOrder(Generic[Timed]):
         self._block = state["block"]  # the times of the unfinished block
         # Events before the cut have been passed on. It is infinite while they pass at once.
         self._mark, self._wait, self._cut = state["marks"].tolist()
+        self._blocks_in_round, self._mark_of_last_round = state["round"].tolist()
         # Each part is sorted by its keys: the events' times, or the cut at which a late one arrived.
         self._parts: list[tuple[Timed, Array]] = []
         if stored := part(state, "waiting"):
@@ -72,7 +74,7 @@ class EventOrder(Generic[Timed]):
             else:
                 keys = np.fmax(events.time[start:stop], cut_of_event[start:stop])
                 self._parts.append(self._merged([(run, keys)]))
-        yield from self._release(np.inf if len(self) > _MOST_WAITING else cuts[-1])
+        yield from self._release(cuts[-1])
 
     def drain(self) -> Iterator[Timed]:
         """Yield all the events that wait."""
@@ -87,6 +89,7 @@ class EventOrder(Generic[Timed]):
     def state(self) -> State:
         """Return the arrays from which the constructor restores this queue."""
         arrays = {"block": self._block, "marks": np.array([self._mark, self._wait, self._cut])}
+        arrays["round"] = np.array([self._blocks_in_round, self._mark_of_last_round], np.float64)
         if self.held():
             events, keys = self._parts[0]
             arrays |= nest({"waiting": events.state()}) | {"keys": keys}
@@ -94,6 +97,10 @@ class EventOrder(Generic[Timed]):
 
     def _cut_after(self, median: float) -> float:
         """Move the marks on by one block, and return the new cut."""
+        self._blocks_in_round = (self._blocks_in_round + 1) % _BLOCKS_OF_A_ROUND
+        if not self._blocks_in_round:
+            self._cut = np.nextafter(max(self._cut, self._mark_of_last_round), np.inf)
+            self._mark_of_last_round = self._mark
         behind = self._mark - median
         if behind > self._lateness:  # No wait would merge these, so the feed begins anew.
             self._mark = median
@@ -132,4 +139,5 @@ class EventOrder(Generic[Timed]):
 
 def new_order_state(wait: float) -> State:
     """Return the state of a queue that has had no events, and whose first ones wait for `wait` seconds."""
-    return {"block": np.empty(0), "marks": np.array([-np.inf, wait, -np.inf if wait else np.inf])}
+    marks = np.array([-np.inf, wait, -np.inf if wait else np.inf])
+    return {"block": np.empty(0), "marks": marks, "round": np.array([0, -np.inf])}

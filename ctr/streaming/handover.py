@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr._core.state import nest, part
+from ctr._core.state import State, nest, part
 from ctr.dataset.rows import FIELD, KEY, MISSING_KEY, NUMBER, OFFSET, Array, Items, Rows, offsets_of
 from ctr.model.model import Model
 from ctr.readers.rows.column_reader import keys_of_numbers
@@ -17,8 +17,8 @@ from ctr.streaming.intake import new_intake_state
 def hand_over(checkpoint: Checkpoint, model: Model, counted_until: float) -> Checkpoint:
     """Return a checkpoint from which `model` goes on. It has counted the impressions up to `counted_until`.
 
-    The position, the counts and the open windows stay. The guard, the challenger and the waiting rows belong
-    to the old model, and are dropped.
+    The position, the counts, the open windows and the events that have yet to be joined stay. The guard, the
+    challenger and the labelled rows that wait belong to the old model, and are dropped.
     """
     old, new = checkpoint.model.schema, model.schema
     joiner = part(checkpoint.arrays, "joiner")
@@ -33,7 +33,8 @@ def hand_over(checkpoint: Checkpoint, model: Model, counted_until: float) -> Che
         # The same impression has another hash under the new columns. A hash of 0 stands for an unknown one.
         joiner["content"] = np.zeros_like(joiner["content"])
     pipeline = replace(checkpoint.notes.pipeline, guard=None, refresh=None)
-    arrays = nest({"joiner": joiner, "intake": intake, "order": part(checkpoint.arrays, "order")})
+    queues = {name: _convert_queue(part(checkpoint.arrays, name), old, new) for name in ("overlaps", "order")}
+    arrays = nest({"joiner": joiner, "intake": intake, **queues})
     return Checkpoint(model, replace(checkpoint.notes, pipeline=pipeline), arrays)
 
 
@@ -49,6 +50,15 @@ def rows_for_new_model(model: Model, rows: Rows, old: Schema) -> Rows:
     if rows.time is None:
         return rows.span(0, 0)
     return rows.where(rows.time > model.fingerprint.recogniser().last_time)
+
+
+def _convert_queue(queue: State, old: Schema, new: Schema) -> State:
+    """Return the state of a queue with any impressions and clicks in it laid out for the `new` schema."""
+    stored = part(queue, "waiting/rows")
+    if not stored:
+        return queue
+    rest = {name: array for name, array in queue.items() if not name.startswith("waiting/rows/")}
+    return rest | nest({"waiting/rows": _convert_rows(Rows.from_state(stored), old, new).state()})
 
 
 def _convert_rows(rows: Rows, old: Schema, new: Schema) -> Rows:

@@ -214,12 +214,16 @@ class _Run:
                 self.folder.withheld,
                 self.threads,
                 self._report,
+                self._has_many_files,
             )
+
+    @property
+    def _has_many_files(self) -> bool:
+        return isinstance(self.source.bookmark, FilesBookmark) and not os.path.isfile(self.source.name)
 
     def _new_arrays(self) -> State:
         """The files of a folder may overlap in time. Unless they are live, waiting to see costs nothing."""
-        has_files = isinstance(self.source.bookmark, FilesBookmark) and not os.path.isfile(self.source.name)
-        wait = self.settings.lateness if has_files and not self.settings.follow else 0
+        wait = self.settings.lateness if self._has_many_files and not self.settings.follow else 0
         return nest({"order": new_order_state(wait)})
 
     def _begin(self) -> None:
@@ -253,7 +257,7 @@ class _Run:
         self.bound_origin = self.origin
         self.pipeline.report(Report("adopt", "Going on with the new model, from the same place."))
         for rows in waiting:
-            self.pipeline.feed(rows)
+            self.pipeline.feed_new(rows)
         self._checkpoint(is_final=True)
 
     def _roll_back_if_asked(self) -> None:

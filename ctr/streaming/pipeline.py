@@ -3,6 +3,8 @@
     impressions and clicks:  order of time -> served -> joiner -> filter of known rows -> guard -> learned
     labelled rows:           filter of known rows -> order of time -> served -> delay -> guard -> learned
 
+First of all, the events that a file repeats from earlier files are dropped.
+
 No result depends on how the events fall into batches.
 """
 
@@ -24,6 +26,7 @@ from ctr.streaming.event_order import EventOrder
 from ctr.streaming.guard import Guard, GuardNotes, Referee, Verdict, Withheld
 from ctr.streaming.intake import ImpressionIntake
 from ctr.streaming.joiner import Events, Joiner
+from ctr.streaming.overlaps import Overlaps
 from ctr.streaming.refresh import Refresher, RefreshNotes
 from ctr.streaming.reports import Meter, Report
 from ctr.streaming.settings import StreamSettings
@@ -74,12 +77,14 @@ class Pipeline:
     """Teaches `model` the events that it is fed, going on from `notes` and `arrays`.
 
     It changes `model` and `notes` in place. `known_rows` is the fingerprint of the model that the stream
-    began with; the rows that it recognises are skipped.
+    began with; the rows that it recognises are skipped. With `has_many_files`, so are the rows that a file
+    repeats from earlier ones.
     """
 
     def __init__(
         self, model: Model, known_rows: Fingerprint | None, settings: StreamSettings, notes: PipelineNotes,
         arrays: State, withheld: Withheld, threads: int, report: Callable[[Report], None],
+        has_many_files: bool = False,
     ) -> None:  # fmt: skip
         if settings.refresh_rows and not model.settings.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
@@ -106,12 +111,12 @@ class Pipeline:
 
         self._known = KnownRows(known_rows, part(arrays, "known"))
         self.guard = Guard(model, withheld, notes.guard, part(arrays, "guard"))
-        self._row_order = EventOrder(
-            Rows, settings.lateness, {} if settings.window else part(arrays, "order")
+        kind: Any = Events if settings.window else Rows
+        self._has_many_files = has_many_files
+        self._overlaps: Overlaps[Any] = Overlaps(
+            kind, bool(model.schema.impressions), part(arrays, "overlaps")
         )
-        self._event_order = EventOrder(
-            Events, settings.lateness, part(arrays, "order") if settings.window else {}
-        )
+        self._order: EventOrder[Any] = EventOrder(kind, settings.lateness, part(arrays, "order"))
         self.joiner = None
         self._intake = None
         self._delay = LabelDelay(model, settings.delay, part(arrays, "delay"))
@@ -144,31 +149,39 @@ class Pipeline:
     def feed(self, arrived: Rows | Events, begins_file: bool = False) -> None:
         """Take labelled rows, or impressions and clicks, and learn whatever they make ready.
 
-        With `begins_file`, they are the first of a file, which may repeat the rows of earlier files.
+        With `begins_file`, they are the first of a file, which may repeat the events of earlier files.
         """
+        may_repeat = self._has_many_files and arrived.time is not None
+        for new in self._overlaps.admit(arrived, begins_file) if may_repeat else [arrived]:
+            self.feed_new(new)
+
+    def feed_new(self, arrived: Rows | Events) -> None:
+        """Like `feed`, for events that repeat no earlier file."""
         if isinstance(arrived, Rows):
-            if begins_file:
-                self._recognise_rows_so_far()
             self._learn(self._admit(arrived))
-        elif arrived.partition is not None or self.model.schema.slate:
+        elif self.model.schema.slate or (arrived.partition is not None and not self._has_many_files):
             # The joiner waits for each partition, and sorting could split a slate.
-            for events in (*self._event_order.drain(), arrived):
+            for events in (*self._order.drain(), arrived):
                 self._join(events)
         else:
-            for events in self._event_order.admit(arrived):
+            for events in self._order.admit(arrived):
                 self._join(events)
 
     def flush(self) -> None:
         """Decide on the waiting rows, once the source has ended. Windows close only with `complete`."""
+        for new in self._overlaps.drain():
+            self.feed_new(new)
         if self._intake is not None:
-            for events in self._event_order.drain():
+            for events in self._order.drain():
                 self._join(events)
             for rows in self._intake.drain():
                 self._learn(self._admit(rows))
             if self.settings.complete and (rows_left := self._intake.joiner.flush()):
                 self._learn(self._admit(rows_left))
-        self._settle_known_rows()
-        for rows in self._row_order.drain():
+        if presumed_new := self._known.presumed_new():
+            self._learn(self._passed_on(presumed_new))
+        self._known.waiting.clear()
+        for rows in self._order.drain():
             self._learn(self._delayed(rows))
         for rows in self._delay.drain():
             self._learn(self._guarded(rows))
@@ -177,7 +190,8 @@ class Pipeline:
 
     def preview(self) -> Model:
         """Return the model as it would be after the waiting rows that look sound. Nothing is changed."""
-        held = [*self._delay.held(), *self._row_order.held(), *self._held_by_filters()]
+        sorting = [] if self.joiner else self._order.held()
+        held = [*self._delay.held(), *sorting, *self._held_by_filters()]
         if self.model.schema.slate:
             held = list(map(without_oversized_slates, held))
         encoder = self.model.ensembles[0].encoder
@@ -204,12 +218,12 @@ class Pipeline:
 
     def take_waiting_rows(self) -> list[Rows]:
         """Remove and return the labelled rows that wait in memory, oldest first, as they were read."""
-        waiting = [*self.guard.drain(), *self._delay.drain(), *self._row_order.drain()]
+        waiting = [*self.guard.drain(), *self._delay.drain()]
+        if self._intake is None:
+            waiting += [*self._order.drain(), *self._overlaps.drain()]
         if self._known.waiting:
             waiting.append(self._known.waiting.pop())
         if self._intake is not None:
-            for events in self._event_order.drain():
-                waiting += self._intake.admit(events)
             waiting += self._intake.drain()
         return [rows.as_read() for rows in waiting]
 
@@ -222,17 +236,17 @@ class Pipeline:
             "waiting": self.guard.waiting
             + len(self._known.waiting)
             + len(self._delay)
-            + len(self._row_order)
-            + len(self._event_order)
+            + len(self._order)
+            + len(self._overlaps)
             + len(self._intake or ()),
-            "skipped": self._known.skipped + self.notes.early_rows,
+            "skipped": self._known.skipped + self._overlaps.skipped + self.notes.early_rows,
             **(self.joiner.counts if self.joiner else {}),
         }
 
     def state(self) -> State:
         """Return the arrays that a restart needs, besides the model's."""
         arrays = {"guard": self.guard.state(), "known": self._known.state(), "delay": self._delay.state()}
-        arrays["order"] = (self._event_order if self.joiner else self._row_order).state()
+        arrays |= {"order": self._order.state(), "overlaps": self._overlaps.state()}
         if self._intake is not None:
             arrays |= {"joiner": self._intake.joiner.state(), "intake": self._intake.state()}
         if self._refresher:
@@ -256,23 +270,6 @@ class Pipeline:
             return 0, 0
         counts = self.joiner.counts
         return counts["clicks"], counts["late_clicks"] + counts["orphan_clicks"]
-
-    def _recognise_rows_so_far(self) -> None:
-        """Have the filter of known rows recognise all that it has passed, whether learned or still waiting.
-
-        Without times, equal rows in the next file may well be further impressions.
-        """
-        if not (self.model.fingerprint and self.model.schema.time and self._known.is_among_new_rows):
-            return
-        self._settle_known_rows()
-        fingerprint = copy.deepcopy(self.model.fingerprint)
-        for rows in (*self.guard.held(), *self._delay.held(), *self._row_order.held()):
-            fingerprint.add(rows)
-        self._known.recognise(fingerprint)
-
-    def _settle_known_rows(self) -> None:
-        if presumed_new := self._known.settle():
-            self._learn(self._passed_on(presumed_new))
 
     def _check_join_key(self, counts: dict[str, int]) -> None:
         ambiguous = counts["ambiguous_impressions"]
@@ -313,7 +310,7 @@ class Pipeline:
             yield from self._guarded(rows)
             return
         is_sortable = rows.time is not None and not self.model.schema.slate
-        for ordered in self._row_order.admit(rows) if is_sortable else [rows]:
+        for ordered in self._order.admit(rows) if is_sortable else [rows]:
             yield from self._delayed(ordered)
 
     def _delayed(self, rows: Rows) -> Iterator[Rows | Report]:

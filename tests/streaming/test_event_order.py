@@ -57,8 +57,14 @@ def test_the_wait_ends_when_the_feed_stays_in_order():
     assert passed(np.concatenate([by_server(2)[TIMES < 5 * HOUR], TIMES[TIMES >= 5 * HOUR]]))[1] == 0
 
 
+def test_only_so_many_events_wait(monkeypatch):
+    monkeypatch.setattr("ctr.streaming.event_order._BLOCKS_OF_A_ROUND", 10)
+    assert passed(np.zeros(5000), first_wait=HOUR)[1] <= 620
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_each_event_leaves_once_and_in_one_order_whatever_the_batches(seed):
+def test_each_event_leaves_once_and_in_one_order_whatever_the_batches(seed, monkeypatch):
+    monkeypatch.setattr("ctr.streaming.event_order._BLOCKS_OF_A_ROUND", 10 ** (seed + 1))
     times = with_strays(by_server(seed), seed)
     times[9000:] = np.random.default_rng(seed).permutation(times[9000:])
     whole, _ = passed(times, len(times))

@@ -152,6 +152,75 @@ def test_rows_of_overlapping_exports_are_learned_once(step, length, first, tmp_p
     assert_same(done.model, taught(first, LIVE[: 4 * step + length]))
 
 
+def folder_of(parts, path):
+    path.mkdir(exist_ok=True)
+    for number, rows in enumerate(parts):
+        rows.to_csv(path / f"{number}.csv", index=False)
+    return path
+
+
+ROLLING = [LIVE[start : start + 3000] for start in (0, 1000, 2980)]
+EXPORTS = {
+    "newest first": [rows[::-1] for rows in ROLLING],
+    "one wrong time": [
+        ROLLING[0].assign(ts=ROLLING[0].ts.mask(ROLLING[0].index == 20_005, "2031-01-01")),
+        *ROLLING[1:],
+    ],
+    "two servers": [rows[rows.index % 2 == server] for rows in ROLLING for server in (0, 1)],
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize("batch", [None, 503])
+def test_overlaps_in_any_order_lose_and_double_nothing(name, batch, first, tmp_path):
+    logs = folder_of(EXPORTS[name], tmp_path / "logs")
+    summary = run(first, logs, tmp_path / "state", checkpoint_rows=batch).summary
+    assert (summary["rows"], summary["skipped"]) == (5980, 3020)
+
+
+def test_overlapping_files_of_events_are_joined_once(first, tmp_path):
+    events = events_of(LIVE[:6000])
+    logs = folder_of([events[:5000], events[1000:]], tmp_path / "logs")
+    summary = run(first, logs, tmp_path / "state", window="20m", complete=True).summary
+    assert (summary["rows"], summary["positives"]) == (6000, LIVE[:6000].click.sum())
+
+
+def test_two_servers_totals_for_the_same_ads_both_count(tmp_path):
+    def totals(rows):
+        return (
+            rows.assign(ts=rows.ts.dt.floor("D"))
+            .groupby(["ts", "ad"])
+            .click.agg(["sum", "size"])
+            .reset_index()
+        )
+
+    model = ctr.train(totals(PAST), LINEAR | {"columns.impressions": "size"}, label="sum", threads=1)
+    ctr.save(model, tmp_path / "m.ctr")
+    parts = [totals(FUTURE[server::2]) for server in (0, 1)]
+    summary = run(tmp_path / "m.ctr", folder_of(parts, tmp_path / "logs"), tmp_path / "state").summary
+    assert summary["rows"] == sum(map(len, parts))
+
+
+def test_a_hand_over_keeps_the_events_that_wait_to_be_sorted(first, tmp_path):
+    events = events_of(LIVE[:3000])
+    server = np.random.default_rng(4).integers(2, size=len(events))
+    parts = [part for _, part in events.groupby([events.ts.dt.floor("h").to_numpy(), server])]
+    run(first, folder_of(parts[:9], tmp_path / "logs"), tmp_path / "state", window="20m")
+    ctr.save(ctr.train(PAST, LINEAR | {"columns.ignore": ["device"]}, label="click"), tmp_path / "new.ctr")
+    logs = folder_of(parts, tmp_path / "logs")
+    summary = run(
+        tmp_path / "new.ctr", logs, tmp_path / "state", window="20m", complete=True, adopt=True
+    ).summary
+    assert (summary["rows"], summary["positives"]) == (3000, LIVE[:3000].click.sum())
+
+
+def test_misdated_rows_do_not_stay_among_the_recent_ones(feed):
+    rows = FEEDS["a device loses its clicks"]
+    is_misdated = (SHARE > 0.1) & (SHARE < 0.35)
+    rows = rows.assign(ts=rows.ts + pd.to_timedelta(365 * is_misdated, unit="D"))
+    assert "`accept_column='device'`" in feed(rows).summary["holding"]
+
+
 def test_a_model_is_adopted_after_a_rollback(feed, tmp_path):
     feed(LIVE[:6000], checkpoint_rows=2000)
     rollback(tmp_path / "state")

@@ -117,7 +117,7 @@ def test_a_truncated_or_replaced_file_stops_the_stream(now, stream, trained, log
         stream(path)
     assert_same(ctr.load(tmp_path / "state/model.ctr"), taught(trained, log[:500]))
     for _ in range(2):
-        assert stream(path, new_source=True).summary["rows"] == max(now.stop, 500)  # no row twice
+        assert stream(path, new_source=True).summary["rows"] == 500 + len(lines[now])
 
 
 def test_a_log_of_other_columns_is_refused(stream, log, tmp_path):

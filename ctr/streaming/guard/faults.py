@@ -208,8 +208,8 @@ class Stretch:
         # Under a coarse clock, most steps seem to take no time. They must still count for something.
         return min(duration / seconds, most) or most / 10
 
-    def is_rate_near(self, rate: float) -> bool:
-        return bool(abs(logit(self.rate) - logit(rate)) < _SUSPECT_SHIFT)
+    def is_rate_near(self, rate: float, most_shift: float = _SUSPECT_SHIFT) -> bool:
+        return bool(abs(logit(self.rate) - logit(rate)) < most_shift)
 
     def looks_sound(self) -> bool:
         """Take a quick look at the labels, without scoring every row. No wholly broken step passes."""

@@ -27,6 +27,7 @@ from ctr.streaming.guard.faults import (
     LABEL_FAULTS,
     LEAST_ALARM_ROWS,
     NO_SIGNAL,
+    WIDEST_SWING,
     Fault,
     Stretch,
     UsualTraffic,
@@ -336,6 +337,8 @@ class Guard:
         """
         if column := column_of_new_traffic(uncleared, hold.fault):
             return f"it comes from new values of {column!r}, and the other rows are as ever"
+        if not uncleared.is_rate_near(self.notes.usual.rate, WIDEST_SWING):
+            return None  # A new signal would not account for that.
         start, gain = change_point(self._gains)
         usual_gain = uncleared.rate * (1 - uncleared.rate) * self.notes.usual.separation**2 / 2  # of a row
         has_signal = gain > max(_SUSPICION * 2, _SIGNAL_SHARE * usual_gain * uncleared.weight[start:].sum())

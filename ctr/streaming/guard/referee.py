@@ -1,6 +1,6 @@
 """The rule above the guard's alarms: a model is published only if recent rows vouch for it.
 
-The rows are the latest by their own times, whether the guard passed or withheld them. They are scored by the
+The rows are the latest, whether the guard passed or withheld them. They are scored by the
 model and by a *reference*, the trusted model that the stream began with. Two things must hold, overall and in
 each large slice, for all those rows and for shorter periods of them:
 
