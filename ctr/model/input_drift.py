@@ -53,7 +53,8 @@ def warn_of_input_drift(encoder: Encoder, summary: Summary, rows: Rows) -> None:
             _log.warning(
                 f"Column {name!r} is new to the model in {unseen / filled:.0%} of the first rows, "
                 f"against {expected:.0%} in training. "
-                "Are its values written differently, as when pandas has turned 01007 into 1007?"
+                "Either its values have turned over since then, or they are now written differently, "
+                "such as 1007 for 01007."
             )
     if _is_numbered_one_apart(encoder, rows):
         _log.warning(
