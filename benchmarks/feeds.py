@@ -19,6 +19,7 @@ LOGS = {
     "kuairand": ("is_click", "user_active_degree"),
     "ebnerd": ("click", "device_type"),
 }
+TIMES = ("hour", "time_ms", "time")
 MOST_ROWS = 120_000
 CHECKPOINTS = 12
 SPEC = {"members": ["gbdt", "ftrl"], "search": False, "bags": 1}
@@ -29,6 +30,14 @@ Feed = Callable[[pd.DataFrame, np.ndarray, str, np.ndarray], list[pd.DataFrame]]
 
 def _clicks_first(period: int) -> Feed:
     return lambda rows, seconds, label, _: [rows.iloc[np.lexsort((rows[label] != "1", seconds // period))]]
+
+
+def _clicks_first_in_one_instant(rows: pd.DataFrame, _: np.ndarray, label: str, __: np.ndarray) -> list:
+    """Each 500 rows get the time of their first, so no sorting by time can mend their order."""
+    first = np.arange(len(rows)) // 500 * 500
+    (time,) = rows.columns.intersection(TIMES)
+    rows = rows.assign(**{time: rows[time].to_numpy()[first]})
+    return [rows.iloc[np.lexsort((rows[label] != "1", first))]]
 
 
 def _dead_slice(rows: pd.DataFrame, _: np.ndarray, label: str, in_slice: np.ndarray) -> list[pd.DataFrame]:
@@ -55,6 +64,7 @@ FEEDS: dict[str, Feed] = {
     "Sound": lambda rows, *_: [rows],
     "Each hour's clicks first": _clicks_first(3600),
     "Each day's clicks first": _clicks_first(86_400),
+    "Clicks first among 500 rows of one time": _clicks_first_in_one_instant,
     "Two servers' hourly files": _two_servers,
     "Overlapping exports": _rolling,
     "A slice loses its clicks": _dead_slice,

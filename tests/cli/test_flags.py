@@ -83,7 +83,9 @@ def test_errors_are_translated(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "ctr", *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stderr == "error: --accept and --accept-rate apply to the guard, which --no-guard turns off\n"
+    assert done.stderr == (
+        "error: --accept, --accept-rate and --accept-column need the guard, which --no-guard turns off\n"
+    )
 
 
 def test_no_string_of_the_library_holds_a_flag():

@@ -16,7 +16,7 @@ from ctr.evaluation import replay
 from ctr.features.activity import shown_width
 from ctr.model.fresh_counts import FILE_NAME, FreshCounts
 from ctr.model.model import Model
-from tests.online.news import KEYS, SHOWN, as_events
+from tests.online.news import KEYS, SHOWN, as_events, news
 from tests.streaming.running import COMMAND, assert_same, following, run, status, wait_for
 
 WINDOW = {"window": "2m", "refresh_rows": 0}
@@ -92,6 +92,17 @@ def test_a_killed_stream_counts_each_impression_once(either_file, future, tmp_pa
     resumed = run(either_file, source, state, refresh_rows=2500, checkpoint_rows=101, **settings)
     assert_same(resumed.model, whole.model)
     assert resumed.reports("refresh", "metrics") == whole.reports("refresh", "metrics")
+
+
+def test_a_model_is_not_blamed_for_underrating_articles_that_have_since_aged(tmp_path, caplog):
+    log = news(12_000)
+    ctr.save(ctr.train(log[:17_500], label="click"), tmp_path / "first.ctr")
+    log[17_500:].to_csv(tmp_path / "log.csv", index=False)
+    result = run(
+        tmp_path / "first.ctr", tmp_path / "log.csv", tmp_path / "state", delay="2m", checkpoint_rows=2500
+    )
+    assert result.summary["holding"] is None
+    assert "not published" not in caplog.text
 
 
 def test_the_training_rows_in_a_feed_are_not_counted_again(model_file, log, future, tmp_path):

@@ -29,6 +29,9 @@ _MOST_EXCESS = 0.01  # of the reference's loss
 _LARGE_SLICE = 0.1  # of the rows
 # As shares of the rows. A model that follows a daily swing may rightly be worse on the earlier half alone.
 _PERIODS_OF_LOSS = ((0, 1), (1 / 2, 1))
+# A model knows which ids have had their day, so it underrates the older rows that showed them. A fault differs
+# from that in showing on the newest rows too, where at least half of the excess loss must remain.
+_NEWEST = (3 / 4, 1)
 # Short periods show lost clicks before the model has learned many of those rows.
 _PERIODS_OF_CLICKS = ((0, 1), (0, 1 / 2), (1 / 2, 1), (3 / 4, 1), (7 / 8, 1))
 _MANY_UNMATCHED = 0.2  # of the clicks
@@ -85,26 +88,28 @@ class Referee:
         return slices
 
     def _totals(self, periods: tuple[tuple[float, float], ...], *terms: Array) -> Iterator[tuple[str, Array]]:
-        """Yield the column and the sums of the terms, for each slice in each period."""
+        """Yield each slice's column, and its sums with the shape (periods, terms)."""
         stacked = np.column_stack(terms)
         bounds = np.array(periods) * len(stacked)
         for name, rows in self._slices:
             running = np.cumsum(np.vstack([np.zeros(len(terms)), stacked[rows]]), axis=0)
-            for start, stop in rows.searchsorted(bounds):
-                yield name, running[stop] - running[start]
+            starts, stops = rows.searchsorted(bounds).T
+            yield name, running[stops] - running[starts]
 
     def _higher_loss(self, model: Model) -> str | None:
         judged = self._judged
         loss = judged.weight * (np.logaddexp(0, judged.logits) - judged.label * judged.logits)
         excess = judged.gain(judged.logits, model.logits(self.rows))
-        totals = self._totals(_PERIODS_OF_LOSS, loss, excess, excess**2)
-        for name, (own_loss, own_excess, squares) in totals:
-            if own_excess > max(_MOST_EXCESS * own_loss, _SIGNIFICANT * np.sqrt(squares)):
-                where = f"recent rows of one value of {name!r}" if name else "recent rows"
-                return (
-                    f"On {where}, its log loss is {own_excess / own_loss:.1%} above that of the model that "
-                    "it began as. If rows come out of order, raise `lateness`"
-                )
+        for name, (newest, *periods) in self._totals((_NEWEST, *_PERIODS_OF_LOSS), loss, excess, excess**2):
+            newest_loss, newest_excess, _ = newest
+            for own_loss, own_excess, squares in periods:
+                is_higher = own_excess > max(_MOST_EXCESS * own_loss, _SIGNIFICANT * np.sqrt(squares))
+                if is_higher and newest_excess > newest_loss * own_excess / own_loss / 2:
+                    where = f"recent rows of one value of {name!r}" if name else "recent rows"
+                    return (
+                        f"On {where}, its log loss is {own_excess / own_loss:.1%} above that of the model "
+                        "that it began as. If rows come out of order, raise `lateness`"
+                    )
         return None
 
     def _doubt_of_clicks(self) -> str | None:
@@ -121,7 +126,8 @@ class Referee:
         shift = logit(self.accepted_rate) - logit(expit(judged.logits).mean()) if self.accepted_rate else 0
         terms = (1, judged.label, expit(judged.logits), expit(judged.logits + shift))
         totals = self._totals(_PERIODS_OF_CLICKS, *(judged.weight * term for term in terms))
-        for name, (rows, clicks, usual, accepted) in totals:
+        cells = ((name, sums) for name, periods in totals for sums in periods)
+        for name, (rows, clicks, usual, accepted) in cells:
             expected = usual if abs(usual - clicks) < abs(accepted - clicks) else accepted
             variance = expected * (1 - expected / max(rows, 1)) + 1
             if abs(clicks - expected) <= _SIGNIFICANT * np.sqrt(variance):
