@@ -29,8 +29,8 @@ _MOST_EXCESS = 0.01  # of the reference's loss
 _LARGE_SLICE = 0.1  # of the rows
 # As shares of the rows. A model that follows a daily swing may rightly be worse on the earlier half alone.
 _PERIODS_OF_LOSS = ((0, 1), (1 / 2, 1))
-# A model knows which ids have had their day, so it underrates the older rows that showed them. A fault differs
-# from that in showing on the newest rows too, where at least half of the excess loss must remain.
+# A model knows which ids are past their peak, so it underrates the older rows that showed them. A fault shows
+# in the newest rows too, so at least half of an excess loss must remain there.
 _NEWEST = (3 / 4, 1)
 # Short periods show lost clicks before the model has learned many of those rows.
 _PERIODS_OF_CLICKS = ((0, 1), (0, 1 / 2), (1 / 2, 1), (3 / 4, 1), (7 / 8, 1))
