@@ -207,13 +207,15 @@ class Pipeline:
     def verdict(self, model: Model, reference: Model) -> Verdict:
         """Return whether `model` may be published, by its scores and the `reference`'s on recent rows."""
         guard = self.guard
-        rows = guard.recent.rows(guard.held(), is_holding=guard.notes.hold is not None)
+        is_holding = guard.notes.hold is not None
+        rows = guard.recent.rows(guard.held(), is_holding)
         if not (rows and self.settings.guard):
             return Verdict()
         earlier = self.notes.clicks_at_reports[0] if len(self.notes.clicks_at_reports) > 1 else (0, 0)
         clicks, unmatched = (now - then for now, then in zip(self._click_counts(), earlier, strict=True))
         trusted = tuple(self.settings.accepted_columns)
-        referee = Referee(reference, rows, guard.notes.real_rate, trusted, unmatched / max(clicks, 1))
+        unmatched_share = unmatched / max(clicks, 1)
+        referee = Referee(reference, rows, guard.notes.real_rate, trusted, unmatched_share, is_holding)
         return referee.verdict(model)
 
     def take_waiting_rows(self) -> list[Rows]:

@@ -89,6 +89,15 @@ def test_rows_that_are_merged_in_time_teach_as_the_sorted_log_does(feed, first):
     assert loss(done.model) == pytest.approx(loss(taught(first, LIVE)), rel=0.001)
 
 
+@pytest.mark.parametrize("sound_rows", [60, 500])
+def test_a_few_rows_before_a_hold_cannot_vouch_for_a_model(sound_rows, feed, first):
+    rows = LIVE[:20_000]
+    done = feed(rows.assign(click=rows.click.where(np.arange(len(rows)) < sound_rows, 1)))
+    assert done.summary["rows"] > 0
+    assert done.summary["holding"]
+    np.testing.assert_array_equal(done.model.predict(FUTURE), ctr.load(first).predict(FUTURE))
+
+
 def test_a_dead_slice_is_named_and_may_be_accepted(feed, first, caplog):
     rows = FEEDS["a device loses its clicks"]
     assert "`accept_column='device'`" in feed(rows).summary["holding"]

@@ -380,12 +380,13 @@ class Guard:
         """Report a hold, once. The report describes the `broken` rows, or by default the uncleared ones."""
         if hold.reason:
             return
-        hold.explain(broken or self._uncleared_stretch())
+        broken = broken or self._uncleared_stretch()
+        hold.explain(broken)
         figures = {
             "hold": hold.number,
             "fault": hold.fault.kind,
             "column": hold.column,
-            "click_rate": hold.rate,
+            "click_rate": broken.rate,
             "usual_rate": self.notes.usual.recent_rate,
         }
         yield Report("hold", str(hold.reason), figures)

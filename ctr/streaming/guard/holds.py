@@ -25,7 +25,7 @@ class Hold:
     rate: float
     """The click rate of its first rows."""
     is_stalled: bool
-    """Whether its first rows had next to no clicks."""
+    """Whether its first rows, or those that its warning describes, had next to no clicks."""
     start: float | None
     """The time of its first rows, in epoch seconds, if they have one."""
     end: float | None = None
@@ -43,8 +43,7 @@ class Hold:
     @staticmethod
     def of(fault: Fault, first: Stretch, number: int) -> "Hold":
         """Return a new hold that begins with the rows `first`."""
-        is_stalled = first.rate < first.usual.recent_rate / _STALL_FACTOR
-        return Hold(number, fault, first.rate, is_stalled, start=_time_quantile(first.rows, 0.01))
+        return Hold(number, fault, first.rate, _is_stalled(first), start=_time_quantile(first.rows, 0.01))
 
     def add(self, rows: Rows) -> str:
         """Count these rows as withheld, and return the name of the file to write them to."""
@@ -72,6 +71,7 @@ class Hold:
     def explain(self, broken: Stretch) -> None:
         """Set `reason` and `column` from some of the hold's rows."""
         kind = self.fault.kind
+        self.is_stalled |= _is_stalled(broken)
         remedy = f"`accept={self.number}`"
         if kind in ("leak", "empty"):
             self.column = broken.buckets.name(self.fault.column)
@@ -97,6 +97,10 @@ class Hold:
         )
         if not self.is_stalled:
             self.reason += f" If the change is real, restart with {remedy}"
+
+
+def _is_stalled(rows: Stretch) -> bool:
+    return rows.rate < rows.usual.recent_rate / _STALL_FACTOR
 
 
 def _time_quantile(rows: Rows, quantile: float) -> float | None:

@@ -22,7 +22,7 @@ from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.summary import DEAD_SHARE
 from ctr.model.model import Model
 from ctr.streaming.guard.change import grown_values
-from ctr.streaming.guard.faults import WIDEST_SWING, Stretch, UsualTraffic
+from ctr.streaming.guard.faults import LEAST_ALARM_ROWS, WIDEST_SWING, Stretch, UsualTraffic
 
 _SIGNIFICANT = 4  # standard errors; a verdict rests on some hundreds of tests
 _MOST_EXCESS = 0.01  # of the reference's loss
@@ -60,13 +60,15 @@ class Referee:
     """Columns whose values may lose their clicks."""
     unmatched_share: float
     """The share of the latest clicks that came too late for their impressions, or had none."""
+    is_holding: bool
+    """Whether the guard is withholding rows."""
 
     def verdict(self, model: Model) -> Verdict:
         """Return the verdict on `model`, which must read the same columns as the reference."""
         judged = self._judged
         clicks = judged.weight @ judged.label
         calibration = float(judged.weight @ expit(judged.logits) / clicks) if clicks else None
-        objection = self._doubt_of_clicks() or self._higher_loss(model)
+        objection = self._too_few_rows() or self._doubt_of_clicks() or self._higher_loss(model)
         if objection:
             objection = f"The model is not published for now. {objection}"
         return Verdict(objection, calibration)
@@ -95,6 +97,12 @@ class Referee:
             running = np.cumsum(np.vstack([np.zeros(len(terms)), stacked[rows]]), axis=0)
             starts, stops = rows.searchsorted(bounds).T
             yield name, running[stops] - running[starts]
+
+    def _too_few_rows(self) -> str | None:
+        """A short stream has the benefit of the doubt, unless its feed has turned out to be broken."""
+        if self.is_holding and len(self.rows) < LEAST_ALARM_ROWS:
+            return f"Only {len(self.rows):,} rows came before the hold, which is too few to vouch for it"
+        return None
 
     def _higher_loss(self, model: Model) -> str | None:
         judged = self._judged
