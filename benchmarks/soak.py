@@ -40,9 +40,11 @@ def run(quick: bool) -> str:
                 part.to_csv(file, index=False, header=model == first)
             frozen = ctr.load(model)
             whole = _start(model, folder, "whole", None)
-            for served, at in _killed(model, folder, part.index[0], len(part), round(share * kills)):
+            for served, status in _killed(model, folder, part.index[0], len(part), round(share * kills)):
+                at = status["impressions"]
                 following = log[TRAINING_ROWS + at :][:NEXT_ROWS]
-                losses.append((_regret(served, following), _regret(frozen, following), at / size))
+                regrets = (_regret(served, following), _regret(frozen, following))
+                losses.append((*regrets, at / size, bool(status["holding"])))
             whole.join()
         states = [folder / name for name in ("whole", "killed")]
         same = all(
@@ -53,7 +55,8 @@ def run(quick: bool) -> str:
         retrained = ctr.load(_trained(live[-RETRAINING_ROWS:], folder / "third.ctr"))
         ours, theirs = (_regret(model, log[-NEXT_ROWS:]) for model in (final, retrained))
     accounted = sum(status[name] for name in ("rows", "skipped", "pending", "waiting")) + int(withheld.sum())
-    regrets, frozen_regrets, shares = np.transpose(losses)
+    regrets, frozen_regrets, shares, holding = np.transpose(losses)
+    against_frozen = (1 + regrets) / (1 + frozen_regrets) - 1
     worst = regrets.argmax()
     rows = [
         ("Events", f"{status['events']:,}"),
@@ -71,8 +74,8 @@ def run(quick: bool) -> str:
             f"{shares[worst]:.1%}, {frozen_regrets[worst]:.1%}",
         ),
         (
-            "Served model's loss against the frozen one's, after each kill: worst",
-            f"{((1 + regrets) / (1 + frozen_regrets)).max() - 1:+.2%}",
+            "Served model's loss against the frozen one's, after each kill: worst outside a hold, and in one",
+            ", ".join(f"{against_frozen[holding == held].max():+.2%}" for held in np.unique(holding)),
         ),
         (
             f"Final model's loss against a retrain on the last {RETRAINING_ROWS:,} rows",
@@ -150,9 +153,11 @@ def _start(*arguments: Any) -> Any:
     return process
 
 
-def _killed(model: Path, folder: Path, done: int, events: int, kills: int) -> Iterator[tuple[ctr.Model, int]]:
+def _killed(
+    model: Path, folder: Path, done: int, events: int, kills: int
+) -> Iterator[tuple[ctr.Model, dict]]:
     """Stream to the end, with a kill a moment after evenly spaced places. Yields what is then being served,
-    and how many impressions had been read."""
+    and the stream's status."""
     random, state, step = np.random.default_rng(done), folder / "killed", events // (kills + 3)
 
     def status() -> dict[str, int]:
@@ -172,7 +177,7 @@ def _killed(model: Path, folder: Path, done: int, events: int, kills: int) -> It
             shutil.copytree(
                 state / "withheld", state.with_name(f"withheld by {model.name}"), dirs_exist_ok=True
             )
-        yield ctr.load(state / "model.ctr"), status()["impressions"]
+        yield ctr.load(state / "model.ctr"), status()
     _start(model, folder, "killed", None).join()
 
 
