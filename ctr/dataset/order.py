@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ctr.dataset.hashing import row_hashes
+from ctr.dataset.requests import request_starts
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 
 NO_TIME = -1e10
@@ -86,6 +87,30 @@ def learning_order(label: Array, seed: int) -> Array:
     if sorted_by_label(label):
         return np.random.default_rng(seed).permutation(len(label))
     return np.arange(len(label))
+
+
+def order_within_requests(rows: Rows) -> Array:
+    """Return the order in which to learn whole requests or instants: the `mixed_order` of each."""
+    order = np.arange(len(rows))
+    bounds = np.append(np.flatnonzero(request_starts(rows)), len(rows))
+    for long in np.flatnonzero(np.diff(bounds) > _SORTED_RATIO):  # No shorter one can count as sorted.
+        start, stop = bounds[long : long + 2]
+        order[start:stop] = start + mixed_order(rows.labels[start:stop])
+    return order
+
+
+def mixed_order(label: Array) -> Array:
+    """Return the given order; or if that is sorted by label, one with the clicks spread evenly through it.
+
+    A model that learned long runs of one label would swing with each. Each class keeps its own order.
+    """
+    if not sorted_by_label(label):
+        return np.arange(len(label))
+    share_before = np.empty(len(label))
+    for is_in_class in (label > 0, label <= 0):
+        size = np.count_nonzero(is_in_class)
+        share_before[is_in_class] = (np.arange(size) + 0.5) / size
+    return np.argsort(share_before, kind="stable")
 
 
 def sorted_by_label(label: Array) -> bool:

@@ -159,7 +159,7 @@ def _score_online(model: Model, data: Dataset, size: int, time: Array | None, de
     probabilities = [np.empty(0)]
     with progress.step("Replaying", size) as advance:
         for rows in _when_due(chunks, LabelDelay(model, delay, {})) if delay else whole_requests(chunks):
-            probabilities.append(model.learn_rows(rows))
+            probabilities.append(model.learn_requests(rows))
             advance(len(rows))
     return np.concatenate(probabilities)
 

@@ -14,7 +14,7 @@ from ctr._core.threads import default_threads, ordered_map
 from ctr.dataset.batches import in_learning_order
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
-from ctr.dataset.order import NO_TIME
+from ctr.dataset.order import NO_TIME, order_within_requests
 from ctr.dataset.requests import whole_requests
 from ctr.dataset.rows import Array, Rows, chosen_rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
@@ -313,7 +313,7 @@ class Model:
         ordered, places = in_learning_order(
             chosen_rows(chunks, is_new), settings.memory_bytes, settings.seed, self.schema.has_brief_requests
         )
-        probability[is_new] = _joined(map(self.learn_rows, whole_requests(ordered)))[places]
+        probability[is_new] = _joined(map(self.learn_requests, whole_requests(ordered)))[places]
         for rows in chosen_rows(chunks, is_new):
             self.remember(rows)
         return probability
@@ -322,6 +322,11 @@ class Model:
         """Add learned `rows` to the fingerprint, so that they are not learned again."""
         if self.fingerprint:
             self.fingerprint.add(rows if self.schema.time else replace(rows, time=None))
+
+    def learn_requests(self, rows: Rows) -> Array:
+        """Do what `learn_rows` does for `rows` of whole requests, but mix any that is sorted by label."""
+        order = order_within_requests(rows)
+        return self.learn_rows(rows.take(order))[np.argsort(order)]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order.

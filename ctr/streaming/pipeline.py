@@ -17,6 +17,7 @@ from typing import Any
 from ctr._core.state import State, nest, part
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.known import KnownRows
+from ctr.dataset.order import mixed_order, order_within_requests
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError, suggest
 from ctr.features.slates import without_oversized_slates
@@ -184,7 +185,7 @@ class Pipeline:
         for rows in self._order.drain():
             self._learn(self._delayed(rows))
         for rows in self._delay.drain():
-            self._learn(self._guarded(rows))
+            self._learn(self._guarded(_with_requests_mixed(rows)))
         if self.settings.guard:
             self._learn(self.guard.flush())
 
@@ -195,13 +196,14 @@ class Pipeline:
         if self.model.schema.slate:
             held = list(map(without_oversized_slates, held))
         encoder = self.model.ensembles[0].encoder
-        rows = Rows.concat([encoder.with_context(rows) for rows in held]) if held else None
+        held = [encoder.with_context(rows) for rows in held]
+        rows = _with_requests_mixed(Rows.concat(held)) if held else None
         if self.settings.guard:
             rows = self.guard.presumed_sound(rows)
         if not rows:
             return self.model
         model = self.model.copy()
-        _learn_and_remember(model, rows, self._pool)
+        _learn_and_remember(model, self._with_step_mixed(rows), self._pool)
         return model
 
     def verdict(self, model: Model, reference: Model) -> Verdict:
@@ -317,7 +319,7 @@ class Pipeline:
 
     def _delayed(self, rows: Rows) -> Iterator[Rows | Report]:
         for due in self._delay.admit(rows):
-            yield from self._guarded(due)
+            yield from self._guarded(_with_requests_mixed(due))
 
     def _guarded(self, rows: Rows) -> Iterator[Rows | Report]:
         return self.guard.admit(rows) if self.settings.guard else iter([rows])
@@ -325,11 +327,17 @@ class Pipeline:
     def _learn(self, items: Iterable[Rows | Report]) -> None:
         for item in items:
             if isinstance(item, Rows):
-                self._learn_rows(item)
+                self._learn_rows(self._with_step_mixed(item))
                 if self.settings.guard:
                     self.guard.recent.add_learned(item)
             else:
                 self.report(item)
+
+    def _with_step_mixed(self, rows: Rows) -> Rows:
+        """Mix rows with no time that are sorted by label. Only the guard cuts them alike in every run."""
+        if rows.has_requests or not self.settings.guard:
+            return rows
+        return rows.take(mixed_order(rows.labels))
 
     def _learn_rows(self, rows: Rows) -> None:
         """Learn rows in pieces, each of which ends where a report or a step of the refresher is due."""
@@ -355,6 +363,10 @@ class Pipeline:
         self.notes.latest = recent.figures()
         self.notes.clicks_at_reports = [*self.notes.clicks_at_reports[-1:], self._click_counts()]
         self.report(Report("metrics", f"{self.rows_learned:,} rows: {recent}", self.notes.latest))
+
+
+def _with_requests_mixed(rows: Rows) -> Rows:
+    return rows.take(order_within_requests(rows))
 
 
 def _learn_and_remember(model: Model, rows: Rows, pool: Executor | None) -> Array:
