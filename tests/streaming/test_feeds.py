@@ -10,6 +10,7 @@ from scipy.special import expit
 
 import ctr
 from ctr.errors import CTRError
+from ctr.evaluation import replay
 from ctr.evaluation.metrics import log_loss
 from ctr.streaming import rollback
 from ctr.streaming.refresh import tunable_half_life
@@ -17,6 +18,7 @@ from ctr.streaming.versions import Versions
 from tests.streaming.running import assert_same, run, taught
 
 HOUR, DAY = 3600, 86_400
+ORDER_NOISE = 0.006  # Shuffling each day's rows moves the model's later loss by up to this share.
 LINEAR = {"members": ["ftrl"], "search": False, "memory": "64MB"}
 
 
@@ -89,6 +91,35 @@ def test_rows_that_are_merged_in_time_teach_as_the_sorted_log_does(feed, first):
     assert loss(done.model) == pytest.approx(loss(taught(first, LIVE)), rel=0.001)
 
 
+@pytest.mark.parametrize("sign", [-1, 1], ids=["clicks first", "clicks last"])
+@pytest.mark.parametrize("clock", ["3h", "D"])
+@pytest.mark.parametrize("learner", ["stream", "learn"])
+def test_an_instant_that_is_sorted_by_label_teaches_as_an_unsorted_one(learner, clock, sign, feed, first):
+    rows = LIVE.assign(ts=LIVE.ts.dt.floor(clock))
+    by_label = rows.iloc[np.lexsort((sign * rows.click * (rows.ts >= "2025-03-08"), rows.ts))]
+    model = feed(by_label).model if learner == "stream" else taught(first, by_label)
+    assert model.ensembles[0].rows_learned == len(LIVE)
+    assert loss(model) == pytest.approx(loss(taught(first, rows)), rel=ORDER_NOISE)
+
+
+def test_a_replay_scores_the_rows_of_a_sorted_instant_as_those_of_an_unsorted_one(first):
+    rows = LIVE.assign(ts=LIVE.ts.dt.floor("D"))
+    by_label = rows.sort_values(["ts", "click"])
+    own, usual = (replay(ctr.load(first), each).online.log_loss for each in (by_label, rows))
+    assert own == pytest.approx(usual, rel=ORDER_NOISE)
+
+
+@pytest.mark.parametrize("batch", [None, 777])
+def test_rows_with_no_time_that_come_in_runs_of_one_label_are_mixed(batch, feed, tmp_path):
+    ctr.save(ctr.train(PAST.drop(columns="ts"), LINEAR, label="click"), untimed := tmp_path / "untimed.ctr")
+    by_label = LIVE.iloc[np.lexsort((-LIVE.click, np.arange(len(LIVE)) // 600))]
+    done = feed(by_label, model=untimed, checkpoint_rows=batch)
+    sound = ctr.load(untimed)
+    progressive_loss = log_loss(LIVE.click, sound.learn(LIVE))
+    assert 0.999 < done.summary["log_loss"] / progressive_loss < 1.01, "runs of one label are easy to predict"
+    assert loss(done.model) == pytest.approx(loss(sound), rel=ORDER_NOISE)
+
+
 @pytest.mark.parametrize("sound_rows", [60, 500])
 def test_a_few_rows_before_a_hold_cannot_vouch_for_a_model(sound_rows, feed, first):
     rows = LIVE[:20_000]
@@ -117,6 +148,22 @@ def test_clicks_that_fade_are_the_operators_to_judge(feed):
     assert summary["reference_calibration"] > 4
     rate = float(summary["holding"].split("`accept_rate=")[1].rstrip("`"))
     assert feed(rows, accept_rate=rate).summary["holding"] is None
+
+
+def test_a_fade_is_not_followed_beyond_half_of_the_odds(feed):
+    done = feed(LIVE.assign(click=LIVE.click * (0.65 * SHARE < CHANCE)), checkpoint_rows=1500)
+    assert "no usual swing" in done.summary["holding"]
+    assert done.model.predict(FUTURE).mean() > 0.48 * FUTURE.click.mean()
+
+
+@pytest.mark.parametrize("training_rows", [2500, 20_000], ids=["six hours", "two days"])
+def test_quiet_nights_are_no_fade(training_rows, feed, tmp_path, caplog):
+    hour = LOG.ts.dt.hour + LOG.ts.dt.minute / 60
+    is_kept = np.random.default_rng(5).random(len(LOG)) < 2.5 ** (np.cos((hour - 21) * np.pi / 12) / 2 - 0.5)
+    log = LOG.assign(click=LOG.click * is_kept)
+    ctr.save(ctr.train(log[20_000 - training_rows : 20_000], LINEAR, label="click"), tmp_path / "m.ctr")
+    done = feed(log[20_000:50_000], model=tmp_path / "m.ctr", checkpoint_rows=1000)
+    assert (done.summary["holding"], "not published" in caplog.text) == (None, False)
 
 
 def test_a_new_publisher_with_few_clicks_is_no_dead_slice(feed):

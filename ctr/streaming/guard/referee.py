@@ -11,6 +11,7 @@ each large slice, for all those rows and for shorter periods of them:
 A verdict changes nothing that is learned, so it may be asked for at any time.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,8 @@ _PERIODS_OF_LOSS = ((0, 1), (1 / 2, 1))
 _NEWEST = (3 / 4, 1)
 # Short periods show lost clicks before the model has learned many of those rows.
 _PERIODS_OF_CLICKS = ((0, 1), (0, 1 / 2), (1 / 2, 1), (3 / 4, 1), (7 / 8, 1))
+# In log odds. Five real logs stayed within a factor of 1.5 of their references.
+_WIDEST_UNFORESEEN_FALL = math.log(2)
 _MANY_UNMATCHED = 0.2  # of the clicks
 _IF_REAL = "If the change is real, restart with"
 
@@ -156,4 +159,13 @@ class Referee:
         """Return what is wrong with a click rate that is not the expected one, or None if nothing is."""
         if rate < expected and self.unmatched_share > _MANY_UNMATCHED:
             return f"and {self.unmatched_share:.0%} of the latest clicks came late or had no impression"
-        return "which no usual swing explains" if abs(logit(rate) - logit(expected)) > WIDEST_SWING else None
+        widest_fall = _WIDEST_UNFORESEEN_FALL if _foresees_nights(self.reference) else WIDEST_SWING
+        is_usual = -widest_fall <= logit(rate) - logit(expected) <= WIDEST_SWING
+        return None if is_usual else "which no usual swing explains"
+
+
+def _foresees_nights(model: Model) -> bool:
+    """Return whether the model goes by the hour of day, as it does if its training log repeated the hours."""
+    names = model.schema.key_names
+    unused = {names[position] for position in model.ensembles[0].encoder.unused_keys}
+    return f"{model.schema.time}:hour" in set(names) - unused
