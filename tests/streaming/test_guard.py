@@ -97,6 +97,19 @@ def test_a_feed_that_is_broken_from_its_first_row_teaches_next_to_nothing(name, 
     assert ([report.event for report in reports], learned.sum() < 300) == (["hold"], True)
 
 
+@pytest.mark.parametrize(("start", "one_in"), [(15_000, 1), (15_800, 1), (16_250, 3)])
+@pytest.mark.parametrize(("column", "value"), [("device", "converted"), ("position", 99)])
+def test_a_hold_ends_when_the_value_that_leaked_vanishes(
+    column, value, start, one_in, judge, sound, tmp_path
+):
+    def leak(rows):
+        return {column: rows[column].mask((rows.click == 1) & (rows.id % one_in == 0), value)}
+
+    learned, reports = watch(judge, changed(sound, leak, slice(start, 30_000)), tmp_path)
+    assert [report.event for report in reports] == ["hold", "resume"]
+    assert (learned[start + 300 : 29_700].sum(), learned[30_300:].min()) == (0, 1)
+
+
 def test_a_column_that_the_model_needs_may_not_go_empty(judge, sound, tmp_path):
     rows = sound[:5000]
     needed = min(
@@ -135,6 +148,16 @@ def test_real_change_is_learned_with_no_hold(name, judge, sound, tmp_path):
     learned, reports = watch(judge, changed(sound, CHANGES[name], slice(BROKEN.start, ROWS)), tmp_path)
     assert "hold" not in [report.event for report in reports]
     assert (learned == 1).all()
+
+
+@pytest.mark.parametrize("least_odds", [0.12, 0.2])
+def test_clicks_that_come_back_after_a_fade_are_no_flood(least_odds, judge, tmp_path):
+    odds = np.concatenate(
+        [np.geomspace(1, least_odds, 100_000), np.full(40_000, least_odds), np.ones(10_000)]
+    )
+    rows = frame(replace(PAST, rows=len(odds), start=20_000))
+    learned, reports = watch(judge, rows.assign(click=with_odds(rows, odds)), tmp_path)
+    assert (reports, (learned == 1).all()) == ([], True)
 
 
 def test_quiet_nights_are_learned_once_they_recur(judge, sound, tmp_path):

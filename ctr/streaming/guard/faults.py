@@ -75,6 +75,8 @@ class Fault:
     """For a fault of one column, its position in `Buckets`."""
     offsets: tuple[float, ...] = ()
     """For a leak, what each of the column's buckets adds to the model's logit."""
+    strength: float = 0.0
+    """For a leak, the mean evidence of the rows that showed it."""
 
 
 NO_SIGNAL = Fault("no signal")
@@ -92,6 +94,8 @@ class UsualTraffic:
     missing: tuple[float, ...] = ()
     """The share of missing values in each column of `Buckets`. Empty before the first step."""
     steps: int = 0
+    trusted_rate: float | None = None
+    """The click rate of training, or of the last change that was accepted. Older checkpoints lack it."""
 
     @staticmethod
     def of(model: Model) -> "UsualTraffic":
@@ -102,7 +106,7 @@ class UsualTraffic:
         auc = summary.scores[-1].auc if summary.scores and summary.beats_base_rate is not False else None
         # For two normal distributions of equal spread, AUC = Φ(separation / √2).
         separation = math.sqrt(2) * NormalDist().inv_cdf(min(max(auc or 0.5, 0.5), 0.99))
-        return UsualTraffic(rate, rate, separation)
+        return UsualTraffic(rate, rate, separation, trusted_rate=rate)
 
     def after(self, step: "Stretch", afresh: bool = False) -> "UsualTraffic":
         """Return the averages after a step of sound rows. `afresh` forgets all but the long-run rate."""
@@ -117,6 +121,7 @@ class UsualTraffic:
             separation=self.separation + weight * (step_separation - self.separation),
             missing=tuple((missing + weight * (step.missing - missing)).tolist()),
             steps=self.steps + 1,
+            trusted_rate=step.rate if afresh else self.trusted_rate,
         )
 
     def with_recent_rate_after(self, step: "Stretch") -> "UsualTraffic":
@@ -233,7 +238,8 @@ class Stretch:
                 offsets = self._offsets(column)
                 # A new id may just be a very good one, such as a new query's best result.
                 if any(offsets) and (column >= self.buckets.id_columns or self._is_pure(column, offsets)):
-                    return Fault("leak", column, offsets)
+                    leak = Fault("leak", column, offsets)
+                    return replace(leak, strength=max(float(self.evidence(leak).mean()), 0.0))
         if earlier and self.usual.missing:
             is_usually_filled = np.array(self.usual.missing) < _MOST_USUALLY_MISSING
             for column in np.flatnonzero((self.missing > _EMPTY_SHARE) & is_usually_filled).tolist():
@@ -244,13 +250,16 @@ class Stretch:
     def evidence(self, fault: Fault) -> Array:
         """Return each row's evidence for a fault, with shape (baselines, rows).
 
-        A fall or a rise is measured against three baselines: the model, the long-run rate and the recent
-        rate. The clicks are sound if any of them expects them. The other faults have one baseline.
+        A fall or a rise is measured against the model, the long-run rate and the recent rate. A rise is also
+        measured against the trusted rate, because the others follow clicks that fade, and a feed that has
+        been mended is no flood. The clicks are sound if any baseline expects them. Other faults have one.
         """
         if fault.kind in _SHIFTS:
-            rates = (np.full(len(self), logit(rate)) for rate in (self.usual.rate, self.usual.recent_rate))
-            shift = _SHIFTS[fault.kind]
-            return np.array([self.gain(baseline + shift, baseline) for baseline in (self.logits, *rates)])
+            rates = [self.usual.rate, self.usual.recent_rate]
+            if fault.kind == "rise" and self.usual.trusted_rate:
+                rates.append(self.usual.trusted_rate)
+            baselines = (self.logits, *(np.full(len(self), logit(rate)) for rate in rates))
+            return np.array([self.gain(baseline + _SHIFTS[fault.kind], baseline) for baseline in baselines])
         if fault.kind == "leak":
             offsets = np.array(fault.offsets)[self.buckets.codes[:, fault.column]]
             return self.gain(self.logits + offsets, self.logits)[None]
@@ -321,8 +330,13 @@ def onset(stretch: Stretch, fault: Fault) -> tuple[int, float]:
 
 
 def recovery(stretch: Stretch, fault: Fault) -> tuple[int, float]:
-    """Return the row at which a fault ends and the evidence for that, by the baseline that gives most."""
-    return max(map(change_point, -stretch.evidence(fault)), key=lambda point: point[1])
+    """Return the row at which a fault ends and the evidence for that, by the baseline that gives most.
+
+    A value that gave the label away may simply vanish, and leave no evidence either way. So a leak also ends
+    when rows bring under half of the evidence that they did.
+    """
+    against = fault.strength / 2 - stretch.evidence(fault)
+    return max(map(change_point, against), key=lambda point: point[1])
 
 
 def _kept_near(rate: float, other: float) -> float:

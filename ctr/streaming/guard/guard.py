@@ -179,7 +179,7 @@ class Guard:
         if rate == notes.accepted_rate:
             return
         held_files = notes.hold.files if notes.hold else []
-        notes.usual = replace(notes.usual, rate=rate, recent_rate=rate)
+        notes.usual = replace(notes.usual, rate=rate, recent_rate=rate, trusted_rate=rate)
         notes.accepted_rate = rate
         notes.real_rate = rate
         self.recent.clear()
