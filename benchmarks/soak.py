@@ -4,9 +4,11 @@ import json
 import multiprocessing
 import shutil
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -19,10 +21,45 @@ from ctr.dataset.rows import Rows
 from ctr.simulate import Simulation, frame
 from ctr.streaming import StreamSettings, stream
 from ctr.streaming.guard import Withheld
+from ctr.streaming.pipeline import Pipeline
+from ctr.streaming.publisher import Publisher
 
 TRAINING_ROWS, RETRAINING_ROWS, NEXT_ROWS = 20_000, 60_000, 4000
+CHECKPOINTS = 400  # of the unbroken run
 # As shares of the log.
-NEW_PUBLISHER, SHIFTED, LAGGING, HAND_OVER, LEAKING = 0.15, (0.3, 0.34), (0.4, 0.5), 0.6, (0.75, 0.79)
+NEW_PUBLISHER, HAND_OVER = 0.15, 0.6
+CLICKS_FIRST, REPEATED, SHIFTED, LAGGING, TWO_SERVERS = (
+    (0.19, 0.23), (0.25, 0.28), (0.3, 0.34), (0.4, 0.5), (0.52, 0.56),
+)  # fmt: skip
+DEAD_SLICE, LEAKING, FADING = (0.63, 0.68), (0.75, 0.79), (0.82, 0.92)
+STRETCHES = {
+    "A sound feed": 0,
+    "A rarely clicked publisher takes 60% of the traffic": NEW_PUBLISHER,
+    "Each hour's clicks come first": CLICKS_FIRST[0],
+    "Each ten minutes' events come twice": REPEATED[0],
+    "Labels are shifted by a row": SHIFTED[0],
+    "Clicks lag by 25 minutes": LAGGING[0],
+    "Two servers take turns to write an hour": TWO_SERVERS[0],
+    "A retrained model is adopted": HAND_OVER,
+    "One device loses its clicks": DEAD_SLICE[0],
+    "A column is filled after the click": LEAKING[0],
+    "Nine clicks in ten fade": FADING[0],
+}
+
+
+@dataclass(frozen=True)
+class Served:
+    """The model that is served after a checkpoint. Losses are shares above the best possible."""
+
+    share_of_log: float
+    is_new: bool
+    is_holding: bool
+    regret: float
+    frozen_regret: float
+
+    @property
+    def against_frozen(self) -> float:
+        return (1 + self.regret) / (1 + self.frozen_regret) - 1
 
 
 def run(quick: bool) -> str:
@@ -32,20 +69,15 @@ def run(quick: bool) -> str:
     with scratch() as folder:
         first = _trained(log[:TRAINING_ROWS], folder / "first.ctr")
         second = _trained(live[first_part - RETRAINING_ROWS : first_part], folder / "second.ctr")
-        broken, is_broken = _broken(live)
-        events, losses = _events(broken), []
+        broken = _broken(live)
+        events = _events(broken)
+        served, killed = [], 0
         cut = int(np.flatnonzero(events.id == live.id[first_part])[0])
         for model, part, share in ((first, events[:cut], HAND_OVER), (second, events[cut:], 1 - HAND_OVER)):
             with open(folder / "events.csv", "a") as file:
                 part.to_csv(file, index=False, header=model == first)
-            frozen = ctr.load(model)
-            whole = _start(model, folder, "whole", None)
-            for served, status in _killed(model, folder, part.index[0], len(part), round(share * kills)):
-                at = status["impressions"]
-                following = log[TRAINING_ROWS + at :][:NEXT_ROWS]
-                regrets = (_regret(served, following), _regret(frozen, following))
-                losses.append((*regrets, at / size, bool(status["holding"])))
-            whole.join()
+            served += _unbroken(model, folder, log[TRAINING_ROWS:], len(events) // CHECKPOINTS)
+            killed += _killed(model, folder, part.index[0], len(part), round(share * kills))
         states = [folder / name for name in ("whole", "killed")]
         same = all(
             len({(s / name).read_bytes() for s in states}) == 1 for name in ("model.ctr", "metrics.jsonl")
@@ -54,28 +86,29 @@ def run(quick: bool) -> str:
         withheld = _withheld(states[1], [first, second], broken)
         retrained = ctr.load(_trained(live[-RETRAINING_ROWS:], folder / "third.ctr"))
         ours, theirs = (_regret(model, log[-NEXT_ROWS:]) for model in (final, retrained))
-    accounted = sum(status[name] for name in ("rows", "skipped", "pending", "waiting")) + int(withheld.sum())
-    regrets, frozen_regrets, shares, holding = np.transpose(losses)
-    against_frozen = (1 + regrets) / (1 + frozen_regrets) - 1
-    worst = regrets.argmax()
+    fates = ("rows", "skipped", "pending", "waiting", "late_impressions")
+    accounted = sum(status[name] for name in fates) + int(withheld.sum())
+    is_wrong = _within(live, SHIFTED) | _within(live, LEAKING)
+    is_sound = ~(is_wrong | _within(live, DEAD_SLICE) | _within(live, FADING))
+    worst = max(served, key=lambda each: each.regret)
     rows = [
         ("Events", f"{status['events']:,}"),
-        ("Kills", len(losses)),
+        ("Kills", killed),
         ("Model and reports equal the unbroken run's, byte for byte", "yes" if same else "NO"),
-        ("Impressions, less those learned, skipped, withheld or still open", f"{size - accounted:,}"),
-        ("Broken rows that were learned", f"{(is_broken & ~withheld).sum():,} of {is_broken.sum():,}"),
-        ("Sound rows that were withheld, and kept on disk", f"{(withheld & ~is_broken).sum():,}"),
+        ("Impressions that came too late to be joined", f"{status['late_impressions']:,}"),
+        ("Other impressions, less those learned, skipped, withheld or still open", f"{size - accounted:,}"),
         (
-            "Served model's loss above the best possible, after each kill: median, worst",
-            f"{np.median(regrets):.1%}, {regrets[worst]:.1%}",
+            "Shifted or leaking rows that were learned",
+            f"{(is_wrong & ~withheld).sum():,} of {is_wrong.sum():,}",
+        ),
+        ("Sound rows that were withheld, and kept on disk", f"{(withheld & is_sound).sum():,}"),
+        (
+            "Served model's loss above the best possible: median, worst",
+            f"{np.median([each.regret for each in served]):.1%}, {worst.regret:.1%}",
         ),
         (
             "At that worst: how far the log had come, and the frozen model's loss above the best possible",
-            f"{shares[worst]:.1%}, {frozen_regrets[worst]:.1%}",
-        ),
-        (
-            "Served model's loss against the frozen one's, after each kill: worst outside a hold, and in one",
-            ", ".join(f"{against_frozen[holding == held].max():+.2%}" for held in np.unique(holding)),
+            f"{worst.share_of_log:.1%}, {worst.frozen_regret:.1%}",
         ),
         (
             f"Final model's loss against a retrain on the last {RETRAINING_ROWS:,} rows",
@@ -84,10 +117,23 @@ def run(quick: bool) -> str:
     ]
     return (
         "Nine days of synthetic impressions and delayed clicks, with drift and a daily swing of the odds by "
-        "a factor of four. A rarely clicked publisher takes 60% of the traffic; labels are shifted by a row "
-        "for 4% of the log; clicks lag by 25 minutes; a retrained model is adopted; and a column is filled "
-        "after the click for another 4%. Losses are expected ones, on the next 4,000 sound rows.\n\n"
-    ) + table(("", "Result"), rows)
+        "a factor of four. Losses are expected ones, on the next 4,000 sound rows.\n\n"
+        f"{table(('', 'Result'), rows)}\n\n"
+        "The worst loss against the frozen model's, from each event until the next.\n\n"
+        f"{_by_stretch(served)}"
+    )
+
+
+def _by_stretch(served: list[Served]) -> str:
+    def worst(models: list[Served]) -> str:
+        return f"{max(each.against_frozen for each in models):+.1%}" if models else ""
+
+    rows = []
+    for name, (start, stop) in zip(STRETCHES, pairwise([*STRETCHES.values(), np.inf]), strict=True):
+        within = [each for each in served if start <= each.share_of_log < stop]
+        published = [each for each in within if each.is_new]
+        rows.append((name, len(published), worst(published), worst([e for e in within if e.is_holding])))
+    return table(("Event", "Publications", "When published", "While a hold kept it"), rows)
 
 
 def _world(simulation: Simulation) -> pd.DataFrame:
@@ -104,26 +150,35 @@ def _within(rows: pd.DataFrame, shares: tuple[float, float]) -> np.ndarray:
     return (rows.index >= shares[0] * len(rows)) & (rows.index < shares[1] * len(rows))
 
 
-def _broken(live: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
-    is_shifted, is_leaking = _within(live, SHIFTED), _within(live, LEAKING)
-    click = live.click.where(~is_shifted, np.roll(live.click, 1))
-    depth = live.scroll_depth.where(~is_leaking, np.where(live.click, 1.0, live.scroll_depth / 2))
-    return live.assign(click=click, scroll_depth=depth).drop(
-        columns="true_probability"
-    ), is_shifted | is_leaking
+def _broken(live: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows with the labels and columns that the feed gives them."""
+    faded = 0.9 * (live.index / len(live) - FADING[0]) / (FADING[1] - FADING[0])
+    is_lost = _within(live, FADING) & (np.random.default_rng(2).random(len(live)) < faded)
+    is_lost |= _within(live, DEAD_SLICE) & (live.device == live.device.value_counts().index[1])
+    click = live.click.where(~_within(live, SHIFTED), np.roll(live.click, 1)).where(~is_lost, 0)
+    depth = live.scroll_depth.where(~_within(live, LEAKING), np.where(live.click, 1.0, live.scroll_depth / 2))
+    return live.assign(click=click, scroll_depth=depth).drop(columns="true_probability")
 
 
 def _events(rows: pd.DataFrame) -> pd.DataFrame:
-    shown = rows.drop(columns="click").assign(event="impression", arrival=rows.timestamp)
-    delay = pd.to_timedelta(np.random.default_rng(1).exponential(120, len(rows)).clip(max=1500).round(), "s")
-    lag = pd.to_timedelta(np.where(_within(rows, LAGGING), 25, 0), "min")
-    clicks = rows[["id"]].assign(
-        timestamp=rows.timestamp + delay, event="click", arrival=rows.timestamp + delay + lag
-    )
-    events = pd.concat([shown, clicks[rows.click == 1]]).sort_values(
-        "arrival", kind="stable", ignore_index=True
-    )
-    return events.drop(columns="arrival")
+    """Return the impressions and the clicks, in the order in which the feed delivers them."""
+    random = np.random.default_rng(1)
+    shown = rows.drop(columns="click").assign(event="impression")
+    delay = pd.to_timedelta(random.exponential(120, len(rows)).clip(max=1500).round(), "s")
+    clicks = rows[["id"]].assign(timestamp=rows.timestamp + delay, event="click")[rows.click == 1]
+    events = pd.concat([shown, clicks])
+
+    def during(stretch: tuple[float, float]) -> np.ndarray:
+        return _within(rows, stretch)[events.index]
+
+    time = events.timestamp
+    is_click = events.event == "click"
+    arrival = time + pd.to_timedelta(25 * (is_click & during(LAGGING)).to_numpy(), "min")
+    arrival = arrival.mask(is_click & during(CLICKS_FIRST), time.dt.floor("h"))
+    arrival = arrival.mask((random.random(len(events)) < 0.5) & during(TWO_SERVERS), time.dt.ceil("h"))
+    again = events.assign(arrival=time.dt.ceil("10min"))[during(REPEATED)]
+    events = pd.concat([events.assign(arrival=arrival), again])
+    return events.sort_values(["arrival", "timestamp"], ignore_index=True).drop(columns="arrival")
 
 
 def _trained(rows: pd.DataFrame, path: Path) -> Path:
@@ -153,18 +208,38 @@ def _start(*arguments: Any) -> Any:
     return process
 
 
-def _killed(
-    model: Path, folder: Path, done: int, events: int, kills: int
-) -> Iterator[tuple[ctr.Model, dict]]:
-    """Stream to the end, with a kill a moment after evenly spaced places. Yields what is then being served,
-    and the stream's status."""
+def _unbroken(model: Path, folder: Path, log: pd.DataFrame, checkpoint_rows: int) -> list[Served]:
+    """Stream to the end, and score what is served after each checkpoint on the rows of `log` that follow."""
+    served = []
+    frozen = ctr.load(model)
+    publish = Publisher.publish
+
+    def measured(publisher: Publisher, candidate: ctr.Model, pipeline: Pipeline) -> bool:
+        is_new = publish(publisher, candidate, pipeline)
+        status = pipeline.status()
+        at = status["impressions"] - status["duplicate_impressions"]
+        regrets = (
+            _regret(each, log[at:][:NEXT_ROWS]) for each in (ctr.load(folder / "whole/model.ctr"), frozen)
+        )
+        is_holding = bool(status["holding"] or publisher.verdict.objection)
+        served.append(Served(at / (len(log) - NEXT_ROWS), is_new, is_holding, *regrets))
+        return is_new
+
+    with patch.object(Publisher, "publish", measured):
+        _stream(model, folder, "whole", checkpoint_rows)
+    return served[1:]  # The first is the frozen model itself.
+
+
+def _killed(model: Path, folder: Path, done: int, events: int, kills: int) -> int:
+    """Stream to the end, with a kill a moment after evenly spaced places. Return the number of kills."""
     random, state, step = np.random.default_rng(done), folder / "killed", events // (kills + 3)
 
     def status() -> dict[str, int]:
         path = state / "status.json"
         return json.loads(path.read_text()) if path.exists() else {"events": 0}
 
-    for place in range(done + step, done + (kills + 1) * step, step):
+    places = range(done + step, done + (kills + 1) * step, step)
+    for place in places:
         process = _start(model, folder, "killed", step // 2)
         while status()["events"] < place and process.is_alive():
             time.sleep(0.005)
@@ -177,8 +252,9 @@ def _killed(
             shutil.copytree(
                 state / "withheld", state.with_name(f"withheld by {model.name}"), dirs_exist_ok=True
             )
-        yield ctr.load(state / "model.ctr"), status()
+        ctr.load(state / "model.ctr")  # A kill must leave a whole model.
     _start(model, folder, "killed", None).join()
+    return len(places)
 
 
 def _withheld(state: Path, models: list[Path], rows: pd.DataFrame) -> np.ndarray:
