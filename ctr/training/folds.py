@@ -24,10 +24,11 @@ from ctr.readers import Data
 from ctr.schema import Schema
 from ctr.training.backend import LocalBackend, Parallel
 from ctr.training.data.loading import Log, load, sample_size
-from ctr.training.data.requests import columns_that_vary, without_request_ids
+from ctr.training.data.requests import columns_that_vary
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan
+from ctr.training.revision import revised
 from ctr.training.stacking import group_codes, with_scores
 from ctr.training.train import load_checked
 
@@ -92,8 +93,8 @@ def train_folds(
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
     log = Log.open(data, job.settings, threads, job.given_memory)
-    if log.schema.time:  # the folds must all read the same columns
-        log = without_request_ids(log, load(log, job, threads), job.settings) or log
+    if log.schema.time or log.schema.names("integer"):  # the folds must all read the same columns
+        log = revised(log, load(log, job, threads), job) or log
     log = replace(log, is_schema_final=True)
     schema = log.schema
     by_time = by in ("time", schema.time)

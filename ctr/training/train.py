@@ -28,10 +28,10 @@ from ctr.training.data.counts import prepared_counts
 from ctr.training.data.doubtful_ids import with_some_groups
 from ctr.training.data.loading import Loaded, Log, load_validation
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
-from ctr.training.data.requests import without_request_ids
 from ctr.training.fit import fit
 from ctr.training.job import Job
 from ctr.training.plan import make_plan, may_read_once
+from ctr.training.revision import revised
 
 _MOST_OF_A_GROUP = 0.4
 _log = logging.getLogger("ctr")
@@ -107,7 +107,7 @@ def load_checked(
     loaded = load(job) if schema.impressions else without_copies(load, job, log.source.has_pipe)
     if loaded.data.in_memory:
         loaded = replace(loaded, data=loaded.data.reordered(partial(shuffled, seed=job.settings.seed)))
-    if not log.is_schema_final and (leaner := without_request_ids(log, loaded, job.settings)):
+    if leaner := revised(log, loaded, job):
         del loaded  # frees the rows before they are read again
         valid = valid and replace(valid, schema=replace(leaner.schema, group=None))
         return load_checked(leaner, job, backend, valid, warn_of_leaks)

@@ -24,6 +24,12 @@ def size_matters(values: Array, labels: Array) -> bool:
     return bool(rates and rates.bins_differ_beyond_values())
 
 
+def values_matter(values: Array, labels: Array) -> bool:
+    """Return whether the exact values tell of the click rate, beyond what their size does."""
+    rates = _RatesBySize.of(values, labels)
+    return bool(rates and rates.values_differ_within_bins())
+
+
 def is_counter(values: Array) -> bool:
     """Return whether many values are adjacent although none is repeated, as only numbering gives."""
     gaps = np.diff(np.sort(values))
@@ -89,13 +95,15 @@ class _RatesBySize:
         chi_squared = (self.bin_chi_squared / (1 + correlation * rows_of_value)).sum()
         return bool(chi_squared - len(self) > _SIGNIFICANT * np.sqrt(2 * len(self)))
 
+    def values_differ_within_bins(self) -> bool:
+        return bool(self.within >= self.within_by_chance + 0.1 * self.between)
+
     def is_smooth(self) -> bool:
         """Return whether neighbouring bins have like rates, to which the exact values add little."""
         pair_counts = 1 / (1 / self.bin_counts[1:] + 1 / self.bin_counts[:-1])
         neighbours = pair_counts @ np.diff(self.bin_rates) ** 2 / self.variance - (len(self) - 1)
         neighbours_are_alike = neighbours < (0.25 + 1.2 / len(self)) * self.between
-        values_add_little = self.within < self.within_by_chance + 0.1 * self.between
-        return bool(neighbours_are_alike and values_add_little)
+        return bool(neighbours_are_alike and not self.values_differ_within_bins())
 
     def spike_share(self) -> float:
         """Return the share of distinct values that are far commoner than the value a step above or below.

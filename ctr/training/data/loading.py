@@ -44,7 +44,7 @@ class Log:
     labelled: bool = True
     """False if it is `select` that gives the labels."""
     is_schema_final: bool = False
-    """Whether the ids of requests have been looked for."""
+    """Whether the schema has been revised by the loaded rows."""
 
     @staticmethod
     def open(data: Data, settings: Settings, threads: int | None = None, memory: int | None = None) -> "Log":

@@ -10,7 +10,6 @@ from ctr.readers.inference.description import report
 from ctr.readers.inference.groups import rows_by_key
 from ctr.readers.inference.integers import size_matters
 from ctr.schema import Decision, Schema
-from ctr.training.data.loading import Loaded, Log
 
 _LEAST_REQUESTS = 50  # ids with several rows, to judge by
 # The rows of one request may be logged this many seconds apart, if the log is a thousand times as long.
@@ -20,23 +19,24 @@ _LEAST_VARYING = 0.05  # the share of neighbours within slates that must differ 
 _MOST_COMPARED = 40
 
 
-def without_request_ids(log: Log, loaded: Loaded, settings: Settings) -> Log | None:
-    """Return the log with a schema that ignores the ids of requests, or None if it has none to ignore.
-
-    Only the whole log can tell such ids from others, so it must be read again. A pipe keeps them.
-    """
-    schema = log.schema
-    if log.source.has_pipe:
-        return None
-    found = _request_ids(schema, settings, loaded.data.sample)
+def without_request_ids(schema: Schema, sample: Rows, settings: Settings) -> Schema:
+    """Return the schema with the ids of requests ignored. Only a `sample` of the whole log can show those."""
+    found = _request_ids(schema, settings, sample)
     if not found or set(found) == set(schema.feature_names):
-        return None
+        return schema
     evidence = "its values never outlast a request"
     decisions = [Decision("ignore", name, evidence, "`columns.categorical`") for name in found]
     report(decisions)
     columns = tuple(each.without_own_ids() if each.name in found else each for each in schema.columns)
-    schema = replace(schema, columns=columns, request_ids=found).with_decisions(decisions)
-    return replace(log, schema=schema, is_schema_final=True)
+    return replace(schema, columns=columns, request_ids=found).with_decisions(decisions)
+
+
+def named_in_features(schema: Schema, settings: Settings) -> set[str]:
+    """Return the columns that matches, the user's crosses or the user's keys of activity are made from."""
+    features = settings.features
+    return {
+        name for names in (*schema.matches, *features.crosses, *(features.activity or ())) for name in names
+    }
 
 
 def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str, ...]:
@@ -51,10 +51,7 @@ def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str,
     if not len(time):
         return ()
     moment = min(_REQUEST_SECONDS, np.ptp(time) / 1000)
-    features = settings.features
-    in_use = {
-        name for names in (*schema.matches, *features.crosses, *(features.activity or ())) for name in names
-    }
+    in_use = named_in_features(schema, settings)
     id_counts = {}
     for name in schema.names("category", "integer"):
         is_declared = name.casefold() in map(str.casefold, settings.columns.categorical)
