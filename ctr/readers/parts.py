@@ -153,6 +153,8 @@ class InputPart:
     """The stored bytes, or None if this is a pipe or not a file."""
     unit = "row"
     """What messages count in: rows or lines."""
+    is_read_once = False
+    """Whether this is a pipe that has not ended within what was peeked."""
 
     def header(self, schema: Schema | None = None) -> Header:
         """Return the input's columns. A model's `schema` helps to tell a header from data."""

@@ -46,7 +46,7 @@ _log = logging.getLogger("ctr")
 class Source:
     """One or more inputs, read in order as a single table. Make one with `open_source`.
 
-    A source can be read any number of times, unless an input is a pipe.
+    A source can be read any number of times, unless an input is a pipe that is longer than its sample.
 
     Args:
         parts: The inputs, in order.
@@ -88,7 +88,7 @@ class Source:
     @property
     def has_pipe(self) -> bool:
         """Whether any input can be read only once."""
-        return any(part.file.size is None for part in self.parts if hasattr(part, "file"))
+        return any(part.is_read_once for part in self.parts)
 
     @property
     def size(self) -> int | None:

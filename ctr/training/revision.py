@@ -9,7 +9,7 @@ from ctr.training.tuning.readings import with_amounts_as_numbers
 
 
 def revised(log: Log, loaded: Loaded, job: Job) -> Log | None:
-    """Return the log with a better schema, by which it must be read again; or None. A pipe keeps its own."""
+    """Return the log with a better schema, by which it must be read again; or None. A long pipe cannot be."""
     if log.is_schema_final or log.source.has_pipe:
         return None
     schema = without_request_ids(log.schema, loaded.data.sample, job.settings)

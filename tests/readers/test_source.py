@@ -174,7 +174,8 @@ def test_folders_globs_lists_and_urls(log, write, tmp_path):
         open_source(tmp_path / "days/day2.csv")
 
 
-def test_standard_input_is_read_once(log, monkeypatch, small_blocks):
+def test_standard_input_is_read_once_if_it_outlasts_the_sample(log, monkeypatch, small_blocks):
+    monkeypatch.setattr("ctr.readers.inference.sampler.SAMPLE_ROWS", 250)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(log.to_csv(index=False).encode())))
     source = open_source("-")
     assert (source.columns, source.size, source.paths) == (tuple(log.columns), None, ())

@@ -1,5 +1,7 @@
 """Whole numbers that may be ids or amounts are read as a quick model prefers. All logs are synthetic."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,6 +71,13 @@ def test_the_trial_is_saved_as_the_evidence_and_every_fold_follows_it():
     ):
         decisions = [each for each in model.schema.decisions if each.value == "a"]
         assert [(each.subject, "quick model" in each.evidence) for each in decisions] == [("number", True)]
+
+
+def test_a_pipe_gives_the_model_that_a_file_does(monkeypatch):
+    log = amounts_that_matter_together(np.random.default_rng(5))[:ROWS]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(log.to_csv(index=False).encode())))
+    piped, stored = (ctr.train(data, QUICK, label="click") for data in ("-", log))
+    np.testing.assert_array_equal(piped.predict(log), stored.predict(log))
 
 
 def test_a_column_with_stray_text_or_in_a_named_cross_keeps_its_ids():

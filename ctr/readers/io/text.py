@@ -60,6 +60,7 @@ class TextFile(InputPart):
         self._format: TextFormat
         self._first_line = 1
         self._sheet: bytes | None = None  # A workbook is converted to CSV only once.
+        self.is_read_once = self.file.size is None
         self._pipe: Iterator[_TextChunk] | None = None
         # What has been peeked from a pipe. None once the pipe has been used up.
         self._peeked: list[_TextChunk] | None = []
@@ -161,7 +162,7 @@ class TextFile(InputPart):
                 yield data, len(data)
 
     def _chunks(self, peek: bool) -> Generator[_TextChunk, None, None]:
-        """Yield the text from the top. What is peeked from a pipe is kept for the one real pass."""
+        """Yield the text from the top. What is peeked from a pipe is kept; if that is all of it, for good."""
         if self.file.size is not None:
             yield from self._read_all()
             return
@@ -169,13 +170,15 @@ class TextFile(InputPart):
         if self._peeked is None:
             raise DataError("it is a pipe, which can be read only once: save it to a file")
         peeked = self._peeked
-        if not peek:
+        if self.is_read_once and not peek:
             self._peeked = None
         yield from peeked[:]
         for chunk in self._pipe:
             if peek:
                 peeked.append(chunk)
             yield chunk
+        if peek:
+            self.is_read_once = False
 
     def _read_all(self) -> Iterator[_TextChunk]:
         """Yield the whole file, decompressed and converted to UTF-8."""
