@@ -10,6 +10,7 @@ import numpy as np
 from numba import uint64
 
 from ctr._core.jit import inline, kernel
+from ctr._core.memory import aligned
 from ctr._core.simd import lowest_bit
 
 # A split sends a value right if it is above the threshold. The bits of the split's rule modify that:
@@ -24,7 +25,8 @@ ZERO = float(np.float32(1e-35))  # LightGBM's kZeroThreshold
 SPLIT = np.dtype([("threshold", "f8"), ("feature", "u4"), ("rule", "u4"), ("children", "i4", 2)])
 
 MASK_LEAVES = 64  # the most leaves in a tree that `LeafMasks` can handle: one for each bit of a word
-_TILE = 128  # the number of rows that `LeafMasks` tests together
+_TILE = 256  # the most rows that `LeafMasks` tests together; a stream's usual step fits in one tile
+_VECTOR = 16  # the number of keys in the widest SIMD register
 _LOWEST, _HIGHEST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
 
@@ -164,9 +166,9 @@ class LeafMasks:
         self._run(X, np.empty((0, 0), np.int32), values, sums)
 
     def _run(self, X: np.ndarray, leaves: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
-        keys = np.zeros((len(self._columns), _TILE), np.int32)
+        keys = aligned((len(self._columns), _TILE), np.int32)
         varies = np.empty(len(self._columns), np.bool_)
-        alive = np.empty(_TILE, self._survivors.dtype)
+        alive = aligned((_TILE,), self._survivors.dtype)
         _apply_masks(
             X.view(np.int32), self._columns, self._split_offsets, self._column_of, self._limits,
             self._survivors, keys, varies, alive, leaves, values, sums,
@@ -195,6 +197,8 @@ def _apply_masks(
     """
     for first in range(0, len(bits), _TILE):
         rows = min(_TILE, len(bits) - first)
+        # Testing a few spare rows is quicker than testing the last rows one by one.
+        whole_vectors = (rows + _VECTOR - 1) // _VECTOR * _VECTOR
         for column in range(len(columns)):
             feature = uint64(columns[column] >> 1)
             missing = _HIGHEST if columns[column] & MISSING_RIGHT else _LOWEST
@@ -217,7 +221,7 @@ def _apply_masks(
                 if not varies[tested]:
                     reachable &= if_right if keys[tested, 0] > limit else if_left
                 elif reachable & ~(if_left & if_right):
-                    for row in range(_TILE):
+                    for row in range(whole_vectors):
                         alive[row] &= if_right if keys[tested, row] > limit else if_left
             if len(leaves):
                 for row in range(rows):

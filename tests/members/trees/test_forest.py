@@ -41,7 +41,7 @@ def state():
 
 def test_a_row_scores_the_same_alone_and_in_any_batch(forest, monkeypatch):
     whole = forest.score(X)
-    for size in (1, 15, 16, 129):
+    for size in (1, 15, 16, 17, 129, 257):
         pieces = [forest.score(X[first : first + size]) for first in range(0, len(X), size)]
         np.testing.assert_array_equal(np.concatenate(pieces), whole)
     monkeypatch.setattr("ctr.members.trees.forest._BLOCK_CELLS", 1000)
