@@ -5,6 +5,8 @@ A leaf's weight is simply added to its value, so scoring costs no more than befo
 
 import math
 
+from numba import uint64
+
 from ctr._core.jit import kernel
 from ctr.dataset.rows import Array
 
@@ -21,16 +23,24 @@ def step_size(trees: int) -> float:
 @kernel
 def correct_leaves(
     leaves: Array, first_leaf: Array, start: float, label: Array, weight: Array, step: float, values: Array,
-    squared_gradients: Array, logits: Array,
+    squared_gradients: Array, logits: Array, moves: Array,
 ) -> None:  # fmt: skip
-    """Write each row's logit, and then move the `values` of the leaves that it reached, by AdaGrad."""
+    """Write each row's logit, and then move the `values` of the leaves that it reached, by AdaGrad.
+
+    `moves` is scratch space with an entry for each tree, so that the square roots can be taken with SIMD.
+    """
+    trees = leaves.shape[1]
     for row in range(len(leaves)):
         logit = start
-        for tree in range(leaves.shape[1]):
-            logit += values[first_leaf[tree] + leaves[row, tree]]
+        for tree in range(trees):
+            logit += values[uint64(first_leaf[tree] + leaves[row, tree])]
         logits[row] = logit
         gradient = weight[row] * (1 / (1 + math.exp(min(-logit, 50.0))) - label[row])
-        for tree in range(leaves.shape[1]):
-            leaf = first_leaf[tree] + leaves[row, tree]
+        for tree in range(trees):
+            leaf = uint64(first_leaf[tree] + leaves[row, tree])
             squared_gradients[leaf] += gradient * gradient
-            values[leaf] -= step * gradient / math.sqrt(1 + squared_gradients[leaf])
+            moves[tree] = squared_gradients[leaf]
+        for tree in range(trees):
+            moves[tree] = step * gradient / math.sqrt(1 + moves[tree])
+        for tree in range(trees):
+            values[uint64(first_leaf[tree] + leaves[row, tree])] -= moves[tree]

@@ -115,6 +115,7 @@ class BoostedTrees(Trees):
         correct_leaves(
             forest.leaves(batch.matrix), forest.leaf_offsets, float(forest.start[0]), batch.label,
             batch.weights, step_size(len(forest)), forest.values.ravel(), self.squared_gradients, logits,
+            np.empty(len(forest)),
         )  # fmt: skip
         return logits
 
