@@ -148,6 +148,10 @@ class Rows:
             **{name: array.take(index, axis=0) for name, array in self._dense().items()},
         )
 
+    def reordered(self, order: Array) -> "Rows":
+        """Return the rows in the `order` of a permutation; `self` if that moves none of them."""
+        return self if (order[1:] > order[:-1]).all() else self.take(order)
+
     def where(self, chosen: Array) -> "Rows":
         """Return the rows for which the boolean array `chosen` is true; `self` if it is true for all."""
         return self if chosen.all() else self.take(np.flatnonzero(chosen))

@@ -326,7 +326,7 @@ class Model:
     def learn_requests(self, rows: Rows) -> Array:
         """Do what `learn_rows` does for `rows` of whole requests, but mix any that is sorted by label."""
         order = order_within_requests(rows)
-        return self.learn_rows(rows.take(order))[np.argsort(order)]
+        return self.learn_rows(rows.reordered(order))[np.argsort(order)]
 
     def learn_rows(self, rows: Rows, pool: Executor | None = None) -> Array:
         """Learn from parsed rows in exactly this order.

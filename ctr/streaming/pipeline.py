@@ -337,7 +337,7 @@ class Pipeline:
         """Mix rows with no time that are sorted by label. Only the guard cuts them alike in every run."""
         if rows.has_requests or not self.settings.guard:
             return rows
-        return rows.take(mixed_order(rows.labels))
+        return rows.reordered(mixed_order(rows.labels))
 
     def _learn_rows(self, rows: Rows) -> None:
         """Learn rows in pieces, each of which ends where a report or a step of the refresher is due."""
@@ -366,7 +366,7 @@ class Pipeline:
 
 
 def _with_requests_mixed(rows: Rows) -> Rows:
-    return rows.take(order_within_requests(rows))
+    return rows.reordered(order_within_requests(rows))
 
 
 def _learn_and_remember(model: Model, rows: Rows, pool: Executor | None) -> Array:
