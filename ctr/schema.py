@@ -44,6 +44,8 @@ class Roles:
             with the others of its slate, so scoring needs whole slates like those of the log.
         derived: The features to compute from a row's times and lists, such as "ts - published_at",
             "signup:date" and "item_id in history". If None, they are inferred.
+        converted_at: The column that holds the time at which the label turned positive, and is empty if it
+            has not yet. It can take the place of `label`.
     """
 
     label: str | None = None
@@ -61,6 +63,7 @@ class Roles:
     position: str | None = None
     slate: str | None = None
     derived: tuple[str, ...] | None = None
+    converted_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,10 @@ class Schema:
         request_ids: Columns that are ignored because their ids never outlast a request, the finest first.
         dates: Time columns that also give a number: their epoch seconds.
         decisions: What was inferred rather than declared, and why. Equal schemas may differ in these.
+        converted_at: An ignored column that holds the time of each conversion. If the data had no other
+            label, it is `label` too.
+        horizon: A conversion counts if it comes within this many seconds of its row. None is no limit.
+        as_of: The epoch seconds at which the log was taken, if the user gave them. A model keeps none.
     """
 
     columns: tuple[Column, ...]
@@ -209,6 +216,22 @@ class Schema:
     request_ids: tuple[str, ...] = ()
     dates: tuple[str, ...] = ()
     decisions: tuple[Decision, ...] = field(default=(), compare=False)
+    converted_at: str | None = None
+    horizon: float | None = None
+    as_of: float | None = None
+
+    def with_label(self, name: str | None) -> "Schema":
+        """Read the labels from another column.
+
+        Args:
+            name: The column, or None for the schema's own.
+
+        Returns:
+            The schema with that label. The labels of another column are final, and have no `converted_at`.
+        """
+        if name is None or name.casefold() == self.label.casefold():
+            return self
+        return replace(self, label=name, converted_at=None)
 
     def with_decisions(self, decisions: Iterable[Decision]) -> "Schema":
         """Record further decisions.
@@ -261,7 +284,8 @@ class Schema:
     @cached_property
     def outcome_names(self) -> tuple[str, ...]:
         """The columns that learning needs in addition to the features."""
-        return (self.label, *filter(None, [self.weight, self.impressions, self.position]))
+        optional = filter(None, [self.weight, self.impressions, self.position, self.converted_at])
+        return tuple(dict.fromkeys((self.label, *optional)))
 
     @cached_property
     def all_names(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import field, fields, replace
+from datetime import date, timedelta
 from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
@@ -58,6 +59,10 @@ def changed(record: Record, values: Mapping[str, Any], prefix: str = "") -> Reco
 def converted(value: Any, kind: Any, name: str) -> Any:
     """Convert a value from TOML, JSON or numpy to the type `kind`, or raise a `SettingError` about `name`."""
     plain = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(plain, date):
+        plain = plain.isoformat()
+    elif isinstance(plain, timedelta):
+        plain = plain.total_seconds()
     try:
         return msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:

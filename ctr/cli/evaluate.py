@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from ctr._core.output import StrPath, check_output
 from ctr.cli.clusters import Address, optional_cluster
 from ctr.cli.inputs import input_paths, open_data
-from ctr.cli.options import AsJson, Label, Live, Threads, split_names, with_reading
+from ctr.cli.options import AsJson, AsOf, Label, Live, Threads, split_names, with_reading
 from ctr.errors import SettingError
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ def evaluate(
             help="What to judge, such as auc; repeatable. Default: log loss, and no worse a ranking.",
         ),
     ] = None,
+    as_of: AsOf = None,
     live: Live = False,
     report: Report = None,
     as_json: AsJson = False,
@@ -121,6 +122,7 @@ def evaluate(
         "unweighted": unweighted,
         "impressions": impressions,
         "positive": positive,
+        "as_of": as_of,
         "metric": split_names(metric),
     }
     if score and label:

@@ -25,6 +25,9 @@ Live = Annotated[
 ]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
 Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
+AsOf = Annotated[
+    str | None, Option(metavar="TIME", help="When a log of conversions was taken. Default: its latest time.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -90,6 +93,14 @@ def _training_spec(
         list[str] | None,
         _option("--members", "NAMES", "Any of gbdt, ftrl, fm, ffm, net, probit, forest, adaboost."),
     ] = None,
+    converted_at: Annotated[
+        str | None,
+        _option("--converted-at", "COL", "When the label turned positive; empty if it has not yet."),
+    ] = None,
+    as_of: AsOf = None,
+    horizon: Annotated[
+        str | None, _option("--horizon", "DURATION", "How long a conversion still counts, such as 7d.")
+    ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="Make exactly this many passes, with no search.")
     ] = None,
@@ -149,10 +160,13 @@ def _training_spec(
         memory=memory,
         metric=metric and metric.lower(),
         lock_free=lock_free or None,
+        as_of=as_of,
+        horizon=horizon,
         reading=_read_settings(**reading),
     )
     settings["columns"] = _given(
         label=label,
+        converted_at=converted_at,
         time=time,
         weight=weight,
         group=group,

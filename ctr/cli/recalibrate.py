@@ -9,7 +9,7 @@ from typer import Option
 from ctr._core.output import check_output
 from ctr.cli.evaluate import Unweighted, Weight
 from ctr.cli.inputs import input_paths, open_data
-from ctr.cli.options import DataPaths, Label, ModelPath, OutputModel, Threads, with_reading
+from ctr.cli.options import AsOf, DataPaths, Label, ModelPath, OutputModel, Threads, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -37,6 +37,7 @@ def recalibrate(
     assume_new: Annotated[
         bool, Option("--assume-new", help="Go on although the rows look like the training rows.")
     ] = False,
+    as_of: AsOf = None,
     threads: Threads = None,
 ) -> None:
     """Correct a model's probabilities on fresh labelled rows, keeping their order."""
@@ -53,6 +54,7 @@ def recalibrate(
         weight=weight,
         unweighted=unweighted,
         assume_new=assume_new,
+        as_of=as_of,
         threads=threads,
     )
     store.save(model, output)

@@ -8,7 +8,7 @@ from typer import Option
 from ctr.cli.evaluate import By, Depth, Every, Group, Report, Time, Unit, check_report, save_report, show
 from ctr.cli.flags import with_flags
 from ctr.cli.inputs import input_paths, open_data
-from ctr.cli.options import AsJson, DataPaths, Label, ModelPath, Threads, split_names, with_reading
+from ctr.cli.options import AsJson, AsOf, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
 if TYPE_CHECKING:
     from ctr.schema import ReadOptions
@@ -24,6 +24,7 @@ def replay(
     delay: Annotated[
         str | None, Option(metavar="DURATION", help="How long a label takes to be known, such as 30m.")
     ] = None,
+    as_of: AsOf = None,
     every: Every = None,
     by: By = None,
     group: Group = None,
@@ -44,6 +45,7 @@ def replay(
         source,
         label=label,
         delay=delay,
+        as_of=as_of,
         time=time,
         every=every,
         by=split_names(by),

@@ -30,6 +30,18 @@ def simulate(
     events: Annotated[
         bool, Option("--events", help="Write impressions and delayed clicks as JSON Lines.")
     ] = False,
+    conversion_rate: Annotated[
+        float | None, Option(help="The share of clicks that convert. Adds the column converted_at.")
+    ] = None,
+    conversion_delay: Annotated[
+        str | None, Option(metavar="DURATION", help="The mean wait for a conversion. Default: 1d.")
+    ] = None,
+    longest_conversion_delay: Annotated[
+        str | None, Option(metavar="DURATION", help="The longest such wait. Default: 7d.")
+    ] = None,
+    censored: Annotated[
+        bool, Option("--censored", help="Leave out the conversions that come after the last row.")
+    ] = False,
 ) -> None:
     """Write a synthetic click log."""
     from ctr.simulate import Simulation, write, write_events
@@ -44,12 +56,20 @@ def simulate(
         "world": world,
         "start": start,
         "rows_per_day": rows_per_day,
+        "conversion_rate": conversion_rate,
+        "censored": censored,
     }
     given = {name: value for name, value in options.items() if value is not None}
     if click_delay is not None:
         if not events:
             raise SettingError("--click-delay applies only with --events")
         given["click_delay"] = seconds(click_delay)
+    delays = {"conversion_delay": conversion_delay, "longest_conversion_delay": longest_conversion_delay}
+    for name, delay in delays.items():
+        if delay is not None:
+            if not conversion_rate:
+                raise SettingError(f"`{name}` applies only with --conversion-rate")
+            given[name] = seconds(delay)
     if output != "-":
         check_output(output)
     simulation = Simulation(**given)

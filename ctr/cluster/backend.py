@@ -151,7 +151,7 @@ def _sharded(data: Dataset) -> ShardedDataset:
 
 def _rounds(step: str, schedule: EncodingSchedule) -> Iterator[tuple[list[Future], list[Future]]]:
     """For each round, yield the shards that are encoded, and those that the encoder then takes in."""
-    log = _sharded(schedule.log).rounds
+    log = _sharded(schedule.labels).rounds
     with progress.step(step, len(log)) as advance:
         for shards in zip(_sharded(schedule.examples).rounds, log, strict=True):
             yield shards

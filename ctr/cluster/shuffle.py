@@ -75,15 +75,24 @@ class ShardedDataset(Dataset):
         rows_before = ranks.searchsorted(bounds)
         has_both_sides = (rows_before > 0) & (rows_before < len(ranks))
         distance = np.where(has_both_sides, abs(rows_before - ranks.searchsorted(rank)), np.inf)
-        cut = int(distance.argmin())
+        return self._split_after(int(distance.argmin()))
+
+    def split_like(self, first: Dataset) -> tuple["ShardedDataset", "ShardedDataset"]:
+        assert isinstance(first, ShardedDataset)
+        return self._split_after(len(first.rounds) - 1)
+
+    def _split_after(self, cut: int) -> tuple["ShardedDataset", "ShardedDataset"]:
+        """Return the rounds up to the one of this number, and the rest."""
+        bounds = self.plan.bounds
+        sampled = int(self.sample.ranks.searchsorted(bounds[cut]))
 
         def part(rounds: slice, part_bounds: Array, sample: Rows) -> "ShardedDataset":
             plan = replace(self.plan, bounds=part_bounds)
             return ShardedDataset(self.cluster, plan, self.rounds[rounds], self.sizes[rounds], sample)
 
         return (
-            part(slice(cut + 1), bounds[:cut], self.sample.span(0, rows_before[cut])),
-            part(slice(cut + 1, None), bounds[cut + 1 :], self.sample.span(rows_before[cut], len(ranks))),
+            part(slice(cut + 1), bounds[:cut], self.sample.span(0, sampled)),
+            part(slice(cut + 1, None), bounds[cut + 1 :], self.sample.span(sampled, len(self.sample))),
         )
 
     def reordered(self, change: Callable[[Rows], Rows]) -> "ShardedDataset":

@@ -37,6 +37,10 @@ class Dataset(ABC):
     def split(self, rank: float) -> tuple["Dataset", "Dataset"]:
         """Return two datasets: the rows ranked below about `rank`, and the rest."""
 
+    def split_like(self, first: "Dataset") -> tuple["Dataset", "Dataset"]:
+        """Split where `first` ends. That must be the first part of a split of these rows in another order."""
+        raise NotImplementedError
+
     @abstractmethod
     def reordered(self, change: Callable[[Rows], Rows]) -> "Dataset":
         """Return a dataset of `change(chunk)` for each chunk. `change` may give new ranks or drop rows."""

@@ -45,6 +45,7 @@ def shuffled(rows: Rows, seed: int) -> Rows:
         rows.position,
         rows.label,
         rows.weight,
+        rows.label_time,
     )
     # The hash stands for the row's list items. Big-endian bytes sort as the values do.
     parts = [

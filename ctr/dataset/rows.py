@@ -20,6 +20,8 @@ FIELD = np.int32  # the number of a column, or of a factor model's field
 SLOT = np.int32  # a row of a learner's table of weights
 MISSING_KEY = 0
 NO_FIELD = -1
+# The fields of `Rows` that are filled in when rows without them join rows with them: name, type and value.
+_FILLED_FIELDS = (("request", KEY, MISSING_KEY), ("served", np.float64, np.nan), ("is_label_only", KEY, 0))
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Rows:
         served: Shape (rows,), float64: the probability that `Model.serve` gave each row, or else NaN.
         member_logits: Shape (rows, members), float64: what the members gave rows that wait in a model.
         place: Shape (rows,), float64: the rank to return to, while the rows are in another order.
+        label_time: Shape (rows,), float64: the epoch seconds of each row's conversion, or NaN if it has none
+            yet. Present if the input has `Schema.converted_at`. Training gives the negatives a time too.
+        is_label_only: Shape (rows,), `KEY`: 1 if the row only brings a label to an impression that has been
+            counted before. Its time is then the label's.
+        join_id: Shape (rows,), uint64: the id by which a late conversion finds the row in a stream.
     """
 
     keys: Array
@@ -104,6 +111,9 @@ class Rows:
     served: Array | None = None
     member_logits: Array | None = None
     place: Array | None = None
+    label_time: Array | None = None
+    is_label_only: Array | None = None
+    join_id: Array | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -129,6 +139,11 @@ class Rows:
     def has_requests(self) -> bool:
         """Whether times or request ids say which of the rows were served together."""
         return self.time is not None or self.request is not None
+
+    @property
+    def are_impressions(self) -> Array:
+        """Whether each row stands for an impression, and is not `is_label_only`."""
+        return np.ones(len(self), bool) if self.is_label_only is None else self.is_label_only == 0
 
     def later_than(self, time: float) -> Array:
         """Return whether each row has a time in a later whole second than this one."""
@@ -175,11 +190,11 @@ class Rows:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [replace(part, weight=part.weights) for part in parts]
-        # Times and positions are optional, so each is kept only if every part has it.
-        for name in ("time", "position"):
+        # These fields are optional, so each is kept only if every part has it.
+        for name in ("time", "position", "label_time", "join_id"):
             if len({getattr(part, name) is None for part in parts}) > 1:
                 parts = [replace(part, **{name: None}) for part in parts]  # type: ignore[arg-type]
-        for name, dtype, missing in (("request", KEY, MISSING_KEY), ("served", np.float64, np.nan)):
+        for name, dtype, missing in _FILLED_FIELDS:
             if len({getattr(part, name) is None for part in parts}) > 1:
                 parts = [part._filled(name, dtype, missing) for part in parts]
         first = parts[0]

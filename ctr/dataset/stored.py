@@ -145,6 +145,10 @@ class StoredDataset(Dataset):
         after = replace(self, size=self.size - size, sample=self.sample.span(cut, len(self.sample)), low=rank)
         return before, after
 
+    def split_like(self, first: Dataset) -> tuple["StoredDataset", "StoredDataset"]:
+        assert isinstance(first, StoredDataset)
+        return self.split(first.high)
+
     def reordered(self, change: Callable[[Rows], Rows]) -> "StoredDataset":
         return self._rebuilt(map(change, self.chunks()))
 

@@ -50,6 +50,10 @@ class CTRClassifier(OnlineClassifier):
         position: The column of the ad's position. Its effect is learned separately, and scoring does not
             need it.
         slate: A column whose rows of one value were shown together, and are compared. Scoring needs it too.
+        converted_at: The column of the time at which each row converted, empty if it has not yet. Young rows
+            then count for less. Scoring does not read it.
+        as_of: When such a log was taken. By default, the latest time in the rows that are fitted.
+        horizon: How long after its row a conversion still counts, such as "7d". By default, any time.
         positive: The class of `y` that counts as a click, and whose probability a saved model gives.
             `predict_proba` always follows the order of `classes_`.
         categorical: Columns to read as categories or ids.
@@ -85,6 +89,9 @@ class CTRClassifier(OnlineClassifier):
     group: str | None = None
     position: str | None = None
     slate: str | None = None
+    converted_at: str | None = None
+    as_of: Any = None
+    horizon: Any = None
     positive: Any = None
     categorical: Names = None
     numeric: Names = None
@@ -228,7 +235,9 @@ class CTRClassifier(OnlineClassifier):
         """Return the training job of the spec, with the other parameters applied on top of it."""
         kinds = ("categorical", "numeric", "text", "vectors", "ignore")
         given = {f"columns.{kind}": _names(getattr(self, kind)) for kind in kinds}
-        given |= {f"columns.{role}": getattr(self, role) for role in ("time", "group", "position", "slate")}
+        roles = ("time", "group", "position", "slate", "converted_at")
+        given |= {f"columns.{role}": getattr(self, role) for role in roles}
+        given |= {"as_of": self.as_of, "horizon": self.horizon}
         given["columns.positive"] = None if self.positive is None else str(self.positive)
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
         given |= {"members": _names(members), "metric": self.metric} | seed_setting(self.random_state)

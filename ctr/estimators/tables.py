@@ -20,10 +20,11 @@ from ctr.model.ensemble import CHUNK_ROWS
 from ctr.model.model import Model
 from ctr.model.settings import Settings
 from ctr.readers import open_source
+from ctr.readers.rows.conversions import has_conversions
 from ctr.schema import ReadOptions, Schema
 from ctr.training.backend import LocalBackend
 from ctr.training.checks.leaks import LeakWarning
-from ctr.training.data.loading import Log
+from ctr.training.data.loading import Log, with_time_limits
 from ctr.training.job import Job
 from ctr.training.train import train_log
 
@@ -93,27 +94,42 @@ class FrameReader:
             message = f"the column {roles.label!r} is the label, so it is not used as a feature"
             warnings.warn(message, LeakWarning, stacklevel=2)
         schema = open_source(X, settings.reading).infer(roles, labels=target.label)
-        return FrameReader(schema, settings.reading, columns, is_sparse)
+        return FrameReader(with_time_limits(schema, settings), settings.reading, columns, is_sparse)
 
     def rows(self, X: Any, target: Target | None = None, threads: int = 1) -> Iterator[Rows]:
         """Yield the rows of `X` in chunks, with the labels and weights of `target` if it is given."""
-        chunks = open_source(X, self.reading).rows(self.schema, labelled=False, threads=threads)
-        return _labelled(chunks, target) if target else chunks
+        source = open_source(X, self.reading)
+        chunks = source.rows(self.schema, labelled=bool(target) and self._has_conversions(X), threads=threads)
+        return _labelled(chunks, target, self.schema) if target else chunks
 
     def log(self, X: Any, target: Target) -> Log:
         """Return the labelled rows as a `Log`, which training takes."""
-        source = open_source(X, self.reading)
-        return Log(source, self.schema, partial(_labelled, target=target), labelled=False)
+        select = partial(_labelled, target=target, schema=self.schema)
+        return Log(open_source(X, self.reading), self.schema, select, labelled=self._has_conversions(X))
+
+    def _has_conversions(self, X: Any) -> bool:
+        """Return whether `X` has times of conversions, which are read as labels are."""
+        schema = self.schema
+        return bool(schema.converted_at) and has_conversions(schema, open_source(X).first_header(schema))
 
 
-def _labelled(chunks: Iterator[Rows], target: Target) -> Iterator[Rows]:
+def _labelled(chunks: Iterator[Rows], target: Target, schema: Schema) -> Iterator[Rows]:
     """Yield each chunk with its share of the target's labels and weights."""
     start = 0
     for rows in chunks:
         part = slice(start, start + len(rows))
         start = part.stop
         weight = None if target.weight is None else target.weight[part]
-        yield replace(rows, label=target.label[part], weight=weight)
+        label = target.label[part]
+        if rows.label is not None:  # It comes from the times of conversions, and is 0 beyond the horizon.
+            differs = rows.label > label if schema.horizon else rows.label != label
+            if differs.any():
+                raise DataError(
+                    f"row {part.start + differs.argmax() + 1}: y must be positive just where "
+                    f"{schema.converted_at!r} has a time"
+                )
+            label = rows.label
+        yield replace(rows, label=label, weight=weight)
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
 
+from ctr._core.checking import converted
 from ctr._core.durations import seconds
 from ctr._core.threads import default_threads
 from ctr.errors import DataError, SettingError
@@ -18,9 +19,11 @@ from ctr.evaluation.reading import ExtraColumns, available_columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
 from ctr.evaluation.summary import Evaluation, Shift
+from ctr.evaluation.young_rows import allowing_for_age
 from ctr.metrics.outcomes import Outcomes
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
+from ctr.readers.rows.conversions import read_as_of
 from ctr.schema import ReadOptions
 
 _log = logging.getLogger("ctr")
@@ -46,6 +49,7 @@ class Breakdown:
         impressions: The column of impressions, if the label is a number of clicks. Defaults to the model's,
             if the data has it.
         positive: The label's positive class. Defaults to the model's.
+        as_of: When a log of conversions was taken. Defaults to its latest time.
     """
 
     by: str | Sequence[str] = ()
@@ -59,6 +63,7 @@ class Breakdown:
     unweighted: bool = False
     impressions: str | None = None
     positive: str | None = None
+    as_of: str | float | datetime | None = None
 
     def with_requests_of(self, model: Model, source: Source) -> "Breakdown":
         """Return a copy that goes by the model's requests and groups, unless the caller has chosen."""
@@ -86,6 +91,12 @@ class Breakdown:
         )
         if model:
             columns = columns.with_model_defaults(source, model.schema, weighted=not self.unweighted)
+        if self.as_of is not None:
+            if not (model and columns.converted_at):
+                raise SettingError("`as_of` needs a model and rows that have the times of conversions")
+            columns = replace(
+                columns, as_of=read_as_of(converted(self.as_of, str | float, "as_of"), model.schema)
+            )
         if columns.impressions and (self.weight or self.group):
             raise SettingError(inputs.NOT_WITH_IMPRESSIONS)
         if self.every is not None:
@@ -155,6 +166,8 @@ def evaluate_model(
             `impressions` name columns, and mean what they do in `evaluate`, as do `k`, `every` and `metric`.
             `positive` is the label's positive class. The model's requests and its time, weight and
             impressions columns are used by default if the data has them; `unweighted=True` ignores weights.
+            If the rows have the model's times of conversions, young rows count for less; `as_of` says when
+            the log was taken.
 
     Returns:
         The evaluation, with the metrics of each member, and the importance and shift of each column.
@@ -168,8 +181,10 @@ def evaluate_model(
     columns = replace(breakdown.columns(source, model, label), live=live)
     models = [model, against] if against else [model]
     scores = (scorer or score_locally)(source, models, columns, threads)
-    result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
     notes = weight_notes(model, columns, scores, breakdown.unweighted)
+    scores, age_notes = allowing_for_age(scores, model, columns.as_of)
+    notes += age_notes
+    result = breakdown.evaluate(scores, [name, against_name], **model_details(model, scores))
     if against and against.schema.label.casefold() != model.schema.label.casefold():
         notes.append(
             f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
@@ -228,6 +243,7 @@ def recalibrate(
     weight: str | None = None,
     unweighted: bool = False,
     assume_new: bool = False,
+    as_of: str | float | datetime | None = None,
     reading: ReadOptions | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -244,6 +260,7 @@ def recalibrate(
         weight: The column of weights. Defaults to the model's, if the data has it.
         unweighted: Whether to ignore the model's weight column.
         assume_new: Whether to go on even if the rows look like the model's training rows.
+        as_of: When a log of conversions was taken. Defaults to its latest time.
         reading: Options for reading files.
         threads: The number of threads that read and score. The default depends on the available cores.
 
@@ -258,7 +275,7 @@ def recalibrate(
     """
     source = open_source(data, reading or ReadOptions())
     uncalibrated = replace(model, calibration=None)
-    columns = Breakdown(weight=weight, unweighted=unweighted).columns(source, model, label)
+    columns = Breakdown(weight=weight, unweighted=unweighted, as_of=as_of).columns(source, model, label)
     scores = score_locally(source, [uncalibrated], columns, threads)
     if not assume_new and scores.are_training_rows:
         raise DataError(
@@ -270,6 +287,9 @@ def recalibrate(
             "This model keeps no fingerprint of its training rows, so it cannot recognise them. "
             "Be sure that these are others."
         )
+    scores, notes = allowing_for_age(scores, model, columns.as_of)
+    for note in notes:
+        _log.info(note)
     before = scores.probabilities[0]
     labels = scores.label
     weights = scores.weight

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from ctr._core import progress
 from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.inputs import NOT_PROBABILITIES
 from ctr.readers import Source, Values
 from ctr.readers.parts import BadRow, Header, InputPart, blaming
 from ctr.readers.rows.column_reader import ColumnReader
+from ctr.readers.rows.conversions import ConversionReader
 from ctr.readers.rows.exact_values import ValueColumns
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.source import top_rows, with_later_columns
@@ -36,6 +39,8 @@ class ExtraColumns:
         negatives: With `positive`, the other labels that the model's training began with.
         are_raw: Whether `scores` may hold any numbers, rather than only probabilities.
         live: Whether each row should see the impressions before it.
+        converted_at: The first model's column of conversion times, if the labels come from that.
+        as_of: The epoch seconds at which such a log was taken, if the caller has said.
     """
 
     label: str
@@ -49,17 +54,24 @@ class ExtraColumns:
     negatives: tuple[str, ...] = ()
     are_raw: bool = False
     live: bool = False
+    converted_at: str | None = None
+    as_of: float | None = None
 
     def with_model_defaults(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
         """Return a copy in which whatever the caller did not choose is taken from a model's schema.
 
-        The schema's weight, time and impressions columns are used only if the source's first part has them.
+        The schema's columns other than the label are used only if the source's first part has them.
         """
         part = source.parts[0]
         with blaming(part.name):
             is_sparse = part.header(schema).sparse
-        names = ["weight" if is_sparse else schema.weight, schema.time, schema.impressions]
-        weight, time, impressions = available_columns(source, schema, names)
+        names = [
+            "weight" if is_sparse else schema.weight,
+            schema.time,
+            schema.impressions,
+            schema.converted_at,
+        ]
+        weight, time, impressions, converted_at = available_columns(source, schema, names)
         is_model_label = self.label.casefold() == schema.label.casefold()
         return replace(
             self,
@@ -69,6 +81,7 @@ class ExtraColumns:
             impressions=self.impressions or (None if self.weight else impressions),
             positive=self.positive or (schema.positive if is_model_label else None),
             negatives=() if self.positive else schema.negatives,
+            converted_at=converted_at if is_model_label else None,
         )
 
 
@@ -110,20 +123,26 @@ def read_chunks(
         columns.scores,
         times,
         texts,
-        columns.label,
+        None if columns.converted_at else columns.label,
         columns.weight,
         columns.impressions,
         columns.positive,
         columns.negatives,
     )
-    features = [name for schema in schemas for name in schema.input_names]
+    needed = [name for schema in schemas for name in schema.input_names] + selection.names
+    if columns.converted_at:
+        needed.append(columns.converted_at)
 
     def prepare(
         part: InputPart,
     ) -> tuple[Header, Callable[[CellTable], tuple[EvaluationChunk, list[BadRow]]]]:
         """Return the header of one part of the source, and a function that converts that part's cells."""
-        header = with_later_columns(part, part.header(first_schema), [*features, *selection.names], schemas)
-        header.position(columns.label, role="label column")  # raises if the column is absent
+        header = with_later_columns(part, part.header(first_schema), needed, schemas)
+        conversions = None
+        if columns.converted_at:
+            conversions = ConversionReader(replace(schemas[0], as_of=columns.as_of), header)
+        else:
+            header.position(columns.label, role="label column")  # raises if the column is absent
         read_top_rows = partial(top_rows, part, header)
         date_order = source.options.date_order
         read_values = selection.reader(header, date_order, read_top_rows)
@@ -140,6 +159,11 @@ def read_chunks(
                 message = "{} is not from 0 to 1" + NOT_PROBABILITIES
                 for name, score in values.numbers.items():
                     reading.refuse((score < 0) | (score > 1), header.position(name), message)
+            if conversions:
+                order = row_readers[0].orders.get(str(schemas[0].time))
+                label, label_time = conversions.read(reading, np.asarray(model_rows[0].time), order)
+                values = replace(values, label=label)
+                model_rows[0] = replace(model_rows[0], label_time=label_time)
             if model_time:
                 name = model_time.name
                 if name == schemas[0].time and model_rows[0].time is not None:

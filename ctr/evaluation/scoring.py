@@ -40,6 +40,9 @@ class Scores:
         coverage: For each column of the first model, the numbers of unseen and of missing values.
         matcher: The comparison of these rows with the first model's fingerprint, if it has one.
         are_counts: Whether `weight` holds numbers of impressions.
+        shown_at: If labels are times of conversions: each row's time, by the first model's time column.
+        converted_at: Then, the times of the conversions that have come.
+        delay_curve: Then, the number of each row's curve in the first model's `delay`.
     """
 
     label: Array
@@ -52,6 +55,9 @@ class Scores:
     coverage: dict[str, Array]
     matcher: Matcher | None
     are_counts: bool = False
+    shown_at: Array | None = None
+    converted_at: Array | None = None
+    delay_curve: Array | None = None
 
     @property
     def are_training_rows(self) -> bool:
@@ -91,6 +97,9 @@ class Scores:
             coverage={name: np.sum([part.coverage[name] for part in present], 0) for name in first.coverage},
             matcher=matcher,
             are_counts=first.are_counts,
+            shown_at=joined("shown_at"),
+            converted_at=joined("converted_at"),
+            delay_curve=joined("delay_curve"),
         )
 
     def slice_column(self, name: str) -> Coded:
@@ -166,6 +175,7 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
     members = {}
     coverage = {}
     matcher = None
+    shown_at = converted_at = delay_curve = None
     if models:
         model = models[0]
         rows = chunk.rows[0]
@@ -180,6 +190,10 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
         if model.fingerprint:
             matcher = model.fingerprint.matcher()
             matcher.add(replace(rows, label=values.label))
+        if model.delay and rows.label_time is not None:
+            shown_at = rows.time
+            converted_at = rows.label_time[values.label > 0]
+            delay_curve = model.delay.curve_of(rows)
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
     return Scores(
         label=values.label if columns.impressions else values.label > 0,
@@ -192,6 +206,9 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
         coverage=coverage,
         matcher=matcher,
         are_counts=bool(columns.impressions),
+        shown_at=shown_at,
+        converted_at=converted_at,
+        delay_curve=delay_curve,
     )
 
 

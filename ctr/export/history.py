@@ -23,7 +23,6 @@ from ctr.dataset.rows import KEY, NUMBER, SLOT, Array, Rows
 from ctr.dataset.spill import Spill
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
-from ctr.model.ensemble import Ensemble
 from ctr.model.model import Model
 from ctr.training.context import RowContext
 from ctr.training.data.profile import Profile
@@ -69,7 +68,7 @@ def leak_free_leaves(
             else "`history='out-of-fold'` needs labelled rows of both classes"
         )
     _log.info("These count as training rows, so each row's leaves are found without its own label.")
-    yield from (_from_earlier_rows if is_causal else _out_of_fold)(model.ensembles[0], spill, find, threads)
+    yield from (_from_earlier_rows if is_causal else _out_of_fold)(model, spill, find, threads)
 
 
 def _are_training_rows(overlap: Overlap) -> bool:
@@ -82,10 +81,9 @@ def _are_training_rows(overlap: Overlap) -> bool:
     return overlap.verdict != "none"
 
 
-def _from_earlier_rows(
-    ensemble: Ensemble, spill: Spill, find: Find, threads: int
-) -> Iterator[tuple[Rows, Array]]:
+def _from_earlier_rows(model: Model, spill: Spill, find: Find, threads: int) -> Iterator[tuple[Rows, Array]]:
     """Encode the rows as training encodes a log with times or groups, and yield them in the given order."""
+    ensemble = model.ensembles[0]
     settings = ensemble.settings
     encoder = ensemble.encoder.copy()
     random = np.random.default_rng(0)
@@ -95,6 +93,7 @@ def _from_earlier_rows(
         done = 0
         for rows in spill:
             rows = ranked(ensemble.as_sampled(rows.as_read()), random.random(len(rows)))
+            rows = _with_labels_dated(rows, model)
             yield replace(rows, group=np.arange(done, done := done + len(rows), dtype=KEY))
 
     data = StoredDataset.build(numbered(), Budget.for_sorting(settings.memory_bytes, threads))
@@ -110,8 +109,19 @@ def _from_earlier_rows(
         yield rows, Rows.concat(list(in_order.before(done))).keys.astype(SLOT)
 
 
-def _out_of_fold(ensemble: Ensemble, spill: Spill, find: Find, threads: int) -> Iterator[tuple[Rows, Array]]:
+def _with_labels_dated(rows: Rows, model: Model) -> Rows:
+    """Weight and date the labels of conversions as training did, taking the base rate for every row's."""
+    delay, conversions = model.delay, model.summary.conversions
+    if not (delay and conversions) or rows.label_time is None:
+        return rows
+    rate = np.full(len(rows), model.ensembles[0].encoder.context.base_rate)
+    weighted = delay.weighted(rows, conversions.as_of, rate)
+    return replace(weighted, label_time=delay.label_times(rows, conversions.as_of))
+
+
+def _out_of_fold(model: Model, spill: Spill, find: Find, threads: int) -> Iterator[tuple[Rows, Array]]:
     """Encode each row from the other folds, which are drawn at random over the whole input."""
+    ensemble = model.ensembles[0]
     encoder = ensemble.encoder.copy()
     by_fold = [Spill() for _ in range(TARGET_FOLDS)]
 

@@ -93,7 +93,7 @@ def export(
         )
     if model.schema.impressions:
         raise SettingError("these formats have a label for each impression, and this model's rows count many")
-    schema = replace(model.schema, label=label or model.schema.label)
+    schema = model.schema.with_label(label)
     formatter = _LineFormatter(ensemble, format, leaves)
     labelled = bool(label) or _has_labels(source, schema)
     written = 0

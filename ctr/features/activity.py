@@ -98,9 +98,7 @@ class Activity:
         # Only here are requests whole. Otherwise a row's time would depend on where its batch began.
         if rows.request is not None and (self.schema.slate or (learning and self.schema.request_ids)):
             time = _first_in_request(time, rows.request)
-        impressions = (
-            None if counting is False else _impressions(ids, np.where(counting, time, np.int32(NEVER)))
-        )
+        impressions = None if counting is False else _impressions(ids, time, rows.are_impressions & counting)
         labels = _labels(ids, time, rows) if learning else None
         return self._features(self.shown.read(ids, time, impressions), self.clicked.read(ids, time, labels))
 
@@ -109,12 +107,12 @@ class Activity:
         ids, time = self.ids(rows), self._seconds(rows)
         log_ids, log_time = self.ids(log), self._seconds(log)
         return self._features(
-            self.shown.read(ids, time, _impressions(log_ids, log_time), known),
+            self.shown.read(ids, time, _impressions(log_ids, log_time, log.are_impressions), known),
             self.clicked.read(ids, time, _labels(log_ids, log_time, log), known),
         )
 
     def add_impressions(self, rows: Rows) -> None:
-        self.shown.add(_impressions(self.ids(rows), self._seconds(rows)))
+        self.shown.add(_impressions(self.ids(rows), self._seconds(rows), rows.are_impressions))
 
     def add_labels(self, rows: Rows) -> None:
         self.clicked.add(_labels(self.ids(rows), self._seconds(rows), rows))
@@ -232,8 +230,8 @@ def _empty_state(sizes: Sequence[int], origin: float, base_rate: float, half_liv
     return nest(tables) | _constants(origin, base_rate, half_lives)
 
 
-def _impressions(ids: Array, time: Array) -> Additions:
-    return Additions(ids, time, np.ones((len(ids), 1), NUMBER))
+def _impressions(ids: Array, time: Array, counts: Array) -> Additions:
+    return Additions(ids, np.where(counts, time, np.int32(NEVER)), np.ones((len(ids), 1), NUMBER))
 
 
 def _labels(ids: Array, time: Array, rows: Rows) -> Additions:

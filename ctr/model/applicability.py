@@ -25,6 +25,9 @@ def check_applicable(settings: Settings, overrides: Overrides) -> None:
             raise SettingError(f"{name} is set, but {reason}")
     if settings.columns.slate and (obstacle := obstacle_to_slates(settings)):
         raise SettingError(f"columns.slate is set, but {obstacle}")
+    for name in ("as_of", "horizon"):
+        if getattr(settings, name) is not None and not settings.columns.converted_at:
+            raise SettingError(f"`{name}` needs the times of the conversions; see `columns.converted_at`")
     if settings.columns.impressions and settings.negative_rate < 1:
         raise SettingError(
             "`negative_rate` does not go with `columns.impressions`, which makes a log short anyway"
@@ -42,6 +45,8 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
             yield name, _NEEDS_TREES
     if reason := _incomplete_log(settings):
         yield "features.activity", reason
+    if settings.columns.converted_at:
+        yield "late_labels", "`columns.converted_at` allows for late labels exactly"
     if not settings.columns.slate:
         yield "features.compared", "it needs `columns.slate`"
     if not settings.uses_crosses:

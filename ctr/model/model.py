@@ -16,11 +16,12 @@ from ctr.dataset.candidates import Candidates
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import NO_TIME, order_within_requests
 from ctr.dataset.requests import whole_requests
-from ctr.dataset.rows import Array, Rows, chosen_rows
+from ctr.dataset.rows import NUMBER, Array, Rows, chosen_rows
 from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.features.slates import without_oversized_slates
 from ctr.members.inputs import batches_of
 from ctr.members.protocols import HasUncertainty
+from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.explanation import Explanation
 from ctr.model.file_context import needs_whole_file, with_file_context
@@ -51,6 +52,7 @@ class Model:
         summary: The plan, the validation scores and what else training measured.
         calibration: After recalibration, a piecewise-linear map from logit to logit, of shape (2, knots).
         fingerprint: A sketch that recognises the training rows, if the model keeps one.
+        delay: How long conversions take, if the model was trained with `columns.converted_at`.
     """
 
     schema: Schema
@@ -58,6 +60,7 @@ class Model:
     summary: Summary
     calibration: Array | None = None
     fingerprint: Fingerprint | None = None
+    delay: ConversionDelay | None = None
 
     def __repr__(self) -> str:
         return f"Model({', '.join(self.stack_weights)}; trained on {self.summary.rows:,} rows)"
@@ -156,7 +159,7 @@ class Model:
 
         All the rows are read first, so a bad one leaves the model as it was. Rows that are sorted by label
         are learned in order of time, or else shuffled. Rows that the model has learned before, and copies,
-        are only scored.
+        are only scored. If the rows have times of conversions, the young ones count for less, as in training.
 
         Args:
             data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
@@ -310,17 +313,23 @@ class Model:
                 map(self.predict_rows, self.with_context(chosen_rows(chunks, ~is_new)))
             )
         settings = self.settings
+        new_rows = self._weighted_for_age(chosen_rows(chunks, is_new), chunks)
         ordered, places = in_learning_order(
-            chosen_rows(chunks, is_new), settings.memory_bytes, settings.seed, self.schema.has_brief_requests
+            new_rows, settings.memory_bytes, settings.seed, self.schema.has_brief_requests
         )
         probability[is_new] = _joined(map(self.learn_requests, whole_requests(ordered)))[places]
         for rows in chosen_rows(chunks, is_new):
             self.remember(rows)
         return probability
 
+    def with_weights(self, rows: Rows) -> Rows:
+        """Return `rows` with weights. If they have none, each gets that of a typical row of training."""
+        typical = NUMBER(self.ensembles[0].weight_unit)
+        return replace(rows, weight=rows.weights * typical) if rows.weight is None else rows
+
     def remember(self, rows: Rows) -> None:
         """Add learned `rows` to the fingerprint, so that they are not learned again."""
-        if self.fingerprint:
+        if self.fingerprint and (rows := rows.where(rows.are_impressions)):
             self.fingerprint.add(rows if self.schema.time else replace(rows, time=None))
 
     def learn_requests(self, rows: Rows) -> Array:
@@ -382,6 +391,20 @@ class Model:
     def logits(self, rows: Rows) -> Array:
         """Return the logits of parsed `rows`, after any recalibration."""
         return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
+
+    def _weighted_for_age(self, chunks: Iterable[Rows], log: Iterable[Rows]) -> Iterable[Rows]:
+        """Weight rows that have times of conversions, for their age at the latest time of their `log`."""
+        delay = self.delay
+        if delay is None:
+            return chunks
+        as_of = time_taken(_joined(times_in(rows) for rows in log if rows.label_time is not None))
+
+        def weighted(rows: Rows) -> Rows:
+            if rows.label_time is None:
+                return rows
+            return delay.weighted(self.with_weights(rows), as_of, self.predict_rows(rows))
+
+        return map(weighted, chunks)
 
     def _pieces(self, rows: Rows) -> Iterator[Rows]:
         """Cut rows into pieces to score, once their slates have been compared."""

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 from ctr._core.checking import Checked, between, changed, converted
+from ctr._core.durations import seconds
 from ctr.errors import SettingError, suggest
 from ctr.features import FeatureSettings
 from ctr.members import MEMBERS, Inputs, Member
@@ -40,6 +41,8 @@ class Settings(Checked):
     half_life: int | None = between(None, 100)
     trend: bool = True
     late_labels: bool = True
+    as_of: str | float | None = None
+    horizon: str | float | None = None
     bags: int = between(1, 1, 100)
     features: FeatureSettings = field(default_factory=FeatureSettings)
     leaves: TreeSettings = _LEAF_TREES
@@ -52,6 +55,8 @@ class Settings(Checked):
             raise SettingError(f"members must name each member once, not {list(self.members)}")
         for name in self.members:
             self.of_member(name)  # raises for an unknown kind
+        if self.horizon is not None and not seconds(self.horizon):
+            raise SettingError("`horizon` must be longer than 0")
         if self.memory_bytes < _LEAST_MEMORY:
             raise SettingError(f"memory must be at least 64MB, not {self.memory!r}")
 

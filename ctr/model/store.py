@@ -14,6 +14,7 @@ from ctr._core.state import State, checked, ensure, is_finite, nest, part
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.errors import CTRError, ModelFileError
 from ctr.model import container
+from ctr.model.conversions.delay import ConversionDelay
 from ctr.model.ensemble import Ensemble
 from ctr.model.migration import from_version_1, schema_from_header, schema_to_header
 from ctr.model.model import Model
@@ -49,6 +50,8 @@ def save(model: Model, path: StrPath, attachment: Attachment | None = None) -> N
         arrays["calibration"] = model.calibration
     if model.fingerprint:
         arrays |= nest({"fingerprint": model.fingerprint.state()})
+    if model.delay:
+        arrays |= nest({"delay": model.delay.state()})
     if attachment:
         arrays |= nest({"attachment": attachment.arrays})
     header = {
@@ -122,4 +125,6 @@ def _model(header: dict[str, Any], arrays: State, scoring_only: bool) -> Model:
         "the calibration is out of order",
     )
     fingerprint = Fingerprint.from_state(stored) if (stored := part(arrays, "fingerprint")) else None
-    return Model(schema, ensembles, msgspec.convert(header["summary"], Summary), calibration, fingerprint)
+    delay = ConversionDelay.from_state(part(arrays, "delay"), schema) if schema.converted_at else None
+    summary = msgspec.convert(header["summary"], Summary)
+    return Model(schema, ensembles, summary, calibration, fingerprint, delay)

@@ -50,6 +50,23 @@ class LearningCurve:
 
 
 @dataclass(frozen=True)
+class Conversions:
+    """What training found in a log whose labels are times of conversions.
+
+    Attributes:
+        as_of: The epoch seconds at which the log was taken.
+        horizon: The seconds within which a conversion counted. If none was given, the oldest row's age.
+        share_to_come: The estimated share of the rows' conversions that had not come yet.
+        delay_columns: The columns that change the delay.
+    """
+
+    as_of: float
+    horizon: float
+    share_to_come: float
+    delay_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Summary:
     """What training saw and measured: `Model.summary`. Further learning does not change it.
 
@@ -68,6 +85,7 @@ class Summary:
         request: The column within whose values `Score.grouped_auc` was measured.
         is_half_life_given: Whether the user chose `half_life`, so that a stream does not tune it. None if
             that was not recorded.
+        conversions: What was found of late conversions, if training was given their times.
     """
 
     rows: int
@@ -83,3 +101,4 @@ class Summary:
     plan: Plan | None = None
     request: str | None = None
     is_half_life_given: bool | None = None
+    conversions: Conversions | None = None

@@ -20,6 +20,7 @@ _ADS = 5_000
 _CAMPAIGNS = 60
 _SITES = 400
 _DEVICES = ("phone", "desktop", "tablet", "tv")
+_HASTE = (1.7, 0.6, 0.4, 0.2)  # of each device: the larger, the sooner its conversions come
 _COUNTRIES = ("US", "IN", "BR", "GB", "DE", "JP", "FR", "MX", "CA", "ES", "IT", "KR", "AU", "NL", "SE")
 _TOPICS = ("sport", "news", "games", "travel", "food", "music", "tech", "cars", "home", "pets")
 _FACTORS = 2  # the rank of each interaction between two columns
@@ -30,9 +31,9 @@ def seconds(row_draws: Draws, row: Array, rows_per_day: int) -> Array:
     return _FIRST_SECOND + ((row + row_draws.uniform("time", row)) * (_DAY / rows_per_day)).astype(np.int64)
 
 
-def timestamps(second: Array) -> pa.Array:
-    """Return epoch seconds as ISO 8601 text, such as 2025-01-06T00:00:00Z."""
-    spaced = pa.array(second, pa.timestamp("s")).cast(pa.string())
+def timestamps(second: Array, missing: Array | None = None) -> pa.Array:
+    """Return epoch seconds as ISO 8601 text, such as 2025-01-06T00:00:00Z, or null where `missing`."""
+    spaced = pa.array(second, pa.timestamp("s"), mask=missing).cast(pa.string())
     return pc.binary_join_element_wise(pc.binary_replace_slice(spaced, 10, 11, "T"), "Z", "")
 
 
@@ -62,6 +63,22 @@ def draw(
         "interests": _named(_topic_lists(), shown["interests"], missing=shown["interests"] == 0),
     }
     return columns, logit
+
+
+def draw_conversions(
+    world: Draws, row_draws: Draws, row: Array, turns: Array, mean_delay: float, longest_delay: float
+) -> tuple[Array, Array]:
+    """Return the true logit, without the intercept, that a click on each row converts, and the delay if so.
+
+    Conversions follow the same columns as clicks do, with effects of their own. A delay is the longest one
+    times a power of a uniform draw.
+    """
+    shown = _impressions(world, row_draws, row, turns)
+    effects = _TrueEffects(Draws(f"{world.family} conversions"), turns)
+    logit = _category_logits(effects, shown) + _interaction_logits(effects, shown)
+    power = (longest_delay / mean_delay - 1) * np.array(_HASTE)[shown["device"]]
+    delay = longest_delay * row_draws.uniform("conversion delay", row) ** power
+    return logit + _number_logits(effects, shown), delay.astype(np.int64)
 
 
 def _impressions(world: Draws, row_draws: Draws, row: Array, turns: Array) -> dict[str, Array]:

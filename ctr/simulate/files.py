@@ -21,7 +21,7 @@ from ctr._core.threads import default_threads, ordered_map
 from ctr.errors import SettingError
 from ctr.simulate import criteo
 from ctr.simulate.ads import timestamps
-from ctr.simulate.log import chunks, event_seconds, map_chunks
+from ctr.simulate.log import chunks, conversions, event_seconds, map_chunks
 from ctr.simulate.settings import Simulation
 
 Compress = Callable[[Any], Any]
@@ -81,6 +81,7 @@ def write_events(simulation: Simulation, path: StrPath, threads: int | None = No
 
     Every event has the fields `event` ("impression" or "click"), `id` and `timestamp`. An impression also has
     the features. A click has its impression's `id`, and follows it by `simulation.click_delay` on average.
+    With `simulation.conversion_rate`, some clicks are followed by a "conversion", which has the same fields.
 
     Args:
         simulation: The log to write. Its shape must be "ads".
@@ -162,18 +163,26 @@ def _joined(lines: pa.Array) -> pa.Buffer:
 
 
 def _events(simulation: Simulation) -> Iterator[pa.Array]:
-    """Yield arrays of event lines in order of time. Only the clicks still to come are held between chunks."""
+    """Yield arrays of event lines in order of time. Only the events still to come are held between chunks."""
     held_lines = pa.array([], pa.string())
     held_seconds = np.empty(0, np.int64)
     for table in chunks(simulation):
         row = table["id"].to_numpy()
         clicked = table["click"].to_numpy() == 1
         shown_at, clicked_at = event_seconds(simulation, row)
-        clicks = pa.table({"id": row[clicked], "timestamp": timestamps(clicked_at[clicked])})
+        outcomes = {"click": (row[clicked], clicked_at[clicked])}
+        if simulation.conversion_rate:
+            _, converts, converted_at = conversions(simulation, row[clicked])
+            outcomes["conversion"] = row[clicked][converts], converted_at[converts]
+            table = table.drop_columns("converted_at")
         impressions = _json_lines(table.drop_columns("click"), '{"event":"impression",')
+        outcome_lines = [
+            _json_lines(pa.table({"id": ids, "timestamp": timestamps(seconds)}), f'{{"event":"{name}",')
+            for name, (ids, seconds) in outcomes.items()
+        ]
         # Within one second the stable sort puts impressions first, so no click precedes its impression.
-        lines = pa.concat_arrays([impressions, held_lines, _json_lines(clicks, '{"event":"click",')])
-        second = np.concatenate([shown_at, held_seconds, clicked_at[clicked]])
+        lines = pa.concat_arrays([impressions, held_lines, *outcome_lines])
+        second = np.concatenate([shown_at, held_seconds, *(seconds for _, seconds in outcomes.values())])
         order = np.argsort(second, kind="stable")
         # Clicks after this chunk's last impression must wait, because the next chunk's rows may come first.
         due, later = np.split(order, np.flatnonzero(order == len(row) - 1) + 1)

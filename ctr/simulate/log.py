@@ -9,7 +9,7 @@ Legend, here and in the modules of the two shapes:
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -57,7 +57,8 @@ def frame(simulation: Simulation) -> "pd.DataFrame":
 
     Returns:
         A frame with one row for each impression. Its columns are `id` and `timestamp` (for the "ads" shape
-        only), the label `click`, the features, and `true_probability` if `simulation.truth` is set.
+        only), the label `click`, the features, and `true_probability` if `simulation.truth` is set. See
+        `Simulation.conversion_rate` for those of conversions.
     """
     return pa.concat_tables(chunks(simulation)).to_pandas()
 
@@ -87,6 +88,25 @@ def event_seconds(simulation: Simulation, row: Array) -> tuple[Array, Array]:
     return shown_at, shown_at + delay.astype(np.int64)
 
 
+def conversions(simulation: Simulation, row: Array) -> tuple[Array, Array, Array]:
+    """Return, for a click on each "ads" row: its chance of converting, whether it does, and when."""
+    row_draws = _row_draws(simulation)
+    logit, delay = _draw_conversions(simulation, row_draws, row)
+    probability = _sigmoid(logit + _conversion_intercept(simulation.world, simulation.conversion_rate))
+    converts = row_draws.uniform("conversion", row) < probability
+    second = event_seconds(simulation, row)[1] + delay
+    if simulation.censored:
+        last_row = np.array([simulation.start + simulation.rows - 1])
+        converts &= second <= event_seconds(simulation, last_row)[0]
+    return probability, converts, second
+
+
+def _draw_conversions(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[Array, Array]:
+    turns = row * (simulation.drift / DRIFT_ROWS)
+    delays = simulation.conversion_delay, simulation.longest_conversion_delay
+    return ads.draw_conversions(Draws(f"world {simulation.world}"), row_draws, row, turns, *delays)
+
+
 def _row_draws(simulation: Simulation) -> Draws:
     return Draws(f"rows {simulation.seed}")
 
@@ -99,7 +119,12 @@ def _table(simulation: Simulation, row: Array, intercept: float) -> pa.Table:
     click = (row_draws.uniform("click", row) < probability).astype(np.int8)
     leading = {name: columns[name] for name in ("id", "timestamp") if name in columns}
     truth = {"true_probability": probability} if simulation.truth else {}
-    return pa.table(leading | {"click": click} | columns | truth)
+    labels: dict[str, Any] = {"click": click}
+    if simulation.conversion_rate:
+        conversion_probability, would_convert, second = conversions(simulation, row)
+        labels["converted_at"] = ads.timestamps(second, missing=~(would_convert & (click == 1)))
+        truth |= {"true_conversion_probability": conversion_probability} if simulation.truth else {}
+    return pa.table(leading | labels | columns | truth)
 
 
 def _draw(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[dict[str, pa.Array], Array]:
@@ -113,16 +138,23 @@ def _draw(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[dict[st
 
 @lru_cache(maxsize=64)
 def _intercept(shape: Literal["ads", "criteo"], world: int, click_rate: float) -> float:
-    """Return the intercept that gives `click_rate`.
-
-    It is found by bisection on one day of pilot rows, which have no drift and are the same for every seed.
-    """
+    """Return the intercept that gives `click_rate` on pilot rows, which are the same for every seed."""
     pilot = Simulation(shape=shape, world=world, rows_per_day=_PILOT_ROWS)
-    _, logit = _draw(pilot, Draws("pilot"), np.arange(_PILOT_ROWS))
+    return _intercept_for(_draw(pilot, Draws("pilot"), np.arange(_PILOT_ROWS))[1], click_rate)
+
+
+@lru_cache(maxsize=64)
+def _conversion_intercept(world: int, rate: float) -> float:
+    logit, _ = _draw_conversions(Simulation(world=world), Draws("pilot"), np.arange(_PILOT_ROWS))
+    return _intercept_for(logit, rate)
+
+
+def _intercept_for(logit: Array, rate: float) -> float:
+    """Find by bisection the intercept at which these logits have a mean probability of `rate`."""
     low, high = -20.0, 20.0
     while high - low > 1e-4:
         middle = (low + high) / 2
-        if _sigmoid(logit + middle).mean() < click_rate:
+        if _sigmoid(logit + middle).mean() < rate:
             low = middle
         else:
             high = middle

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ctr._core.checking import Checked, between
+from ctr.errors import SettingError
 
 DRIFT_ROWS = 100_000
 """The number of rows over which `Simulation.drift` is measured."""
@@ -33,6 +34,14 @@ class Simulation(Checked):
             million.
         click_delay: The mean delay from an impression to its click in `write_events`, in seconds, up to a
             day. Delays are exponentially distributed.
+        conversion_rate: About what share of the clicks convert, up to 0.99. Above 0, the "ads" shape gains
+            the column `converted_at`, and with `truth` also `true_conversion_probability`, which is the
+            chance that a click on the row converts.
+        conversion_delay: About the mean delay from a click to its conversion, in seconds. Delays are spread
+            over many orders of magnitude, and are longest on a television and shortest on a phone.
+        longest_conversion_delay: No delay is longer than this many seconds, which must exceed the mean.
+        censored: Whether to leave out the conversions that come after the last row, as a real log does.
+            This alone depends on `rows`.
 
     Raises:
         SettingError: If a value has the wrong type or is out of range.
@@ -48,3 +57,16 @@ class Simulation(Checked):
     start: int = between(0, 0, 10**10)
     rows_per_day: int = between(20_000, 10_000, 10**8)
     click_delay: float = between(300.0, 0, 86_400)
+    conversion_rate: float = between(0.0, 0, 0.99)
+    conversion_delay: float = between(86_400.0, 1)
+    longest_conversion_delay: float = between(7 * 86_400.0, 1, 365 * 86_400)
+    censored: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.conversion_rate and self.shape != "ads":
+            raise SettingError(f"conversions need times, which the {self.shape!r} shape lacks; use 'ads'")
+        if self.conversion_delay >= self.longest_conversion_delay:
+            raise SettingError("`conversion_delay` is a mean, so it must be below `longest_conversion_delay`")
+        if self.censored and not self.conversion_rate:
+            raise SettingError("`censored` leaves out conversions; give `conversion_rate` too")

@@ -16,6 +16,7 @@ import numpy as np
 
 from ctr._core import progress
 from ctr.dataset.base import Cursor, Dataset
+from ctr.dataset.label_times import start_if_later, with_labels_apart
 from ctr.dataset.order import NO_TIME, event_times, spread_like, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import SettingError, suggest
@@ -73,10 +74,12 @@ class RowContext:
         """
         if not self.new_counters:
             return self._compared(valid)
-        counters = train.accumulated(_add, self.new_counters())
+        until = np.inf if train.sample.label_time is None else start_if_later(valid, train.sample)
+        counters = with_labels_apart(train).accumulated(partial(_add, until=until), self.new_counters())
         frozen = self._compared(replace(valid.as_read(), activity=counters.features(valid)))
         if valid.activity is None:
-            valid = self._compared(replace(valid, activity=counters.features(valid, True, True)))
+            live = counters.features(valid, counting=True, learning=valid.label_time is None)
+            valid = self._compared(replace(valid, activity=live))
         return Rows.concat([frozen, valid]).take(np.arange(2 * len(valid)).reshape(2, -1).T.ravel())
 
     def _compared(self, rows: Rows) -> Rows:
@@ -171,7 +174,7 @@ def _with_activity(
     second reads both tables as they stood at that time, and gives the row its own rank back.
     """
     lagged, _ = data.scanned(partial(_with_fresh_impressions, period=period, seed=seed), new_counters(), data)
-    return lagged.scanned(partial(_with_labels, seed=seed), new_counters(), data)
+    return lagged.scanned(partial(_with_labels, seed=seed), new_counters(), with_labels_apart(data))
 
 
 def _with_fresh_impressions(
@@ -215,8 +218,8 @@ def _with_labels(
         _add(counters, rest)
 
 
-def _add(counters: Activity, rows: Rows) -> None:
-    rows = rows.where(counters.is_plausible(rows))
+def _add(counters: Activity, rows: Rows, until: float = np.inf) -> None:
+    rows = rows.where(counters.is_plausible(rows) & (rows.ranks < until))
     counters.add_impressions(rows)
     counters.add_labels(rows)
 

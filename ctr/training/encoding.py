@@ -58,18 +58,25 @@ def linear_logits(profile: Profile, settings: Settings, rows: Rows, counts_first
 
     With `counts_first`, an id that recurs has its own weight from its first row on. Otherwise it earns one.
     """
+    encoder, inputs, learner = linear_model(profile, settings, rows, counts_first)
+    encoded = encoder.transform(rows, counted=True) if counts_first else encoder.transform_then_update(rows)
+    return learner.learn(inputs.batch(encoded))
+
+
+def linear_model(
+    profile: Profile, settings: Settings, rows: Rows, counts_first: bool
+) -> tuple[Encoder, MemberInputs, FTRL]:
+    """Return the parts of an untrained linear model for these rows. `counts_first` is as above."""
     linear = Settings(members=("ftrl",), memory=settings.memory, features=settings.features)
     linear = linear.changed({"ftrl.inputs": "raw"})
     if counts_first:
         unordered = replace(profile, timed=False, schema=replace(profile.schema, group=None))
         encoder = fit_encoder(unordered, linear, rows)
-        encoded = encoder.transform(rows, counted=True)
     else:
         encoder = empty_encoder(profile, linear, rows, len(rows))
         open_slots(encoder, linear)
-        encoded = encoder.transform_then_update(rows)
     inputs = MemberInputs(linear.inputs_of("ftrl"), encoder, linear.leaves, TokenRules())
-    return FTRL(linear.of_member("ftrl"), inputs.layout).learn(inputs.batch(encoded))
+    return encoder, inputs, FTRL(linear.of_member("ftrl"), inputs.layout)
 
 
 def fit_encoder(profile: Profile, settings: Settings, rows: Rows) -> Encoder:

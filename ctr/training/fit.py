@@ -40,7 +40,8 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     lag = backend.start("Choosing the lag", partial(choose_lag, task))()
     wait_for_search = backend.start("Tuning members", partial(search_settings, task, lag))
     features = backend.start("Choosing crosses", partial(choose_features, task, lag))()
-    schedule = EncodingSchedule(split.train, loaded.profile, lag, job.settings.seed)
+    early_labels, later_labels = split.arriving
+    schedule = EncodingSchedule(split.train, loaded.profile, lag, job.settings.seed, arriving=early_labels)
     trainer = backend.count_ids(schedule, replace(job.settings, features=features), split.growth)
     chosen = without_idle_members(wait_for_search().with_features(features), task)
     trainer.make_tables(chosen.settings)
@@ -60,10 +61,10 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
 
     # The held-out rows are learned last. The winners of a race start afresh, on all the rows.
     if split.held_out:
-        rest = replace(schedule, log=split.held_out, follows=True)
+        rest = replace(schedule, log=split.held_out, follows=True, arriving=later_labels)
         trainer.learn(rest, () if is_race else chosen.settings.online_members, "Learning the validation rows")
     if is_race:
-        _fit_online_members(trainer, replace(schedule, log=loaded.data), chosen.settings)
+        _fit_online_members(trainer, replace(schedule, log=loaded.data, arriving=None), chosen.settings)
     return _finish(trainer.read("Stacking", lambda ensemble: ensemble), chosen, loaded, plan)
 
 
@@ -102,7 +103,8 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
     """Fit the stacker and write the summary. The settings and fingerprint become what loading gives."""
     statistics = loaded.statistics
     half_life = chosen.settings.half_life or default_half_life(statistics.rows)
-    settings = Settings().changed(chosen.settings.to_dict() | {"half_life": half_life})
+    # The model's spec must serve to train on a later log, which was taken at another time.
+    settings = Settings().changed(chosen.settings.to_dict() | {"half_life": half_life, "as_of": None})
     ensemble.settings = settings
     ensemble.encoder.activity = loaded.activity
     ensemble.encoder = encoding.without_rare(encoding.trimmed(ensemble.encoder, settings))
@@ -118,10 +120,11 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         plan=plan,
         request=loaded.schema.request,
         is_half_life_given=chosen.settings.half_life is not None,
+        conversions=loaded.conversions,
     )
     if chosen.predictions:
         ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
         suggest_slates(loaded.schema, chosen.predictions, ensemble.stacker, settings)
     ensemble.offset = id_offset(ensemble, *loaded.id_rows) if loaded.id_rows else loaded.offset
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
-    return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint)
+    return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint, delay=loaded.delay)

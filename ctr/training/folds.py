@@ -18,6 +18,7 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.hashing import row_hashes
 from ctr.dataset.rows import Array, Rows, chosen_rows
 from ctr.errors import DataError, SettingError
+from ctr.model.conversions.delay import time_taken, times_in
 from ctr.model.model import Model
 from ctr.model.spec import Spec
 from ctr.readers import Data
@@ -106,6 +107,8 @@ def train_folds(
         log.source.rows(schema, labelled=True, grouped=True, keep=keep, threads=threads), schema, job
     )
     rows = outline.rows
+    if schema.converted_at and schema.as_of is None:  # a fold's own rows may end earlier
+        log = replace(log, schema=replace(schema, as_of=time_taken(times_in(rows))))
     fold = _time_folds(rows, folds) if by_time else _random_folds(outline, folds, group, job.settings.seed)
     grouped = group or schema.group
     if len(np.unique(fold)) < folds + by_time:
@@ -116,9 +119,11 @@ def train_folds(
     parallel = cluster or LocalBackend(threads)
     models: list[Model] = []
     probabilities: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
+    weight = rows.weights.copy()
     with progress.step("Training folds", folds) as advance:
         calls = [(log, job, fold, number, by_time) for number in range(folds)]
-        for number, (model, table) in enumerate(parallel.run(_fit_fold, calls)):
+        for number, (model, table, fold_weight) in enumerate(parallel.run(_fit_fold, calls)):
+            weight[fold == number] = fold_weight
             if number == 0:
                 logging.getLogger("ctr").info(f"Plan of the first fold: {model.summary.plan}")
             for name, column in zip([*model.stack_weights, "stack"], table.T, strict=True):
@@ -141,16 +146,15 @@ def train_folds(
         copies=int(np.count_nonzero(~counted)),
         validation=f"out-of-fold predictions of {folds} models, {how}",
     )
-    whole = Model(
-        models[0].schema, [model.ensembles[0] for model in models], summary, fingerprint=outline.fingerprint
-    )
+    ensembles = [model.ensembles[0] for model in models]
+    whole = replace(models[0], ensembles=ensembles, summary=summary, fingerprint=outline.fingerprint)
     scored = counted & (fold != _NO_FOLD)
     # A member that some fold has left out gets no score.
     weights = {
         name: w for name, w in whole.stack_weights.items() if not np.isnan(probabilities[name][scored]).any()
     }
     table = np.column_stack([probabilities[name] for name in (*weights, "stack")])
-    whole.summary = with_scores(summary, weights, table[scored], rows.where(scored))
+    whole.summary = with_scores(summary, weights, table[scored], replace(rows, weight=weight).where(scored))
     return FoldResult(whole, fold, probabilities["stack"], rows.text[id] if id else None)
 
 
@@ -235,12 +239,17 @@ def _fit_all(log: Log, job: Job, threads: int) -> Model:
 
 def _fit_fold(
     log: Log, job: Job, fold: Array, number: int, by_time: bool, threads: int
-) -> tuple[Model, Array]:
-    """Return one fold's model, and its members' and its own probabilities for the rows of that fold."""
+) -> tuple[Model, Array, Array]:
+    """Return one fold's model, its `predict_members` for the rows of that fold, and those rows' weights."""
     learned = fold < number if by_time else fold != number
     try:
         model = _fit_all(replace(log, select=partial(chosen_rows, is_chosen=learned)), job, threads)
     except DataError as error:
         raise type(error)(f"fold {number}: {error}") from error
-    held_out = model.with_context(chosen_rows(log.rows(threads), fold == number))
-    return model, np.concatenate(list(map(model.predict_members, held_out)))
+    tables, weights = [], []
+    for rows in model.with_context(chosen_rows(log.rows(threads), fold == number)):
+        tables.append(model.predict_members(rows))
+        if model.delay and log.schema.as_of is not None:
+            rows = model.delay.weighted(rows, log.schema.as_of, tables[-1][:, -1])
+        weights.append(rows.weights)
+    return model, np.concatenate(tables), np.concatenate(weights)

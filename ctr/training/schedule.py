@@ -3,7 +3,7 @@
 In a causal log, one with times or groups, the encoder starts empty. A row is encoded while the encoder holds
 only what was known some time before it: its lag, drawn at random, since a deployed model's statistics are
 seldom fresh. In any other log, a row has the counts of all the other rows, and the labels of the other folds
-or of the rows before it.
+or of the rows before it. A conversion is known only from its own time on.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ import numpy as np
 
 from ctr._core.threads import ordered_map
 from ctr.dataset.base import Cursor, Dataset
+from ctr.dataset.label_times import in_order_of_labels
 from ctr.dataset.order import event_times, ranked, uniform
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.dataset.stored import StoredDataset
@@ -42,6 +43,8 @@ class EncodingSchedule:
     seed: int
     follows: bool = False
     """Whether the rows come after those that the encoder holds, as held-out rows do."""
+    arriving: Dataset | None = None
+    """If the labels that arrive during the pass are not just those of `log`: those, in order of arrival."""
 
     @property
     def resets(self) -> bool:
@@ -54,8 +57,13 @@ class EncodingSchedule:
         return self.resets and not self.profile.causal
 
     @cached_property
+    def labels(self) -> Dataset:
+        """The rows that the encoder takes in, each ranked at the time when its label became known."""
+        return self.arriving or in_order_of_labels(self.log)
+
+    @cached_property
     def examples(self) -> Dataset:
-        """The rows in the order of encoding: each is ranked at the place in `log` up to which it may see."""
+        """The rows in the order of encoding: each is ranked at the place in `labels` up to which it sees."""
         if self.profile.period is None:
             return self.log
         start, end = self.profile.period
@@ -89,7 +97,7 @@ def encode_pass(encoder: Encoder, schedule: EncodingSchedule) -> Iterator[Encode
     if not schedule.profile.causal:
         yield from (encoder.transform_then_update(piece, schedule.counted) for piece in pieces)
         return
-    log = Cursor(schedule.log.chunks())
+    log = Cursor(schedule.labels.chunks())
     done = 0
     for piece in pieces:
         steps = []

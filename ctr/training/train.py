@@ -24,6 +24,7 @@ from ctr.training.checks.late_labels import without_unlabelled_rows
 from ctr.training.checks.leaks import LeakError, LeakWarning, check_leaks
 from ctr.training.checks.position import without_position_effects
 from ctr.training.checks.trend import at_expected_rate
+from ctr.training.data.conversions import weighted_for_age
 from ctr.training.data.counts import prepared_counts
 from ctr.training.data.doubtful_ids import with_some_groups
 from ctr.training.data.loading import Loaded, Log, load_validation
@@ -51,7 +52,8 @@ def train(
     Args:
         data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
         spec: A `Spec`, or a mapping of its settings. Training may tune those that are not given.
-        label: The column that says who clicked, unless the spec names it. A number is a name, not a place.
+        label: The column that says who clicked, unless the spec names it or `columns.converted_at`. A number
+            is a name, not a place.
         valid: Your own validation rows. They steer the search and the stacker, and are not learned.
         group: A column whose rows are never split between training and validation.
         threads: By default one for each core. The model does not depend on it.
@@ -114,7 +116,11 @@ def load_checked(
     _check_groups(loaded)
     _check_leaks(loaded, job, warn_of_leaks)
     settings = job.settings
-    if loaded.profile.timed and settings.late_labels:
+    for_age = None
+    if schema.converted_at:
+        loaded, age_weights = weighted_for_age(loaded, settings)
+        for_age = age_weights.applied
+    elif loaded.profile.timed and settings.late_labels:
         loaded = without_unlabelled_rows(loaded)
     if schema.position:
         loaded = without_position_effects(loaded)
@@ -124,7 +130,9 @@ def load_checked(
         loaded = prepared_counts(loaded, settings.seed)
     elif not loaded.profile.causal and settings.columns.group is None:
         loaded = with_some_groups(loaded)
-    return replace(loaded, valid=load_validation(valid, loaded, job, backend.threads)) if valid else loaded
+    if valid:
+        loaded = replace(loaded, valid=load_validation(valid, loaded, job, backend.threads, for_age))
+    return loaded
 
 
 def _check_groups(loaded: Loaded) -> None:

@@ -2,20 +2,28 @@
 
 from functools import partial
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from ctr.evaluation.report.drawing import BLUE, GREY, ORANGE, importance_chart, label_rows, render_svg
+from ctr._core.durations import in_words
+from ctr.evaluation.report.drawing import BLUE, GREY, ORANGE, WIDTH, importance_chart, label_rows, render_svg
 from ctr.evaluation.report.wording import printable
+from ctr.model.conversions.delay import ConversionDelay
 from ctr.model.effects import Effects, NumberEffect, ValueEffect
 from ctr.model.summary import LearningCurve
 
 # In inches.
 _LINE_CHART_SIZE = (3.5, 2.4)
 _BAR_CHART_SIZE = (3.5, 3.0)
+_DELAY_CHART_SIZE = (WIDTH, 3.0)
+_DELAY_TICKS = (1, 10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400, 365 * 86_400)  # seconds
+_MOST_DELAY_CURVES = 12
 
 
-def draw_model_charts(effects: Effects, curves: tuple[LearningCurve, ...]) -> dict[str, str]:
+def draw_model_charts(
+    effects: Effects, curves: tuple[LearningCurve, ...], delay: ConversionDelay | None
+) -> dict[str, str]:
     """Return the SVG text of each chart of a model's effects and curves, by its name in the template."""
     charts = {}
     for index, effect in enumerate(effects.numbers.values()):
@@ -27,6 +35,8 @@ def draw_model_charts(effects: Effects, curves: tuple[LearningCurve, ...]) -> di
     for index, curve in enumerate(curves):
         name = f"curve{index}"
         charts[name] = render_svg(name, partial(_draw_learning_curve, curve), _LINE_CHART_SIZE)
+    if delay:
+        charts["delay"] = render_svg("delay", partial(_draw_delay, delay), _DELAY_CHART_SIZE)
     charts["importance"] = importance_chart(effects.importance)
     return charts
 
@@ -51,6 +61,18 @@ def _draw_value_effects(effects: list[ValueEffect], axes: Axes) -> None:
     axes.axvline(0, color=GREY, linewidth=0.8)
     label_rows(axes, [f"{printable(effect.value, 16)} ({effect.rows:,})" for effect in effects])
     axes.set(xlabel="Part of the logit")
+
+
+def _draw_delay(delay: ConversionDelay, axes: Axes) -> None:
+    place = np.log1p(delay.knots)
+    if delay.columns:
+        commonest = np.argsort(-delay.shares, kind="stable")[:_MOST_DELAY_CURVES]
+        axes.plot(place, delay.curves[commonest].T, color=GREY, alpha=0.5, linewidth=0.9)
+    axes.plot(place, delay.overall, "o-", color=BLUE)
+    ticks = [seconds for seconds in _DELAY_TICKS if seconds <= delay.longest]
+    axes.set_xticks(np.log1p(ticks), list(map(in_words, ticks)))
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.set(ylim=(0, 1.03), xlabel="Time since the row", ylabel="Conversions that have come")
 
 
 def _draw_learning_curve(curve: LearningCurve, axes: Axes) -> None:

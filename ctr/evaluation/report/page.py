@@ -61,7 +61,7 @@ def write_model_report(model: Model, effects: Effects, path: StrPath, name: str,
         for pair, spread in field_pairs(model)[:_SHOWN_PAIRS]
     ]
     pairs = wording.ReportTable(["Columns", "Spread of the logit"], rows)
-    charts = draw_model_charts(effects, model.summary.curves)
+    charts = draw_model_charts(effects, model.summary.curves, model.delay)
     page = _render("model", name, model=model, effects=effects, pairs=pairs, source=source, charts=charts)
     _write(page, path)
 

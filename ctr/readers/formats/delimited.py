@@ -132,14 +132,13 @@ class DelimitedFormat:
 
     def _names_from_training(self, schema: Schema) -> tuple[str, ...]:
         """Name the columns as in a training table that had no header either. The label may be absent."""
-        trained = list(schema.positions)
+        trained = schema.positions
         if not trained:
             return self.names
-        if self.width == len(trained) - 1 and schema.label in trained:
-            trained.remove(schema.label)
+        trained = _without_absent_labels(trained, self.width, schema)
         if self.width != len(trained):
             raise DataError(f"it has no header and {self.width} columns, where the model has {len(trained)}")
-        return tuple(trained)
+        return trained
 
     def parse(self, text: Array, header: Header) -> ParsedBlock:
         start, end, origin, bad = self._split(text, header.features_only)
@@ -287,11 +286,17 @@ def _stands_out(column: tuple[str, ...]) -> bool:
 def _given_names(given: tuple[str, ...], width: int, schema: Schema | None) -> tuple[str, ...]:
     """Fit the user's column names to a file of this width. A file to be scored may lack the label."""
     names = column_names(given)
-    if schema and len(names) == width + 1:
-        names = tuple(name for name in names if name != schema.label)
+    if schema:
+        names = _without_absent_labels(names, width, schema)
     if len(names) != width:
         raise DataError(f"it has {width} columns, but `reading.names` gives {len(given)}")
     return names
+
+
+def _without_absent_labels(names: tuple[str, ...], width: int, schema: Schema) -> tuple[str, ...]:
+    """Leave out the label and any time of conversion, if a file of this width has all but those columns."""
+    features = tuple(name for name in names if name not in (schema.label, schema.converted_at))
+    return features if len(features) == width else names
 
 
 def _are_decimals(texts: list[str]) -> bool:

@@ -23,7 +23,12 @@ def describe(schema: Schema) -> str:
         40 columns. If it was inferred, the evidence and the overriding option follow in brackets.
     """
     label = f"{schema.label} = {schema.positive}" if schema.positive else schema.label
-    columns = {each.name: each for each in schema.columns if each.name not in (schema.position, schema.slate)}
+    if schema.converted_at == schema.label:
+        label = f"whether {schema.converted_at} has a time"
+    elif schema.converted_at:
+        label += f", dated by {schema.converted_at}"
+    with_roles = (schema.position, schema.slate, schema.converted_at)
+    columns = {each.name: each for each in schema.columns if each.name not in with_roles}
     facts = [("label", label), ("out of", schema.impressions), ("weight", schema.weight)]
     facts += [(kind, name) for kind in get_args(Kind) for name in schema.names(kind) if name in columns]
     facts += [("derived", name) for name in schema.derived_names]

@@ -10,6 +10,7 @@ from ctr.dataset.rows import MISSING_KEY, Array
 from ctr.errors import DataError, SettingError, suggest
 from ctr.readers import limits
 from ctr.readers.formats.sparse import SparseTable
+from ctr.readers.inference.clocks import find_clock
 from ctr.readers.inference.derived_features import varies, with_declared_features, with_derived_features
 from ctr.readers.inference.event_time import find_event_time
 from ctr.readers.inference.groups import find_group
@@ -38,7 +39,9 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
         check_counts(sample, *count_columns)
     negatives: tuple[str, ...] = ()
     has_label_column = labels is None
-    if labels is None:
+    if labels is None and named["label"] == named.get("converted_at"):
+        labels = (sample.keys(header.position(named["label"])) != MISSING_KEY).astype(float)
+    elif labels is None:
         labels, negatives = _read_labels(sample, named["label"], roles)
     inference = KindInference(sample, labels, options.decimal, has_counts)
     time = named.get("time")
@@ -61,6 +64,8 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
             labels,
             sample.is_whole,
         )
+    if "converted_at" in named:
+        inferred |= _conversion_column(named["converted_at"], inferred, sample, time, options)
     event_seconds = seconds[time] if time and varies(seconds[time]) else None
     if event_seconds is not None:
         inferred |= _growing_ids(inferred, sample, event_seconds)
@@ -91,6 +96,7 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
         impressions=named.get("impressions"),
         position=named.get("position"),
         slate=named.get("slate"),
+        converted_at=named.get("converted_at"),
         decisions=(*(each.decision for each in inferred.values() if each.evidence), *decisions),
     )
     if roles.derived is not None:
@@ -123,6 +129,21 @@ def _with_dates_read(
     return inferred | dated, seconds
 
 
+def _conversion_column(
+    name: str, inferred: dict[int, InferredColumn], sample: CellSample, time: str | None, options: ReadOptions
+) -> dict[int, InferredColumn]:
+    """Return the column of conversion times by its position. It is on the clock of the rows' own times."""
+    if not time:
+        raise DataError("`columns.converted_at` needs the time of each row too; name it with `columns.time`")
+    position = sample.header.position(name)
+    own = inferred[sample.header.position(time)].column
+    values = sample.values(position)
+    is_spelt_otherwise = own.clock == "calendar" and np.isfinite(values).any()
+    column = Column(name, "ignore", clock=find_clock(name, values)[0] if is_spelt_otherwise else own.clock)
+    column, _ = _with_date_order(sample, position, column, options.date_order or own.date_order)
+    return {position: InferredColumn(column)}
+
+
 def _growing_ids(
     inferred: dict[int, InferredColumn], sample: CellSample, time: Array
 ) -> dict[int, InferredColumn]:
@@ -143,10 +164,10 @@ def _infer_columns(
     """Return every column but the label, the weight and the impressions, by its position in the header."""
     header = sample.header
     reserved = {name: f"`columns.{role}`" for role, name in named.items() if role != "time"}
-    if "slate" in named and named["slate"] in roles.ignore:  # it is no feature in any case
-        roles = replace(roles, ignore=tuple(name for name in roles.ignore if name != named["slate"]))
+    never_features = (named.get("slate"), named.get("converted_at"))  # so ignoring them is no conflict
+    roles = replace(roles, ignore=tuple(name for name in roles.ignore if name not in never_features))
     declared = _declared_kinds(header, roles, reserved)
-    ignored = list(filter(None, (named.get("position"), named.get("slate"))))
+    ignored = list(filter(None, map(named.get, ("position", "slate", "converted_at"))))
     declared |= dict.fromkeys(ignored, "ignore")
     names = {
         position: name
@@ -170,7 +191,13 @@ def _columns_by_role(header: Header, roles: Roles, needs_label: bool) -> dict[st
 
     If the labels are given separately, the label gets a name that no column has.
     """
-    if needs_label and roles.label is None:
+    if roles.converted_at and roles.impressions:
+        raise SettingError(
+            "`columns.converted_at` needs a row for each impression, not `columns.impressions`"
+        )
+    if roles.converted_at and roles.label in (None, roles.converted_at) and roles.positive is not None:
+        raise SettingError("`columns.positive` names a class of the label column; give `columns.label` too")
+    if needs_label and roles.label is None and not roles.converted_at:
         raise SettingError(
             f"name the label column with `columns.label`; the columns are {_listed(header.names)}"
         )
@@ -181,18 +208,18 @@ def _columns_by_role(header: Header, roles: Roles, needs_label: bool) -> dict[st
         named["label"] = roles.label or "label"
         while not roles.label and header.find(named["label"]) is not None:
             named["label"] += "_"
-    for role in ("label", "weight", "impressions", "position", "slate", "time"):
+    for role in ("label", "weight", "impressions", "position", "slate", "time", "converted_at"):
         given = getattr(roles, role)
         if role in named or given is None:
             continue
         name = header.names[header.position(given, role=f"{role} column")]
         for other_role, other_name in named.items():
-            if other_name == name:
+            if other_name == name and (other_role, role) != ("label", "converted_at"):
                 raise SettingError(
                     f"column {name!r} is given to both `columns.{other_role}` and `columns.{role}`"
                 )
         named[role] = name
-    return named
+    return named if "label" in named else {"label": named["converted_at"], **named}
 
 
 def _read_labels(sample: CellSample, name: str, roles: Roles) -> tuple[Array, tuple[str, ...]]:
@@ -240,6 +267,7 @@ def _sparse_schema(sample: CellSample, roles: Roles) -> Schema:
         "position",
         "slate",
         "derived",
+        "converted_at",
     ):
         is_built_in_weight = role == "weight" and roles.weight == "weight"
         if getattr(roles, role) and not is_built_in_weight:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctr.dataset.rows import Array
+from ctr.dataset.rows import NUMBER, Array
 from ctr.readers.inference.clocks import find_clock
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import ColumnReader
@@ -53,12 +53,15 @@ class Values:
 
 @dataclass(frozen=True)
 class ValueColumns:
-    """The names of the columns to read into `Values`, by role. `keep` are those to keep as text."""
+    """The names of the columns to read into `Values`, by role. `keep` are those to keep as text.
+
+    With no `label`, every row's label is 0, for the caller to replace.
+    """
 
     numbers: Sequence[str]
     times: Sequence[str]
     keep: Sequence[str]
-    label: str
+    label: str | None
     weight: str | None
     impressions: str | None = None
     positive: str | None = None
@@ -67,8 +70,8 @@ class ValueColumns:
     @property
     def names(self) -> list[str]:
         """Every column that is read."""
-        optional = filter(None, [self.weight, self.impressions])
-        return [*self.numbers, *self.times, *self.keep, self.label, *optional]
+        optional = filter(None, [self.label, self.weight, self.impressions])
+        return [*self.numbers, *self.times, *self.keep, *optional]
 
     def reader(
         self, header: Header, date_order: str | None, top: Callable[[], CellTable | None]
@@ -91,11 +94,13 @@ class ValueColumns:
         def convert(table: CellTable) -> tuple[Values, list[BadRow]]:
             reading = ColumnReader(table, header)
             weight: Array | None
-            if self.impressions:
+            if self.label and self.impressions:
                 reading.note_totals([positions[self.label], positions[self.impressions]])
                 label, weight = reading.counts(positions[self.label], positions[self.impressions])
             else:
-                label = reading.label(positions[self.label], self.positive, self.negatives)
+                label = np.zeros(len(table), NUMBER)
+                if self.label:
+                    label = reading.label(positions[self.label], self.positive, self.negatives)
                 weight = reading.weight(positions[self.weight]) if self.weight else None
             numbers = {name: _exact_numbers(reading, positions[name]) for name in self.numbers}
             times = {

@@ -8,6 +8,7 @@ import numpy as np
 from ctr.dataset.rows import FIELD, NUMBER, Array, Items, Rows, offsets_of
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import NUMBER_ADVICE, ColumnReader, keys_of_numbers
+from ctr.readers.rows.conversions import ConversionReader, has_conversions
 from ctr.readers.rows.matches import match_numbers
 from ctr.readers.values.addresses import part_keys
 from ctr.readers.values.cells import GROUPED, TEXT, TRUTH, CellTable, ParsedNumbers
@@ -70,7 +71,11 @@ class RowReader:
         self.lists = [] if header.sparse else columns_where(lambda column: column.has_items)
 
         self.label = self.weight = self.impressions = self.ad_slot = None
-        if labelled and header.sparse:
+        self.conversions = None
+        if labelled and has_conversions(schema, header):
+            self.conversions = ConversionReader(schema, header)
+            self.weight = require(schema.weight, "weight column") if schema.weight else None
+        elif labelled and header.sparse:
             self.label = header.position("label")
             self.weight = header.position("weight")
         elif labelled:
@@ -116,6 +121,10 @@ class RowReader:
             seconds[column.name] = reading.seconds(position, column, self.orders.get(column.name))
             if column.kind == "time":
                 keys, numbers = with_time_parts(keys, numbers, seconds[column.name])
+        time = seconds.get(schema.time or "")
+        label_time = None
+        if self.conversions and time is not None:
+            label, label_time = self.conversions.read(reading, time, self.orders.get(str(schema.time)))
         lists = {column.name: reading.items(position, column) for position, column in self.lists}
 
         # These follow the order of `Schema.number_names`.
@@ -138,20 +147,21 @@ class RowReader:
             items,
             label,
             weight,
-            time=seconds.get(schema.time or ""),
+            time=time,
             text={name: reading.texts(position) for name, position in self.keep.items()},
             group=_optional_keys(table, self.group),
             position=_optional_keys(table, self.ad_slot),
             request=_optional_keys(table, self.request),
+            label_time=label_time,
         )
         return rows, reading.faults
 
     def _labels_and_weights(self, reading: ColumnReader) -> tuple[Array | None, Array | None]:
-        if self.label is None:
-            return None, None
-        if self.impressions is not None:
-            return reading.counts(self.label, self.impressions)
-        label = reading.label(self.label, self.schema.positive, self.schema.negatives)
+        label = None
+        if self.label is not None:
+            if self.impressions is not None:
+                return reading.counts(self.label, self.impressions)
+            label = reading.label(self.label, self.schema.positive, self.schema.negatives)
         if self.weight is None:
             return label, None
         weight = reading.weight(self.weight)

@@ -71,10 +71,13 @@ def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
     few = rows.take(np.concatenate([each[:: len(each) // _MOST_OF_A_CLASS + 1] for each in classes]))
     for column, evidence in _leaks(_LabelledColumns(schema, rows), _LabelledColumns(schema, few)):
         if not is_declared(column, roles):
+            hint = ""
+            if column in schema.names("time") and not schema.converted_at:
+                hint = f"If it is the time of the conversion, give `columns.converted_at={column!r}`. "
             raise LeakError(
                 f"the column {column!r} {evidence}, so it was probably recorded after the click. "
-                f"Leave it out with `columns.ignore={[column]!r}`; if it is known in time, declare it with "
-                "`columns.categorical`, `columns.numeric`, `columns.lists` or `columns.time`"
+                f"{hint}Leave it out with `columns.ignore={[column]!r}`; if it is known in time, declare it "
+                "with `columns.categorical`, `columns.numeric`, `columns.lists` or `columns.time`"
             )
 
 

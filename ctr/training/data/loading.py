@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from ctr._core import progress
+from ctr._core.durations import seconds
 from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import ranked, shuffling
@@ -17,12 +18,15 @@ from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
 from ctr.features.target_encoding import ITEM_STATISTICS
+from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
 from ctr.model.offsets import PeriodOffset, without_offset
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
+from ctr.model.summary import Conversions
 from ctr.readers import Data, Source, describe, open_source
 from ctr.readers.formats.query import limit_queries
 from ctr.readers.inference.description import report
+from ctr.readers.rows.conversions import read_as_of
 from ctr.schema import Decision, Schema
 from ctr.training.data.density import dense_ids
 from ctr.training.data.profile import Profile
@@ -51,7 +55,7 @@ class Log:
         """Open the data, infer its schema, and report that. `threads` and `memory` limit any query."""
         source = open_source(data, settings.reading)
         limit_queries(source.parts, threads, memory)
-        schema = source.infer(settings.columns)
+        schema = with_time_limits(source.infer(settings.columns), settings)
         _log.info(describe(schema), extra={"names_settings": True})
         if any(path.lower().endswith(".sql") for path in source.paths):
             _log.info(
@@ -105,6 +109,8 @@ class LabelStatistics:
         fewest = job.thresholds.least_rows_in_memory
         first_bytes = 0
         for rows in chunks:
+            if settings.columns.converted_at and rows.label_time is None:
+                raise DataError(f"some of the files lack the column {settings.columns.converted_at!r}")
             if self.rows < fewest:
                 first_bytes += rows.span(0, fewest - self.rows).nbytes
                 _check_width(first_bytes, min(self.rows + len(rows), fewest), settings)
@@ -163,6 +169,9 @@ class Loaded:
     """The user's own validation rows."""
     activity: Activity | None = None
     """The counters of recent activity after all the rows, once the rows have their features."""
+    delay: ConversionDelay | None = None
+    """How long conversions take, once the rows have been weighted for that."""
+    conversions: Conversions | None = None
 
     @cached_property
     def profile(self) -> Profile:
@@ -194,6 +203,12 @@ class Loaded:
         return replace(self, data=data, base_rate=_smoothed_rate(click_weight, weight))
 
 
+def with_time_limits(schema: Schema, settings: Settings) -> Schema:
+    """Return the schema with the `horizon` and the `as_of` of the settings, by which labels are read."""
+    horizon = None if settings.horizon is None else seconds(settings.horizon)
+    return replace(schema, horizon=horizon, as_of=read_as_of(settings.as_of, schema))
+
+
 def load(log: Log, job: Job, threads: int) -> Loaded:
     """Read a log once, into a dataset on this machine."""
     statistics = LabelStatistics()
@@ -204,8 +219,13 @@ def load(log: Log, job: Job, threads: int) -> Loaded:
     return Loaded(log.schema, data, statistics, statistics.base_rate, job.settings.features.crosses)
 
 
-def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
-    """Return a sample of the user's validation rows, weighted as the training rows are."""
+def load_validation(
+    log: Log, training: Loaded, job: Job, threads: int, for_age: Callable[[Rows, float], Rows] | None = None
+) -> Rows:
+    """Return a sample of the user's validation rows, weighted as the training rows are.
+
+    `for_age` weights rows that have times of conversions, given the time at which they were taken.
+    """
     matcher = training.statistics.fingerprint.matcher()
 
     def matched(chunks: Iterator[Rows]) -> Iterator[Rows]:
@@ -229,6 +249,9 @@ def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
     rows = replace(
         rows, weight=weight * np.where(rows.labels > 0, NUMBER(1), NUMBER(job.settings.negative_rate))
     )
+    if for_age and training.conversions and rows.label_time is not None:
+        as_of = log.schema.as_of or time_taken(np.concatenate(list(map(times_in, data.chunks()))))
+        rows = for_age(rows, max(as_of, training.conversions.as_of))
     rows = training.positions.debiased(rows) if training.positions else rows
     return without_offset(rows, training.offset) if training.offset else rows
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from ctr.dataset.base import Dataset
+from ctr.dataset.label_times import in_order_of_labels
 from ctr.dataset.order import event_times, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.model.plan import Plan
@@ -33,6 +34,8 @@ class Split:
     validation_rows: Callable[[], Rows]
     """Returns the rows to score, unless folds validate. A file that is read once has them only at its end."""
     description: str
+    arriving: tuple[Dataset, Dataset] | tuple[None, None] = (None, None)
+    """If labels come late: those that arrive before the held-out rows begin, and the rest."""
 
     @property
     def growth(self) -> float:
@@ -52,13 +55,16 @@ def split_rows(loaded: Loaded, plan: Plan) -> Split:
     if not profile.timed:
         how = "rows held out at random" if data.rereadable else "the last rows of the file"
         return Split(train, held_out, drawn, _described(how, profile))
+    by_time = partial(Split, train, held_out)
+    if data.sample.label_time is not None:
+        by_time = partial(by_time, arriving=in_order_of_labels(data).split_like(train))
     groups = drawn().group
     if groups is None:
-        return Split(train, held_out, drawn, "the latest rows")
+        return by_time(drawn, "the latest rows")
     begun = np.concatenate(list(train.map(partial(_groups_among, groups=np.unique(groups)))))
     latest = _in_new_groups(drawn(), begun)
     if latest is not None:
-        return Split(train, held_out, lambda: latest, _described("the latest rows", profile))
+        return by_time(lambda: latest, _described("the latest rows", profile))
 
     # Hold out the groups of the sample's first fold, and all others whose random key is as low.
     first_fold = np.unique(np.asarray(data.sample.group)[_group_folds(data.sample) == 0])
@@ -135,8 +141,15 @@ def _of_groups(rows: Rows, limit: float, below: bool) -> Rows:
 
 
 def _rank_at(sample: Rows, profile: Profile, share: float) -> float:
-    """Return the rank below which about this share of the rows lie: between two instants, if possible."""
-    row = min(int(len(sample) * share), len(sample) - 1)
+    """Return the rank below which about this share of the rows lie: between two instants, if possible.
+
+    Young rows say little of conversions, so in a log of those it is this share of the rows' weight.
+    """
+    row = int(len(sample) * share)
+    if sample.label_time is not None:
+        weight_so_far = np.cumsum(sample.weights, dtype=np.float64)
+        row = int(weight_so_far.searchsorted(share * weight_so_far[-1]))
+    row = min(row, len(sample) - 1)
     if profile.timed:
         times = event_times(sample)
         if times.searchsorted(times[row]) > row // 2:

@@ -4,7 +4,9 @@ from itertools import combinations
 
 import numpy as np
 
+from ctr.dataset.label_times import with_labels_apart
 from ctr.dataset.rows import Array, Rows
+from ctr.dataset.stored import StoredDataset
 from ctr.features.activity import CLICKED_STATISTICS, SHOWN_STATISTICS, Activity, Keys, activity_features
 from ctr.features.bins import find_bins, fit_edges
 from ctr.features.dependence import is_redundant
@@ -26,7 +28,8 @@ _TRIED = (SHOWN_STATISTICS[1], *SHOWN_STATISTICS[-2:], CLICKED_STATISTICS[-1], C
 def choose_keys(profile: Profile, residuals: Residuals) -> Keys:
     """Return the keys that pay, the best first. Each is measured after the corrections of those before."""
     rows = residuals.rows
-    bins = {key: _binned_activity(profile, key, rows) for key in _candidates(profile, rows)}
+    events = with_labels_apart(StoredDataset.of(rows)).sample
+    bins = {key: _binned_activity(profile, key, rows, events) for key in _candidates(profile, rows)}
     chosen: list[tuple[str, ...]] = []
     while bins and len(chosen) < MOST_KEYS:
         gains, corrected = {}, {}
@@ -64,10 +67,17 @@ def _binned(features: Array) -> Array:
     return np.ascontiguousarray(find_bins(features, edges).T, np.int64)
 
 
-def _binned_activity(profile: Profile, key: tuple[str, ...], rows: Rows) -> list[Array]:
-    """Return the bins of three features of a key's impressions, of its lasting rate and of a recent rate."""
+def _binned_activity(profile: Profile, key: tuple[str, ...], rows: Rows, events: Rows) -> list[Array]:
+    """Return the bins of three features of a key's impressions, of its lasting rate and of a recent rate.
+
+    `events` are the rows themselves, or if their labels come late, their impressions and labels apart.
+    """
     assert profile.period
     activity = Activity.empty(profile.schema, (key,), [len(rows)], profile.period, profile.base_rate)
     statistics = [statistic for _, statistic in activity_features(profile.schema, (key,))]
     tried = [statistics.index(statistic) for statistic in _TRIED]
-    return np.split(_binned(activity.features(rows, counting=True, learning=True)[:, tried]), [3, 4])
+    if events is rows:
+        features = activity.features(rows, counting=True, learning=True)
+    else:
+        features = activity.features_as_of(rows, events, events.ranks.searchsorted(rows.ranks))
+    return np.split(_binned(features[:, tried]), [3, 4])

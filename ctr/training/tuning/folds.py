@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr._core.threads import share_threads
+from ctr.dataset.label_times import start_if_later
 from ctr.dataset.rows import Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
@@ -38,7 +39,10 @@ class Fold:
     @staticmethod
     def of(encoder: Encoder, profile: Profile, settings: Settings, train: Rows, valid: Rows) -> "Fold":
         """Encode both sets of rows with an encoder that has counted `train`. The fold has no leaves yet."""
-        schedule = EncodingSchedule(StoredDataset.of(train), profile, settings.features.lag, settings.seed)
+        log = StoredDataset.of(train)
+        schedule = EncodingSchedule(log, profile, settings.features.lag, settings.seed)
+        if train.label_time is not None:
+            schedule = replace(schedule, arriving=schedule.labels.split(start_if_later(valid, train))[0])
         encoded = encode_all(encoder, schedule)
         ensemble = Ensemble(settings, encoder, None)
         return Fold(ensemble, encoded, encoder.transform(valid), Scorer.of(valid, settings.metric))
