@@ -50,7 +50,7 @@ def labelled(log: pd.DataFrame) -> pd.DataFrame:
 
 
 def expected_loss(truth: np.ndarray, probability: np.ndarray) -> float:
-    """The log loss that rows with these true chances have on average, which is free of their labels' noise."""
+    """The log loss that rows with these true chances have on average. Labels would add noise."""
     return float(-np.mean(truth * np.log(probability) + (1 - truth) * np.log1p(-probability)))
 
 

@@ -219,3 +219,39 @@ def test_the_sample_is_the_simulators(tmp_path, name, simulation):
     write(simulation, tmp_path / "log.csv")
     sample = gzip.decompress((DATA / f"synthetic-{name}.csv.gz").read_bytes())
     assert sample.splitlines() == (tmp_path / "log.csv").read_bytes().splitlines()
+
+
+CONVERTING = Simulation(rows=40_000, click_rate=0.5, conversion_rate=0.2, truth=True)
+
+
+def test_conversions_follow_clicks_their_true_chances_and_the_delay():
+    log = frame(CONVERTING)
+    clicked = log[log.click == 1]
+    assert clicked.converted_at.count() == log.converted_at.count()
+    for _, rows in clicked.groupby(pd.qcut(clicked.true_conversion_probability, 4)):
+        expected = rows.true_conversion_probability.sum()
+        assert abs(rows.converted_at.count() - expected) < 4 * expected**0.5
+    assert log.true_conversion_probability.mean() == pytest.approx(0.2, rel=0.1)
+    days = (pd.to_datetime(log.converted_at) - pd.to_datetime(log.timestamp)).dt.total_seconds() / 86_400
+    assert 0 <= days.min() < 0.01 < 6 < days.max() < 7.1
+    assert days.mean() == pytest.approx(1, rel=0.35)
+    assert days[log.device == "tv"].mean() > 2 * days[log.device == "phone"].mean()
+
+
+def test_conversions_change_no_other_column_and_censoring_hides_only_the_late_ones():
+    log = frame(CONVERTING)
+    plain = frame(replace(CONVERTING, conversion_rate=0))
+    assert log[plain.columns].equals(plain)
+    seen = frame(replace(CONVERTING, censored=True)).converted_at
+    assert seen.count() < 0.8 * log.converted_at.count()
+    assert seen.equals(log.converted_at.where(log.converted_at <= log.timestamp.max()))
+
+
+def test_conversions_are_events_too(tmp_path):
+    simulation = replace(CONVERTING, rows=3000, truth=False)
+    write_events(simulation, tmp_path / "events.jsonl")
+    events = pd.read_json(tmp_path / "events.jsonl", lines=True, dtype=False)
+    assert events.timestamp.is_monotonic_increasing
+    assert "converted_at" not in events
+    times = events[events.event == "conversion"].set_index("id").timestamp
+    assert times.to_dict() == frame(simulation).set_index("id").converted_at.dropna().to_dict()

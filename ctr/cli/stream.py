@@ -36,6 +36,16 @@ def stream(
         str | None,
         Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),
     ] = None,
+    horizon: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="Positives still count this late, as 7d. Default: the model's."),
+    ] = None,
+    positive_event: Annotated[
+        str | None, Option(metavar="NAME", help="What a positive is called, as purchase. Default: click.")
+    ] = None,
+    row_event: Annotated[
+        str | None, Option(metavar="NAME", help="What a row to learn is called. Default: impression.")
+    ] = None,
     id: Annotated[
         str | None, Option(metavar="COLS", help="The key to join on, as A or A,B. Default: id.")
     ] = None,

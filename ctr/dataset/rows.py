@@ -21,7 +21,13 @@ SLOT = np.int32  # a row of a learner's table of weights
 MISSING_KEY = 0
 NO_FIELD = -1
 # The fields of `Rows` that are filled in when rows without them join rows with them: name, type and value.
-_FILLED_FIELDS = (("request", KEY, MISSING_KEY), ("served", np.float64, np.nan), ("is_label_only", KEY, 0))
+_FILLED_FIELDS = (
+    ("request", KEY, MISSING_KEY),
+    ("served", np.float64, np.nan),
+    ("is_label_only", KEY, 0),
+    ("label_time", np.float64, np.nan),
+    ("join_id", np.uint64, 0),
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,8 @@ class Rows:
             yet. Present if the input has `Schema.converted_at`. Training gives the negatives a time too.
         is_label_only: Shape (rows,), `KEY`: 1 if the row only brings a label to an impression that has been
             counted before. Its time is then the label's.
-        join_id: Shape (rows,), uint64: the id by which a late conversion finds the row in a stream.
+        join_id: Shape (rows,), uint64: in a stream, the id by which a late conversion finds the row; or 0
+            if its label is final.
     """
 
     keys: Array
@@ -190,8 +197,8 @@ class Rows:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [replace(part, weight=part.weights) for part in parts]
-        # These fields are optional, so each is kept only if every part has it.
-        for name in ("time", "position", "label_time", "join_id"):
+        # Times and positions are optional, so each is kept only if every part has it.
+        for name in ("time", "position"):
             if len({getattr(part, name) is None for part in parts}) > 1:
                 parts = [replace(part, **{name: None}) for part in parts]  # type: ignore[arg-type]
         for name, dtype, missing in _FILLED_FIELDS:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -23,6 +24,9 @@ from ctr.evaluation.models import Breakdown, model_details, require_rows, weight
 from ctr.evaluation.reading import EvaluationChunk, ExtraColumns, read_chunks
 from ctr.evaluation.scoring import Scores, score_chunk, with_context
 from ctr.evaluation.summary import DecayPoint, Evaluation, Replay
+from ctr.evaluation.young_rows import allowing_for_age
+from ctr.model.conversions.ripening import Ripening, awaiting_conversions, default_horizon
+from ctr.model.conversions.segment_store import SegmentStore
 from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
 from ctr.readers import Data, Source, open_source
@@ -48,7 +52,8 @@ def replay(
 
     An online copy of the model scores each row and learns it later, and is compared with the frozen model.
     Rows are replayed in time order if they have times, and otherwise in the order given. In a log with
-    times, a row that has none keeps its frozen score and is not learned.
+    times, a row that has none keeps its frozen score and is not learned. If the rows have the model's times
+    of conversions, each is corrected as it ripens, as in a stream, and young rows count for less.
 
     Args:
         model: The model to start from. It is not changed.
@@ -94,23 +99,28 @@ def replay(
     ordered = in_given_order(spill, places, model.settings.memory_bytes)
     time = None if scores.time is None else scores.time[order]
     online_probabilities = scores.probabilities[0].copy()
-    online_probabilities[order] = _score_online(model.copy(), ordered, len(order), time, delay_seconds)
+    horizon = default_horizon(model) if columns.converted_at else 0.0
+    online_probabilities[order] = _score_online(
+        model.copy(), ordered, len(order), time, delay_seconds, horizon
+    )
 
+    notes = weight_notes(model, columns, scores, breakdown.unweighted)
+    scores = replace(scores, probabilities=[online_probabilities, *scores.probabilities])
+    scores, age_notes = allowing_for_age(scores, model, columns.as_of)
+    notes += [*age_notes, *_notes(scores.label, order, is_learned_at_once=not (delay_seconds or horizon))]
     details = model_details(model, scores)
     are_training_rows = scores.are_training_rows
-    frozen = replace(breakdown.evaluate(scores, ["frozen"], **details), training_rows=are_training_rows)
+    frozen = breakdown.evaluate(
+        replace(scores, probabilities=scores.probabilities[1:]), ["frozen"], **details
+    )
+    frozen = replace(frozen, training_rows=are_training_rows)
     online = breakdown.evaluate(
-        replace(scores, probabilities=[online_probabilities, *scores.probabilities]),
+        scores,
         ["online", "frozen"],
         more_slices={_POSITION_TITLE: _position_slices(row_count)} if scores.time is None else {},
         shift=details["shift"],
     )
-    notes = (
-        *online.notes,
-        *weight_notes(model, columns, scores, breakdown.unweighted),
-        *_notes(scores.label, order, delay_seconds),
-    )
-    online = replace(online, notes=notes, training_rows=are_training_rows)
+    online = replace(online, notes=(*online.notes, *notes), training_rows=are_training_rows)
     assert online.comparison
     difference = online.comparison.differences["log_loss"]
     return Replay(
@@ -148,20 +158,38 @@ def _replay_order(model: Model, scores: Scores, spill: Spill) -> Array:
     return order if scores.time is None else order[~np.isnan(scores.time[order])]
 
 
-def _score_online(model: Model, data: Dataset, size: int, time: Array | None, delay: float) -> Array:
+def _score_online(
+    model: Model, data: Dataset, size: int, time: Array | None, delay: float, horizon: float
+) -> Array:
     """Let the model learn the first `size` rows, and return the probability that it served each with.
 
-    The rank of each row of `data` must be its position.
+    The rank of each row of `data` must be its position. With a `horizon`, the rows have times of conversions.
     """
     chunks = (rows for chunk in Cursor(data.chunks()).before(size) for rows in chunk.chunks(_BATCH_ROWS))
     if time is not None:  # it may come from another column than the model's
         chunks = (replace(rows, time=time[rows.ranks.astype(np.int64)]) for rows in chunks)
+    if horizon > delay:
+        served = _learn_as_ripening(model, chunks, delay, horizon)
+    else:
+        due = _when_due(chunks, LabelDelay(model, delay, {})) if delay else whole_requests(chunks)
+        served = map(model.learn_requests, due)
     probabilities = [np.empty(0)]
     with progress.step("Replaying", size) as advance:
-        for rows in _when_due(chunks, LabelDelay(model, delay, {})) if delay else whole_requests(chunks):
-            probabilities.append(model.learn_requests(rows))
-            advance(len(rows))
+        for probability in served:
+            probabilities.append(probability)
+            advance(len(probability))
     return np.concatenate(probabilities)
+
+
+def _learn_as_ripening(model: Model, chunks: Iterable[Rows], delay: float, horizon: float) -> Iterator[Array]:
+    """Learn rows and their corrections, and yield the probabilities that the rows were served with."""
+    with closing(SegmentStore()) as segments:
+        ripening = Ripening(model, model, delay, horizon, segments, {})
+        for due in _when_due(map(awaiting_conversions, chunks), LabelDelay(model, delay, {})):
+            for rows in ripening.admit(due):
+                model.learn_requests(rows)
+            segments.delete_before(ripening.first_segment)
+            yield np.asarray(due.served)
 
 
 def _when_due(chunks: Iterable[Rows], queue: LabelDelay) -> Iterator[Rows]:
@@ -198,11 +226,11 @@ def _decay(online: Evaluation) -> Iterator[DecayPoint]:
         rows_before += window.rows
 
 
-def _notes(label: Array, order: Array, delay: float) -> Iterator[str]:
+def _notes(label: Array, order: Array, is_learned_at_once: bool) -> Iterator[str]:
     """Yield sentences about rows that were not replayed, and about anything that flatters learning."""
     if untimed := len(label) - len(order):
         yield f"Rows with no time keep the frozen model's score, and are not learned: {untimed:,}."
-    if not delay:
+    if is_learned_at_once:
         yield "Each label is learned at once. Real clicks take a while to arrive; `delay` allows for that."
         ordered = label[order]
         rate = ordered.mean()

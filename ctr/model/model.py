@@ -322,6 +322,10 @@ class Model:
             self.remember(rows)
         return probability
 
+    def reads_like(self, other: "Model") -> bool:
+        """Return whether rows that were parsed and served for the `other` model suit this one too."""
+        return (self.schema, self.settings.features) == (other.schema, other.settings.features)
+
     def with_weights(self, rows: Rows) -> Rows:
         """Return `rows` with weights. If they have none, each gets that of a typical row of training."""
         typical = NUMBER(self.ensembles[0].weight_unit)

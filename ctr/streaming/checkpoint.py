@@ -36,16 +36,21 @@ class JoinSettings:
     """In seconds, to six significant digits."""
     id: str
     time: str
+    row_event: str = StreamSettings.row_event
+    positive_event: str = StreamSettings.positive_event
 
     @staticmethod
     def of(settings: StreamSettings, time_column: str) -> "JoinSettings | None":
         """Return the join that these settings ask for, or None if the stream reads labelled rows."""
         if not settings.window:
             return None
-        return JoinSettings(float(f"{settings.window:g}"), settings.id, time_column)
+        return JoinSettings(float(f"{settings.window:g}"), settings.id, time_column, *settings.event_names)
 
     def __str__(self) -> str:
-        return f"`window='{self.window:g}s'`, `id={self.id!r}`, `time={self.time!r}`"
+        return (
+            f"`window='{self.window:g}s'`, `id={self.id!r}`, `time={self.time!r}`, "
+            f"`row_event={self.row_event!r}`, `positive_event={self.positive_event!r}`"
+        )
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class EventCounts:
     bad_events: int = 0
     bad_files: int = 0
     lost_events: int = 0
+    other_events: int = 0
+    """Those of a step of the funnel that the model does not use, such as conversions for a click model."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from ctr.streaming.settings import StreamSettings
 from ctr.streaming.sources.base import Faults, Records
 
 _log = logging.getLogger("ctr")
+# A feed of all these has a step that any one model does not use. Such events are passed over, not set aside.
+_FUNNEL = ("impression", "click", "conversion")
 
 
 class Decoder:
@@ -26,7 +28,7 @@ class Decoder:
     def __init__(self, model: Model, reading: ReadOptions, settings: StreamSettings) -> None:
         self.reading = reading
         self.settings = settings
-        schema = replace(model.schema, label=settings.label or model.schema.label)
+        schema = model.schema.with_label(settings.label)
         self.time_column = settings.time or schema.time or (*schema.names("time"), "timestamp")[0]
         """The column that gives the events' time, for joining."""
         if settings.window:
@@ -52,6 +54,8 @@ class Decoder:
             parser = BatchParser(self.schema, self.reading, head, name)
         columns = {column.casefold() for column in parser.columns}
         has_label = self.schema.label.casefold() in columns
+        if self.schema.label == self.schema.converted_at:  # JSON may leave it out until a row converts
+            has_label = has_label or self.settings.event not in columns
         if self.settings.window:
             self._check_join_columns(parser.columns, name)
         elif self.settings.event in columns and not has_label:
@@ -102,10 +106,19 @@ class Decoder:
         rows, faults = records.parse(labelled=False, keep=as_text)
         assert rows.time is not None
 
-        is_click, is_impression = _clicks_and_impressions(rows.text[event_column])
-        # Each check has the rows that fail it, the column to blame, and a reason with a place for the cell.
+        row_event, positive_event = self.settings.event_names
+        kinds = _normalised(rows.text[event_column], self.settings.event_names)
+        is_impression = kinds == row_event
+        is_click = kinds == positive_event
+        is_passed_over = ~(is_click | is_impression)
+        is_passed_over[is_passed_over] = np.isin(kinds[is_passed_over], _FUNNEL)
+        # Each check has the rows that fail it, the column to blame, and a reason with {} for the cell.
         checks = [
-            (~(is_click | is_impression), event_column, "{} is neither 'impression' nor 'click'"),
+            (
+                ~(is_click | is_impression),
+                event_column,
+                f"{{}} is neither {row_event!r} nor {positive_event!r}",
+            ),
             *((rows.text[column] == "", column, "the request id is empty") for column in id_columns),
             (np.isnan(rows.time), self.time_column, "the time is empty"),
         ]
@@ -118,11 +131,13 @@ class Decoder:
             checks.append((is_unfit, weight_column, reason))
 
         record_of_row = _record_indices(records, faults)
-        is_good = np.ones(len(rows), bool)
+        is_good = ~is_passed_over
         for fails, column, reason in checks:
             for row in np.flatnonzero(fails & is_good).tolist():
                 cell = quoted(rows.text[column][row]) if column in rows.text else ""
-                faults.append((int(record_of_row[row]), f"column {column!r}: {reason.format(cell)}"))
+                faults.append(
+                    (int(record_of_row[row]), f"column {column!r}: {reason.replace('{}', cell, 1)}")
+                )
             is_good &= ~fails
 
         features = replace(rows, weight=weights, text={}).take(np.flatnonzero(is_good))
@@ -160,13 +175,9 @@ def _record_indices(records: Records, faults: Faults) -> Array:
     return np.delete(np.arange(records.count), [index for index, _ in faults])
 
 
-def _clicks_and_impressions(kinds: Array) -> tuple[Array, Array]:
-    """Return which of these cells say "click", and which "impression", in any letter case."""
-    is_click = kinds == "click"
-    is_impression = kinds == "impression"
-    others = np.flatnonzero(~(is_click | is_impression))
-    if len(others):
-        normalised = np.array([kind.strip().casefold() for kind in kinds[others]], object)
-        is_click[others] = normalised == "click"
-        is_impression[others] = normalised == "impression"
-    return is_click, is_impression
+def _normalised(cells: Array, expected: tuple[str, str]) -> Array:
+    """Return cells without spaces around them, in lower case. Most are one of the `expected` already."""
+    others = np.flatnonzero((cells != expected[0]) & (cells != expected[1]))
+    cells = cells.copy()
+    cells[others] = [cell.strip().casefold() for cell in cells[others]]
+    return cells

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from ctr._core.output import StrPath, atomic_write
 from ctr.errors import CTRError, ModelFileError
 from ctr.model import fresh_counts
+from ctr.model.conversions.segment_store import SegmentStore
 from ctr.streaming import versions
 from ctr.streaming.checkpoint import (
     Checkpoint,
@@ -33,21 +34,23 @@ _DAMAGED = "checkpoint-damaged.ctr"
 _STATUS = "status.json"
 _LOCK = "lock"
 _WITHHELD = "withheld"
+_RIPENING = "ripening.sqlite"
 RESERVED_NAMES = (
     _CHECKPOINT, _PREVIOUS, _DAMAGED, _STATUS, _LOCK, REPORTS, DEAD_LETTERS, _WITHHELD,
     fresh_counts.FILE_NAME, versions.MODEL, versions.COMPACT, versions.REQUEST, versions.FOLDER,
-    versions.LOCK,
+    versions.LOCK, _RIPENING, f"{_RIPENING}-journal",
 )  # fmt: skip
 """Every file and subfolder that a stream may write in its state folder."""
 
 
 class StateFolder:
-    """The files of one stream: checkpoints, published models, journals and withheld rows."""
+    """The files of one stream: checkpoints, published models, journals, and the rows that wait on disk."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.versions = versions.Versions(path)
         self.withheld = Withheld(self.path / _WITHHELD)
+        self.ripening = SegmentStore(self.path / _RIPENING)
         self.model = self.versions.model
         self.checkpoint = self.path / _CHECKPOINT
         self._previous = self.path / _PREVIOUS
@@ -76,7 +79,8 @@ class StateFolder:
             for pattern in (*(f".{name}.*" for name in RESERVED_NAMES), f"{versions.FOLDER}/.*"):
                 for unfinished in self.path.glob(f"{pattern}.partial"):
                     unfinished.unlink(missing_ok=True)
-            yield
+            with closing(self.ripening):
+                yield
 
     def load(self, settings: StreamSettings) -> Checkpoint | None:
         """Return the latest checkpoint that is whole, or None if the folder is new.
@@ -114,6 +118,7 @@ class StateFolder:
 
         With `is_final`, the fallback is replaced too, so that a change of model can never be undone.
         """
+        self.ripening.commit()
         if self.checkpoint.exists():
             versions.link_atomically(self.checkpoint, self._previous)
         journals = {name: self._synced_size(name) for name in _JOURNALS}

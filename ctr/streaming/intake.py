@@ -1,6 +1,7 @@
 """Serves impressions as they arrive, and passes each on when the joiner has given it a label."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from ctr._core.state import State, checked, nest, part
 from ctr.dataset.backlog import Backlog
 from ctr.dataset.requests import MOST_REQUEST_ROWS, last_request_start, request_starts, step_starts
 from ctr.dataset.rows import Array, Rows
+from ctr.model.conversions.ripening import Ripening
 from ctr.model.model import Model
 from ctr.streaming.joiner import Events, Joiner
 
@@ -19,12 +21,14 @@ class ImpressionIntake:
     """What `LabelDelay` is for labelled rows, for impressions and clicks.
 
     Rows whose windows have closed are passed on only between steps, which depend on the events alone. So the
-    model that serves an impression does not depend on how the events fall into batches.
+    model that serves an impression does not depend on how the events fall into batches. With a `ripening`,
+    that is told of every click too, since it counts those that come after their windows.
     """
 
-    def __init__(self, model: Model, joiner: Joiner, state: State) -> None:
+    def __init__(self, model: Model, joiner: Joiner, ripening: Ripening | None, state: State) -> None:
         self.model = model
         self.joiner = joiner
+        self._ripening = ripening
         self._closed = Backlog(part(state, "closed"))
         # The events from the first impression of a slate of which more may come.
         self._open_slate = Events.from_state(stored) if (stored := part(state, "open_slate")) else None
@@ -81,6 +85,9 @@ class ImpressionIntake:
         self._events_in_step += len(events) - start
 
     def _join(self, events: Events) -> None:
+        if self._ripening:
+            self._ripening.add_conversions(events.id[events.is_click], events.time[events.is_click])
+            events = replace(events, rows=replace(events.rows, join_id=events.id))
         serve = partial(self.model.serve, counted_until=self.counted_until)
         if len(events) and (closed := self.joiner.join(events, serve)):
             self._closed.append(closed)

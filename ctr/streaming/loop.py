@@ -53,7 +53,8 @@ _STATUS_SECONDS = 10
 _COUNTS_SECONDS = 2
 # The summary's message gives these counts where they are not zero.
 _SUMMARY_COUNTS = (
-    "bad_events", "bad_files", "lost_events", "skipped", "withheld", "waiting", "pending", *ANOMALY_COUNTS,
+    "bad_events", "bad_files", "lost_events", "skipped", "withheld", "waiting", "pending", "ripening",
+    "late_positives", "other_events", *ANOMALY_COUNTS,
 )  # fmt: skip
 
 
@@ -155,6 +156,8 @@ class _Run:
 
         self.withheld_files = self.pipeline.guard.files
         """The files of withheld rows that the latest checkpoint refers to."""
+        self.first_segment = self.pipeline.first_segment
+        """The oldest segment of ripening rows that the latest checkpoint refers to."""
         self.counts_at_start = replace(self.counts)
         self.figures_last_warned = self._figures()
         self.status = self._status()
@@ -207,11 +210,12 @@ class _Run:
         with refusing_malformed(self.folder.checkpoint) if checkpoint else nullcontext():
             self.pipeline = Pipeline(
                 model,
-                self.first.fingerprint,
+                self.first,
                 self.settings,
                 notes,
                 checkpoint.arrays if checkpoint else self._new_arrays(),
                 self.folder.withheld,
+                self.folder.ripening,
                 self.threads,
                 self._report,
                 self._has_many_files,
@@ -269,7 +273,7 @@ class _Run:
             self.pipeline.take_waiting_rows()
             model = store.load(versions.request)
             self._switch_to(model, model.last_shown)
-            self.publisher.note_served(self.pipeline.rows_learned)
+            self.publisher.note_served(self.pipeline.updates)
             number = self.publisher.version and self.publisher.version.number
             self.pipeline.report(Report("rollback", f"Going on from version {number}.", {"version": number}))
             self._checkpoint(publish=False, is_final=True)
@@ -332,6 +336,7 @@ class _Run:
         self.pipeline.feed(arrived, batch.begins_file)
         self.has_fresh_counts = True
         self.counts.events += batch.count
+        self.counts.other_events += batch.count - len(arrived) - len(faults) if self.settings.window else 0
         self.schedule.unsaved += batch.count
         if arrived.time is not None:
             self._update_event_time(arrived.time)
@@ -387,10 +392,12 @@ class _Run:
         started = time.monotonic()
         folder = self.folder
         folder.save(self._snapshot(), is_final)
-        # A restart may fall back to the checkpoint before, so its withheld rows stay too.
+        # A restart may fall back to the checkpoint before, so its withheld and ripening rows stay too.
         earlier_files = self.withheld_files
         self.withheld_files = self.pipeline.guard.files
         folder.withheld.keep_only(earlier_files | self.withheld_files)
+        folder.ripening.delete_before(self.first_segment)
+        self.first_segment = self.pipeline.first_segment
         bytes_written = folder.checkpoint.stat().st_size
         if publish and self._publish(self.pipeline.preview() if preview else self.pipeline.model):
             bytes_written += folder.model.stat().st_size
@@ -464,6 +471,8 @@ class _Run:
         ]
         if counts:
             sentences.append(", ".join(counts).capitalize() + ".")
+        if figures.get("late_clicks") and figures["holding"]:
+            sentences.append("If many clicks are meant to come after their windows, `horizon` counts them.")
         if figures.get("pending") and not self.settings.follow:
             sentences.append("If no more clicks will come, `complete` closes the open windows.")
         if figures["holding"]:

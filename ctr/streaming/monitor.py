@@ -18,12 +18,15 @@ _COUNTERS = {
     "bad_events": "Events set aside as dead letters.",
     "bad_files": "Files set aside as damaged.",
     "lost_events": "Events that the source dropped before they were read.",
+    "other_events": "Events of a step of the funnel that the model does not use.",
+    "late_positives": "Conversions that came after their windows, and within the horizon.",
     **{name: f"The joiner's {name.replace('_', ' ')}." for name in COUNTS},
 }
 _GAUGES = {
     "withheld": "Rows that the guard has set aside.",
     "waiting": "Rows that wait for the guard.",
     "pending": "Open windows.",
+    "ripening": "Rows that have been learned, and may yet convert.",
     "lag_seconds": "How long ago the latest event happened.",
     "lag_events": "Events in the source that have not been read.",
     "click_lag_seconds": "How far the clicks are behind the impressions.",

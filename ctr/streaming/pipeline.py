@@ -3,7 +3,9 @@
     impressions and clicks:  order of time -> served -> joiner -> filter of known rows -> guard -> learned
     labelled rows:           filter of known rows -> order of time -> served -> delay -> guard -> learned
 
-First of all, the events that a file repeats from earlier files are dropped.
+First of all, the events that a file repeats from earlier files are dropped. Rows that may yet convert are
+weighted for their age just before the guard: joined ones by `Ripening`, which also adds their later
+corrections, and labelled ones by `LogClock`.
 
 No result depends on how the events fall into batches.
 """
@@ -14,13 +16,16 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ctr._core.durations import in_words
 from ctr._core.state import State, nest, part
-from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.known import KnownRows
 from ctr.dataset.order import mixed_order, order_within_requests
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError, suggest
 from ctr.features.slates import without_oversized_slates
+from ctr.model.conversions.log_clock import LogClock
+from ctr.model.conversions.ripening import Ripening, default_horizon
+from ctr.model.conversions.segment_store import SegmentStore
 from ctr.model.label_delay import LabelDelay
 from ctr.model.model import Model
 from ctr.streaming.event_order import EventOrder
@@ -77,15 +82,15 @@ class PipelineNotes:
 class Pipeline:
     """Teaches `model` the events that it is fed, going on from `notes` and `arrays`.
 
-    It changes `model` and `notes` in place. `known_rows` is the fingerprint of the model that the stream
-    began with; the rows that it recognises are skipped. With `has_many_files`, so are the rows that a file
-    repeats from earlier ones.
+    It changes `model` and `notes` in place. `first` is the model that the stream began with; the rows that
+    its fingerprint recognises are skipped. With `has_many_files`, so are the rows that a file repeats from
+    earlier ones.
     """
 
     def __init__(
-        self, model: Model, known_rows: Fingerprint | None, settings: StreamSettings, notes: PipelineNotes,
-        arrays: State, withheld: Withheld, threads: int, report: Callable[[Report], None],
-        has_many_files: bool = False,
+        self, model: Model, first: Model, settings: StreamSettings, notes: PipelineNotes,
+        arrays: State, withheld: Withheld, segments: SegmentStore, threads: int,
+        report: Callable[[Report], None], has_many_files: bool = False,
     ) -> None:  # fmt: skip
         if settings.refresh_rows and not model.settings.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
@@ -107,10 +112,10 @@ class Pipeline:
         for ensemble in model.ensembles:
             half_life = settings.half_life or ensemble.settings.half_life
             ensemble.settings = replace(ensemble.settings, half_life=half_life)
-        # Learned rows are added to the model's fingerprint, which must not change `known_rows`.
+        # Learned rows are added to the model's fingerprint, which must not change that of `first`.
         model.fingerprint = copy.deepcopy(model.fingerprint)
 
-        self._known = KnownRows(known_rows, part(arrays, "known"))
+        self._known = KnownRows(first.fingerprint, part(arrays, "known"))
         self.guard = Guard(model, withheld, notes.guard, part(arrays, "guard"))
         kind: Any = Events if settings.window else Rows
         self._has_many_files = has_many_files
@@ -118,6 +123,8 @@ class Pipeline:
             kind, bool(model.schema.impressions), part(arrays, "overlaps")
         )
         self._order: EventOrder[Any] = EventOrder(kind, settings.lateness, part(arrays, "order"))
+        self._ripening = _ripening(model, first, settings, segments, part(arrays, "ripening"))
+        self._clock = LogClock(model, part(arrays, "clock"))
         self.joiner = None
         self._intake = None
         self._delay = LabelDelay(model, settings.delay, part(arrays, "delay"))
@@ -125,7 +132,7 @@ class Pipeline:
             self.joiner = Joiner(
                 settings.window, settings.lateness, settings.max_pending, part(arrays, "joiner")
             )
-            self._intake = ImpressionIntake(model, self.joiner, part(arrays, "intake"))
+            self._intake = ImpressionIntake(model, self.joiner, self._ripening, part(arrays, "intake"))
         self._refresher = None
         if settings.refresh_rows != 0:
             self._refresher = Refresher(model, settings, threads, notes.refresh, part(arrays, "refresh"))
@@ -137,6 +144,16 @@ class Pipeline:
     def rows_learned(self) -> int:
         """The rows learned over all runs of the stream."""
         return self.notes.total.rows
+
+    @property
+    def updates(self) -> int:
+        """The rows learned and their later corrections, over all runs of the stream."""
+        return self.notes.total.rows + self.notes.total.corrections
+
+    @property
+    def first_segment(self) -> int:
+        """The number of the oldest segment of ripening rows that is still needed."""
+        return self._ripening.first_segment if self._ripening else 0
 
     def apply_guard_settings(self) -> None:
         """Act on what the operator has decided about the guard since the last run."""
@@ -185,7 +202,9 @@ class Pipeline:
         for rows in self._order.drain():
             self._learn(self._delayed(rows))
         for rows in self._delay.drain():
-            self._learn(self._guarded(_with_requests_mixed(rows)))
+            self._learn(self._ripened(_with_requests_mixed(rows)))
+        for rows in self._ripening.drain() if self._ripening else ():
+            self._learn(self._guarded(rows))
         if self.settings.guard:
             self._learn(self.guard.flush())
 
@@ -198,6 +217,8 @@ class Pipeline:
         encoder = self.model.ensembles[0].encoder
         held = [encoder.with_context(rows) for rows in held]
         rows = _with_requests_mixed(Rows.concat(held)) if held else None
+        if rows:
+            rows = (self._ripening or self._clock).preview(rows)
         if self.settings.guard:
             rows = self.guard.presumed_sound(rows)
         if not rows:
@@ -221,7 +242,12 @@ class Pipeline:
         return referee.verdict(model)
 
     def take_waiting_rows(self) -> list[Rows]:
-        """Remove and return the labelled rows that wait in memory, oldest first, as they were read."""
+        """Remove and return the labelled rows that wait in memory, oldest first, as they were read.
+
+        Those that have been learned and wait for conversions go to disk, where any model can read them.
+        """
+        if self._ripening:
+            self._ripening.store_rows()
         waiting = [*self.guard.drain(), *self._delay.drain()]
         if self._intake is None:
             waiting += [*self._order.drain(), *self._overlaps.drain()]
@@ -245,14 +271,22 @@ class Pipeline:
             + len(self._intake or ()),
             "skipped": self._known.skipped + self._overlaps.skipped + self.notes.early_rows,
             **(self.joiner.counts if self.joiner else {}),
+            # To the joiner, every conversion after its window is late or an orphan.
+            **({"late_clicks": 0, **self._ripening.counts} if self._ripening else {}),
         }
 
     def state(self) -> State:
         """Return the arrays that a restart needs, besides the model's."""
         arrays = {"guard": self.guard.state(), "known": self._known.state(), "delay": self._delay.state()}
-        arrays |= {"order": self._order.state(), "overlaps": self._overlaps.state()}
+        arrays |= {
+            "order": self._order.state(),
+            "overlaps": self._overlaps.state(),
+            "clock": self._clock.state(),
+        }
         if self._intake is not None:
             arrays |= {"joiner": self._intake.joiner.state(), "intake": self._intake.state()}
+        if self._ripening:
+            arrays["ripening"] = self._ripening.state()
         if self._refresher:
             arrays["refresh"] = self._refresher.state()
         return nest(arrays)
@@ -269,8 +303,11 @@ class Pipeline:
         self._check_join_key(self._intake.joiner.counts)
 
     def _click_counts(self) -> tuple[int, int]:
-        """Return how many clicks the joiner has had, and how many of them were late or had no impression."""
-        if not self.joiner:
+        """Return how many clicks the joiner has had, and how many of them were late or had no impression.
+
+        With a horizon, that shows only a horizon later, and so says nothing of the latest rows.
+        """
+        if self._ripening or not self.joiner:
             return 0, 0
         counts = self.joiner.counts
         return counts["clicks"], counts["late_clicks"] + counts["orphan_clicks"]
@@ -311,7 +348,7 @@ class Pipeline:
     def _passed_on(self, rows: Rows) -> Iterator[Rows | Report]:
         """Take new rows to the guard. Unless they have been joined, they are ordered and delayed first."""
         if self.joiner:
-            yield from self._guarded(rows)
+            yield from self._ripened(rows)
             return
         is_sortable = rows.time is not None and not self.model.schema.slate
         for ordered in self._order.admit(rows) if is_sortable else [rows]:
@@ -319,7 +356,11 @@ class Pipeline:
 
     def _delayed(self, rows: Rows) -> Iterator[Rows | Report]:
         for due in self._delay.admit(rows):
-            yield from self._guarded(_with_requests_mixed(due))
+            yield from self._ripened(_with_requests_mixed(due))
+
+    def _ripened(self, rows: Rows) -> Iterator[Rows | Report]:
+        for each in self._ripening.admit(rows) if self._ripening else [self._clock.admit(rows)]:
+            yield from self._guarded(each)
 
     def _guarded(self, rows: Rows) -> Iterator[Rows | Report]:
         return self.guard.admit(rows) if self.settings.guard else iter([rows])
@@ -363,6 +404,21 @@ class Pipeline:
         self.notes.latest = recent.figures()
         self.notes.clicks_at_reports = [*self.notes.clicks_at_reports[-1:], self._click_counts()]
         self.report(Report("metrics", f"{self.rows_learned:,} rows: {recent}", self.notes.latest))
+
+
+def _ripening(
+    model: Model, first: Model, settings: StreamSettings, store: SegmentStore, state: State
+) -> Ripening | None:
+    """Keep to the horizon that a stream has had so far, or else take the given one, or else the model's."""
+    horizon = settings.horizon or default_horizon(model)
+    if not (settings.window and (state or horizon > settings.window)):
+        return None
+    ripening = Ripening(model, first, settings.window, horizon, store, state)
+    if settings.horizon not in (None, ripening.horizon):
+        raise SettingError(
+            f"this stream's `horizon` is {in_words(ripening.horizon)}. Keep to it, or use a new `state`"
+        )
+    return ripening
 
 
 def _with_requests_mixed(rows: Rows) -> Rows:

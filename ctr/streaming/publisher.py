@@ -38,7 +38,7 @@ class Publisher:
     def publish(self, model: Model, pipeline: Pipeline) -> bool:
         """Publish the pipeline's model, or a preview of it. Return whether it was written."""
         previewed_rows = model.ensembles[0].rows_learned - pipeline.model.ensembles[0].rows_learned
-        rows = pipeline.rows_learned + previewed_rows
+        rows = pipeline.updates + previewed_rows
         if rows == self.rows:
             return False
         earlier = self.verdict
@@ -65,6 +65,4 @@ class Publisher:
 
     def _reference_for(self, model: Model) -> Model:
         """A rollback may have gone back past a hand-over, to a model that reads other columns."""
-        first = self._first
-        reads_alike = (first.schema, first.settings.features) == (model.schema, model.settings.features)
-        return first if reads_alike else store.load(self._versions.model)
+        return self._first if self._first.reads_like(model) else store.load(self._versions.model)

@@ -49,6 +49,8 @@ class Meter:
     clicks: float = 0.0
     predicted: float = 0.0
     loss: float = 0.0
+    corrections: int = 0
+    """How many times a row was learned again as it ripened. These count in the sums, but not as `rows`."""
 
     def add(self, rows: Rows, probability: Array) -> None:
         """Count labelled rows, and the probability that was predicted for each."""
@@ -57,7 +59,9 @@ class Meter:
         # Adding one row at a time rounds alike however the rows are split, which np.sum does not.
         running = np.cumsum(np.column_stack([sums, terms * rows.weights]), axis=1)
         self.weight, self.clicks, self.predicted, self.loss = running[:, -1].tolist()
-        self.rows += len(rows)
+        impressions = int(np.count_nonzero(rows.are_impressions))
+        self.rows += impressions
+        self.corrections += len(rows) - impressions
         self.positives += int(np.count_nonzero(rows.labels))
 
     @property

@@ -10,7 +10,7 @@ from ctr.readers.values.cells import Cells
 from ctr.readers.values.times import read_times
 
 LEAST_REFRESH_ROWS = 1000
-_JOIN_OPTIONS = ("id", "time", "event", "max_pending", "complete")
+_JOIN_OPTIONS = ("id", "time", "event", "max_pending", "complete", "horizon", "positive_event", "row_event")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class StreamSettings(Checked):
         accept_rate: A click rate for the guard to take as the usual one. Each value takes effect once.
         window: How long after an impression a click still counts, as seconds, a timedelta or text such as
             "30m". With it, the events are impressions and clicks to join, rather than labelled rows.
+        horizon: How long after a row its conversion still counts, written as `window` is. A row is learned
+            when its window closes, and corrected later. Defaults to that of a model which was trained with
+            `columns.converted_at`. It may not change in a stream's life. Needs `window`.
+        positive_event: What the `event` column calls a positive, such as "purchase". Needs `window`.
+        row_event: What it calls a row to learn, such as "click" for a model of conversions. Needs `window`.
         id: The column that ties a click to its impression, or several parted by commas. Needs `window`.
         time: The column of the events' time. By default, the model's. Needs `window`.
         event: The column that says "impression" or "click". Needs `window`.
@@ -79,9 +84,12 @@ class StreamSettings(Checked):
     metrics_host: str = "127.0.0.1"
     delay: float = between(0.0, 0)
     accept_column: str = ""
+    horizon: float | None = between(None, 1e-3)
+    positive_event: str = "click"
+    row_event: str = "impression"
 
     def __post_init__(self) -> None:
-        for name in ("window", "lateness", "delay"):
+        for name in ("window", "lateness", "delay", "horizon"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, seconds(getattr(self, name)))
         super().__post_init__()
@@ -92,6 +100,10 @@ class StreamSettings(Checked):
         for name in _JOIN_OPTIONS:
             if self.window is None and getattr(self, name) != getattr(StreamSettings, name):
                 raise SettingError(f"`{name}` applies to joining clicks; add `window`")
+        if self.horizon and self.window and self.horizon <= self.window:
+            raise SettingError("`horizon` counts from a row's own time, so it must be longer than `window`")
+        if len(set(self.event_names)) < 2:
+            raise SettingError("`positive_event` and `row_event` must differ")
         if self.complete and self.follow:
             raise SettingError("`complete` says that no more events will come, and `follow` waits for more")
         if (self.accept_rate or self.accept or self.accept_column) and not self.guard:
@@ -108,6 +120,11 @@ class StreamSettings(Checked):
             raise SettingError(
                 f"`start` must be earliest, latest or a time like 2025-01-31T12:00, not {self.start!r}"
             )
+
+    @property
+    def event_names(self) -> tuple[str, str]:
+        """`row_event` and `positive_event`, in the form in which cells are compared with them."""
+        return self.row_event.strip().casefold(), self.positive_event.strip().casefold()
 
     @property
     def id_columns(self) -> list[str]:

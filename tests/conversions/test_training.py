@@ -15,11 +15,19 @@ from ctr.training.folds import train_folds
 from tests.conversions.logs import QUICK, TIMED, TRUTH, calibration, censored, clicks, labelled
 
 
-def test_the_model_aims_at_final_labels_where_a_naive_one_falls_short(conversion_model, later):
+@pytest.fixture(scope="module")
+def final_calibration(later):
+    """That of a model which has the final labels. The noise in those labels moves every model alike."""
+    return calibration(ctr.train(labelled(clicks()), QUICK, label="sale"), later)
+
+
+def test_the_model_aims_at_final_labels_where_a_naive_one_falls_short(
+    conversion_model, later, final_calibration
+):
     log = clicks()
     naive = ctr.train(labelled(censored(log)), QUICK | {"late_labels": False}, label="sale")
     assert calibration(naive, later) < 0.85
-    assert calibration(conversion_model, later) == pytest.approx(1, abs=0.06)
+    assert calibration(conversion_model, later) == pytest.approx(final_calibration, abs=0.05)
     found = conversion_model.summary.conversions
     to_come = 1 - censored(log).converted_at.count() / log.converted_at.count()
     assert found.share_to_come == pytest.approx(to_come, abs=0.04)
@@ -42,9 +50,9 @@ def test_each_member_is_calibrated_without_the_stacker(conversion_model, later):
     ],
     ids=str,
 )
-def test_other_settings_keep_the_calibration(settings, later):
+def test_other_settings_keep_the_calibration(settings, later, final_calibration):
     model = ctr.train(censored(clicks()), TIMED | settings)
-    assert calibration(model, later) == pytest.approx(1, abs=0.08)
+    assert calibration(model, later) == pytest.approx(final_calibration, abs=0.06)
 
 
 def test_a_cluster_trains_such_a_model_too(cluster, later, tmp_path):
@@ -155,7 +163,7 @@ def test_bad_input_is_refused_with_its_cause(change, settings, message):
 
 def test_the_leak_check_offers_the_option():
     log = clicks(4000)
-    with pytest.raises(DataError, match="give `columns.converted_at='converted_at'`"):
+    with pytest.raises(DataError, match=r"give `columns.converted_at='converted_at'`"):
         ctr.train(log.assign(sale=labelled(log).sale), QUICK, label="sale")
     with pytest.raises(SettingError, match="`horizon` needs the times of the conversions"):
         ctr.train(labelled(log), QUICK | {"horizon": "1d"}, label="sale")

@@ -27,6 +27,8 @@ _LONGEST_GAP = 3
 _LEAST_ODD_GAP = 90 * 86_400
 _LEAST_RIPENESS = 1e-4  # so that no row has a weight of 0, which would leave it out of every count
 _SALT = 0xDE1A
+LONG_AGO = -1e18
+"""A time before all others. It is finite, as every stored time must be."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class ConversionDelay:
             np.interp(np.maximum(ripeness, self.curves[curve, 0]) + 2 * curve, shifted.ravel(), ages)
         )
 
-    def weighted(self, rows: Rows, as_of: float, probability: Array) -> Rows:
+    def weighted(self, rows: Rows, as_of: Array | float, probability: Array) -> Rows:
         """Weight labelled `rows` for their ages at the time `as_of`, given a rough `probability` of each."""
         ripeness = self.ripeness(self.curve_of(rows), as_of - np.asarray(rows.time))
         weight = rows.weights * label_weights(rows.labels, ripeness, probability)
@@ -174,6 +176,11 @@ def label_weights(label: Array, ripeness: Array, probability: Array) -> Array:
 def chance_of_never(ripeness: Array, probability: Array) -> Array:
     """Return the chance that a row which has not converted by this ripeness never will."""
     return (1 - probability) / (1 - probability * ripeness)
+
+
+def rough_rates(rows: Rows) -> Array:
+    """Return the probability that each row was served with. Without one, a negative weighs its ripeness."""
+    return np.zeros(len(rows)) if rows.served is None else np.minimum(np.nan_to_num(rows.served), 1 - 1e-9)
 
 
 def curves_of(growth: Array) -> Array:
