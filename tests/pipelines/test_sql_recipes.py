@@ -1,11 +1,14 @@
 """The recipes in SQL, each on a small synthetic input."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import ctr
 from ctr.evaluation.metrics import auc
+from ctr.simulate import Simulation, frame
 from tests.pipelines.test_kaggle_recipes import QUICK, RECIPES, run
 
 duckdb = pytest.importorskip("duckdb")
@@ -55,3 +58,23 @@ def test_talkingdata(tmp_path):
     submission = pd.read_csv(tmp_path / "out.csv")
     assert submission.click_id.tolist() == list(range(1500))
     assert auc(label[4500:], submission.is_attributed) > 0.7
+
+
+def test_conversions(tmp_path):
+    simulation = Simulation(
+        rows=40_000, rows_per_day=10_000, click_rate=0.4, conversion_rate=0.2, censored=True, truth=True,
+        longest_conversion_delay=3 * 86_400,
+    )  # fmt: skip
+    log = frame(simulation).rename(columns={"id": "impression_id", "timestamp": "time"})
+    truths = ["true_probability", "true_conversion_probability"]
+    log.drop(columns=["click", "converted_at", *truths]).to_csv(tmp_path / "impressions.csv", index=False)
+    log[log.click == 1][["impression_id", "time"]].to_csv(tmp_path / "clicks.csv", index=False)
+    sales = log.assign(time=log.converted_at)[["impression_id", "time"]].dropna()
+    pd.concat([sales, sales]).to_csv(tmp_path / "sales.csv", index=False)
+
+    run(RECIPES / "conversions/run.sh", tmp_path, "3d", *QUICK)
+    later = frame(replace(simulation, start=40_000, rows=10_000)).rename(columns={"timestamp": "time"})
+    click, sale = (ctr.load(tmp_path / f"{name}.ctr").predict(later) for name in ("click", "conversion"))
+    assert click.mean() == pytest.approx(later.true_probability.mean(), rel=0.05)
+    assert (click * sale).mean() == pytest.approx(later[truths].prod(axis=1).mean(), rel=0.1)
+    assert len(sales) < 0.85 * log[truths].prod(axis=1).sum()  # so a naive model would fail
