@@ -97,6 +97,27 @@ def test_there_is_no_bias_before_the_first_rows_are_ripe_or_after(name, share, m
     assert final_calibration(result.model) == pytest.approx(1, abs=tolerance)
 
 
+@pytest.mark.parametrize("name", ["timed", "plain"])
+def test_a_slice_of_slow_conversions_is_held_only_if_the_model_does_not_know_its_delay(name, tmp_path):
+    def with_slow_desktops(log):
+        shown, converted = pd.to_datetime(log.timestamp), pd.to_datetime(log.converted_at)
+        converted = converted.mask(log.device == "desktop", converted + pd.Timedelta("24h"))
+        return log.assign(timestamp=shown, converted_at=converted).drop(columns="click")
+
+    past, live = (with_slow_desktops(frame(each)) for each in (PAST, replace(LIVE, rows=9000)))
+    model = ctr.train(past, TIMED) if name == "timed" else ctr.train(labelled(past), QUICK, label="sale")
+    ctr.save(model, tmp_path / "model.ctr")
+    sales = censored(live).dropna(subset="converted_at")[["id", "converted_at"]]
+    events = pd.concat([
+        live.drop(columns="converted_at").assign(event="impression"),
+        sales.rename(columns={"converted_at": "timestamp"}).assign(event="conversion"),
+    ])  # fmt: skip
+    events.sort_values("timestamp", kind="stable").to_parquet(tmp_path / "events.parquet")
+    summary = run(tmp_path / "model.ctr", tmp_path / "events.parquet", tmp_path / "state", **JOIN).summary
+    assert summary["withheld"] == 0
+    assert (summary["holding"] is None) if name == "timed" else ("value of 'device'" in summary["holding"])
+
+
 def test_a_short_window_alone_is_biased_and_its_message_offers_a_horizon(
     models, events, stream, lines, tmp_path
 ):
