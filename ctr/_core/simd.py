@@ -15,6 +15,9 @@ from numba.extending import models, overload, register_model
 # Callers leave out the first parameter of an intrinsic, which a type checker cannot know.
 intrinsic: Callable[..., Any] = extending.intrinsic
 
+LANES = 16
+"""The 32-bit values in the widest SIMD register."""
+
 _I8 = ir.IntType(8)
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)

@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr._core.checking import between
+from ctr._core.simd import LANES
 from ctr.dataset.rows import NO_FIELD, NUMBER, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
 from ctr.members.factors import ffm_table, interactions, passes
-from ctr.members.factors.passes import FACTOR_SUM, LANES, WEIGHT, WEIGHT_SUM
+from ctr.members.factors.passes import FACTOR_SUM, WEIGHT, WEIGHT_SUM
 from ctr.members.factors.tuning import FFMTuning, FMTuning
 from ctr.members.learner import LearnerSettings, RowByRowLearner, round_up
 from ctr.members.member import Inputs, Layout, register_member

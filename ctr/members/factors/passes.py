@@ -22,13 +22,12 @@ import math
 import numpy as np
 
 from ctr._core.jit import fast_kernel, inline, kernel
-from ctr._core.simd import load4, load16, prefetch, splat4, splat16, store, total
+from ctr._core.simd import LANES, load4, load16, prefetch, splat4, splat16, store, total
 from ctr.dataset.rows import NO_FIELD, NUMBER, Array
 
 # The columns of `linear`: a slot's weight, and AdaGrad's sums of squared gradients for the weight and
 # for the slot's factors.
 WEIGHT, WEIGHT_SUM, FACTOR_SUM = range(3)
-LANES = 16  # floats in one SIMD vector
 _AHEAD = 24  # FM prefetches twice this many tokens ahead
 
 

@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from ctr._core.checking import between
+from ctr._core.simd import LANES
 from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.rows import FIELD, NUMBER, OFFSET, SLOT, Array, Batch
 from ctr.members.adagrad import AdaGrad
@@ -23,7 +24,6 @@ from ctr.members.net.embeddings import CLOCK_PERIOD, FACTOR_SUM, LAST_SEEN, WEIG
 from ctr.members.parts import Explainer, Parts, by_column, linear_explainer, mean_embeddings, row_of_tokens
 from ctr.members.tuning import Changes, Density, Dimension
 
-_LANES = 16  # floats in one SIMD vector
 # The entries of the clock, which counts the minibatches and the rows learned so far.
 _STEPS, _ROWS = range(2)
 _BATCH_ROWS = 256
@@ -130,7 +130,7 @@ class Net(Learner):
 
     @classmethod
     def widths(cls, settings: NetSettings, layout: Layout) -> dict[str, int]:
-        size = round_up(settings.factors, _LANES)
+        size = round_up(settings.factors, LANES)
         return {"linear": 4, "factors": size, "averaged": size}
 
     def predict(self, batch: Batch) -> Array:
@@ -365,7 +365,7 @@ class Net(Learner):
 
 def _shapes(settings: NetSettings, layout: Layout) -> list[tuple[int, int]]:
     """Return the shape of each of the layers' weight matrices."""
-    inputs = max(layout.fields, 1) * round_up(settings.factors, _LANES) + layout.numbers
+    inputs = max(layout.fields, 1) * round_up(settings.factors, LANES) + layout.numbers
     hidden = round_up(settings.hidden, layers.UNIT)
     return layers.shapes(round_up(inputs, layers.UNIT), hidden, settings.blocks)
 

@@ -11,7 +11,7 @@ from numba import uint64
 
 from ctr._core.jit import inline, kernel
 from ctr._core.memory import aligned
-from ctr._core.simd import lowest_bit
+from ctr._core.simd import LANES, lowest_bit
 
 # A split sends a value right if it is above the threshold. The bits of the split's rule modify that:
 MISSING_RIGHT = 1  # NaN goes right, not left
@@ -25,8 +25,8 @@ ZERO = float(np.float32(1e-35))  # LightGBM's kZeroThreshold
 SPLIT = np.dtype([("threshold", "f8"), ("feature", "u4"), ("rule", "u4"), ("children", "i4", 2)])
 
 MASK_LEAVES = 64  # the most leaves in a tree that `LeafMasks` can handle: one for each bit of a word
-_TILE = 256  # the most rows that `LeafMasks` tests together; a stream's usual step fits in one tile
-_VECTOR = 16  # the number of keys in the widest SIMD register
+# The most rows that `LeafMasks` tests together. A stream's usual step fits in one tile.
+_TILE = 16 * LANES
 _LOWEST, _HIGHEST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
 
@@ -198,7 +198,7 @@ def _apply_masks(
     for first in range(0, len(bits), _TILE):
         rows = min(_TILE, len(bits) - first)
         # Testing a few spare rows is quicker than testing the last rows one by one.
-        whole_vectors = (rows + _VECTOR - 1) // _VECTOR * _VECTOR
+        whole_vectors = (rows + LANES - 1) // LANES * LANES
         for column in range(len(columns)):
             feature = uint64(columns[column] >> 1)
             missing = _HIGHEST if columns[column] & MISSING_RIGHT else _LOWEST
