@@ -1,5 +1,6 @@
 """Training on conversions that come late: accuracy beside naive and final labels, and what it costs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,27 +17,21 @@ DAY = 86_400
 DAYS = 14
 TRUTH = "true_conversion_probability"
 # The mean delays, in days, that leave about 5%, 20% and 50% of a fortnight's positives yet to come.
-MEAN_DELAYS = (0.75, 3.3, 8.2)
+MEAN_DELAYS = (0.55, 2.4, 6.8)
 LONGEST_DELAY = 13 * DAY
-WORLDS = (0, 1, 2)
 TIMED = {"columns.converted_at": "converted_at"}
 
 
 def run(quick: bool) -> str:
     rows_per_day = 10_000 if quick else 40_000
-    logs = [
-        Simulation(
-            rows=(2 if quick else DAYS) * rows_per_day, rows_per_day=rows_per_day, click_rate=0.5, truth=True,
-            conversion_rate=0.1, conversion_delay=days * DAY, longest_conversion_delay=LONGEST_DELAY,
-        )
-        for days in MEAN_DELAYS[: 1 if quick else None]
-    ]  # fmt: skip
-    header = ("Yet to come", "Estimated", "Calibration, naive", "`--converted-at`", "Final labels")
-    lines = [_accuracy(replace(log, world=world)) for log in logs for world in WORLDS[: 1 if quick else None]]
-    parts = ["Synthetic clicks. A row for each world.", table((*header, "Gap closed"), lines, 0)]
+    log = Simulation(
+        rows=(2 if quick else DAYS) * rows_per_day, rows_per_day=rows_per_day, click_rate=0.5, truth=True,
+        conversion_rate=0.1, conversion_delay=MEAN_DELAYS[-1] * DAY, longest_conversion_delay=LONGEST_DELAY,
+    )  # fmt: skip
+    parts = [_accuracy([replace(log, world=world, seed=world) for world in range(1 if quick else 3)])]
     if not quick and (root := datasets()) and (root / "criteo-delayed").is_dir():
         parts.append(_real(root))
-    return "\n\n".join([*parts, _training_time(logs[-1])])
+    return "\n\n".join([*parts, _training_time(log)])
 
 
 def clicks(simulation: Simulation) -> pd.DataFrame:
@@ -54,23 +49,48 @@ def expected_loss(truth: np.ndarray, probability: np.ndarray) -> float:
     return float(-np.mean(truth * np.log(probability) + (1 - truth) * np.log1p(-probability)))
 
 
-def _accuracy(simulation: Simulation) -> list[str]:
-    final = clicks(simulation).drop(columns=TRUTH)
-    seen = clicks(replace(simulation, censored=True)).drop(columns=TRUTH)
-    later = clicks(replace(simulation, start=simulation.rows, rows=2 * simulation.rows_per_day))
-    models = [
-        ctr.train(labelled(seen), label="sale"),
-        ctr.train(seen, TIMED),
-        ctr.train(labelled(final), label="sale"),
-    ]
-    scores = [model.predict(later) for model in models]
-    naive, ours, best = (expected_loss(later[TRUTH].to_numpy(), each) for each in scores)
-    return [
-        f"{1 - seen.converted_at.count() / final.converted_at.count():.1%}",
-        f"{models[1].summary.conversions.share_to_come:.1%}",
-        *(f"{each.mean() / later[TRUTH].mean():.3f}" for each in scores),
-        f"{(naive - ours) / (naive - best):.0%} of {naive / best - 1:.2%}",
-    ]
+def _accuracy(worlds: list[Simulation]) -> str:
+    figures = pd.DataFrame([line for world in worlds for line in _figures_by_delay(world)])
+    lines = []
+    for _, same_delay in figures.groupby("mean_delay"):
+        mean = same_delay.mean()
+        gap = mean.naive_loss - mean.final_loss
+        calibrations = (same_delay[f"{name}_calibration"] for name in ("naive", "ours", "final"))
+        lines.append((
+            f"{mean.to_come:.1%}", f"{mean.estimated:.1%}",
+            *(f"{each.min():.2f} to {each.max():.2f}" for each in calibrations),
+            f"{gap / mean.final_loss:.1%}",
+            *(f"{(mean.naive_loss - loss) / gap:.0%}" for loss in (mean.ours_loss, mean.thinned_loss)),
+        ))  # fmt: skip
+    header = (
+        "Yet to come", "Estimated", "Calibration, naive", "`--converted-at`", "Final labels",
+        "Gap in log loss", "Closed", "Closed by as many final positives",
+    )  # fmt: skip
+    return f"Synthetic clicks, in {len(worlds)} worlds.\n\n{table(header, lines, 0)}"
+
+
+def _figures_by_delay(world: Simulation) -> Iterator[dict[str, float]]:
+    final = labelled(clicks(world).drop(columns=TRUTH))  # whether a row converts does not depend on the delay
+    final_model = ctr.train(final, label="sale")
+    later = clicks(replace(world, start=world.rows, rows=2 * world.rows_per_day))
+    truth = later[TRUTH].to_numpy()
+    for days in MEAN_DELAYS:
+        seen = clicks(replace(world, conversion_delay=days * DAY, censored=True)).drop(columns=TRUTH)
+        share_seen = seen.converted_at.count() / final.sale.sum()
+        models = {
+            "naive": ctr.train(labelled(seen), label="sale"),
+            "ours": ctr.train(seen, TIMED),
+            "final": final_model,
+            # No method can use the positives that have not come. This shows what the lack of them costs.
+            "thinned": ctr.train(final.sample(frac=share_seen, random_state=0).sort_index(), label="sale"),
+        }
+        estimated = models["ours"].summary.conversions.share_to_come
+        figures = {"mean_delay": days, "to_come": 1 - share_seen, "estimated": estimated}
+        for name, model in models.items():
+            probability = model.predict(later)
+            figures[f"{name}_loss"] = expected_loss(truth, probability)
+            figures[f"{name}_calibration"] = probability.mean() / truth.mean()
+        yield figures
 
 
 def _real(root: Path) -> str:
