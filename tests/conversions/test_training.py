@@ -148,6 +148,11 @@ def with_conversion(log, time):
     [
         (lambda log: with_conversion(log, "2025-01-01"), {}, "row 8.*before the row's own 'timestamp'"),
         (lambda log: with_conversion(log, "2200-12-31"), {}, "the times jump from 2025-01-06 .* to 2200"),
+        (
+            lambda log: log.assign(converted_at=log.converted_at.astype(object).fillna("-").map(str)),
+            {},
+            "leave it empty",
+        ),
         (lambda log: log, {"as_of": "2025-01-06T03:00"}, "is after `as_of`"),
         (lambda log: log, {"as_of": "soon"}, "`as_of` must be a time"),
         (lambda log: log, {"horizon": "30d"}, "`horizon` is 30 days, but the oldest row is only"),

@@ -67,6 +67,7 @@ def _draw_delay(delay: ConversionDelay, axes: Axes) -> None:
     place = np.log1p(delay.knots)
     if delay.columns:
         commonest = np.argsort(-delay.shares, kind="stable")[:_MOST_DELAY_CURVES]
+        commonest = commonest[delay.shares[commonest] > 0]
         axes.plot(place, delay.curves[commonest].T, color=GREY, alpha=0.5, linewidth=0.9)
     axes.plot(place, delay.overall, "o-", color=BLUE)
     ticks = [seconds for seconds in _DELAY_TICKS if seconds <= delay.longest]

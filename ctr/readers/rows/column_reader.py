@@ -128,8 +128,11 @@ class ColumnReader:
         self.refuse(~is_valid, position, "the weight {} is not a number from 0 up")
         return values
 
-    def seconds(self, position: int, column: Column, order: str | None) -> Array:
-        """Read times as epoch seconds, NaN where empty. `order` is that of day and month, if it is known."""
+    def seconds(self, position: int, column: Column, order: str | None, advice: str = "") -> Array:
+        """Read times as epoch seconds, NaN where empty. `order` is that of day and month, if it is known.
+
+        If the column is a label, give the `advice` for a cell that is no time.
+        """
         times = read_times(self.table.column(position), column.clock)
         seconds = times.seconds(order, usual=column.date_order)
         unread = times.filled & np.isnan(seconds)
@@ -138,8 +141,9 @@ class ColumnReader:
             reason = "{} could be day or month first: set `reading.date_order` to dmy or mdy"
             self.refuse(unread & is_ambiguous, position, reason)
             in_order = f" in the order {order}" if order else ""
-            reason = f"{{}} is not a time{in_order}; see `columns.categorical` and `columns.ignore`"
-            self.refuse(unread & ~is_ambiguous, position, reason)
+            reason = f"{{}} is not a time{in_order}; "
+            reason += advice or "see `columns.categorical` and `columns.ignore`"
+            self.refuse(unread & ~is_ambiguous, position, reason, "label" if advice else "bad")
         return seconds
 
     def quantities(self, position: int, column: Column) -> tuple[Array, Array]:

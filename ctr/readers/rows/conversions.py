@@ -29,8 +29,9 @@ class ConversionReader:
         `time` has the rows' own times, and `date_order` is the order of day and month in those.
         """
         schema = self.schema
-        converted = reading.seconds(self.position, self.column, date_order)
-        reason = f"{{}} is before the row's own {schema.time!r}. Leave it empty if the row has not converted"
+        advice = "leave it empty if the row has not converted"
+        converted = reading.seconds(self.position, self.column, date_order, advice)
+        reason = f"{{}} is before the row's own {schema.time!r}; {advice}"
         reading.refuse(converted < time, self.position, reason, "label")
         if schema.as_of is not None:
             for position, seconds in ((self.time, time), (self.position, converted)):
