@@ -26,12 +26,12 @@ def run(quick: bool) -> str:
     rows_per_day = 10_000 if quick else 40_000
     log = Simulation(
         rows=(2 if quick else DAYS) * rows_per_day, rows_per_day=rows_per_day, click_rate=0.5, truth=True,
-        conversion_rate=0.1, conversion_delay=MEAN_DELAYS[-1] * DAY, longest_conversion_delay=LONGEST_DELAY,
+        conversion_rate=0.1, conversion_delay=MEAN_DELAYS[1] * DAY, longest_conversion_delay=LONGEST_DELAY,
     )  # fmt: skip
     parts = [_accuracy([replace(log, world=world, seed=world) for world in range(1 if quick else 3)])]
     if not quick and (root := datasets()) and (root / "criteo-delayed").is_dir():
         parts.append(_real(root))
-    return "\n\n".join([*parts, _training_time(log)])
+    return "\n\n".join([*parts, _training_time(log, quick)])
 
 
 def clicks(simulation: Simulation) -> pd.DataFrame:
@@ -109,12 +109,11 @@ def _real(root: Path) -> str:
     return table(("Trained on", "Mean score", "Test log loss"), lines)
 
 
-def _training_time(simulation: Simulation) -> str:
+def _training_time(simulation: Simulation, quick: bool) -> str:
     warm_up()
     lines = []
-    for share in (0.05, 1, 6):
-        sized = replace(simulation, rows=round(share * simulation.rows), censored=True)
-        sized = replace(sized, rows_per_day=round(max(share, 1) * simulation.rows_per_day))
+    for days, rows_per_day in ((3, 10_000), (DAYS, 40_000), (DAYS, 240_000))[: 1 if quick else None]:
+        sized = replace(simulation, rows=days * rows_per_day, rows_per_day=rows_per_day, censored=True)
         with scratch() as folder:
             log = clicks(sized).drop(columns=TRUTH)
             log.to_csv(folder / "timed.csv", index=False)

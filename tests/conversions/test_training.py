@@ -166,6 +166,13 @@ def test_bad_input_is_refused_with_its_cause(change, settings, message):
         ctr.train(change(censored(clicks(2000))), TIMED | settings)
 
 
+def test_a_log_too_short_for_half_of_its_rows_to_convert_says_so():
+    log = clicks(12_000)
+    slow = log.assign(converted_at=log.converted_at.where(log.device == "phone"))
+    with pytest.raises(DataError, match="convert too slowly for this log to show, add older rows"):
+        ctr.train(censored(slow), TIMED)
+
+
 def test_the_leak_check_offers_the_option():
     log = clicks(4000)
     with pytest.raises(DataError, match=r"give `columns.converted_at='converted_at'`"):

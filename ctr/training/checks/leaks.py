@@ -72,7 +72,9 @@ def check_leaks(schema: Schema, roles: Roles, rows: Rows) -> None:
     for column, evidence in _leaks(_LabelledColumns(schema, rows), _LabelledColumns(schema, few)):
         if not is_declared(column, roles):
             hint = ""
-            if column in schema.names("time") and not schema.converted_at:
+            if schema.converted_at:
+                hint = "If some of its values convert too slowly for this log to show, add older rows. "
+            elif column in schema.names("time"):
                 hint = f"If it is the time of the conversion, give `columns.converted_at={column!r}`. "
             raise LeakError(
                 f"the column {column!r} {evidence}, so it was probably recorded after the click. "
