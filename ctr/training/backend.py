@@ -111,6 +111,8 @@ class _LocalTrainer:
 
     kept: list[Encoded]
     """The encoded rows of the present schedule, if they are kept."""
+    left_out: set[str]
+    """What `kept` lacks of "leaves" and "matrix", because the members of its pass did not take that."""
     orders: Iterator[Array | None]
 
     def __init__(self, schedule: EncodingSchedule, settings: Settings, growth: float, threads: int) -> None:
@@ -156,7 +158,11 @@ class _LocalTrainer:
         ensemble = self.ensemble
         inputs = {name: ensemble.inputs[name] for name in members}
         order = next(self.orders)
-        pieces = self._reported(step, self.kept or self._encoded(members, will_repeat))
+        taken = [each.inputs for each in inputs.values()]
+        unused = {part for part in ("leaves", "matrix") if not any(getattr(each, part) for each in taken)}
+        if not self.left_out <= unused:
+            self.kept = []
+        pieces = self._reported(step, self.kept or self._encoded(unused, will_repeat))
         blocks = (block for piece in pieces for block in in_order(batches_of(inputs, piece), order))
         learners = {name: ensemble.members[name] for name in members}
         fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
@@ -174,23 +180,24 @@ class _LocalTrainer:
     def _follow(self, schedule: EncodingSchedule) -> None:
         self.schedule = schedule
         self.kept = []
+        self.left_out = set()
         self.orders = repeat(None)
 
-    def _encoded(self, members: Sequence[str], keeps: bool) -> Iterator[Encoded]:
+    def _encoded(self, left_out: set[str], keeps: bool) -> Iterator[Encoded]:
         """Yield the pieces of one pass. With `keeps`, they are kept if they fit in their share of memory."""
         ensemble = self.ensemble
-        inputs = [ensemble.inputs[name].inputs for name in members]
         bytes_per_row = _KEPT_SHARE * ensemble.settings.memory_bytes / self.schedule.log.size
         kept: list[Encoded] = []
         for piece in in_background(encode_pass(ensemble.encoder, self.schedule), self.threads):
-            if any(taken.leaves for taken in inputs):
+            if "leaves" not in left_out:
                 piece = ensemble.with_leaves(piece)
-            if not any(taken.matrix for taken in inputs):
+            if "matrix" in left_out:
                 piece = replace(piece, matrix=np.empty((len(piece), 0), NUMBER))
             keeps = keeps and piece.nbytes <= bytes_per_row * len(piece)
             kept = [*kept, piece] if keeps else []
             yield piece
         self.kept = kept
+        self.left_out = left_out
 
     def _reported(self, step: str, pieces: Iterable[Encoded]) -> Iterator[Encoded]:
         with progress.step(step, self.schedule.log.size) as advance:

@@ -184,6 +184,26 @@ def test_a_rows_features_do_not_change_with_its_own_instant_or_later_rows(way, l
     assert (before[~early] != after[~early]).any(axis=1).mean() > 0.5
 
 
+def test_rows_that_were_kept_for_one_pass_serve_members_that_take_more():
+    """In a race, a pass of members that take no leaves may be followed by one of members that do."""
+    rows = frame(Simulation(rows=6000))
+    way = Way("race", LocalBackend(1))
+    inputs = {"fm.inputs": "raw", "ftrl.inputs": "leaves"}
+    job = way.job({"members": ["gbdt", "fm", "ftrl"], "leaves.trees": 4} | inputs)
+    loaded = way.backend.load(Log.open(rows, job.settings), job)
+    schedule = EncodingSchedule(loaded.data, loaded.profile, 0, 0)
+
+    def weights_after(*passes):
+        trainer = way.backend.count_ids(schedule, job.settings, 1)
+        trainer.make_tables(job.settings)
+        trainer.set_members(job.settings, untrained=["fm", "ftrl"])
+        for name in passes:
+            trainer.learn(schedule, [name], "Learning", will_repeat=True)
+        return trainer.read("Reading", lambda ensemble: ensemble.members["ftrl"].state()["linear"])
+
+    np.testing.assert_array_equal(weights_after("fm", "ftrl"), weights_after("ftrl"))
+
+
 def test_shuffled_labels_are_no_better_than_the_base_rate(way):
     rows = frame(Simulation(rows=10_000)).drop(columns="timestamp")
     summary = way.train(rows.assign(click=np.random.default_rng(0).permutation(rows.click))).summary
