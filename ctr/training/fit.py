@@ -19,7 +19,14 @@ from ctr.training.data.split import split_rows
 from ctr.training.examples import StoppingRows
 from ctr.training.job import Job
 from ctr.training.schedule import EncodingSchedule
-from ctr.training.stacking import Predictions, blended, coverage, stack, validation_logits
+from ctr.training.stacking import (
+    Predictions,
+    blended,
+    coverage,
+    stack,
+    validation_logits,
+    with_refined_weights,
+)
 from ctr.training.tuning.lag import choose_lag
 from ctr.training.tuning.member_selection import without_idle_members
 from ctr.training.tuning.race import race
@@ -122,9 +129,12 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         is_half_life_given=chosen.settings.half_life is not None,
         conversions=loaded.conversions,
     )
-    if chosen.predictions:
-        ensemble.stacker, summary = stack(chosen.predictions, settings, ensemble.encoder.base_logit, summary)
-        suggest_slates(loaded.schema, chosen.predictions, ensemble.stacker, settings)
+    if predictions := chosen.predictions:
+        base_logit = ensemble.encoder.base_logit
+        if loaded.refine_weights and predictions.rows.label_time is not None:
+            predictions = with_refined_weights(predictions, settings, base_logit, loaded.refine_weights)
+        ensemble.stacker, summary = stack(predictions, settings, base_logit, summary)
+        suggest_slates(loaded.schema, predictions, ensemble.stacker, settings)
     ensemble.offset = id_offset(ensemble, *loaded.id_rows) if loaded.id_rows else loaded.offset
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint, delay=loaded.delay)

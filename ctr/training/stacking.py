@@ -1,7 +1,7 @@
 """From the members' scores on validation rows to the stacker and the closing table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,6 +24,7 @@ from ctr.training.schedule import in_pieces
 
 REPORTED_ROWS = 10_000
 """Figures that are only reported, such as coverage and learning curves, rest on about this many rows."""
+_REFINEMENTS = 2  # each leaves a share of the error that is about as large as the probabilities
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,21 @@ def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float)
     """Fit the stacker of these settings' members, for their metric."""
     fit = Stacker.fit_for_auc if settings.metric == "auc" else Stacker.fit
     return fit(*_before_sampling(predictions, settings), base_logit + math.log(settings.negative_rate))
+
+
+def with_refined_weights(
+    predictions: Predictions, settings: Settings, base_logit: float, refine: Callable[[Rows, Array], Rows]
+) -> Predictions:
+    """Weight young rows by the stack's own probabilities, as the likelihood of late conversions does.
+
+    The members learned from rough ones, which draws their scores together, and lowers their mean.
+    """
+    rows = predictions.rows
+    logits, _, _ = _before_sampling(predictions, settings)
+    for _ in range(_REFINEMENTS):
+        probability = sigmoid(fit_stacker(predictions, settings, base_logit).predict(logits))
+        predictions = replace(predictions, rows=refine(rows, probability))
+    return predictions
 
 
 def with_scores(

@@ -248,7 +248,9 @@ def test_daily_files_teach_the_final_rate_whenever_they_were_taken(taken, conver
     result = run(conversion_file, tmp_path / "days", tmp_path / "state")
     assert (result.summary["rows"], result.summary["holding"]) == (len(log), None)
     assert result.summary["calibration"] == pytest.approx(1, abs=0.05)
-    assert calibration(result.model, clicks(5000, 50_000, truth=True)) == pytest.approx(1, abs=0.15)
+    # On the day, under half of the conversions have come, so any error in the model's delay counts in full.
+    tolerance = 0.2 if taken == "on the day" else 0.1
+    assert calibration(result.model, clicks(5000, 50_000, truth=True)) == pytest.approx(1, abs=tolerance)
     again = run(conversion_file, tmp_path / "days", tmp_path / "again", checkpoint_rows=3333)
     assert_same(again.model, result.model)
 

@@ -67,7 +67,8 @@ def test_a_horizon_leaves_out_slower_conversions(later):
     model = ctr.train(censored(clicks()), TIMED | {"horizon": "6h"})
     in_time = later.converted_at - later.timestamp <= pd.Timedelta("6h")
     assert in_time.sum() < 0.6 * later.converted_at.count()
-    assert model.predict(later).mean() == pytest.approx(in_time.mean(), rel=0.1)
+    # Three standard errors of the later rows' 450 conversions.
+    assert model.predict(later).mean() == pytest.approx(in_time.mean(), rel=0.14)
 
 
 def test_a_later_as_of_says_that_every_conversion_has_come(caplog):
@@ -105,6 +106,19 @@ def test_an_encoding_does_not_see_a_conversion_before_it_comes():
     # To a model that has seen the labels early, a user's earlier rows give the label away.
     assert auc(converts, plain.predict(log)) > 0.9
     assert timed.predict(log).std() < 0.2 * plain.predict(log).std()
+
+
+def test_the_stacker_restores_rates_that_rough_weights_draw_together():
+    """No linear model sees these rates. With its weights alone, they come out near 0.45 and 0.08."""
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"time": 1.7e9 + 30.0 * np.arange(30_000)})
+    log[["a", "b"]] = random.choice(["x", "y"], (len(log), 2))
+    rate = np.where(log.a == log.b, 0.6, 0.05)
+    converted = (log.time + random.uniform(0, 6 * 86_400, len(log))).where(random.random(len(log)) < rate)
+    seen = log.assign(converted_at=converted.where(converted <= log.time.max()))
+    model = ctr.train(seen, TIMED | {"features.crosses": [["a", "b"]]})
+    assert 0.49 < model.predict(log[log.a == log.b]).mean() < 0.63
+    assert model.predict(log[log.a != log.b]).mean() == pytest.approx(0.05, abs=0.015)
 
 
 def test_validation_rows_and_folds_allow_for_their_ages(later):

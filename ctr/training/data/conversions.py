@@ -10,12 +10,12 @@ from ctr._core import progress
 from ctr._core.durations import in_words, moment
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.order import shuffling, uniform
-from ctr.dataset.rows import Array, Rows
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.errors import DataError
 from ctr.features import Encoder
 from ctr.members.ftrl import FTRL
 from ctr.members.inputs import MemberInputs
-from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
+from ctr.model.conversions.delay import ConversionDelay, label_weights, time_taken, times_in
 from ctr.model.settings import Settings
 from ctr.model.stacker import sigmoid
 from ctr.model.summary import Conversions
@@ -63,6 +63,14 @@ class AgeWeights:
         weighted = self.delay.weighted(rows, as_of, probability)
         return replace(weighted, label_time=self.delay.label_times(rows, as_of))
 
+    def refined(self, rows: Rows, probability: Array, as_of: float) -> Rows:
+        """Return rows that `applied` has weighted, with a better `probability` in place of the pilot's."""
+        as_of = times_in(rows).max(initial=as_of)  # Validation rows may have been taken later.
+        ripeness = self.delay.ripeness(self.delay.curve_of(rows), as_of - np.asarray(rows.time))
+        new = label_weights(rows.labels, ripeness, probability)
+        old = label_weights(rows.labels, ripeness, self.probability(rows))
+        return replace(rows, weight=(rows.weights * new / old).astype(NUMBER))
+
     def probability(self, rows: Rows) -> Array:
         """Return the pilot's estimate of each row's chance of converting."""
         batches = (self.inputs.batch(self.encoder.transform(piece)) for piece in in_pieces(rows))
@@ -94,6 +102,7 @@ def weighted_for_age(loaded: Loaded, settings: Settings) -> tuple[Loaded, AgeWei
     columns = tuple(levels.name(schema) for levels in delay.columns)
     conversions = Conversions(as_of, schema.horizon or span, to_come, columns)
     loaded = replace(loaded, schema=replace(schema, as_of=None), delay=delay, conversions=conversions)
+    loaded = replace(loaded, refine_weights=partial(weights.refined, as_of=as_of))
     return loaded.with_decision(_decision(delay, conversions)), weights
 
 

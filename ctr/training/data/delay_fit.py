@@ -17,8 +17,8 @@ from ctr.features.bins import fit_edges
 from ctr.model.conversions.delay import ConversionDelay, IdLevels, Levels, NumberLevels, curves_of
 from ctr.schema import Schema
 
-# Bins hold equal shares of the conversions, except that the last is halved a few times. The longest delays
-# are the ones that young rows lack, so that is where the curve must be right.
+# Bins hold equal shares of the conversions, except that the first and the last are halved a few times. The
+# shortest delays set the weights of the youngest rows, and the longest are those that all other rows lack.
 _EVEN_BINS = 12
 _HALVINGS = 5
 _LEAST_IN_A_BIN = 5
@@ -115,7 +115,7 @@ def fit_delay(converted: Rows, as_of: float, schema: Schema, unused: tuple[str, 
 
 def _knots(delay: Array) -> Array:
     halved = 0.5 ** np.arange(1, _HALVINGS + 1) / _EVEN_BINS
-    shares = np.append(np.arange(1, _EVEN_BINS) / _EVEN_BINS, 1 - halved)
+    shares = np.concatenate([halved, np.arange(1, _EVEN_BINS) / _EVEN_BINS, 1 - halved])
     shares = shares[np.minimum(shares, 1 - shares) * len(delay) >= _LEAST_IN_A_BIN]
     knots = np.array([0, *np.quantile(delay, shares, method="lower"), max(delay.max(), 1)])
     return np.unique(np.ceil(knots * 1000) / 1000)  # Delays that differ only by rounding share a knot.

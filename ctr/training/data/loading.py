@@ -13,7 +13,7 @@ from ctr._core.durations import seconds
 from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import ranked, shuffling
-from ctr.dataset.rows import NUMBER, Rows
+from ctr.dataset.rows import NUMBER, Array, Rows
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
@@ -172,6 +172,8 @@ class Loaded:
     delay: ConversionDelay | None = None
     """How long conversions take, once the rows have been weighted for that."""
     conversions: Conversions | None = None
+    refine_weights: Callable[[Rows, Array], Rows] | None = None
+    """Weights such rows afresh, given a better probability of each than the rough one that they had."""
 
     @cached_property
     def profile(self) -> Profile:
