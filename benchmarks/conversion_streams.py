@@ -134,7 +134,7 @@ def _memory(quick: bool) -> str:
             disk = (folder / "long/ripening.sqlite").stat().st_size
         lines.append((
             f"{summary['ripening']:,}", megabytes(ours.peak_memory), megabytes(plain.peak_memory),
-            megabytes(disk), f"{summary['calibration']:.3f}", f"{ours.wall / plain.wall:.2f}",
+            megabytes(disk), f"{ours.wall / plain.wall:.2f}",
         ))  # fmt: skip
-    header = ("Rows waiting", "Peak memory", "With no horizon", "On disk", "Calibration", "Time, as a ratio")
+    header = ("Rows waiting", "Peak memory", "With no horizon", "On disk", "Time, as a ratio")
     return table(header, lines, 0)
