@@ -3,8 +3,6 @@
 import math
 from datetime import timedelta
 
-import numpy as np
-
 from ctr.errors import SettingError
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -40,4 +38,6 @@ def in_words(length: float) -> str:
 
 def moment(epoch_seconds: float) -> str:
     """Return a time as users would type it, such as '2025-01-31 12:00:00'. It is in UTC."""
+    import numpy as np  # here, so that `ctr --help` does not wait for it
+
     return str(np.datetime64(math.floor(epoch_seconds), "s")).replace("T", " ")

@@ -14,7 +14,8 @@ VERSION_1_MODEL = Path(__file__).with_name("v1") / "no-trees.ctr"
 # The keys of a stored schema, in format version 3.
 STORED_KEYS = [
     "columns", "label", "weight", "time", "positions", "group", "positive", "negatives", "impressions",
-    "position", "gaps", "matches", "slate", "request_ids", "dates", "decisions", "reads_as_version_1",
+    "position", "gaps", "matches", "slate", "request_ids", "dates", "decisions", "converted_at", "horizon",
+    "as_of", "reads_as_version_1",
 ]  # fmt: skip
 
 
