@@ -77,8 +77,7 @@ class ShardedDataset(Dataset):
         distance = np.where(has_both_sides, abs(rows_before - ranks.searchsorted(rank)), np.inf)
         return self._split_after(int(distance.argmin()))
 
-    def split_like(self, first: Dataset) -> tuple["ShardedDataset", "ShardedDataset"]:
-        assert isinstance(first, ShardedDataset)
+    def split_like(self, first: "ShardedDataset") -> tuple["ShardedDataset", "ShardedDataset"]:
         return self._split_after(len(first.rounds) - 1)
 
     def _split_after(self, cut: int) -> tuple["ShardedDataset", "ShardedDataset"]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -37,9 +37,9 @@ class Dataset(ABC):
     def split(self, rank: float) -> tuple["Dataset", "Dataset"]:
         """Return two datasets: the rows ranked below about `rank`, and the rest."""
 
-    def split_like(self, first: "Dataset") -> tuple["Dataset", "Dataset"]:
+    @abstractmethod
+    def split_like(self, first: Self) -> tuple["Dataset", "Dataset"]:
         """Split where `first` ends. That must be the first part of a split of these rows in another order."""
-        raise NotImplementedError
 
     @abstractmethod
     def reordered(self, change: Callable[[Rows], Rows]) -> "Dataset":

@@ -21,11 +21,13 @@ def with_labels_apart(log: Dataset) -> Dataset:
     return log if log.sample.label_time is None else log.reordered(_impressions_and_labels)
 
 
-def start_if_later(valid: Rows, train: Rows) -> float:
-    """Return the rank at which validation rows begin if they follow the training rows, or else infinity.
+def labels_known_until(train: Rows, valid: Rows) -> float:
+    """Return the rank from which the labels of `train` come too late to reach the features of `valid`.
 
-    The labels that arrive from then on must not reach their features.
+    That is where `valid` begins, if it follows `train` and labels come late. Otherwise it is infinite.
     """
+    if train.label_time is None:
+        return np.inf
     start = float(valid.ranks.min(initial=np.inf))
     return start if start >= train.ranks[-1] else np.inf
 

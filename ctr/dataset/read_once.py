@@ -41,5 +41,8 @@ class ReadOnce(Dataset):
         first = ReadOnce(self.size - self.held_back, self.sample, all_but_last)
         return first, ReadOnce(self.held_back, self.sample.span(0, 0), lambda: iter(last))
 
+    def split_like(self, first: "ReadOnce") -> tuple[Dataset, Dataset]:
+        raise TypeError("rows that are read once have no other order")
+
     def reordered(self, change: Callable[[Rows], Rows]) -> Dataset:
         raise TypeError("rows that are read once keep their order")

@@ -145,8 +145,7 @@ class StoredDataset(Dataset):
         after = replace(self, size=self.size - size, sample=self.sample.span(cut, len(self.sample)), low=rank)
         return before, after
 
-    def split_like(self, first: Dataset) -> tuple["StoredDataset", "StoredDataset"]:
-        assert isinstance(first, StoredDataset)
+    def split_like(self, first: "StoredDataset") -> tuple["StoredDataset", "StoredDataset"]:
         return self.split(first.high)
 
     def reordered(self, change: Callable[[Rows], Rows]) -> "StoredDataset":

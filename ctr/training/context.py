@@ -16,7 +16,7 @@ import numpy as np
 
 from ctr._core import progress
 from ctr.dataset.base import Cursor, Dataset
-from ctr.dataset.label_times import start_if_later, with_labels_apart
+from ctr.dataset.label_times import labels_known_until, with_labels_apart
 from ctr.dataset.order import NO_TIME, event_times, spread_like, uniform
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.errors import SettingError, suggest
@@ -74,7 +74,7 @@ class RowContext:
         """
         if not self.new_counters:
             return self._compared(valid)
-        until = np.inf if train.sample.label_time is None else start_if_later(valid, train.sample)
+        until = labels_known_until(train.sample, valid)
         counters = with_labels_apart(train).accumulated(partial(_add, until=until), self.new_counters())
         frozen = self._compared(replace(valid.as_read(), activity=counters.features(valid)))
         if valid.activity is None:

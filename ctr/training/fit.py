@@ -131,10 +131,11 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
     )
     if predictions := chosen.predictions:
         base_logit = ensemble.encoder.base_logit
-        if loaded.refine_weights and predictions.rows.label_time is not None:
-            predictions = with_refined_weights(predictions, settings, base_logit, loaded.refine_weights)
+        if loaded.age_weights and predictions.rows.label_time is not None:
+            predictions = with_refined_weights(predictions, settings, base_logit, loaded.age_weights)
         ensemble.stacker, summary = stack(predictions, settings, base_logit, summary)
         suggest_slates(loaded.schema, predictions, ensemble.stacker, settings)
     ensemble.offset = id_offset(ensemble, *loaded.id_rows) if loaded.id_rows else loaded.offset
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
-    return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint, delay=loaded.delay)
+    delay = loaded.age_weights.delay if loaded.age_weights else None
+    return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint, delay=delay)

@@ -1,7 +1,7 @@
 """From the members' scores on validation rows to the stacker and the closing table."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from ctr.model.ensemble import Ensemble
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.model.summary import Coverage, Score, Summary
+from ctr.training.data.age_weights import AgeWeights
 from ctr.training.data.split import stratified
 from ctr.training.plan import FOLDS
 from ctr.training.schedule import in_pieces
@@ -94,17 +95,17 @@ def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float)
 
 
 def with_refined_weights(
-    predictions: Predictions, settings: Settings, base_logit: float, refine: Callable[[Rows, Array], Rows]
+    predictions: Predictions, settings: Settings, base_logit: float, age_weights: AgeWeights
 ) -> Predictions:
     """Weight young rows by the stack's own probabilities, as the likelihood of late conversions does.
 
     The members learned from rough ones, which draws their scores together, and lowers their mean.
     """
-    rows = predictions.rows
+    reweighted = age_weights.reweighting(predictions.rows)
     logits, _, _ = _before_sampling(predictions, settings)
     for _ in range(_REFINEMENTS):
         probability = sigmoid(fit_stacker(predictions, settings, base_logit).predict(logits))
-        predictions = replace(predictions, rows=refine(rows, probability))
+        predictions = replace(predictions, rows=reweighted(probability))
     return predictions
 
 

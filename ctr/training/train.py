@@ -116,10 +116,8 @@ def load_checked(
     _check_groups(loaded)
     _check_leaks(loaded, job, warn_of_leaks)
     settings = job.settings
-    for_age = None
     if schema.converted_at:
-        loaded, age_weights = weighted_for_age(loaded, settings)
-        for_age = age_weights.applied
+        loaded = weighted_for_age(loaded, settings)
     elif loaded.profile.timed and settings.late_labels:
         loaded = without_unlabelled_rows(loaded)
     if schema.position:
@@ -131,7 +129,7 @@ def load_checked(
     elif not loaded.profile.causal and settings.columns.group is None:
         loaded = with_some_groups(loaded)
     if valid:
-        loaded = replace(loaded, valid=load_validation(valid, loaded, job, backend.threads, for_age))
+        loaded = replace(loaded, valid=load_validation(valid, loaded, job, backend.threads))
     return loaded
 
 

@@ -1,83 +1,28 @@
 """Prepares a log of conversions, in which the label of a young row may still turn positive."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.durations import in_words, moment
-from ctr.dataset.base import evenly_spaced_sample
-from ctr.dataset.order import shuffling, uniform
-from ctr.dataset.rows import NUMBER, Array, Rows
+from ctr.dataset.order import uniform
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
-from ctr.features import Encoder
-from ctr.members.ftrl import FTRL
-from ctr.members.inputs import MemberInputs
-from ctr.model.conversions.delay import ConversionDelay, label_weights, time_taken, times_in
+from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
 from ctr.model.settings import Settings
-from ctr.model.stacker import sigmoid
 from ctr.model.summary import Conversions
 from ctr.schema import Decision
+from ctr.training.data.age_weights import AgeWeights
 from ctr.training.data.delay_fit import fit_delay
 from ctr.training.data.loading import Loaded
-from ctr.training.encoding import linear_model
-from ctr.training.schedule import in_pieces
 
 _MOST_CONVERSIONS = 100_000  # that the delay is fitted to
-_MOST_PILOT_ROWS = 100_000
-_PILOT_STEP_ROWS = 2000
 _SALT = 0xDE19
 
 
-@dataclass(frozen=True)
-class AgeWeights:
-    """Weights rows for their age. A quick linear model, the pilot, gives the rough rates that this needs."""
-
-    delay: ConversionDelay
-    encoder: Encoder
-    inputs: MemberInputs
-    pilot: FTRL
-    shift: float
-    """What puts the pilot's logits on the true scale, if negatives were sampled."""
-
-    @staticmethod
-    def fit(loaded: Loaded, settings: Settings, delay: ConversionDelay, as_of: float) -> "AgeWeights":
-        """Fit the pilot in one pass, in which each row is weighted by the pilot as it stands."""
-        rows = evenly_spaced_sample(loaded.data.sample, _MOST_PILOT_ROWS / len(loaded.data.sample))
-        rows = rows.take(shuffling(settings.seed).permutation(len(rows)))
-        encoder, inputs, pilot = linear_model(loaded.profile, Settings(memory=settings.memory), rows, True)
-        weights = AgeWeights(delay, encoder, inputs, pilot, math.log(settings.negative_rate))
-        for step in rows.chunks(_PILOT_STEP_ROWS):
-            batch = inputs.batch(encoder.transform(step, counted=True))
-            probability = sigmoid(pilot.predict(batch) + weights.shift)
-            pilot.learn(replace(batch, weight=delay.weighted(step, as_of, probability).weight))
-        return weights
-
-    def applied(self, rows: Rows, as_of: float) -> Rows:
-        """Return ranked rows with their weights at the time `as_of`, and a time for every label."""
-        is_young = as_of - np.asarray(rows.time) < self.delay.longest
-        probability = np.zeros(len(rows))  # That of a ripe row makes no difference.
-        probability[is_young] = self.probability(rows.where(is_young))
-        weighted = self.delay.weighted(rows, as_of, probability)
-        return replace(weighted, label_time=self.delay.label_times(rows, as_of))
-
-    def refined(self, rows: Rows, probability: Array, as_of: float) -> Rows:
-        """Return rows that `applied` has weighted, with a better `probability` in place of the pilot's."""
-        as_of = times_in(rows).max(initial=as_of)  # Validation rows may have been taken later.
-        ripeness = self.delay.ripeness(self.delay.curve_of(rows), as_of - np.asarray(rows.time))
-        new = label_weights(rows.labels, ripeness, probability)
-        old = label_weights(rows.labels, ripeness, self.probability(rows))
-        return replace(rows, weight=(rows.weights * new / old).astype(NUMBER))
-
-    def probability(self, rows: Rows) -> Array:
-        """Return the pilot's estimate of each row's chance of converting."""
-        batches = (self.inputs.batch(self.encoder.transform(piece)) for piece in in_pieces(rows))
-        return sigmoid(np.concatenate([np.empty(0), *map(self.pilot.predict, batches)]) + self.shift)
-
-
-def weighted_for_age(loaded: Loaded, settings: Settings) -> tuple[Loaded, AgeWeights]:
+def weighted_for_age(loaded: Loaded, settings: Settings) -> Loaded:
     """Fit the delay, and weight the rows so that every later step aims at their final labels."""
     schema = loaded.schema
     share = _MOST_CONVERSIONS / loaded.statistics.positives
@@ -96,14 +41,13 @@ def weighted_for_age(loaded: Loaded, settings: Settings) -> tuple[Loaded, AgeWei
                 "so the log cannot show how many conversions take that long. Shorten it, or add older rows"
             )
         delay = fit_delay(converted, as_of, schema, loaded.profile.unused)
-        weights = AgeWeights.fit(loaded, settings, delay, as_of)
-        to_come = _share_to_come(loaded.data.sample, weights, as_of, settings.negative_rate)
-        loaded = loaded.with_rows(loaded.data.reordered(partial(weights.applied, as_of=as_of)))
+        weights = AgeWeights.fit(loaded.data.sample, loaded.profile, settings, delay, as_of)
+        to_come = weights.share_to_come(loaded.data.sample)
+        loaded = loaded.with_rows(loaded.data.reordered(weights.applied))
     columns = tuple(levels.name(schema) for levels in delay.columns)
     conversions = Conversions(as_of, schema.horizon or span, to_come, columns)
-    loaded = replace(loaded, schema=replace(schema, as_of=None), delay=delay, conversions=conversions)
-    loaded = replace(loaded, refine_weights=partial(weights.refined, as_of=as_of))
-    return loaded.with_decision(_decision(delay, conversions)), weights
+    loaded = replace(loaded, schema=replace(schema, as_of=None), age_weights=weights, conversions=conversions)
+    return loaded.with_decision(_decision(delay, conversions))
 
 
 def _outline(rows: Rows, share: float) -> tuple[Rows, float, float]:
@@ -111,14 +55,6 @@ def _outline(rows: Rows, share: float) -> tuple[Rows, float, float]:
     time = np.asarray(rows.time)
     converted = rows.where((rows.labels > 0) & ~np.isnan(time) & (uniform(rows.ranks, _SALT) < share))
     return converted, float(np.fmin.reduce(time, initial=np.inf)), times_in(rows).max(initial=-np.inf)
-
-
-def _share_to_come(sample: Rows, weights: AgeWeights, as_of: float, negative_rate: float) -> float:
-    """Return the share of the rows' conversions that had not come yet."""
-    rows = evenly_spaced_sample(sample, _MOST_PILOT_ROWS / len(sample))
-    ripeness = weights.delay.ripeness(weights.delay.curve_of(rows), as_of - np.asarray(rows.time))
-    expected = rows.weights * weights.probability(rows) / np.where(rows.labels > 0, 1, negative_rate)
-    return float(np.average(1 - ripeness, weights=expected))
 
 
 def _decision(delay: ConversionDelay, conversions: Conversions) -> Decision:

@@ -13,12 +13,12 @@ from ctr._core.durations import seconds
 from ctr.dataset.base import Dataset
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import ranked, shuffling
-from ctr.dataset.rows import NUMBER, Array, Rows
+from ctr.dataset.rows import NUMBER, Rows
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
 from ctr.features.target_encoding import ITEM_STATISTICS
-from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
+from ctr.model.conversions.delay import time_taken, times_in
 from ctr.model.offsets import PeriodOffset, without_offset
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
@@ -28,6 +28,7 @@ from ctr.readers.formats.query import limit_queries
 from ctr.readers.inference.description import report
 from ctr.readers.rows.conversions import read_as_of
 from ctr.schema import Decision, Schema
+from ctr.training.data.age_weights import AgeWeights
 from ctr.training.data.density import dense_ids
 from ctr.training.data.profile import Profile
 from ctr.training.job import Job
@@ -169,11 +170,9 @@ class Loaded:
     """The user's own validation rows."""
     activity: Activity | None = None
     """The counters of recent activity after all the rows, once the rows have their features."""
-    delay: ConversionDelay | None = None
-    """How long conversions take, once the rows have been weighted for that."""
+    age_weights: AgeWeights | None = None
+    """If conversions come late: what has weighted the rows for their age."""
     conversions: Conversions | None = None
-    refine_weights: Callable[[Rows, Array], Rows] | None = None
-    """Weights such rows afresh, given a better probability of each than the rough one that they had."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -221,13 +220,8 @@ def load(log: Log, job: Job, threads: int) -> Loaded:
     return Loaded(log.schema, data, statistics, statistics.base_rate, job.settings.features.crosses)
 
 
-def load_validation(
-    log: Log, training: Loaded, job: Job, threads: int, for_age: Callable[[Rows, float], Rows] | None = None
-) -> Rows:
-    """Return a sample of the user's validation rows, weighted as the training rows are.
-
-    `for_age` weights rows that have times of conversions, given the time at which they were taken.
-    """
+def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
+    """Return a sample of the user's validation rows, weighted as the training rows are."""
     matcher = training.statistics.fingerprint.matcher()
 
     def matched(chunks: Iterator[Rows]) -> Iterator[Rows]:
@@ -251,9 +245,9 @@ def load_validation(
     rows = replace(
         rows, weight=weight * np.where(rows.labels > 0, NUMBER(1), NUMBER(job.settings.negative_rate))
     )
-    if for_age and training.conversions and rows.label_time is not None:
+    if training.age_weights and rows.label_time is not None:
         as_of = log.schema.as_of or time_taken(np.concatenate(list(map(times_in, data.chunks()))))
-        rows = for_age(rows, max(as_of, training.conversions.as_of))
+        rows = training.age_weights.applied(rows, as_of)
     rows = training.positions.debiased(rows) if training.positions else rows
     return without_offset(rows, training.offset) if training.offset else rows
 

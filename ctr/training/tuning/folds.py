@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr._core.threads import share_threads
-from ctr.dataset.label_times import start_if_later
+from ctr.dataset.label_times import labels_known_until
 from ctr.dataset.rows import Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import Encoded, Encoder
@@ -42,7 +42,7 @@ class Fold:
         log = StoredDataset.of(train)
         schedule = EncodingSchedule(log, profile, settings.features.lag, settings.seed)
         if train.label_time is not None:
-            schedule = replace(schedule, arriving=schedule.labels.split(start_if_later(valid, train))[0])
+            schedule = replace(schedule, arriving=schedule.labels.split(labels_known_until(train, valid))[0])
         encoded = encode_all(encoder, schedule)
         ensemble = Ensemble(settings, encoder, None)
         return Fold(ensemble, encoded, encoder.transform(valid), Scorer.of(valid, settings.metric))
