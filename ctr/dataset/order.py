@@ -15,6 +15,14 @@ _JITTER_SECONDS = 0.01
 # Labels count as sorted if they change from row to row this many times less often than in a random order.
 # Sessions and bursts of clicks in real logs stay within a factor of a few.
 _SORTED_RATIO = 20
+CLOCK_EVENTS = 31
+"""A stream's time is the median of this many latest events, so that a few absurd times do not move it."""
+
+
+def stream_time(times: Array | None) -> float | None:
+    """Return the time that a stream has reached, given its events' `times`; or None if they have none."""
+    latest = np.empty(0) if times is None else times[np.isfinite(times)][-CLOCK_EVENTS:]
+    return float(np.median(latest)) if len(latest) else None
 
 
 def ranked(rows: Rows, random_key: Array, seed: int = 0) -> Rows:

@@ -11,12 +11,10 @@ from datetime import UTC, datetime
 from threading import Event
 from typing import Any, Literal
 
-import numpy as np
-
 from ctr._core.output import StrPath
 from ctr._core.state import State, nest
 from ctr._core.threads import default_threads
-from ctr.dataset.rows import Array
+from ctr.dataset.order import stream_time
 from ctr.errors import CTRError, SettingError
 from ctr.model import store
 from ctr.model.fresh_counts import write_fresh_counts
@@ -339,13 +337,7 @@ class _Run:
         self.counts.other_events += batch.count - len(arrived) - len(faults) if self.settings.window else 0
         self.schedule.unsaved += batch.count
         if arrived.time is not None:
-            self._update_event_time(arrived.time)
-
-    def _update_event_time(self, times: Array) -> None:
-        # The median of the last few, so that one absurd time does not show as lag.
-        latest = times[np.isfinite(times)][-15:]
-        if len(latest):
-            self.event_time = float(np.median(latest))
+            self.event_time = stream_time(arrived.time) or self.event_time
 
     def _write_dead_letters(self, batch: Records, faults: Faults) -> None:
         places = batch.places()

@@ -22,7 +22,7 @@ import numpy as np
 from ctr._core.state import State, checked, ensure, nest, part
 from ctr.dataset.backlog import Backlog
 from ctr.dataset.hashing import row_hashes
-from ctr.dataset.order import uniform
+from ctr.dataset.order import CLOCK_EVENTS, stream_time, uniform
 from ctr.dataset.rows import KEY, NUMBER, Array, Rows
 from ctr.model.conversions.delay import LONG_AGO, chance_of_never, label_weights, rough_rates
 from ctr.model.conversions.measured_delay import MeasuredDelay
@@ -39,7 +39,6 @@ _FIRST_VISIT = 1 / 2000  # of the horizon, at the earliest, so that there are at
 _SEGMENT_ROWS = 1024
 _SEGMENT_SPAN = 1 / 200
 _MOST_DUE = 16  # segments that get the same visit in one round, which bounds a round's memory
-_CLOCK_EVENTS = 31  # The time is the median of so many latest ones, so that a few absurd ones do not move it.
 _SALT = 0xA6E
 
 
@@ -97,7 +96,7 @@ class Ripening:
     def add_conversions(self, ids: Array, times: Array) -> None:
         """Take conversions, by their rows' `Rows.join_id`. They may be early, late or repeated."""
         self._unclaimed.add(ids, times)
-        self._latest_conversions = np.append(self._latest_conversions, times)[-_CLOCK_EVENTS:]
+        self._latest_conversions = np.append(self._latest_conversions, times)[-CLOCK_EVENTS:]
 
     def admit(self, rows: Rows) -> Iterator[Rows]:
         """Take served rows whose windows have closed, and yield them and any corrections that fall due."""
@@ -111,7 +110,7 @@ class Ripening:
             yield self.preview(piece)
             if waiting:
                 self._unstored.append(waiting)
-                time = _latest(waiting.time)
+                time = stream_time(waiting.time) or 0.0
                 span = abs(time - self._stored_at)
                 if len(self._unstored) >= _SEGMENT_ROWS or span >= _SEGMENT_SPAN * self._ages[-1]:
                     self.store_rows()
@@ -129,7 +128,7 @@ class Ripening:
     def drain(self) -> Iterator[Rows]:
         """Yield all the corrections that are due by the latest event, because no more will come."""
         self.store_rows()
-        now = max(self._stored_at + self._ages[0], _latest(self._latest_conversions))
+        now = max(self._stored_at + self._ages[0], stream_time(self._latest_conversions) or LONG_AGO)
         while any(self._is_due(visit, now) for visit in range(1, len(self._ages))):
             yield from self._round(now)
 
@@ -139,7 +138,7 @@ class Ripening:
             rows = self._unstored.pop()
             self._store.write(self._next[0], self._layout, rows)
             self._store.write_visit(self._next[0], 0, rows.labels > 0)
-            self._stored_at = _latest(rows.time)
+            self._stored_at = stream_time(rows.time) or 0.0
             self._segments.append([self._stored_at, len(rows)])
             self._next[0] += 1
 
@@ -280,11 +279,7 @@ def _curves_at(model: Model, ages: Array) -> Array:
 
 
 def _layout_of(model: Model) -> bytes:
-    """Describe all that decides which arrays a served row has."""
+    """Describe what `Model.reads_like` compares, in a form that can be stored beside the rows."""
     return msgspec.json.encode(
         {"schema": schema_to_header(model.schema), "features": model.settings.features}
     )
-
-
-def _latest(times: Array | None) -> float:
-    return float(np.median(times[-_CLOCK_EVENTS:])) if times is not None and len(times) else LONG_AGO
