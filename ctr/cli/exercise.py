@@ -41,6 +41,8 @@ def exercise(folder: Path) -> None:
     }
     compared = ctr.train(slates, settings, label="click")
     compared.rank(slates.iloc[0].to_dict(), [{"ad_id": ad} for ad in log["ad_id"][:4]])
+    for explore in ({"epsilon": 0.1}, {"temperature": 0.1}):
+        compared.choose(slates.iloc[0].to_dict(), [{"bid": 1}], value="bid", explore=explore)
     compared.predict(slates, live=True)
     # A plain table, and trees of more than 32 leaves, take other kernels.
     plain = log.drop(columns=["timestamp", "interests", "title", "vector"])

@@ -1,10 +1,13 @@
 """A trained model: what `ctr.train` and `ctr.load` return."""
 
 import copy
+import hashlib
 import logging
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +24,7 @@ from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.features.slates import without_oversized_slates
 from ctr.members.inputs import batches_of
 from ctr.members.protocols import HasUncertainty
+from ctr.model.choosing import Choice, ChoiceRule
 from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.explanation import Explanation
@@ -32,6 +36,7 @@ from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
 from ctr.model.summary import Summary
 from ctr.readers import Data, from_candidates, from_records, open_source
+from ctr.readers.rows.absent_fields import refuse_absent_fields
 from ctr.schema import ReadOptions, Schema
 
 if TYPE_CHECKING:
@@ -86,6 +91,18 @@ class Model:
         return weights
 
     @property
+    def version(self) -> str:
+        """Twelve hex digits that tell this model from others. They change whenever it learns."""
+        # A stacker was fitted to all of its members' scores, and so stands for their far larger tables.
+        digest = hashlib.blake2b(
+            b"" if self.calibration is None else self.calibration.tobytes(), digest_size=6
+        )
+        for each in self.ensembles:
+            digest.update(struct.pack("<dq?", each.stacker.base, each.rows_learned, each.is_compact))
+            digest.update(each.stacker.coefficients.tobytes() + each.stacker.covariance.tobytes())
+        return digest.hexdigest()
+
+    @property
     def is_compact(self) -> bool:
         """Whether the model came from `ctr.compact`, and so can only score."""
         return self.ensembles[0].is_compact
@@ -132,7 +149,11 @@ class Model:
         Raises:
             DataError: If the row lacks a column that the model uses, or a value cannot be read.
         """
-        return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
+        try:
+            return sigmoid(self.logits(from_records([row], self.schema, labelled=False))).item()
+        except DataError:
+            refuse_absent_fields([row], None, [self.schema])
+            raise
 
     def rank(self, context: Mapping[str, Any], candidates: Sequence[Mapping[str, Any]]) -> Array:
         """Score the candidates of one request. What they share is computed only once.
@@ -152,7 +173,54 @@ class Model:
             raise DataError("candidates must be a list of dicts, such as a frame's to_dict('records')")
         if not len(candidates):
             return np.empty(0)
-        return self.rank_candidates(from_candidates(context, candidates, self.schema))
+        try:
+            return self.rank_candidates(from_candidates(context, candidates, self.schema))
+        except DataError:
+            refuse_absent_fields(candidates, context, [self.schema])
+            raise
+
+    def choose(
+        self,
+        context: Mapping[str, Any],
+        candidates: Sequence[Mapping[str, Any]],
+        *,
+        value: str | None = None,
+        top: int | None = None,
+        explore: Mapping[str, float] | None = None,
+        seed: int | str | None = None,
+        times: "Model | None" = None,
+    ) -> Choice:
+        """Choose which candidates of one request to show. A candidate's score is probability times value.
+
+        Args:
+            context: The values that the candidates share, as in `rank`.
+            candidates: Each candidate's own values, as in `rank`.
+            value: The field that says what a candidate's click is worth, such as its bid. By default all
+                are worth the same.
+            top: How many to choose. By default all are put in order.
+            explore: By default each place goes to the best candidate left. With `{"epsilon": e}`, it goes
+                to a random one with chance e. With `{"temperature": t}`, chances are in proportion to
+                `score ** (1 / t)`.
+            seed: Makes the draws repeatable. It must differ between requests, as a request's id does, or
+                the propensities are not true. By default the draws are fresh.
+            times: A second model, such as one of conversions, whose probabilities multiply this one's.
+
+        Returns:
+            The probabilities, the chosen candidates, the chance of each choice, and the model's version.
+
+        Raises:
+            DataError: If a field is in neither the context nor a candidate, or a value cannot be read.
+            SettingError: If an option has the wrong type or is out of range.
+        """
+        rule = ChoiceRule.of(value, top, explore, seed)
+        models = (self, times) if times else (self,)
+        try:
+            probabilities = reduce(np.multiply, (model.rank(context, candidates) for model in models))
+            return rule.choose(probabilities, context, candidates, joint_version(models))
+        except DataError:
+            schemas = [model.schema for model in models]
+            refuse_absent_fields(candidates, context, schemas, [value] if value else ())
+            raise
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """Learn from labelled rows in order, which changes this model.
@@ -420,6 +488,11 @@ class Model:
         """Average the ensembles' logits, and recalibrate the mean."""
         mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
         return mean if self.calibration is None else np.interp(mean, *self.calibration)
+
+
+def joint_version(models: Iterable[Model]) -> str:
+    """Return the version of the product of these models' probabilities."""
+    return "*".join(model.version for model in models)
 
 
 def _joined(parts: Iterable[Array]) -> Array:

@@ -16,6 +16,7 @@ from prometheus_client.exposition import choose_encoder
 
 from ctr.serving.calls import Refusal, count_character
 from ctr.serving.description import docs_page, openapi
+from ctr.serving.published import MappedModel
 from ctr.serving.service import ScoringService
 from ctr.serving.uploads import SMALL_BYTES, Uploads
 
@@ -40,8 +41,8 @@ def create_app(service: ScoringService, answer_large: AnswerLarge) -> FastAPI:
         app.add_route(f"/{route}", partial(routes.score, route), ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.metrics)
-    app.add_route("/openapi.json", lambda _: _json_response(openapi(service.served.model.schema)))
-    app.add_route("/docs", lambda _: HTMLResponse(docs_page(service.served.model.schema)))
+    app.add_route("/openapi.json", lambda _: _json_response(openapi(service.served.schemas)))
+    app.add_route("/docs", lambda _: HTMLResponse(docs_page(service.served.schemas)))
     app.add_route("/", lambda _: RedirectResponse("docs"))
     return app
 
@@ -77,14 +78,15 @@ class _Routes:
     async def health(self, _: Request) -> Response:
         """Answer GET /health."""
         served = self.service.served
-        model = {
-            "version": served.version,
-            "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
-            "members": list(served.model.stack_weights),
-            "rows_trained": served.model.summary.rows,
-            "rows_learned": served.model.ensembles[0].rows_learned,
-        }
-        return _json_response({"status": "ok", "model": model, "reload_error": self.service.reload_error})
+        models = dict(zip(("model", "times"), map(_describe, served.parts), strict=False))
+        return _json_response(
+            {
+                "status": "ok",
+                **models,
+                "model_version": served.version,
+                "reload_error": self.service.reload_error,
+            }
+        )
 
     async def metrics(self, request: Request) -> Response:
         """Answer GET /metrics."""
@@ -94,9 +96,19 @@ class _Routes:
     def collect(self) -> Iterator[Metric]:
         """Yield the current metrics. The registry calls this on each scrape."""
         self.service.count_samples()
-        yield from self.service.metrics.collect(self.service.served, bool(self.service.reload_error))
+        yield from self.service.metrics.collect(self.service.served.main, bool(self.service.reload_error))
         # Any worker may answer a scrape, so a counter of its own would go up and down.
         yield from (metric for metric in self.process.collect() if metric.type != "counter")
+
+
+def _describe(served: MappedModel) -> dict[str, Any]:
+    return {
+        "version": served.version,
+        "loaded_at": datetime.fromtimestamp(served.loaded_at, UTC).isoformat(timespec="seconds"),
+        "members": list(served.model.stack_weights),
+        "rows_trained": served.model.summary.rows,
+        "rows_learned": served.model.ensembles[0].rows_learned,
+    }
 
 
 def _is_small(body: bytes) -> bool:

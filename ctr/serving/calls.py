@@ -14,12 +14,15 @@ import numpy as np
 
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import Array, Rows
-from ctr.errors import DataError
+from ctr.errors import DataError, SettingError, suggest
+from ctr.model.choosing import Choice, ChoiceRule
 from ctr.model.model import Model
 from ctr.model.stacker import sigmoid
 from ctr.readers import from_candidates, from_records
 from ctr.readers.formats.jsonlines import DECODER, JsonObjects
 from ctr.readers.limits import NESTING
+from ctr.readers.parts import quoted
+from ctr.readers.rows.absent_fields import refuse_absent_fields
 
 MOST_BYTES = 16 << 20
 MOST_ROWS = 10_000
@@ -29,11 +32,15 @@ MOST_CONTEXT_ITEMS = 20_000
 _SAMPLED_ITEMS = 20_000
 # A body shorter than this is always decoded whole.
 _LEAST_LAZY_BYTES = 2048
+_MOST_LISTED = 12  # unknown keys in a message
 
 _SHAPES = {
     "predict": '{"rows": [{...}, ...]}',
     "rank": '{"context": {...}, "candidates": [{...}, ...]}',
 }
+_CHOICE_KEYS = ("value", "top", "explore", "seed")
+_KEYS = {"predict": ("rows",), "rank": ("context", "candidates", *_CHOICE_KEYS)}
+_BEST_FIRST = ChoiceRule()
 # These split an object or an array into its values, which stay as JSON text.
 _OBJECT_SPLITTER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ARRAY_SPLITTER = msgspec.json.Decoder(list[msgspec.Raw])
@@ -65,7 +72,17 @@ class ScoredCall:
 
     probabilities: Array
     sample: Callable[[], Rows]
-    """Returns some or all of the parsed rows, in which to count unseen and missing values."""
+    """Returns some or all of the first model's rows, in which to count unseen and missing values."""
+    choice: Choice | None = None
+
+    def reply(self) -> bytes:
+        """Return the JSON to send."""
+        fields: dict[str, Any] = {"probabilities": self.probabilities.tolist()}
+        if self.choice:
+            fields["order"] = self.choice.order.tolist()
+            fields["propensities"] = self.choice.propensities.tolist()
+            fields["model_version"] = self.choice.model_version
+        return msgspec.json.encode(fields)
 
 
 @dataclass(frozen=True)
@@ -74,17 +91,43 @@ class Call:
 
     rows: Sequence[Any]
     context: Any = None
+    rule: ChoiceRule = _BEST_FIRST
 
-    def score(self, model: Model) -> ScoredCall:
-        """Score the rows. Raise `Refusal` if a field is absent or bad, or if the context is too large."""
+    def score(self, *models: Model, version: str = "") -> ScoredCall:
+        """Give each row the product of the models' probabilities, and choose among candidates.
+
+        `version` is what the reply calls the models. Raise `Refusal` if a field is absent or bad, or if the
+        context is too large.
+        """
         try:
-            if self.context is None:
-                rows = from_records(self.rows, model.schema, labelled=False)
-                scores = sigmoid(model.logits(rows)) if len(rows) == 1 else model.predict_rows(rows)
-                return ScoredCall(scores, lambda: rows)
-            candidates = from_candidates(self.context, self.rows, model.schema)
+            return self._score(models, version)
         except DataError as error:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS_ADVICE.sub("", str(error))) from None
+
+    def _score(self, models: Sequence[Model], version: str) -> ScoredCall:
+        value = self.rule.value
+        try:
+            first, *others = map(self._score_with, models)
+            probabilities = first.probabilities
+            for other in others:
+                probabilities = probabilities * other.probabilities
+            if self.context is None:
+                return ScoredCall(probabilities, first.sample)
+            choice = self.rule.choose(probabilities, self.context, self.rows, version)
+            return ScoredCall(probabilities, first.sample, choice)
+        except DataError:
+            schemas = [model.schema for model in models]
+            refuse_absent_fields(self.rows, self.context, schemas, [value] if value else ())
+            raise
+
+    def _score_with(self, model: Model) -> ScoredCall:
+        if not self.rows:
+            return ScoredCall(np.empty(0), partial(Rows.concat, []))
+        if self.context is None:
+            rows = from_records(self.rows, model.schema, labelled=False)
+            scores = sigmoid(model.logits(rows)) if len(rows) == 1 else model.predict_rows(rows)
+            return ScoredCall(scores, lambda: rows)
+        candidates = from_candidates(self.context, self.rows, model.schema)
         if candidates.shared and len(candidates.shared.key) > MOST_CONTEXT_ITEMS:
             raise too_large(f"{MOST_CONTEXT_ITEMS:,} words and list items in its context")
         return ScoredCall(model.rank_candidates(candidates), partial(_sample_rows, candidates))
@@ -109,11 +152,20 @@ def parse(route: str, body: bytes) -> Call:
     rows = request.get(name) if isinstance(request, dict) else None
     if not isinstance(rows, list | JsonObjects) or (route == "rank" and request.get("context") is None):
         raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, f"the body must be {_SHAPES[route]}")
+    if unknown := [key for key in request if key not in _KEYS[route]]:
+        listed = ", ".join(map(quoted, unknown[:_MOST_LISTED]))
+        reason = f"/{route} does not take {listed}; {suggest(unknown[0][:100], _KEYS[route])}"
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, reason)
     if len(rows) > MOST_ROWS:
         raise too_large(f"{MOST_ROWS:,} {name}")
     if isinstance(rows, JsonObjects):
         _check_irregular_rows(rows, name)
-    return Call(rows, request["context"] if route == "rank" else None)
+    if route == "predict":
+        return Call(rows)
+    try:
+        return Call(rows, request["context"], ChoiceRule.of(*map(request.get, _CHOICE_KEYS)))
+    except SettingError as error:
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
 
 
 def count_character(text: Any, character: str) -> int:

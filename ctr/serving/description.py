@@ -1,6 +1,7 @@
 """Describes the requests that a model accepts, as an OpenAPI document and as an HTML page."""
 
 import json
+from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
@@ -20,8 +21,25 @@ _ERRORS = {
     "408": "The body stopped coming.",
     "413": f"The request is too large: it may have {_LIMITS}.",
     "415": "The body is compressed.",
-    "422": "A value is bad or absent. The answer names the row, candidate or context, and the field.",
+    "422": "A key is unknown, or a value is bad or absent. The answer names the place and the field.",
     "503": "Too many large requests are waiting. Try again.",
+}
+_NUMBERS = {"type": "array", "items": {"type": "number"}}
+_PROBABILITIES: dict[str, Any] = {"probabilities": _NUMBERS}
+_CHOICE: dict[str, Any] = {
+    "order": {"type": "array", "items": {"type": "integer"}, "description": "The chosen candidates, from 0."},
+    "propensities": _NUMBERS | {"description": "The chance of each choice, given those before it."},
+    "model_version": {"type": "string"},
+}
+_CHOICE_OPTIONS: dict[str, dict[str, Any]] = {
+    "value": {"type": "string", "description": "The candidates' field that multiplies their probabilities."},
+    "top": {"type": "integer", "minimum": 1, "description": "How many to choose. By default, all."},
+    "explore": {
+        "type": "object",
+        "properties": {"epsilon": {"type": "number"}, "temperature": {"type": "number"}},
+        "description": 'Either {"epsilon": 0.05} or {"temperature": 0.1}. By default, the best come first.',
+    },
+    "seed": {"type": ["integer", "string"], "description": "Repeats the draws. Use the request's own id."},
 }
 
 
@@ -58,10 +76,13 @@ _EXAMPLE_BY_SPELLING = {
 }
 
 
-def _describe_fields(schema: Schema) -> dict[str, _FieldDescription]:
-    columns = {column.name: column for column in schema.columns}
-    fields = {name: _describe_field(columns[name]) for name in schema.feature_names}
-    return ({schema.slate: _SLATE_FIELD} if schema.slate else {}) | fields
+def _describe_fields(schemas: Sequence[Schema]) -> dict[str, _FieldDescription]:
+    fields = {schema.slate: _SLATE_FIELD for schema in schemas if schema.slate}
+    for schema in schemas:
+        fields |= {
+            column.name: _describe_field(column) for column in schema.columns if column.kind != "ignore"
+        }
+    return fields
 
 
 def _describe_field(column: Column) -> _FieldDescription:
@@ -79,41 +100,42 @@ def _describe_field(column: Column) -> _FieldDescription:
     return field
 
 
-def example_row(schema: Schema) -> dict[str, Any]:
-    """Return a made-up row with every field that the model needs."""
-    return {name: field.example for name, field in _describe_fields(schema).items()}
+def example_row(*schemas: Schema) -> dict[str, Any]:
+    """Return a made-up row with every field that the models of these schemas need."""
+    return {name: field.example for name, field in _describe_fields(schemas).items()}
 
 
-def _example_bodies(schema: Schema) -> dict[str, dict[str, Any]]:
+def _example_bodies(schemas: Sequence[Schema]) -> dict[str, dict[str, Any]]:
     """Return an example body for each route. For "rank", the last field belongs to the candidate."""
-    row = example_row(schema)
+    row = example_row(*schemas)
     context = row.copy()
     name, value = context.popitem()
     return {"predict": {"rows": [row]}, "rank": {"context": context, "candidates": [{name: value}]}}
 
 
-def openapi(schema: Schema) -> dict[str, Any]:
-    """Return the OpenAPI document of a server whose model has this schema.
+def openapi(schemas: Sequence[Schema]) -> dict[str, Any]:
+    """Return the OpenAPI document of a server whose models have these schemas.
 
     Viewers render descriptions as Markdown, so column names appear only as the names of properties.
     """
     row = _object_schema(
         {
             name: {"type": [*field.types, "null"], "description": field.meaning}
-            for name, field in _describe_fields(schema).items()
+            for name, field in _describe_fields(schemas).items()
         }
     )
     partial_row = {"type": "object", "properties": row["properties"]}
-    answer = _object_schema({"probabilities": {"type": "array", "items": {"type": "number"}}})
     error = _json_content(_object_schema({"detail": {"type": "string"}}))
 
-    def post(name: str, summary: str, request: dict[str, Any]) -> dict[str, Any]:
+    def post(name: str, summary: str, request: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        body = _object_schema(request) | {"properties": request | options, "additionalProperties": False}
+        answer = _object_schema(_PROBABILITIES | (_CHOICE if options else {}))
         operation = {
             "operationId": name,
             "summary": summary,
             "requestBody": {
                 "required": True,
-                **_json_content(_object_schema(request), example=_example_bodies(schema)[name]),
+                **_json_content(body, example=_example_bodies(schemas)[name]),
             },
             "responses": {
                 "200": {"description": "One probability each, in order.", **_json_content(answer)},
@@ -130,12 +152,13 @@ def openapi(schema: Schema) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "ctr serve", "version": __version__},
         "paths": {
-            "/predict": post("predict", "The click probability of each row", {"rows": array(row)}),
+            "/predict": post("predict", "The click probability of each row", {"rows": array(row)}, {}),
             "/rank": post(
                 "rank",
                 "The click probability of each candidate, "
                 "which takes from the context the fields that it lacks",
                 {"context": partial_row, "candidates": array(partial_row)},
+                _CHOICE_OPTIONS,
             ),
             **{
                 f"/{name}": {"get": {"operationId": name, "responses": {"200": {"description": text}}}}
@@ -145,18 +168,19 @@ def openapi(schema: Schema) -> dict[str, Any]:
     }
 
 
-def docs_page(schema: Schema) -> str:
+def docs_page(schemas: Sequence[Schema]) -> str:
     """Return the HTML page that documents the routes, with forms to try them. It works offline."""
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     fields = [
-        (name, ", ".join(field.types), field.meaning) for name, field in _describe_fields(schema).items()
+        (name, ", ".join(field.types), field.meaning) for name, field in _describe_fields(schemas).items()
     ]
     return template.substitute(
         fields=_table_rows(fields),
+        options=_table_rows([(name, option["description"]) for name, option in _CHOICE_OPTIONS.items()]),
         errors=_table_rows(list(_ERRORS.items())),
         **{
             name: escape(json.dumps(body, ensure_ascii=False))
-            for name, body in _example_bodies(schema).items()
+            for name, body in _example_bodies(schemas).items()
         },
     )
 

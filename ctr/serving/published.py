@@ -8,12 +8,15 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import BinaryIO
 
 from ctr._core.output import StrPath
 from ctr.errors import ModelFileError
 from ctr.model import container, store
-from ctr.model.model import Model
+from ctr.model.choosing import ChoiceRule
+from ctr.model.model import Model, joint_version
+from ctr.schema import Schema
 from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
 
@@ -54,22 +57,53 @@ class MappedModel:
             self.memory.madvise(mmap.MADV_DONTNEED)
 
 
+@dataclass(frozen=True)
+class ServedModels:
+    """The models whose probabilities are multiplied: the main one, and any that `times` has added."""
+
+    parts: tuple[MappedModel, ...]
+
+    @property
+    def main(self) -> MappedModel:
+        """The first model, whose columns the metrics describe."""
+        return self.parts[0]
+
+    @cached_property
+    def models(self) -> tuple[Model, ...]:
+        return tuple(part.model for part in self.parts)
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [model.schema for model in self.models]
+
+    @cached_property
+    def version(self) -> str:
+        """What a reply calls these models."""
+        return joint_version(self.models)
+
+    def with_part(self, index: int, part: MappedModel) -> "ServedModels":
+        """Return these models with one of them replaced."""
+        return ServedModels((*self.parts[:index], part, *self.parts[index + 1 :]))
+
+
 class PublishedFile:
-    """The model file that the server watches.
+    """A model file that the server watches.
 
     Only private copies of it are mapped, because a mapped file that shrinks kills the processes that read it.
     """
 
     def __init__(self, path: StrPath) -> None:
         self.path = path
+        self.reload_error: str | None = None
+        """Why the file is not the model being served, or None if it is."""
         self._last_stamp = self._stamp()
         self._tried_at = time.monotonic()
 
-    def should_reload(self, was_refused: bool) -> bool:
+    def should_reload(self) -> bool:
         """Return whether the file has changed since the last snapshot, or is due for another try."""
         if self._stamp() != self._last_stamp:
             return True
-        return was_refused and time.monotonic() > self._tried_at + _RETRY_SECONDS
+        return bool(self.reload_error) and time.monotonic() > self._tried_at + _RETRY_SECONDS
 
     def snapshot(self) -> BinaryIO:
         """Return a copy of the file, as an open temporary file with no name."""
@@ -116,6 +150,7 @@ def warm_up(model: Model) -> None:
         if not ((scored.probabilities > 0) & (scored.probabilities < 1)).all():
             raise ModelFileError("the model gives scores that are not probabilities")
     model.ensembles[0].encoder.coverage(scored.sample())
+    ChoiceRule(value="bid", temperature=1.0).choose(scored.probabilities[:1], {}, [{"bid": 1}], "")
     parse("predict", json.dumps({"rows": [{"a": 1}] * 300}).encode())  # long enough to be decoded lazily
     # Rarer spellings and error messages have kernels of their own.
     for value in ("1,234.5", "1736121600", "6 Jan 2025 10:00", "?"):

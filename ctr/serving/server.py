@@ -20,7 +20,7 @@ from ctr.errors import CTRError, ModelFileError
 from ctr.model.store import blaming_file
 from ctr.serving import workers as work
 from ctr.serving.metrics import ServerMetrics, shared_records
-from ctr.serving.published import MappedModel, PublishedFile
+from ctr.serving.published import MappedModel, PublishedFile, ServedModels
 from ctr.serving.service import ScoringService
 
 _log = logging.getLogger("ctr")
@@ -31,7 +31,7 @@ _ORDER_SECONDS = 600
 _OPEN_FILES = 65_536
 
 
-def serve(path: StrPath, host: str, port: int, workers: int = 1) -> None:
+def serve(path: StrPath, host: str, port: int, workers: int = 1, times: StrPath | None = None) -> None:
     """Serve a model over HTTP until SIGINT or SIGTERM, then finish the requests under way and return.
 
     The file is reloaded whenever it changes. If a new file cannot be used, the old model goes on being
@@ -43,6 +43,8 @@ def serve(path: StrPath, host: str, port: int, workers: int = 1) -> None:
         port: The port to listen on, or 0 for any free port. The URL is logged once the server is ready.
         workers: The number of workers, which share the port and one copy of the model. Each is a pair of
             processes, and uses about one core.
+        times: A second model file, such as one of conversions, whose probabilities multiply the first's. It
+            is reloaded in the same way.
 
     Raises:
         CTRError: If the server cannot listen on this host and port.
@@ -56,13 +58,14 @@ def serve(path: StrPath, host: str, port: int, workers: int = 1) -> None:
         with _blaming_address(host, port):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
-        supervisor = _Supervisor(path, listener, workers)
+        supervisor = _Supervisor([path, times] if times else [path], listener, workers)
         _allow_many_connections()
         with _blaming_address(host, port):
             listener.listen(work.BACKLOG)
         url_host = f"[{host}]" if ":" in host else host  # an IPv6 address needs brackets
         url = f"http://{url_host}:{listener.getsockname()[1]}"
-        supervisor.run(f"Serving {path} at {url} (see {url}/docs)")
+        served = f"{path} times {times}" if times else path
+        supervisor.run(f"Serving {served} at {url} (see {url}/docs)")
 
 
 @dataclass
@@ -79,19 +82,21 @@ class _Supervisor:
     It has only one thread, so it can fork at any time. Its children inherit its model and compiled kernels.
     """
 
-    def __init__(self, path: StrPath, listener: socket.socket, workers: int) -> None:
-        self.published = PublishedFile(path)
+    def __init__(self, paths: list[StrPath], listener: socket.socket, workers: int) -> None:
+        self.files = list(map(PublishedFile, paths))
         self.listener = listener
         self.records = shared_records(2 * workers)
-        with blaming_file(path), self.published.snapshot() as snapshot:
-            self.served = MappedModel.of(snapshot, 1, time.time(), is_verified=False)
-        self.reload_error: str | None = None
+        self.served = ServedModels(tuple(map(_first_model, self.files)))
         self.pairs: list[list[_Child]] = [[] for _ in range(workers)]  # the two processes of each worker
         self.is_stopping = False
 
     @property
     def children(self) -> list[_Child]:
         return [child for pair in self.pairs for child in pair]
+
+    @property
+    def reload_error(self) -> str | None:
+        return "; ".join(file.reload_error for file in self.files if file.reload_error) or None
 
     def run(self, greeting: str) -> None:
         """Start the workers, log `greeting`, and supervise until a signal says to stop."""
@@ -113,8 +118,9 @@ class _Supervisor:
                         _stop(pair)
                         time.sleep(_POLL_SECONDS)
                         self._start_worker(worker)
-                if self.published.should_reload(bool(self.reload_error)):
-                    self._reload()
+                for index, file in enumerate(self.files):
+                    if file.should_reload():
+                        self._reload(index)
         finally:
             self.listener.close()
             _stop(self.children)
@@ -138,7 +144,7 @@ class _Supervisor:
             # A pipe reports end of file only once every copy of its other end is closed.
             for connection in (supervisor_end, *unused, *(child.orders for child in self.children)):
                 connection.close()
-            service = ScoringService(self.served, metrics, self.published.path)
+            service = ScoringService(self.served, metrics, [file.path for file in self.files])
             service.reload_error = self.reload_error
             del self.served  # this reference would keep the model in memory after it is replaced
             run(service, child_end, *arguments)
@@ -148,25 +154,29 @@ class _Supervisor:
             process.start()
         self.pairs[worker].append(_Child(process, supervisor_end))
 
-    def _reload(self) -> None:
-        """Load the model file, and have either all children change to the new model or none."""
+    def _reload(self, index: int) -> None:
+        """Load one of the model files, and have either all children change to the new model or none."""
+        file = self.files[index]
+        old = self.served.parts[index]
         reload_error = None
         try:
-            with blaming_file(self.published.path), self.published.snapshot() as snapshot:
-                self.served.release()
-                self._send_order(work.RELEASE)
-                offered = MappedModel.of(snapshot, self.served.version + 1, time.time(), is_verified=False)
-                refusal = self._send_order(work.OFFER, offered.version, offered.loaded_at, file=snapshot)
+            with blaming_file(file.path), file.snapshot() as snapshot:
+                old.release()
+                self._send_order(work.RELEASE, index)
+                offered = MappedModel.of(snapshot, old.version + 1, time.time(), is_verified=False)
+                refusal = self._send_order(
+                    work.OFFER, index, offered.version, offered.loaded_at, file=snapshot
+                )
                 if refusal:
                     raise ModelFileError(refusal)
-            self.served = offered
-            _log.info(f"Loaded version {offered.version} of {self.published.path}")
+            self.served = self.served.with_part(index, offered)
+            _log.info(f"Loaded version {offered.version} of {file.path}")
         except Exception as error:  # whatever is wrong with the new model, the old one still works
             reload_error = str(error) or type(error).__name__
-            if reload_error != self.reload_error:
-                _log.warning(f"still serving version {self.served.version}: {reload_error}")
-        self.reload_error = reload_error
-        self._send_order(work.SETTLE, reload_error)
+            if reload_error != file.reload_error:
+                _log.warning(f"still serving version {old.version}: {reload_error}")
+        file.reload_error = reload_error
+        self._send_order(work.SETTLE, not reload_error, self.reload_error)
 
     def _send_order(self, *order: Any, file: BinaryIO | None = None) -> str | None:
         """Send an order to each child in turn, and stop at the first error, which is returned.
@@ -183,6 +193,11 @@ class _Supervisor:
                 elif error := child.orders.recv():
                     return str(error)
         return None
+
+
+def _first_model(file: PublishedFile) -> MappedModel:
+    with blaming_file(file.path), file.snapshot() as snapshot:
+        return MappedModel.of(snapshot, 1, time.time(), is_verified=False)
 
 
 def _stop(children: list[_Child]) -> None:

@@ -2,9 +2,8 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from typing import BinaryIO
-
-import msgspec
 
 from ctr._core.output import StrPath
 from ctr.dataset.rows import Rows
@@ -12,7 +11,7 @@ from ctr.errors import ModelFileError
 from ctr.model.fresh_counts import FreshCounts
 from ctr.serving.calls import Call, Refusal, ScoredCall, parse
 from ctr.serving.metrics import ServerMetrics
-from ctr.serving.published import MappedModel
+from ctr.serving.published import MappedModel, ServedModels
 
 # A caller is current if it called at most this long before the latest call to any process.
 _CURRENT_SECONDS = 20
@@ -23,24 +22,24 @@ _SAMPLED_ROWS = 2000
 
 
 class ScoringService:
-    """Answers requests with the current model, and changes to a new one in two steps: `offer`, then `settle`.
+    """Answers requests with the current models, and changes one in two steps: `offer`, then `settle`.
 
-    A request reads `served` only once, so all of its rows are scored by the same model. `path` is the
-    model's file, beside which a stream may keep fresher counts of impressions.
+    A request reads `served` only once, so all of its rows are scored by the same models. `paths` are the
+    models' files, beside which a stream may keep fresher counts of impressions.
 
     Attributes:
-        served: The model being served.
+        served: The models being served.
         metrics: Where this process records its metrics.
-        reload_error: Why the model file is not the model being served, or None if it is.
+        reload_error: Why a model file is not the model being served, or None if each is.
     """
 
-    def __init__(self, served: MappedModel, metrics: ServerMetrics, path: StrPath | None = None) -> None:
+    def __init__(self, served: ServedModels, metrics: ServerMetrics, paths: Sequence[StrPath] = ()) -> None:
         self.served = served
-        self._path = path
-        self._fresh_counts = self._counts_of(served)
+        self._paths = paths
+        self._fresh_counts = list(map(_counts_of, served.parts, paths))
         self.metrics = metrics
         self.reload_error: str | None = None
-        self._offered: MappedModel | None = None
+        self._offered: tuple[int, MappedModel] | None = None
         # For each caller, the time and first row of its latest call. The least recent caller comes first.
         self._callers: dict[tuple[object, ...], tuple[float, Call]] = {}
         self._samples: list[tuple[int, ScoredCall]] = []  # each with the version of the model that scored it
@@ -52,20 +51,20 @@ class ScoringService:
         """Return the JSON answer to a request for "predict" or "rank", or raise `Refusal`."""
         call = parse(route, body)
         served = self.served
+        scored = call.score(*served.models, version=served.version)
         if not call.rows:
-            return b'{"probabilities":[]}'
-        scored = call.score(served.model)
+            return scored.reply()
         self.metrics.count_scores(scored.probabilities)
         self._remember_caller(Call([call.rows[0]], call.context))
         if len(self._samples) < _SAMPLED_CALLS and self._sampled_rows < _SAMPLED_ROWS:
-            self._samples.append((served.version, scored))
+            self._samples.append((served.main.version, scored))
             self._sampled_rows += len(call.rows)
-        return msgspec.json.encode({"probabilities": scored.probabilities.tolist()})
+        return scored.reply()
 
     def count_samples(self) -> None:
         """Add the unseen and missing values of the sampled calls to the metrics, and start a new sample."""
         with self._counting:
-            served = self.served
+            served = self.served.main
             samples, self._samples = self._samples, []
             self._sampled_rows = 0
             if parts := [scored.sample() for version, scored in samples if version == served.version]:
@@ -73,11 +72,11 @@ class ScoringService:
 
     def refresh_counts(self) -> None:
         """Take up the impressions that a stream has counted since it published the served model."""
-        if self._fresh_counts:
-            self._fresh_counts.refresh()
+        for counts in filter(None, self._fresh_counts):
+            counts.refresh()
 
-    def offer(self, snapshot: BinaryIO, version: int, loaded_at: float) -> None:
-        """Load a new model without serving it yet. Raise if it cannot score the current callers' rows."""
+    def offer(self, snapshot: BinaryIO, index: int, version: int, loaded_at: float) -> None:
+        """Load a model to replace the one at `index`. Raise if it cannot score the current callers' rows."""
         offered = MappedModel.of(snapshot, version, loaded_at, is_verified=True)
         current_since = self.metrics.last_call - _CURRENT_SECONDS
         for called_at, call in list(self._callers.values()):
@@ -86,20 +85,17 @@ class ScoringService:
                     call.score(offered.model)
                 except Refusal as refusal:
                     raise ModelFileError(f"the callers' rows cannot feed the new model: {refusal}") from None
-        self._offered = offered
+        self._offered = index, offered
 
-    def settle(self, reload_error: str | None) -> None:
-        """Start serving the offered model, or drop it if any process reported an error."""
-        if self._offered and not reload_error:
-            self._fresh_counts = self._counts_of(self._offered)
+    def settle(self, is_accepted: bool, reload_error: str | None) -> None:
+        """Start serving the offered model if every process has accepted it, or else drop it."""
+        if self._offered and is_accepted:
+            index, offered = self._offered
+            self._fresh_counts[index] = _counts_of(offered, self._paths[index])
             self.refresh_counts()
-            self.served = self._offered
+            self.served = self.served.with_part(index, offered)
         self._offered = None
         self.reload_error = reload_error
-
-    def _counts_of(self, served: MappedModel) -> FreshCounts | None:
-        activity = served.model.ensembles[0].encoder.activity
-        return FreshCounts(activity, self._path) if activity and self._path else None
 
     def _remember_caller(self, call: Call) -> None:
         """Keep a call to test new models with. Callers are told apart by the fields that they send."""
@@ -108,3 +104,8 @@ class ScoringService:
         if len(self._callers) >= _MOST_CALLERS:
             del self._callers[next(iter(self._callers))]
         self._callers[fields] = time.monotonic(), call
+
+
+def _counts_of(served: MappedModel, path: StrPath) -> FreshCounts | None:
+    activity = served.model.ensembles[0].encoder.activity
+    return FreshCounts(activity, path) if activity else None

@@ -122,7 +122,7 @@ def _follow_orders(service: ScoringService, orders: Connection, on_end: Callable
 def _carry_out(service: ScoringService, orders: Connection, order: str, *arguments: Any) -> str | None:
     """Carry out one order, and return the reply: an error message, or None for success."""
     if order == RELEASE:
-        service.served.release()
+        service.served.parts[arguments[0]].release()
     elif order == SETTLE:
         service.settle(*arguments)
     else:  # OFFER, which is followed by a handle to the model file

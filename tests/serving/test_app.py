@@ -15,16 +15,15 @@ from ctr.serving import app, calls, connections, uploads
 from ctr.serving.calls import Call, Refusal, parse
 from ctr.serving.description import example_row
 from ctr.serving.metrics import ServerMetrics, shared_records
-from ctr.serving.published import MappedModel, PublishedFile, warm_up
+from ctr.serving.published import MappedModel, PublishedFile, ServedModels, warm_up
 from ctr.serving.service import ScoringService
 
 
 @pytest.fixture(scope="module")
 def service(published):
     with PublishedFile(published.folder / "old.ctr").snapshot() as snapshot:
-        return ScoringService(
-            MappedModel.of(snapshot, 1, 0, is_verified=False), ServerMetrics(shared_records(1), 0)
-        )
+        served = ServedModels((MappedModel.of(snapshot, 1, 0, is_verified=False),))
+        return ScoringService(served, ServerMetrics(shared_records(1), 0))
 
 
 def request(published, count):
@@ -111,7 +110,7 @@ def test_a_connection_that_never_finishes_its_request_is_closed(service, monkeyp
 def test_a_model_that_loads_but_cannot_score_is_refused(service, monkeypatch):
     monkeypatch.setattr(ctr.Model, "logits", lambda *_: np.array([np.nan]))
     with pytest.raises(ctr.ModelFileError, match="not probabilities"):
-        warm_up(service.served.model)
+        warm_up(service.served.main.model)
 
 
 def test_a_model_of_sparse_text_takes_mappings(tmp_path):
@@ -137,5 +136,5 @@ def test_a_client_is_told_of_no_setting(service, monkeypatch, advice):
 
     monkeypatch.setattr(calls, "from_records", from_records)
     with pytest.raises(Refusal) as refusal:
-        Call([{}]).score(service.served.model)
+        Call([example_row(*service.served.schemas)]).score(service.served.main.model)
     assert str(refusal.value) == fault

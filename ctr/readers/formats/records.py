@@ -65,14 +65,15 @@ class RecordReader:
         A field that a record lacks is taken from `defaults`. A bad record raises `DataError`, which names it
         by the template `unit`, such as "row {}".
         """
-        cells = self._cells(records, unit, defaults)
+        cells = self.cells(records, unit, defaults)
         rows, bad_rows = self.row_reader.convert(cells)
         if bad_rows:
             first = min(bad_rows)
             raise DataError(f"{unit.format(first.position + 1)}: {first.reason}")
         return rows, cells
 
-    def _cells(self, records: Sequence[Record], unit: str, defaults: Record) -> Cells:
+    def cells(self, records: Sequence[Record], unit: str, defaults: Record) -> Cells:
+        """Return only the cells that `read` would."""
         width = len(self.names)
         if isinstance(records, JsonObjects):
             return self._cells_of_json(records, unit, defaults)
@@ -81,7 +82,7 @@ class RecordReader:
             with suppress(KeyError):
                 picked = map(self._pick, records)
                 values = list(chain.from_iterable(picked) if width > 1 else picked)
-                if type(values[0]) is str:
+                if isinstance(values[0], str):
                     with suppress(TypeError):  # raised unless all the values are text
                         return Cells.of(values, width)
                 if _PLAIN_TYPES.issuperset(map(type, values)):

@@ -6,21 +6,23 @@ reader each.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from ctr._core.jit import kernel
 from ctr.dataset.candidates import Candidates
 from ctr.dataset.rows import FIELD, KEY, NUMBER, OFFSET, Array, Items, Rows
 from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.formats.records import MOST_CACHED_READERS, Record, RecordReader, checked_record
-from ctr.readers.parts import blaming
+from ctr.readers.parts import blaming, quoted
 from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.rows.matches import match_numbers, match_numbers_in_shared_list
-from ctr.readers.values.cells import Cells
+from ctr.readers.values.cells import GROUPED, Cells
 from ctr.readers.values.objects import outer_names
-from ctr.schema import MATCH_PARTS, Schema
+from ctr.schema import MATCH_PARTS, Column, Schema
 
 
 class _RequestSide:
@@ -174,6 +176,31 @@ def from_candidates(context: Record, candidates: Sequence[Record], schema: Schem
             _readers.clear()
         reader = _readers[id(schema), fields] = _RequestReader(schema, fields)
     return reader.read(context, candidates)
+
+
+def candidate_values(context: Record, candidates: Sequence[Record], name: str) -> Array:
+    """Return the number from 0 up that each candidate, or else the context, has in the field `name`."""
+    cells = _value_reader(name).cells(candidates, "candidate {}", context)
+    parsed = cells.numbers()
+    values = parsed.double[:, 0]
+    if parsed.irregular or not _are_finite_from_zero(values):
+        is_valid = (values >= 0) & (values < np.inf) & (parsed.form[:, 0] <= GROUPED)
+        for index in np.flatnonzero(~is_valid)[:1].tolist():
+            text = quoted(cells.texts()[index])
+            raise DataError(
+                f"candidate {index + 1}: the value {name!r} must be a number from 0 up, not {text}"
+            )
+    return values
+
+
+@kernel
+def _are_finite_from_zero(values: Array) -> bool:
+    return bool(((values >= 0) & (values < np.inf)).all())
+
+
+@lru_cache(MOST_CACHED_READERS)
+def _value_reader(name: str) -> RecordReader:
+    return RecordReader(Schema((Column(name, "number"),), label=""), labelled=False, taken=())
 
 
 def _candidate_fields(candidates: Sequence[Record]) -> frozenset[Any]:

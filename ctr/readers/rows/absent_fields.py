@@ -1,0 +1,81 @@
+"""Names all the fields that a request lacks at once, and where each of them belongs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ctr.errors import DataError, suggest
+from ctr.readers.parts import Header, column_names
+from ctr.readers.rows.fields import find_field
+from ctr.schema import Schema
+
+_MOST_FAULTS = 5  # Records that lack the same fields count as one fault.
+_MOST_NUMBERS = 3  # of the records that have one fault
+
+
+def refuse_absent_fields(
+    records: Sequence[Any], context: Any, schemas: Iterable[Schema], more: Iterable[str] = ()
+) -> None:
+    """Raise `DataError` if a request lacks any field. This is slow, so call it only once reading has failed.
+
+    Args:
+        records: The request's rows or, if it has a context, its candidates.
+        context: The fields that the candidates share, or None for rows.
+        schemas: The columns of each model that scores the request.
+        more: Other fields that each record needs.
+    """
+    if not (isinstance(context, Mapping | None) and all(isinstance(each, Mapping) for each in records)):
+        return
+    lacking: dict[tuple[str, ...], list[int]] = {}  # for each set of absent fields, the records' numbers
+    by_fields: dict[tuple[Any, ...], tuple[str, ...]] = {}
+    schemas = tuple(schemas)
+    for number, record in enumerate(records, 1):
+        fields = (*(context or ()), *record)
+        if fields not in by_fields:
+            by_fields[fields] = _absent(fields, schemas, more, needs_slate=context is None)
+        lacking.setdefault(by_fields[fields], []).append(number)
+
+    unit = "row" if context is None else "candidate"
+    faults = []
+    everywhere = [name for name in next(iter(lacking), ()) if all(name in absent for absent in lacking)]
+    if everywhere and context is not None:
+        faults.append(f"neither the context nor any candidate has the {_fields(everywhere)}")
+    for absent, numbers in lacking.items():
+        if own := [name for name in absent if context is None or name not in everywhere]:
+            faults.append(f"{_numbered(unit, numbers)}: there {'are' if own[1:] else 'is'} no {_fields(own)}")
+    if faults:
+        known = {name.casefold() for schema in schemas for name in schema.all_names}
+        unknown = {
+            str(field) for fields in by_fields for field in fields if str(field).casefold() not in known
+        }
+        message = "; ".join(faults[:_MOST_FAULTS]) + "; and more" * (len(faults) > _MOST_FAULTS)
+        raise DataError(message + _misspelling(max(lacking, key=len), unknown)) from None
+
+
+def _absent(
+    fields: Sequence[Any], schemas: Sequence[Schema], more: Iterable[str], needs_slate: bool
+) -> tuple[str, ...]:
+    header = Header(tuple(dict.fromkeys(column_names(fields))))
+    absent = [
+        name
+        for schema in schemas
+        for name in (schema.input_names if needs_slate else schema.feature_names)
+        if header.find(name, schema.all_names) is None
+        and not (name in schema.field_names and find_field(header, name))
+    ]
+    return tuple(dict.fromkeys([*absent, *(name for name in more if header.find(name) is None)]))
+
+
+def _fields(names: Sequence[str]) -> str:
+    return f"field{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
+
+
+def _numbered(unit: str, numbers: list[int]) -> str:
+    others = len(numbers) - _MOST_NUMBERS
+    listed = ", ".join(map(str, numbers[:_MOST_NUMBERS])) + f" and {others:,} more" * (others > 0)
+    return f"{unit}{'s' * (len(numbers) > 1)} {listed}"
+
+
+def _misspelling(absent: Sequence[str], unknown: set[str]) -> str:
+    """Return a hint if the first absent field was sent under nearly its name."""
+    hint = suggest(absent[0], sorted(unknown)[:100])
+    return f"; for {absent[0]!r}, {hint}" if hint.endswith("?") else ""
