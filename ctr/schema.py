@@ -46,6 +46,9 @@ class Roles:
             "signup:date" and "item_id in history". If None, they are inferred.
         converted_at: The column that holds the time at which the label turned positive, and is empty if it
             has not yet. It can take the place of `label`.
+        propensity: The column that holds the logging policy's chance of each row. It is never a feature.
+        monotone: The numbers that the score must never fall with, as in "bid:+", or never rise with, as in
+            "price:-".
     """
 
     label: str | None = None
@@ -64,6 +67,8 @@ class Roles:
     slate: str | None = None
     derived: tuple[str, ...] | None = None
     converted_at: str | None = None
+    propensity: str | None = None
+    monotone: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -196,6 +201,8 @@ class Schema:
             label, it is `label` too.
         horizon: A conversion counts if it comes within this many seconds of its row. None is no limit.
         as_of: The epoch seconds at which the log was taken, if the user gave them. A model keeps none.
+        propensity: An ignored column that holds the logging policy's chance of each row.
+        monotone: Number columns, each with 1 if the score never falls as it grows, or -1 if it never rises.
     """
 
     columns: tuple[Column, ...]
@@ -219,6 +226,8 @@ class Schema:
     converted_at: str | None = None
     horizon: float | None = None
     as_of: float | None = None
+    propensity: str | None = None
+    monotone: tuple[tuple[str, int], ...] = ()
 
     def with_label(self, name: str | None) -> "Schema":
         """Read the labels from another column.
@@ -270,6 +279,11 @@ class Schema:
     def input_names(self) -> tuple[str, ...]:
         """The columns that scoring needs."""
         return (*self.feature_names, *filter(None, [self.slate]))
+
+    @property
+    def monotone_names(self) -> tuple[str, ...]:
+        """The columns of `monotone`."""
+        return tuple(name for name, _ in self.monotone)
 
     @property
     def request(self) -> str | None:

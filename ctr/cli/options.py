@@ -126,6 +126,13 @@ def _training_spec(
     slate: Annotated[
         str | None, _option("--slate", "COL", "Rows that share this value were shown together: compare them.")
     ] = None,
+    propensity: Annotated[
+        str | None, _option("--propensity", "COL", "The logging policy's chance of the row. Never a feature.")
+    ] = None,
+    monotone: Annotated[
+        list[str] | None,
+        _option("--monotone", "COL:+,COL:-", "The score never falls, or never rises, as this number grows."),
+    ] = None,
     ignore: Annotated[list[str] | None, _option("--ignore", "COLS", "Columns to leave out.")] = None,
     categorical: Annotated[
         list[str] | None, _option("--categorical", "COLS", "Columns of categories.")
@@ -174,6 +181,8 @@ def _training_spec(
         impressions=impressions,
         position=position,
         slate=slate,
+        propensity=propensity,
+        monotone=split_names(monotone),
         ignore=split_names(ignore),
         categorical=split_names(categorical),
         numeric=split_names(numeric),

@@ -31,7 +31,7 @@ def predict(
     ] = None,
     name: Annotated[str, Option(help="The name of the score column.")] = "probability",
     uncertainty: Annotated[
-        bool, Option("--uncertainty", help="Add the probit member's uncertainty.")
+        bool, Option("--uncertainty", help="Add how unsure the model is, given the row's ids.")
     ] = False,
     live: Live = False,
     threads: Threads = None,

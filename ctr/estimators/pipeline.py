@@ -54,6 +54,8 @@ class CTRClassifier(OnlineClassifier):
             then count for less. Scoring does not read it.
         as_of: When such a log was taken. By default, the latest time in the rows that are fitted.
         horizon: How long after its row a conversion still counts, such as "7d". By default, any time.
+        propensity: The column of the logging policy's chance of each row. It is never a feature.
+        monotone: Numbers that the score never falls with, or never rises with, as ["bid:+", "price:-"].
         positive: The class of `y` that counts as a click, and whose probability a saved model gives.
             `predict_proba` always follows the order of `classes_`.
         categorical: Columns to read as categories or ids.
@@ -92,6 +94,8 @@ class CTRClassifier(OnlineClassifier):
     converted_at: str | None = None
     as_of: Any = None
     horizon: Any = None
+    propensity: str | None = None
+    monotone: Names = None
     positive: Any = None
     categorical: Names = None
     numeric: Names = None
@@ -233,9 +237,9 @@ class CTRClassifier(OnlineClassifier):
 
     def _job(self) -> Job:
         """Return the training job of the spec, with the other parameters applied on top of it."""
-        kinds = ("categorical", "numeric", "text", "vectors", "ignore")
+        kinds = ("categorical", "numeric", "text", "vectors", "ignore", "monotone")
         given = {f"columns.{kind}": _names(getattr(self, kind)) for kind in kinds}
-        roles = ("time", "group", "position", "slate", "converted_at")
+        roles = ("time", "group", "position", "slate", "converted_at", "propensity")
         given |= {f"columns.{role}": getattr(self, role) for role in roles}
         given |= {"as_of": self.as_of, "horizon": self.horizon}
         given["columns.positive"] = None if self.positive is None else str(self.positive)

@@ -140,7 +140,7 @@ class Encoder:
             context: The schema, settings and base rate of the model.
             sample: A sample of the training rows.
             size: The number of training rows, which may be an estimate.
-            unused: The names of key columns to treat as empty, along with any number of the same name.
+            unused: The names of the keys and numbers to treat as empty.
 
         Returns:
             An encoder of the blocks that give any features or tokens. It cannot encode rows until the
@@ -472,8 +472,7 @@ def unused_positions(schema: Schema, unused: Sequence[str]) -> tuple[Array, Arra
 
 def with_columns_emptied(rows: Rows, unused_keys: Array, unused_numbers: Array) -> Rows:
     """Return the rows with missing values at these positions, or `rows` itself if there are none."""
-    # An unused number is always an integer or a time's hour, and both of those have an unused key too.
-    if not len(unused_keys):
+    if not (len(unused_keys) or len(unused_numbers)):
         return rows
     keys = rows.keys.copy()
     keys[:, unused_keys] = MISSING_KEY

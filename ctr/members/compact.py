@@ -4,7 +4,7 @@ To score a block of rows, it unpacks just the slots that they use, and runs the 
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, Self, cast
 
@@ -18,7 +18,7 @@ from ctr.errors import ScoringOnlyError
 from ctr.members.learner import Learner
 from ctr.members.member import Inputs, Layout, Member
 from ctr.members.parts import Explainer
-from ctr.members.protocols import Explainable, HasEmbeddings, HasUncertainty
+from ctr.members.protocols import Explainable, HasEmbeddings
 
 LEVELS = (0, 7, 127)
 """The largest integer code in each tier: dropped, coarse (4 bits) and fine (8 bits)."""
@@ -60,7 +60,11 @@ class Compact(Member):
         raise NotImplementedError("it takes those of the learner that it was made from")
 
     def predict(self, batch: Batch) -> Array:
-        return self._in_blocks(batch, lambda learner, rows: learner.predict(rows))
+        logits = [np.empty(0)]
+        for rows in _blocks(batch):
+            learner, (renumbered,) = self._unpacked_for(rows)
+            logits.append(learner.predict(renumbered))
+        return np.concatenate(logits)
 
     def rank(self, shared: Batch, own: Batch) -> Array:
         logits = []
@@ -68,12 +72,6 @@ class Compact(Member):
             learner, renumbered = self._unpacked_for(shared, rows)
             logits.append(learner.rank(*renumbered))
         return np.concatenate(logits)
-
-    def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array | None:
-        """Return the learner's `uncertainty`, or `None` if its kind has none."""
-        if not isinstance(self._template, HasUncertainty):
-            return None
-        return self._in_blocks(batch, lambda learner, rows: learner.uncertainty(rows, shift))
 
     def learn(self, batch: Batch) -> NoReturn:
         """Raise `ScoringOnlyError`, since learning needs the optimiser state."""
@@ -109,14 +107,6 @@ class Compact(Member):
         new_slots = np.split(slots, boundaries)
         renumbered = [replace(batch, slot=slot) for batch, slot in zip(batches, new_slots, strict=True)]
         return self._unpacked_slots(used[:count]), renumbered
-
-    def _in_blocks(self, batch: Batch, score: Callable[[Any, Batch], Any]) -> Array:
-        """Call `score(learner, rows)` on each block of rows, and join the results."""
-        scores = [np.empty(0)]
-        for rows in _blocks(batch):
-            learner, (renumbered,) = self._unpacked_for(rows)
-            scores.append(score(learner, renumbered))
-        return np.concatenate(scores)
 
     def _fully_unpacked(self) -> Learner:
         return self._unpacked_slots(np.arange(self.layout.slots, dtype=SLOT))

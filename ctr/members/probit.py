@@ -74,12 +74,12 @@ class Probit(RowByRowLearner):
     def widths(cls, settings: ProbitSettings, layout: Layout) -> dict[str, int]:
         return {"belief": 2}
 
-    def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array:
-        """Return half the 68% credible interval of each probability, with `shift` added to the logit."""
+    def uncertainty(self, batch: Batch) -> Array:
+        """Return half the 68% credible interval of each probability."""
         intervals = np.empty((len(batch), 2))
         nothing = np.empty(0, NUMBER)
         self._pass(batch, nothing, nothing, np.empty(len(batch)), intervals)
-        probabilities = np.exp(-np.logaddexp(0, -intervals - shift))
+        probabilities = np.exp(-np.logaddexp(0, -intervals))
         return np.diff(probabilities)[:, 0] / 2
 
     def explainer(self, usual: Batch) -> Explainer:

@@ -92,11 +92,3 @@ class HasSparsity(Protocol):
 
     def sparsity(self) -> tuple[int, int]:
         """Return how many weights have had a gradient, and how many of those are exactly zero."""
-
-
-@runtime_checkable
-class HasUncertainty(Protocol):
-    """A member that knows how sure it is."""
-
-    def uncertainty(self, batch: Batch, shift: float = 0.0) -> Array | None:
-        """Return half the 68% credible interval of each probability, with `shift` added to the logit."""

@@ -24,10 +24,12 @@ from ctr.members.learner import Learner
 from ctr.members.trees import Forest
 from ctr.members.trees.members import load_forest
 from ctr.model import open_step
-from ctr.model.offsets import Offset, offset_from_state, without_offset
+from ctr.model.monotone import MonotoneCurve, curves_from_state
+from ctr.model.offsets import Offset, offset_from_state, without_offsets
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker
+from ctr.model.uncertainty import USUAL_VARIANCE
 from ctr.schema import Schema
 
 COMPACT = "is_compact"
@@ -76,8 +78,16 @@ class Ensemble:
         """The latest rows, which the members have learned and the encoder has not. See `_learn_in_steps`."""
         self.positions: PositionEffects | None = None
         self.offset: Offset | None = None
-        """What is added to the stack's logit, and taken out of the rows that are learned."""
+        """The effects of periods, or of the ids of an export."""
+        self.curves: tuple[MonotoneCurve, ...] = ()
+        self.id_variances = np.full(len(encoder.context.schema.key_names), USUAL_VARIANCE)
+        """How much the ids of each column differ; see `ctr.model.uncertainty`."""
         self.is_compact = False
+
+    @property
+    def offsets(self) -> tuple[Offset, ...]:
+        """What is added to the stack's logit, and taken out of the rows that are learned."""
+        return (*self.curves, self.offset) if self.offset else self.curves
 
     @property
     def most_weight(self) -> float:
@@ -140,8 +150,10 @@ class Ensemble:
         return self.with_offset(self.stacker.predict(self.member_logits(self.transform(rows))), rows)
 
     def with_offset(self, logits: Array, rows: Rows) -> Array:
-        """Add each row's offset to its logit, or to each in its line of `logits`."""
-        return (logits.T + self.offset.of(rows)).T if self.offset else logits
+        """Add each row's offsets to its logit, or to each in its line of `logits`."""
+        for offset in self.offsets:
+            logits = (logits.T + offset.of(rows)).T
+        return logits
 
     def rank(self, candidates: Candidates) -> Array:
         """Return the logits that `predict` would, but work on the tokens that the candidates share once."""
@@ -243,7 +255,7 @@ class Ensemble:
             weight = np.minimum(rows.weight, NUMBER(min(self.most_weight, 1e38))) / NUMBER(self.weight_unit)
             rows = replace(rows, weight=weight)
         rows = self.positions.debiased(rows) if self.positions else rows
-        return without_offset(rows, self.offset) if self.offset else rows
+        return without_offsets(rows, self.offsets)
 
     def as_sampled(self, rows: Rows) -> Rows:
         """Return rows weighted for the members: a negative counts for the share that training sampled."""
@@ -269,10 +281,12 @@ class Ensemble:
         parts |= {"leaves": self.leaves.state()} if self.leaves else {}
         parts |= {"positions": self.positions.state()} if self.positions else {}
         parts |= {"offset": self.offset.state()} if self.offset else {}
+        parts |= {f"curves/{number}": curve.state() for number, curve in enumerate(self.curves)}
         parts |= {f"members/{name}": member.state() for name, member in self.members.items()}
         totals = {
             "rows_learned": np.array([self.rows_learned], np.int64),
             "weight_unit": np.array([self.weight_unit]),
+            "id_variances": self.id_variances,
         }
         marks = {COMPACT: np.ones(1, bool)} if self.is_compact else {}
         return nest(parts) | self.rules.state() | totals | marks
@@ -311,6 +325,10 @@ class Ensemble:
         ensemble.positions = PositionEffects.from_state(part(state, "positions")) if schema.position else None
         if stored := part(state, "offset"):
             ensemble.offset = offset_from_state(stored, schema)
+        ensemble.curves = curves_from_state(part(state, "curves"), schema)
+        if "id_variances" in state:  # which format versions 1 and 2 lack
+            ensemble.id_variances = checked(state, "id_variances", np.float64, len(schema.key_names))
+            ensure((ensemble.id_variances > 0).all(), "a variance is impossible")
         ensemble.weight_unit = checked(state, "weight_unit", np.float64, 1).item()
         ensemble.rows_learned = checked(state, "rows_learned", np.int64, 1).item()
         ensure(ensemble.rows_learned >= 0 and ensemble.weight_unit > 0, "the model's totals are impossible")

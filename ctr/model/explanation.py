@@ -55,7 +55,10 @@ class Explanation:
                 drawn from the model's own counts.
         """
         if parts is None:
-            rows = synthetic_rows(self._explainers[0].ensemble.encoder, _SYNTHETIC_ROWS)
+            ensemble = self._explainers[0].ensemble
+            rows = synthetic_rows(ensemble.encoder, _SYNTHETIC_ROWS)
+            for curve in ensemble.curves:  # The encoder has no bins of these, but the knots are quantiles.
+                rows.numbers[:, curve.position] = np.resize(curve.knots, len(rows))
             parts = self.of(rows)[:, 2:]
         deviations = np.abs(parts - parts.mean(axis=0)).mean(axis=0)
         total = deviations.sum()
@@ -116,7 +119,7 @@ class _EnsembleExplainer:
                 by_source += stacker.weights[index] * (parts + _shares(parts) * remainder[:, None])
                 bases[:, index] = base
         by_column = self._by_column(by_source)
-        if offset := self.ensemble.offset:
+        for offset in self.ensemble.offsets:
             by_column[:, self.schema.feature_names.index(offset.column(self.schema))] += offset.of(rows)
         return self.ensemble.with_offset(stacker.predict(logits), rows), stacker.predict(bases), by_column
 

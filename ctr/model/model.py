@@ -20,10 +20,8 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import NO_TIME, order_within_requests
 from ctr.dataset.requests import whole_requests
 from ctr.dataset.rows import NUMBER, Array, Rows, chosen_rows
-from ctr.errors import DataError, ScoringOnlyError, SettingError
+from ctr.errors import DataError, ScoringOnlyError
 from ctr.features.slates import without_oversized_slates
-from ctr.members.inputs import batches_of
-from ctr.members.protocols import HasUncertainty
 from ctr.model.choosing import Choice, ChoiceRule
 from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
@@ -35,6 +33,7 @@ from ctr.model.settings import Settings
 from ctr.model.spec import Spec
 from ctr.model.stacker import sigmoid
 from ctr.model.summary import Summary
+from ctr.model.uncertainty import logit_variance
 from ctr.readers import Data, from_candidates, from_records, open_source
 from ctr.readers.rows.absent_fields import refuse_absent_fields
 from ctr.schema import ReadOptions, Schema
@@ -275,7 +274,7 @@ class Model:
         return Explanation(self.ensembles, self.calibration)
 
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
-        """Return how unsure the model's probit member is of each row.
+        """Return how unsure the model is of each row. That falls as it sees more of the row's ids.
 
         Args:
             data: A path, glob or folder, a list of them, a pandas or polars frame, or a list of dicts.
@@ -286,7 +285,6 @@ class Model:
 
         Raises:
             DataError: If the data cannot be read, or lacks a column that the model uses.
-            SettingError: If no member of the model has an uncertainty.
         """
         return _joined(map(self.uncertainty_rows, self.with_context(self.read(data, reading))))
 
@@ -427,18 +425,14 @@ class Model:
         )
 
     def uncertainty_rows(self, rows: Rows) -> Array:
-        """Return `uncertainty` for `rows` that are already parsed, from the first member that has one."""
-
-        def half_widths_in(ensemble: Ensemble) -> Array:
-            for name, batch in batches_of(ensemble.inputs, ensemble.transform(rows)).items():
-                member = ensemble.members[name]
-                if isinstance(member, HasUncertainty):
-                    half_widths = member.uncertainty(batch, ensemble.shift)
-                    if half_widths is not None:
-                        return half_widths
-            raise SettingError("uncertainty comes from a member such as probit; train with one")
-
-        return np.mean([half_widths_in(ensemble) for ensemble in self.ensembles], axis=0)
+        """Return `uncertainty` for `rows` that are already parsed."""
+        row_weight = self.summary.impressions / self.summary.rows if self.summary.impressions else 1.0
+        variances = [
+            logit_variance(each.encoder, each.id_variances, rows, row_weight) for each in self.ensembles
+        ]
+        deviation = np.sqrt(np.mean(variances, axis=0))
+        logits = _joined(map(self.logits, self._pieces(rows)))
+        return (sigmoid(logits + deviation) - sigmoid(logits - deviation)) / 2
 
     def predict_members(self, rows: Rows) -> Array:
         """Score parsed `rows` with each member alone, in the order of `stack_weights`, and then the stack.

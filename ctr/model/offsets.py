@@ -5,7 +5,9 @@ the effect out of the odds, just as down-sampling non-clicks puts one in. So eve
 encoding learns `f` alone from the reweighted rows. An `Offset` is such an effect that scoring adds back.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +18,22 @@ from ctr.schema import Schema
 LARGEST_EFFECT = 10.0  # in logits, either way
 
 
+class Offset(Protocol):
+    """An effect that goes by one input column, and that scoring adds back."""
+
+    @property
+    def base_rate(self) -> float:
+        """The click rate of the rows that the effect was taken out of."""
+
+    def of(self, rows: Rows) -> Array:
+        """Return each row's effect."""
+
+    def column(self, schema: Schema) -> str:
+        """Return the name of the input column that the effects go by."""
+
+    def state(self) -> State: ...
+
+
 def without_effect(rows: Rows, effect: Array, base_rate: float) -> Rows:
     """Return labelled rows reweighted as if each one's logit lacked its `effect`."""
     odds_ratio = np.exp(effect)
@@ -23,6 +41,12 @@ def without_effect(rows: Rows, effect: Array, base_rate: float) -> Rows:
     # The divisor scales each row's weight to the information that it carries about `f`.
     weight = rows.weights * mass / (1 - base_rate + base_rate * odds_ratio)
     return replace(rows, label=(rows.labels / mass).astype(NUMBER), weight=weight.astype(NUMBER))
+
+
+def with_effect(rows: Rows, effect: Array, base_rate: float) -> Rows:
+    """Return rows as they were before `without_effect`."""
+    divisors = (1 - base_rate + base_rate * np.exp(effect)) * (1 - base_rate + base_rate * np.exp(-effect))
+    return without_effect(replace(rows, weight=rows.weights * divisors), -effect, base_rate)
 
 
 def effects_by_key(known_keys: Array, effects: Array, keys: Array) -> Array:
@@ -54,7 +78,6 @@ class PeriodOffset:
         return np.append(self.effects, 0.0)[self.ends.searchsorted(rows.time)]
 
     def column(self, schema: Schema) -> str:
-        """Return the name of the input column that the effects go by."""
         return str(schema.time)
 
     def state(self) -> State:
@@ -75,7 +98,6 @@ class IdOffset:
         return effects_by_key(self.keys, self.effects, rows.keys[:, self.position])
 
     def column(self, schema: Schema) -> str:
-        """Return the name of the input column that the effects go by."""
         return schema.key_names[self.position]
 
     def state(self) -> State:
@@ -83,16 +105,15 @@ class IdOffset:
         return {"keys": self.keys, "effects": self.effects} | scalars
 
 
-Offset = PeriodOffset | IdOffset
+def without_offsets(rows: Rows, offsets: Iterable[Offset]) -> Rows:
+    """Return labelled rows reweighted as if each offset were 0 for all of them."""
+    for offset in offsets:
+        effect = offset.of(rows)
+        rows = without_effect(rows, effect, offset.base_rate) if effect.any() else rows
+    return rows
 
 
-def without_offset(rows: Rows, offset: Offset) -> Rows:
-    """Return labelled rows reweighted as if the offset were 0 for all of them."""
-    effect = offset.of(rows)
-    return without_effect(rows, effect, offset.base_rate) if effect.any() else rows
-
-
-def offset_from_state(state: State, schema: Schema) -> Offset:
+def offset_from_state(state: State, schema: Schema) -> PeriodOffset | IdOffset:
     """Rebuild an offset of either kind from its `state`."""
     if "ends" in state:
         ends = checked(state, "ends", np.float64, None)

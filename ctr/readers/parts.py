@@ -93,6 +93,10 @@ class Header:
         advice = " (see `columns.label`)" if role == "label column" else ""
         raise DataError(f"there is no {role} {name!r}; {suggest(name, others)}{advice}")
 
+    def listed(self) -> str:
+        """Quote the first names, for a message."""
+        return ", ".join(map(quoted, self.names[:50]))
+
     def including(self, names: Sequence[str]) -> "Header":
         """Return this header with any of `names` that it lacks added at the end."""
         wanted = dict.fromkeys(names)

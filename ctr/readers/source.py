@@ -159,7 +159,8 @@ class Source:
             schema: The columns to read, from `infer` or from a model.
             labelled: Whether to read the labels and weights too.
             keep: Columns to return as they are written, in `Rows.text`.
-            grouped: Whether to read the schema's group column, into `Rows.group`.
+            grouped: Whether to read the schema's group column, into `Rows.group`, and to check its
+                propensities, as training does.
             threads: How many blocks to parse at a time. The result does not depend on it.
             progress: A function to call after each block, with the number of stored bytes that it took.
 
@@ -179,7 +180,7 @@ class Source:
 
         def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[Rows, list[BadRow]]]]:
             header = with_later_columns(part, part.header(schema), needed, [schema])
-            reader = RowReader(schema, header, labelled, keep, group)
+            reader = RowReader(schema, header, labelled, keep, group, checks_propensity=grouped)
             reader.settle_date_order(self.options.date_order, lambda: top_rows(part, header))
             return header, reader.convert
 

@@ -14,6 +14,7 @@ from ctr.training import encoding
 from ctr.training.backend import Backend, Trainer
 from ctr.training.context import with_context
 from ctr.training.data.counts import id_offset
+from ctr.training.data.id_variances import id_variances
 from ctr.training.data.loading import Loaded
 from ctr.training.data.split import split_rows
 from ctr.training.examples import StoppingRows
@@ -133,9 +134,11 @@ def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan
         base_logit = ensemble.encoder.base_logit
         if loaded.age_weights and predictions.rows.label_time is not None:
             predictions = with_refined_weights(predictions, settings, base_logit, loaded.age_weights)
-        ensemble.stacker, summary = stack(predictions, settings, base_logit, summary)
+        ensemble.stacker, summary = stack(predictions, settings, base_logit, summary, loaded.curves)
         suggest_slates(loaded.schema, predictions, ensemble.stacker, settings)
     ensemble.offset = id_offset(ensemble, *loaded.id_rows) if loaded.id_rows else loaded.offset
+    ensemble.curves = loaded.curves  # only now, since `id_rows` have had them taken out
+    ensemble.id_variances = id_variances(loaded.data.sample)
     fingerprint = Fingerprint.from_state(statistics.fingerprint.state())
     delay = loaded.age_weights.delay if loaded.age_weights else None
     return Model(loaded.schema, [ensemble], summary, fingerprint=fingerprint, delay=delay)

@@ -144,7 +144,7 @@ def may_read_once(log: "Log", job: "Job") -> bool:
     schema = log.schema
     if settings.search or "features.auto_crosses" in job.overrides:
         return False
-    if schema.time or schema.group or len(schema.outcome_names) > 1:
+    if schema.time or schema.group or schema.monotone or len(schema.outcome_names) > 1:
         return False
     return (log.source.size or 0) > job.thresholds.least_bytes_for_one_pass and all(
         settings.kind_of(name).tuning.suits_one_pass and settings.of_member(name).epochs == 1

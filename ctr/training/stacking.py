@@ -15,6 +15,7 @@ from ctr.metrics.intervals import Statistic
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
 from ctr.model.ensemble import Ensemble
+from ctr.model.offsets import Offset, with_effect
 from ctr.model.settings import Settings
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.model.summary import Coverage, Score, Summary
@@ -68,11 +69,16 @@ def coverage(ensemble: Ensemble, rows: Rows) -> tuple[Coverage, ...]:
 
 
 def stack(
-    predictions: Predictions, settings: Settings, base_logit: float, summary: Summary
+    predictions: Predictions,
+    settings: Settings,
+    base_logit: float,
+    summary: Summary,
+    curves: Sequence[Offset] = (),
 ) -> tuple[Stacker, Summary]:
     """Return the stacker, and `summary` with the scores of each member and of the stack.
 
-    The stack's own score comes from stackers that were fitted without the rows that they score.
+    The stack's own score comes from stackers that were fitted without the rows that they score. All the
+    scores are those of the real rows, with the `curves` that had been taken out of them.
     """
     stacker = fit_stacker(predictions, settings, base_logit)
     logits, label, weight = _before_sampling(predictions, settings)
@@ -82,10 +88,14 @@ def stack(
         stacked[out] = fit(logits[~out], label[~out], weight[~out], stacker.base).predict(logits[out])
     summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
     weights = dict(zip(settings.members, stacker.weights.tolist(), strict=True))
-    probabilities = sigmoid(np.column_stack((logits, stacked)))
     frozen = np.arange(0, len(label), 2 if predictions.has_live_copies else 1)
     rows = replace(predictions.rows, weight=weight).take(frozen)
-    return stacker, with_scores(summary, weights, probabilities[frozen], rows)
+    logits = np.column_stack((logits, stacked))[frozen]
+    for curve in curves:
+        effect = curve.of(rows)
+        logits = logits + effect[:, None]
+        rows = with_effect(rows, effect, curve.base_rate)
+    return stacker, with_scores(summary, weights, sigmoid(logits), rows)
 
 
 def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float) -> Stacker:

@@ -28,6 +28,7 @@ from ctr.training.data.conversions import weighted_for_age
 from ctr.training.data.counts import prepared_counts
 from ctr.training.data.doubtful_ids import with_some_groups
 from ctr.training.data.loading import Loaded, Log, load_validation
+from ctr.training.data.monotone import without_monotone_effects
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
 from ctr.training.fit import fit
 from ctr.training.job import Job
@@ -122,6 +123,8 @@ def load_checked(
         loaded = without_unlabelled_rows(loaded)
     if schema.position:
         loaded = without_position_effects(loaded)
+    if schema.monotone:
+        loaded = without_monotone_effects(loaded, settings)
     if loaded.profile.timed and settings.trend:
         loaded = at_expected_rate(loaded, settings)
     if schema.impressions:

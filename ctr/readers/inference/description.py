@@ -27,12 +27,12 @@ def describe(schema: Schema) -> str:
         label = f"whether {schema.converted_at} has a time"
     elif schema.converted_at:
         label += f", dated by {schema.converted_at}"
-    with_roles = (schema.position, schema.slate, schema.converted_at)
+    with_roles = (schema.position, schema.slate, schema.converted_at, schema.propensity)
     columns = {each.name: each for each in schema.columns if each.name not in with_roles}
     facts = [("label", label), ("out of", schema.impressions), ("weight", schema.weight)]
     facts += [(kind, name) for kind in get_args(Kind) for name in schema.names(kind) if name in columns]
     facts += [("derived", name) for name in schema.derived_names]
-    facts += [("position", schema.position), ("slate", schema.slate)]
+    facts += [("position", schema.position), ("slate", schema.slate), ("chance", schema.propensity)]
     facts += [("order by", schema.time), ("group by", schema.group)]
     decided = {(decision.subject, decision.value): decision for decision in schema.decisions}
     entries = [decided.pop((subject, value), Decision(subject, value)) for subject, value in facts if value]

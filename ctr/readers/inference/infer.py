@@ -1,7 +1,6 @@
 """Builds a schema from a sample of the rows, and from what the user has declared."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from ctr.errors import DataError, SettingError, suggest
 from ctr.readers import limits
 from ctr.readers.formats.sparse import SparseTable
 from ctr.readers.inference.clocks import find_clock
+from ctr.readers.inference.declared import columns_by_role, declared_group, declared_kinds, monotone_signs
 from ctr.readers.inference.derived_features import varies, with_declared_features, with_derived_features
 from ctr.readers.inference.event_time import find_event_time
 from ctr.readers.inference.groups import find_group
@@ -18,7 +18,7 @@ from ctr.readers.inference.integers import grows_with_time
 from ctr.readers.inference.kinds import InferredColumn, KindInference
 from ctr.readers.inference.row_meaning import check_counts, check_one_candidate_a_row, second_row_fault
 from ctr.readers.inference.sample import CellSample
-from ctr.readers.parts import Header, quoted
+from ctr.readers.parts import Header
 from ctr.readers.values.labels import class_keys
 from ctr.readers.values.times import DateOrder, read_times
 from ctr.schema import Column, Decision, Kind, ReadOptions, Roles, Schema
@@ -31,7 +31,7 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
     header = sample.header
     if header.sparse:
         return _sparse_schema(sample, roles)
-    named = _columns_by_role(header, roles, needs_label=labels is None)
+    named = columns_by_role(header, roles, needs_label=labels is None)
     has_counts = "impressions" in named
     if has_counts:
         count_columns = [header.position(named[role]) for role in ("label", "impressions")]
@@ -71,7 +71,7 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
         inferred |= _growing_ids(inferred, sample, event_seconds)
     if fault := second_row_fault(keys_of("category", "integer", "ignore"), labels, sample.share):
         _report_second_rows(*fault, roles, only_warn=not has_label_column)
-    group = _declared_group(header, roles, named["label"])
+    group = declared_group(header, roles, named["label"])
     if roles.group is None and not has_counts:
         found = find_group(keys_of("category", "integer", "ignore"), labels, event_seconds, sample.share)
         # A group that was found may be coarser than the slate, as a session is. Time tells if it is.
@@ -97,6 +97,8 @@ def infer_schema(sample: CellSample, roles: Roles, labels: Array | None, options
         position=named.get("position"),
         slate=named.get("slate"),
         converted_at=named.get("converted_at"),
+        propensity=named.get("propensity"),
+        monotone=tuple(monotone_signs(header, roles).items()),
         decisions=(*(each.decision for each in inferred.values() if each.evidence), *decisions),
     )
     if roles.derived is not None:
@@ -164,10 +166,11 @@ def _infer_columns(
     """Return every column but the label, the weight and the impressions, by its position in the header."""
     header = sample.header
     reserved = {name: f"`columns.{role}`" for role, name in named.items() if role != "time"}
-    never_features = (named.get("slate"), named.get("converted_at"))  # so ignoring them is no conflict
+    never_features = [named.get(role) for role in ("slate", "converted_at", "propensity")]
+    # Ignoring one of those is no conflict.
     roles = replace(roles, ignore=tuple(name for name in roles.ignore if name not in never_features))
-    declared = _declared_kinds(header, roles, reserved)
-    ignored = list(filter(None, map(named.get, ("position", "slate", "converted_at"))))
+    declared = declared_kinds(header, roles, reserved)
+    ignored = list(filter(None, (named.get("position"), *never_features)))
     declared |= dict.fromkeys(ignored, "ignore")
     names = {
         position: name
@@ -180,46 +183,9 @@ def _infer_columns(
     columns = inference.columns(list(names), declared, named.get("time"))
     if all(column.kind == "ignore" for column, _ in columns):
         raise DataError(
-            f"nothing in {_listed(header.names)} is a feature; "
-            "see `reading.separator` and `columns.categorical`"
+            f"nothing in {header.listed()} is a feature; see `reading.separator` and `columns.categorical`"
         )
     return dict(zip(names, columns, strict=True))
-
-
-def _columns_by_role(header: Header, roles: Roles, needs_label: bool) -> dict[str, str]:
-    """Return the column of each role that has one, with its name as the header spells it.
-
-    If the labels are given separately, the label gets a name that no column has.
-    """
-    if roles.converted_at and roles.impressions:
-        raise SettingError(
-            "`columns.converted_at` needs a row for each impression, not `columns.impressions`"
-        )
-    if roles.converted_at and roles.label in (None, roles.converted_at) and roles.positive is not None:
-        raise SettingError("`columns.positive` names a class of the label column; give `columns.label` too")
-    if needs_label and roles.label is None and not roles.converted_at:
-        raise SettingError(
-            f"name the label column with `columns.label`; the columns are {_listed(header.names)}"
-        )
-    if roles.impressions and (roles.weight or roles.positive is not None):
-        raise SettingError("`columns.impressions` does not go with `columns.weight` or `columns.positive`")
-    named = {}
-    if not needs_label:
-        named["label"] = roles.label or "label"
-        while not roles.label and header.find(named["label"]) is not None:
-            named["label"] += "_"
-    for role in ("label", "weight", "impressions", "position", "slate", "time", "converted_at"):
-        given = getattr(roles, role)
-        if role in named or given is None:
-            continue
-        name = header.names[header.position(given, role=f"{role} column")]
-        for other_role, other_name in named.items():
-            if other_name == name and (other_role, role) != ("label", "converted_at"):
-                raise SettingError(
-                    f"column {name!r} is given to both `columns.{other_role}` and `columns.{role}`"
-                )
-        named[role] = name
-    return named if "label" in named else {"label": named["converted_at"], **named}
 
 
 def _read_labels(sample: CellSample, name: str, roles: Roles) -> tuple[Array, tuple[str, ...]]:
@@ -247,13 +213,6 @@ def _read_labels(sample: CellSample, name: str, roles: Roles) -> tuple[Array, tu
     return (keys == positive).astype(float), tuple(sorted(classes.values())[:_MOST_NEGATIVE_CLASSES])
 
 
-def _declared_group(header: Header, roles: Roles, label: str) -> str | None:
-    group = header.names[header.position(roles.group, role="group column")] if roles.group else None
-    if group == label:
-        raise SettingError(f"column {label!r} is given to both `columns.label` and `columns.group`")
-    return group
-
-
 def _sparse_schema(sample: CellSample, roles: Roles) -> Schema:
     """Return the schema of a sparse format, which has one column for each namespace or field."""
     for role in (
@@ -268,6 +227,8 @@ def _sparse_schema(sample: CellSample, roles: Roles) -> Schema:
         "slate",
         "derived",
         "converted_at",
+        "propensity",
+        "monotone",
     ):
         is_built_in_weight = role == "weight" and roles.weight == "weight"
         if getattr(roles, role) and not is_built_in_weight:
@@ -290,7 +251,7 @@ def _sparse_schema(sample: CellSample, roles: Roles) -> Schema:
         columns=tuple(Column(name, "ignore" if name in ignored else "sparse") for name in names),
         label=roles.label or "label",
         weight="weight" if weighted else None,
-        group="qid" if has_queries else _declared_group(sample.header, roles, "label"),
+        group="qid" if has_queries else declared_group(sample.header, roles, "label"),
         positive=roles.positive,
     )
 
@@ -308,30 +269,3 @@ def _with_date_order(
     # Dates that nothing settles are refused when they are read. For inference, any order will do.
     seconds = np.concatenate([times.seconds(order or times.order(), usual="dmy") for times in times_by_table])
     return replace(column, date_order=order), seconds
-
-
-def _declared_kinds(header: Header, roles: Roles, reserved: dict[str, str]) -> dict[str, Kind]:
-    """Return the kinds that the user declared. `reserved` maps the columns that have a role to its option."""
-    options: list[tuple[str, Kind, Sequence[str]]] = [
-        ("`columns.ignore`", "ignore", roles.ignore),
-        ("`columns.categorical`", "category", roles.categorical),
-        ("`columns.numeric`", "number", roles.numeric),
-        ("`columns.lists`", "list", roles.lists),
-        ("`columns.text`", "text", roles.text),
-        ("`columns.vectors`", "vector", roles.vectors),
-    ]
-    kinds = {}
-    option_of = dict(reserved)
-    for option, kind, names in options:
-        for name in names:
-            if name not in header.names:
-                name = header.names[header.position(name, role=f"{option} column")]
-            if option_of.setdefault(name, option) != option:
-                raise SettingError(f"column {name!r} is given to both {option_of[name]} and {option}")
-            kinds[name] = kind
-    return kinds
-
-
-def _listed(names: Sequence[str]) -> str:
-    """Quote the first names of a header, for a message."""
-    return ", ".join(quoted(name) for name in names[:50])

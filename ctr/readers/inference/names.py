@@ -27,6 +27,7 @@ class Hint(StrEnum):
     """The time of a user, an item, a campaign or the export, rather than of the event."""
     OUTCOME = r"ctr|clicks?|cost|spen[dt]|e?cp[acmv]|conv(ersions?)?|cvr|revenue|roas|interactions?|results?"
     """A figure that an ad platform works out from the clicks."""
+    PROPENSITY = r"propensity|pscore"
     KNOWN_BEFORE = r"max|bid|target|budget|cap|hist.*|past|prev.*|prior|last|lag.*|expected|pred.*"
 
     def is_in(self, name: str) -> bool:

@@ -128,6 +128,15 @@ class ColumnReader:
         self.refuse(~is_valid, position, "the weight {} is not a number from 0 up")
         return values
 
+    def propensity(self, position: int, may_be_empty: bool = False) -> Array:
+        """Read the logging policy's chance of each row."""
+        parsed = self.table.numbers(np.array([position]))
+        values, form = parsed.double[:, 0], parsed.form[:, 0]
+        self.refuse_ambiguous(form, position)
+        is_valid = ((values > 0) & (values <= 1) & (form != TRUTH)) | ((form == EMPTY) & may_be_empty)
+        self.refuse(~is_valid, position, "the propensity {} is not above 0 and at most 1", "label")
+        return values
+
     def seconds(self, position: int, column: Column, order: str | None, advice: str = "") -> Array:
         """Read times as epoch seconds, NaN where empty. `order` is that of day and month, if it is known.
 

@@ -27,6 +27,7 @@ class RowReader:
         group: The column to read into `Rows.group`, if any.
         has_totals: Whether to look for rows of totals, if the schema counts impressions. A file may have
             such rows, whereas single records never do.
+        checks_propensity: Whether to refuse impossible values in the schema's propensity column.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class RowReader:
         keep: Sequence[str] = (),
         group: str | None = None,
         has_totals: bool = True,
+        checks_propensity: bool = False,
     ) -> None:
         self.schema = schema
         self.header = header
@@ -90,6 +92,7 @@ class RowReader:
             clicks = find(schema.label)
             impressions = find(schema.impressions)
             self.count_columns = [] if clicks is None or impressions is None else [clicks, impressions]
+        self.propensity = find(schema.propensity) if checks_propensity else None
         self.keep = {name: header.position(name) for name in keep}
         self.group = None if group is None else header.position(group, role="group column")
         self.request = require(schema.slate, "slate column") if schema.slate else find(schema.request)
@@ -115,6 +118,8 @@ class RowReader:
         if self.count_columns is not None:
             reading.note_totals(self.count_columns)
         label, weight = self._labels_and_weights(reading)
+        if self.propensity is not None:
+            reading.propensity(self.propensity, may_be_empty=True)
         keys, numbers = self._keys_and_numbers(reading)
         seconds = {}
         for position, column in self.times:

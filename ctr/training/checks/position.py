@@ -6,21 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr.dataset.base import evenly_spaced_sample
-from ctr.dataset.rows import Array, Rows
+from ctr.dataset.rows import Rows
 from ctr.errors import DataError
-from ctr.features import FeatureSettings
-from ctr.features.bins import find_bins, fit_edges
 from ctr.metrics.outcomes import Outcomes
 from ctr.model.offsets import LARGEST_EFFECT
 from ctr.model.position import PositionEffects
 from ctr.readers.values.cells import Cells
 from ctr.training.data.loading import Loaded
+from ctr.training.data.one_hots import ID_VARIANCE, one_hots, rows_to_regress
 
 _MOST_SLOTS = 1000
-_SAMPLE_BYTES = 16_000_000
-# Prior variances in logits. That of a slot is wide, so that nothing else is credited with it.
-_ID_VARIANCE = 0.3
+# The prior variance of a slot's effect is wide, so that nothing else is credited with it.
 _SLOT_VARIANCE = 4.0
 _SLOTS_SHOWN = 10
 
@@ -34,7 +30,7 @@ def without_position_effects(loaded: Loaded) -> Loaded:
             f"the position column {loaded.schema.position!r} has {slots:,} values, and the limit is "
             f"{_MOST_SLOTS:,}; it should name the slot in which an ad was shown"
         )
-    positions = fit_effects(evenly_spaced_sample(sample, _SAMPLE_BYTES / sample.nbytes), loaded.base_rate)
+    positions = fit_effects(rows_to_regress(sample), loaded.base_rate)
     _report(positions)
     return replace(loaded.with_rows(loaded.data.reordered(positions.debiased)), positions=positions)
 
@@ -50,21 +46,15 @@ def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:
 
     assert rows.position is not None
     keys, slot = np.unique(rows.position, return_inverse=True)
-    scale = (_SLOT_VARIANCE / _ID_VARIANCE) ** 0.5
+    scale = (_SLOT_VARIANCE / ID_VARIANCE) ** 0.5
     row = np.arange(len(rows))
-    blocks = [sparse.csr_array((np.full(len(rows), scale), (row, slot)))]
-    for codes in (*rows.keys.T, *find_bins(rows.numbers, fit_edges(rows.numbers, FeatureSettings.bins)).T):
-        blocks.append(sparse.csr_array((np.ones(len(rows)), (row, _numbered(codes)))))
-    if (items := rows.items) and len(items.key):
-        codes = _numbered(items.key.astype(np.int64) << 16 | items.column)
-        lengths = np.diff(items.offsets)
-        blocks.append(sparse.csr_array((np.repeat(lengths, lengths) ** -0.5, codes, items.offsets)))
+    blocks = [sparse.csr_array((np.full(len(rows), scale), (row, slot))), *one_hots(rows)]
     sample, source = Outcomes.of_rates(rows.labels, rows.weights)
     if sample.label.all() or not sample.label.any():
         return PositionEffects(keys, np.zeros(len(keys)), base_rate)
     matrix = sparse.hstack(blocks, "csr")[source]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fitted = LogisticRegression(C=_ID_VARIANCE, solver="newton-cg", tol=1e-6, max_iter=30)
+        fitted = LogisticRegression(C=ID_VARIANCE, solver="newton-cg", tol=1e-6, max_iter=30)
         fitted.fit(matrix, sample.label, sample_weight=sample.weight)
     effects = scale * fitted.coef_[0, : len(keys)]
     rest = fitted.decision_function(matrix) - effects[slot[source]]
@@ -77,10 +67,6 @@ def fit_effects(rows: Rows, base_rate: float) -> PositionEffects:
     return PositionEffects(
         keys, np.clip(effects - average, -LARGEST_EFFECT, LARGEST_EFFECT).round(6), base_rate
     )
-
-
-def _numbered(codes: Array) -> Array:
-    return np.unique(codes, return_inverse=True)[1]
 
 
 def _report(positions: PositionEffects) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import Array, Rows
 from ctr.features.encoder import unused_positions, with_columns_emptied
-from ctr.model.offsets import LARGEST_EFFECT, PeriodOffset, without_offset
+from ctr.model.offsets import LARGEST_EFFECT, PeriodOffset, without_offsets
 from ctr.model.settings import Settings
 from ctr.model.stacker import sigmoid
 from ctr.schema import Decision
@@ -96,7 +96,7 @@ def at_expected_rate(loaded: Loaded, settings: Settings) -> Loaded:
         return loaded
     effects, evidence = forecast
     offset = PeriodOffset(ends, effects.clip(-LARGEST_EFFECT, LARGEST_EFFECT).round(6), loaded.base_rate)
-    reweighted = loaded.with_rows(loaded.data.reordered(partial(without_offset, offset=offset)))
+    reweighted = loaded.with_rows(loaded.data.reordered(partial(without_offsets, offsets=[offset])))
     value = f"clicks are expected at {reweighted.base_rate / loaded.base_rate:.2f} times the log's rate"
     schema = loaded.schema
     # A time that only orders the rows may be absent in scoring, where it must then make no difference.

@@ -19,13 +19,15 @@ from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
 from ctr.features.target_encoding import ITEM_STATISTICS
 from ctr.model.conversions.delay import time_taken, times_in
-from ctr.model.offsets import PeriodOffset, without_offset
+from ctr.model.monotone import MonotoneCurve
+from ctr.model.offsets import PeriodOffset, without_offsets
 from ctr.model.position import PositionEffects
 from ctr.model.settings import Settings
 from ctr.model.summary import Conversions
 from ctr.readers import Data, Source, describe, open_source
 from ctr.readers.formats.query import limit_queries
 from ctr.readers.inference.description import report
+from ctr.readers.inference.names import Hint
 from ctr.readers.rows.conversions import read_as_of
 from ctr.schema import Decision, Schema
 from ctr.training.data.age_weights import AgeWeights
@@ -61,6 +63,12 @@ class Log:
         if any(path.lower().endswith(".sql") for path in source.paths):
             _log.info(
                 "The model does not keep the query. Every row that it scores must bring the columns above."
+            )
+        for name in () if schema.propensity else filter(Hint.PROPENSITY.is_in, schema.names("number")):
+            _log.info(
+                f"{name!r} is a feature, so scoring will need it. If it is the chance that the row had of "
+                "being shown, name it with `columns.propensity`.",
+                extra={"names_settings": True},
             )
         return Log(source, schema)
 
@@ -162,8 +170,10 @@ class Loaded:
     """How many rows were left out for being copies."""
     positions: PositionEffects | None = None
     """The effects of position, which have been taken out of the rows' weights."""
+    curves: tuple[MonotoneCurve, ...] = ()
+    """The effects of monotone numbers, which have been taken out likewise, and which scoring adds back."""
     offset: PeriodOffset | None = None
-    """The effects of periods, which have been taken out likewise, and which scoring adds back."""
+    """The effects of periods, which are treated as `curves` are."""
     id_rows: tuple[str, Rows] | None = None
     """If most rows of an export have an id of their own: its column, and the rows with their real counts."""
     valid: Rows | None = None
@@ -249,7 +259,7 @@ def load_validation(log: Log, training: Loaded, job: Job, threads: int) -> Rows:
         as_of = log.schema.as_of or time_taken(np.concatenate(list(map(times_in, data.chunks()))))
         rows = training.age_weights.applied(rows, as_of)
     rows = training.positions.debiased(rows) if training.positions else rows
-    return without_offset(rows, training.offset) if training.offset else rows
+    return without_offsets(rows, (*training.curves, *filter(None, [training.offset])))
 
 
 def in_weight_units(rows: Rows, unit: float) -> Rows:

@@ -31,7 +31,8 @@ class Profile:
     period: tuple[float, float] | None
     """The first and last time, if the clock is fine enough to say which rows came before which."""
     unused: tuple[str, ...]
-    """Time features that the log is too short for, and ids that its clock is too coarse for."""
+    """What the members do not see: time features that the log is too short for, ids that its clock is too
+    coarse for, and monotone numbers."""
 
     @property
     def base_logit(self) -> float:
@@ -66,7 +67,7 @@ class Profile:
             keys = sample.keys[:, schema.key_names.index(name)]
             if name not in named and not _repeats(part, keys, sample.time if column == schema.time else None):
                 unused.append(name)
-        return Profile(schema, base_rate, timed, period, tuple(unused))
+        return Profile(schema, base_rate, timed, period, (*unused, *schema.monotone_names))
 
 
 def _repeats(part: str, keys: Array, time: Array | None) -> bool:
