@@ -86,6 +86,15 @@ def evaluate(
             help="What to judge, such as auc; repeatable. Default: log loss, and no worse a ranking.",
         ),
     ] = None,
+    action: Annotated[
+        str | None, Option(metavar="COL", help="Estimate the click rate if the model had chosen this column.")
+    ] = None,
+    propensity: Annotated[
+        str | None, Option(metavar="COL", help="The chance that the logged action had. Default: the model's.")
+    ] = None,
+    candidates: Annotated[
+        str | None, Option(metavar="FILE", help="A table of the actions to choose among. Default: the log's.")
+    ] = None,
     as_of: AsOf = None,
     live: Live = False,
     report: Report = None,
@@ -96,21 +105,25 @@ def evaluate(
     """Measure a model, or any tool's scores, on labelled rows."""
     if scores:
         others = {"MODEL": model_path, "--against": against, "--unweighted": unweighted, "--cluster": address}
-        others["--live"] = live
+        others |= {"--live": live, "--action": action, "--propensity": propensity, "--candidates": candidates}
         _check_scores_form(label, score or [], others)
     elif score:
         raise SettingError("--score names a column of --scores FILE, which takes the place of MODEL and DATA")
     elif not data:
         raise SettingError("give MODEL DATA, or --scores FILE --label COL --score COL")
-    if require and not against and len(score or ()) < 2:
-        raise SettingError("--require needs a comparison: give --against MODEL, or a second --score")
+    if require and not (against or action) and len(score or ()) < 2:
+        raise SettingError(
+            "--require needs a comparison: give --against MODEL, --action COL or a second --score"
+        )
 
     from ctr.evaluation import evaluate_model, evaluate_scores
     from ctr.model.store import load
+    from ctr.readers import open_source
 
     source = open_data(scores or data, reading, threads)
     model_paths = [path for path in (model_path, against) if path]
-    check_report(report, input_paths(*model_paths, source))
+    candidate_rows = open_source(candidates) if candidates else None
+    check_report(report, input_paths(*model_paths, source, candidate_rows))
     options: dict[str, Any] = {
         "by": split_names(by),
         "group": group,
@@ -133,6 +146,7 @@ def evaluate(
         rival = load(against, scoring_only=True) if against else None
         names = _display_names(model_paths)
         options |= {"label": label, "live": live, "name": names[0], "against_name": names[-1]}
+        options |= {"action": action, "propensity": propensity, "candidates": candidate_rows}
         with optional_cluster(address, threads) as cluster:
             if cluster:
                 from ctr.cluster import evaluate as evaluate_on
@@ -146,11 +160,11 @@ def evaluate(
     else:
         show(result, windows=bool(time or every))
     save_report(result, report, source)
-    if require and result.comparison:
-        verdict = result.comparison.verdict
-        if verdict not in _PASSING_VERDICTS[require]:
-            print(f"--require {require} is not met: the verdict is '{verdict}'.", file=sys.stderr)
-            raise Exit(1)
+    judged = result.policy or result.comparison
+    if require and judged and judged.verdict not in _PASSING_VERDICTS[require]:
+        reason = f"the verdict is '{judged.verdict}'" if judged.verdict else "there is no verdict"
+        print(f"--require {require} is not met: {reason}.", file=sys.stderr)
+        raise Exit(1)
 
 
 def _display_names(paths: list[Path]) -> list[str]:

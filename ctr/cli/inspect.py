@@ -65,6 +65,7 @@ def inspect(
 
 def _print_description(model: "Model", description: dict[str, Any]) -> None:
     """Print the model's validation scores, and the result of `inspection.describe` as tables."""
+    print(f"Version: {model.version}")
     if model.summary.plan:
         print(f"Plan: {model.summary.plan}")
     print_scores(model.summary)

@@ -15,6 +15,8 @@ from ctr.errors import DataError, SettingError
 from ctr.evaluation import gate, inputs, metrics
 from ctr.evaluation.assess import evaluate
 from ctr.evaluation.inputs import Coded
+from ctr.evaluation.policy.actions import find_actions
+from ctr.evaluation.policy.verdict import evaluate_policy
 from ctr.evaluation.reading import ExtraColumns, available_columns
 from ctr.evaluation.recalibration import Method, apply_recalibration, fit_recalibration
 from ctr.evaluation.scoring import Scores, score_source
@@ -143,6 +145,9 @@ def evaluate_model(
     reading: ReadOptions | None = None,
     threads: int | None = None,
     live: bool = False,
+    action: str | None = None,
+    propensity: str | None = None,
+    candidates: Data | None = None,
     scorer: Callable[..., Scores] | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -160,6 +165,11 @@ def evaluate_model(
         reading: Options for reading files.
         threads: The number of threads that read and score. The default depends on the available cores.
         live: Whether the rows follow the model's own in time, and each should see the impressions before it.
+        action: The column that says what the log showed, such as the ad. With it, the result's `policy` has
+            the click rate that the log would have had if the model had chosen.
+        propensity: The column of the chance that each logged action had. Defaults to the model's.
+        candidates: A table with a row for each action that the model may choose, with the column `action`
+            and any features that go with it. By default, the log's own actions.
         scorer: A replacement for `score_locally`, with the same arguments, that scores the rows elsewhere,
             such as on a cluster.
         **options: How to divide, weigh and judge the rows. `by`, `group`, `unit`, `time`, `weight` and
@@ -180,6 +190,19 @@ def evaluate_model(
     breakdown = Breakdown(**options).with_requests_of(model, source)
     columns = replace(breakdown.columns(source, model, label), live=live)
     models = [model, against] if against else [model]
+    if action:
+        propensity = propensity or model.schema.propensity
+        if not propensity:
+            raise SettingError("`action` needs the chance that each logged action had; give `propensity`")
+        if live:
+            raise SettingError("`live` counts the actions that were logged, so it does not go with `action`")
+        schemas = [each.schema for each in models]
+        actions = find_actions(source, schemas, action, propensity, candidates, threads or default_threads())
+        columns = replace(columns, actions=actions)
+    elif propensity or candidates is not None:
+        raise SettingError(
+            "`propensity` and `candidates` need the column that the model would choose: `action`"
+        )
     scores = (scorer or score_locally)(source, models, columns, threads)
     notes = weight_notes(model, columns, scores, breakdown.unweighted)
     scores, age_notes = allowing_for_age(scores, model, columns.as_of)
@@ -189,6 +212,9 @@ def evaluate_model(
         notes.append(
             f"{against_name} was trained on {against.schema.label!r}, but is judged on {columns.label!r}."
         )
+    if columns.actions:
+        unit = breakdown.unit or breakdown.group
+        result = replace(result, policy=evaluate_policy(scores, columns.actions, [name, against_name], unit))
     return replace(result, notes=(*result.notes, *notes), training_rows=scores.are_training_rows)
 
 

@@ -144,7 +144,7 @@ def _score_frozen(
         spill.append(replace(chunk.rows[0].as_read(), label=chunk.values.label, weight=chunk.values.weight))
         return chunk
 
-    chunks = map(spilled, with_context(read_chunks(source, [model.schema], columns, threads), [model], False))
+    chunks = map(spilled, with_context(read_chunks(source, [model], columns, threads), [model], False))
     return ordered_map(partial(score_chunk, [model], columns), chunks, threads)
 
 

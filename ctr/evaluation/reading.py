@@ -12,6 +12,9 @@ import numpy as np
 from ctr._core import progress
 from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.inputs import NOT_PROBABILITIES
+from ctr.evaluation.policy.actions import Actions
+from ctr.evaluation.policy.choices import ChoiceReader
+from ctr.model.model import Model
 from ctr.readers import Source, Values
 from ctr.readers.parts import BadRow, Header, InputPart, blaming
 from ctr.readers.rows.column_reader import ColumnReader
@@ -41,6 +44,7 @@ class ExtraColumns:
         live: Whether each row should see the impressions before it.
         converted_at: The first model's column of conversion times, if the labels come from that.
         as_of: The epoch seconds at which such a log was taken, if the caller has said.
+        actions: What the models choose among, in an off-policy evaluation.
     """
 
     label: str
@@ -56,6 +60,7 @@ class ExtraColumns:
     live: bool = False
     converted_at: str | None = None
     as_of: float | None = None
+    actions: Actions | None = None
 
     def with_model_defaults(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
         """Return a copy in which whatever the caller did not choose is taken from a model's schema.
@@ -99,20 +104,24 @@ class EvaluationChunk:
     Attributes:
         rows: The features of the rows, without labels, as each model's schema parses them.
         values: The values of the `ExtraColumns`.
+        choices: In an off-policy evaluation, what `ChoiceReader.read` returns.
     """
 
     rows: list[Rows]
     values: Values
+    choices: Array | None = None
 
     def take(self, index: Array) -> "EvaluationChunk":
         """Return the rows that `index` selects."""
-        return EvaluationChunk([rows.take(index) for rows in self.rows], self.values.take(index))
+        choices = None if self.choices is None else self.choices[index]
+        return EvaluationChunk([rows.take(index) for rows in self.rows], self.values.take(index), choices)
 
 
 def read_chunks(
-    source: Source, schemas: Sequence[Schema], columns: ExtraColumns, threads: int
+    source: Source, models: Sequence[Model], columns: ExtraColumns, threads: int
 ) -> Iterator[EvaluationChunk]:
     """Yield the rows of `source` in order, in chunks that are never empty."""
+    schemas = [model.schema for model in models]
     first_schema = schemas[0] if schemas else None
     # If the first model knows the time column, its schema says how times are written. That is safer than
     # inferring the format again from a few rows.
@@ -132,6 +141,8 @@ def read_chunks(
     needed = [name for schema in schemas for name in schema.input_names] + selection.names
     if columns.converted_at:
         needed.append(columns.converted_at)
+    if columns.actions:
+        needed += [columns.actions.action, columns.actions.propensity]
 
     def prepare(
         part: InputPart,
@@ -149,6 +160,7 @@ def read_chunks(
         row_readers = [RowReader(schema, header, labelled=False, has_totals=False) for schema in schemas]
         for row_reader in row_readers:
             row_reader.settle_date_order(date_order, read_top_rows)
+        choice_reader = ChoiceReader(columns.actions, models, row_readers) if columns.actions else None
 
         def convert(table: CellTable) -> tuple[EvaluationChunk, list[BadRow]]:
             values, faults = read_values(table)
@@ -171,10 +183,10 @@ def read_chunks(
                 else:
                     order = row_readers[0].orders.get(name)
                     values.times[name] = reading.seconds(header.position(name), model_time, order)
-            faults += reading.faults
-            for _, row_faults in converted:
-                faults += row_faults
-            return EvaluationChunk(model_rows, values), faults
+            in_features = [fault for _, row_faults in converted for fault in row_faults]
+            bad_rows = [fault.position for fault in (*faults, *in_features)]
+            choices = choice_reader.read(reading, bad_rows) if choice_reader else None
+            return EvaluationChunk(model_rows, values, choices), [*faults, *reading.faults, *in_features]
 
         return header, convert
 

@@ -38,11 +38,12 @@ class Scores:
         by: The values of each column to slice by.
         identities: The 64-bit hashes of each column of groups or clusters, with 0 for a missing value.
         coverage: For each column of the first model, the numbers of unseen and of missing values.
-        matcher: The comparison of these rows with the first model's fingerprint, if it has one.
+        matchers: The comparison of these rows with each model's fingerprint, or None if it has none.
         are_counts: Whether `weight` holds numbers of impressions.
         shown_at: If labels are times of conversions: each row's time, by the first model's time column.
         converted_at: Then, the times of the conversions that have come.
         delay_curve: Then, the number of each row's curve in the first model's `delay`.
+        choices: In an off-policy evaluation, what `ChoiceReader.read` returns.
     """
 
     label: Array
@@ -53,16 +54,22 @@ class Scores:
     by: dict[str, pa.DictionaryArray]
     identities: dict[str, Array]
     coverage: dict[str, Array]
-    matcher: Matcher | None
+    matchers: list[Matcher | None]
     are_counts: bool = False
     shown_at: Array | None = None
     converted_at: Array | None = None
     delay_curve: Array | None = None
+    choices: Array | None = None
+
+    @property
+    def learned_by(self) -> list[bool]:
+        """For each model, whether the rows overlap those that it has learned enough to flatter it."""
+        return [matcher is not None and matcher.overlap().verdict != "none" for matcher in self.matchers]
 
     @property
     def are_training_rows(self) -> bool:
-        """Whether the rows overlap the first model's training rows enough to flatter that model."""
-        return self.matcher is not None and self.matcher.overlap().verdict != "none"
+        """Whether the first model has learned the rows."""
+        return any(self.learned_by[:1])
 
     @staticmethod
     def concat(parts: Iterable["Scores | None"]) -> "Scores | None":
@@ -73,10 +80,11 @@ class Scores:
         first, *rest = present
         if not rest:
             return first
-        matcher = copy.deepcopy(first.matcher)
+        matchers = copy.deepcopy(first.matchers)
         for part in rest:
-            if matcher and part.matcher:
-                matcher.merge(part.matcher)
+            for matcher, other in zip(matchers, part.matchers, strict=True):
+                if matcher and other:
+                    matcher.merge(other)
 
         def joined(field: str) -> Any:
             """Concatenate a field that holds an array, a dict of arrays, or None."""
@@ -95,11 +103,12 @@ class Scores:
             by={name: pa.concat_arrays([part.by[name] for part in present]) for name in first.by},
             identities=joined("identities"),
             coverage={name: np.sum([part.coverage[name] for part in present], 0) for name in first.coverage},
-            matcher=matcher,
+            matchers=matchers,
             are_counts=first.are_counts,
             shown_at=joined("shown_at"),
             converted_at=joined("converted_at"),
             delay_curve=joined("delay_curve"),
+            choices=joined("choices"),
         )
 
     def slice_column(self, name: str) -> Coded:
@@ -136,9 +145,7 @@ def score_source(
     The arguments and the result can be pickled. Joining the results of consecutive shards with
     `Scores.concat` gives the result for the whole source.
     """
-    chunks = with_context(
-        read_chunks(source, [model.schema for model in models], columns, threads), models, columns.live
-    )
+    chunks = with_context(read_chunks(source, models, columns, threads), models, columns.live)
     return Scores.concat(ordered_map(partial(score_chunk, models, columns), chunks, threads))
 
 
@@ -165,7 +172,7 @@ def with_context(
         else rows_of(number)
         for number, model in enumerate(models)
     ]
-    return (EvaluationChunk(rows, chunk.values) for chunk, *rows in zip(stored, *by_model, strict=True))
+    return (replace(chunk, rows=rows) for chunk, *rows in zip(stored, *by_model, strict=True))
 
 
 def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: EvaluationChunk) -> Scores:
@@ -174,7 +181,6 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
     probabilities = []
     members = {}
     coverage = {}
-    matcher = None
     shown_at = converted_at = delay_curve = None
     if models:
         model = models[0]
@@ -187,9 +193,6 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
             members = dict(zip(model.stack_weights, np.array(member_probabilities, np.float32), strict=True))
         encoder = model.ensembles[0].encoder
         coverage = {name: np.array(counts) for name, counts in encoder.coverage(rows).items()}
-        if model.fingerprint:
-            matcher = model.fingerprint.matcher()
-            matcher.add(replace(rows, label=values.label))
         if model.delay and rows.label_time is not None:
             shown_at = rows.time
             converted_at = rows.label_time[values.label > 0]
@@ -204,12 +207,21 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
         by={name: categories[name] for name in columns.by},
         identities={name: _hashes(categories[name]) for name in columns.identities},
         coverage=coverage,
-        matcher=matcher,
+        matchers=list(map(partial(_matcher, label=values.label), models, chunk.rows)),
         are_counts=bool(columns.impressions),
         shown_at=shown_at,
         converted_at=converted_at,
         delay_curve=delay_curve,
+        choices=chunk.choices,
     )
+
+
+def _matcher(model: Model, rows: Rows, label: Array) -> Matcher | None:
+    if not model.fingerprint:
+        return None
+    matcher = model.fingerprint.matcher()
+    matcher.add(replace(rows, label=label))
+    return matcher
 
 
 def _categories(name: str, texts: Array) -> pa.DictionaryArray:

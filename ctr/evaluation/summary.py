@@ -130,6 +130,51 @@ class Shift:
         return float(max(unseen_rise, abs(missing_change)))
 
 
+@dataclass(frozen=True)
+class PolicyEstimates:
+    """The click rate that a log would have had if a model had chosen its actions.
+
+    Attributes:
+        ips: The inverse propensity estimate.
+        snips: The self-normalised estimate. It is undefined if the model never chose as the log did.
+        dr: The doubly robust estimate. It is undefined if the reward model has learned the rows.
+        effective_rows: How many rows of the model's own log would tell as much.
+        mean_importance: The mean importance weight, which is about 1 if the estimates can be trusted.
+    """
+
+    ips: Estimate
+    snips: Estimate
+    dr: Estimate
+    effective_rows: float
+    mean_importance: float
+
+
+@dataclass(frozen=True)
+class PolicyEvaluation(PolicyEstimates):
+    """A model's `PolicyEstimates`, compared with a baseline model's or else with the log's own click rate.
+
+    Attributes:
+        ips, snips, dr, effective_rows, mean_importance: See `PolicyEstimates`.
+        logged: The log's own click rate.
+        verdict: "better", "worse" or "tie"; or None if the log cannot tell.
+        difference: The doubly robust estimate minus the baseline's, if there is a verdict.
+        obstacle: If there is no verdict, why not.
+        against: The baseline model's estimates, if `against` was given.
+        action: The column that the model chose.
+        attributes: The other columns that changed with the action.
+        candidates: The number of actions that it chose among.
+    """
+
+    logged: Estimate
+    verdict: Verdict | None
+    difference: Difference
+    obstacle: str | None
+    against: PolicyEstimates | None
+    action: str
+    attributes: tuple[str, ...]
+    candidates: int
+
+
 class JsonResult:
     """A base class for dataclasses that can be written as JSON."""
 
@@ -173,6 +218,7 @@ class Evaluation(NamedMetrics, JsonResult):
         training_rows: Whether the rows look like the model's training rows, which would flatter it.
         judged: The metrics that the `metric` option named for the verdict, if any.
         comparison: The comparison with a baseline, if `against` was given.
+        policy: What the model would earn by choosing, if `action` was given.
         bins: The calibration bins, from the lowest scores to the highest.
         slices: The slices of each `by` column.
         windows: The windows of time that have rows, in order.
@@ -194,6 +240,7 @@ class Evaluation(NamedMetrics, JsonResult):
     training_rows: bool = False
     judged: tuple[str, ...] = ()
     comparison: Comparison | None = None
+    policy: PolicyEvaluation | None = None
     bins: tuple[CalibrationBin, ...] = field(default=(), repr=False)
     slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)
     windows: tuple[Slice, ...] = field(default=(), repr=False)

@@ -28,9 +28,10 @@ def describe(model: Model, top: int = 20, importance: dict[str, float] | None = 
         importance: Each column's importance, most important first. By default it is estimated from the model.
 
     Returns:
-        The schema, settings, summary, stack weights, importance, strongest pairs and FTRL's sparsity.
+        The version, schema, settings, summary, stack weights, importance, strongest pairs and sparsity.
     """
     return {
+        "version": model.version,
         "schema": schema_to_header(model.schema),
         "settings": model.settings.to_dict(),
         "folds": len(model.ensembles),

@@ -7,7 +7,7 @@
 """
 
 from ctr.simulate.files import write, write_events
-from ctr.simulate.log import chunks, frame
+from ctr.simulate.log import chunks, frame, offers
 from ctr.simulate.settings import Simulation
 
-__all__ = ["Simulation", "chunks", "frame", "write", "write_events"]
+__all__ = ["Simulation", "chunks", "frame", "offers", "write", "write_events"]

@@ -38,10 +38,13 @@ def timestamps(second: Array, missing: Array | None = None) -> pa.Array:
 
 
 def draw(
-    world: Draws, row_draws: Draws, row: Array, turns: Array, second: Array
+    world: Draws, row_draws: Draws, row: Array, turns: Array, second: Array, ad: Array | None = None
 ) -> tuple[dict[str, pa.Array], Array]:
-    """Return the feature columns of these rows, and their true logits without the intercept."""
-    shown = _impressions(world, row_draws, row, turns)
+    """Return the feature columns of these rows, and their true logits without the intercept.
+
+    If each row's `ad` is given, it is shown at its usual price.
+    """
+    shown = _impressions(world, row_draws, row, turns, ad)
     effects = _TrueEffects(world, turns)
     logit = _category_logits(effects, shown)
     logit += _interaction_logits(effects, shown)
@@ -81,7 +84,9 @@ def draw_conversions(
     return logit + _number_logits(effects, shown), delay.astype(np.int64)
 
 
-def _impressions(world: Draws, row_draws: Draws, row: Array, turns: Array) -> dict[str, Array]:
+def _impressions(
+    world: Draws, row_draws: Draws, row: Array, turns: Array, ad: Array | None = None
+) -> dict[str, Array]:
     """Return each feature of the rows as an array of numbers.
 
     The attributes of a user or an ad are drawn from `world`, so they are the same for every seed.
@@ -93,12 +98,13 @@ def _impressions(world: Draws, row_draws: Draws, row: Array, turns: Array) -> di
         return rank + count * (turns + world.uniform(f"{name} renewal", rank)).astype(np.int64)
 
     user = renewed("user", _USERS, 1.05)
-    ad = renewed("ad", _ADS, 1.1)
+    markup = 0.6 * row_draws.near_normal("price", row) if ad is None else 0.0
+    ad = renewed("ad", _ADS, 1.1) if ad is None else ad
     # A user's interests are the first zero to three of these topics, kept as a bit mask.
     topics = [world.rank(f"interest {pick}", user, len(_TOPICS), 0.5) for pick in range(3)]
     topic_count = world.choice("interests", user, (0.1, 0.45, 0.3, 0.15))
     interests = np.bitwise_or.reduce([(topic_count > pick) << topic for pick, topic in enumerate(topics)])
-    log_price = 3 + 0.6 * world.near_normal("price", ad) + 0.6 * row_draws.near_normal("price", row)
+    log_price = 3 + 0.6 * world.near_normal("price", ad) + markup
     country = world.rank("country", user, len(_COUNTRIES), 1.2)
     age = (18 + 55 * world.uniform("age", user) ** 1.5).astype(np.int64)
     return {

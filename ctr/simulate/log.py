@@ -8,11 +8,13 @@ Legend, here and in the modules of the two shapes:
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from ctr._core.progress import step
 from ctr._core.threads import ordered_map
@@ -63,6 +65,30 @@ def frame(simulation: Simulation) -> "pd.DataFrame":
     return pa.concat_tables(chunks(simulation)).to_pandas()
 
 
+def offers(simulation: Simulation, ad_numbers: ArrayLike) -> "pd.DataFrame":
+    """Take each row of a simulated log as a request, and draw what each of some ads would get there.
+
+    Args:
+        simulation: The requests, of the "ads" shape. Its settings for conversions and `truth` are not used.
+        ad_numbers: The ads, as whole numbers from 0: the same for all requests, of shape (ads,), or of shape
+            (requests, ads). An ad always has the same `ad_id`, `campaign` and `price`.
+
+    Returns:
+        A frame with a line for each request and ad, request by request. It has the columns of `frame`, with
+        `true_probability`. The lines of a request share their `id`.
+
+    Raises:
+        SettingError: If the simulation has another shape.
+    """
+    if simulation.shape != "ads":
+        raise SettingError(f"the {simulation.shape!r} shape has no ads to offer; use 'ads'")
+    ad = np.broadcast_to(ad_numbers, (simulation.rows, np.shape(ad_numbers)[-1])).astype(np.int64)
+    row = np.arange(simulation.start, simulation.start + simulation.rows).repeat(ad.shape[1])
+    intercept = _intercept(simulation.shape, simulation.world, simulation.click_rate)
+    clicks_only = replace(simulation, truth=True, conversion_rate=0.0, censored=False)
+    return _table(clicks_only, row, intercept, ad.ravel()).to_pandas()
+
+
 def map_chunks(
     finish: Callable[[pa.Table], Result], simulation: Simulation, threads: int, size: int = CHUNK_ROWS
 ) -> Iterator[Result]:
@@ -111,10 +137,10 @@ def _row_draws(simulation: Simulation) -> Draws:
     return Draws(f"rows {simulation.seed}")
 
 
-def _table(simulation: Simulation, row: Array, intercept: float) -> pa.Table:
+def _table(simulation: Simulation, row: Array, intercept: float, ad: Array | None = None) -> pa.Table:
     """Return these rows of the log, with their labels."""
     row_draws = _row_draws(simulation)
-    columns, logit = _draw(simulation, row_draws, row)
+    columns, logit = _draw(simulation, row_draws, row, ad)
     probability = _sigmoid(logit + intercept)
     click = (row_draws.uniform("click", row) < probability).astype(np.int8)
     leading = {name: columns[name] for name in ("id", "timestamp") if name in columns}
@@ -127,13 +153,15 @@ def _table(simulation: Simulation, row: Array, intercept: float) -> pa.Table:
     return pa.table(leading | labels | columns | truth)
 
 
-def _draw(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[dict[str, pa.Array], Array]:
+def _draw(
+    simulation: Simulation, row_draws: Draws, row: Array, ad: Array | None = None
+) -> tuple[dict[str, pa.Array], Array]:
     """Return the feature columns of these rows, and their true logits without the intercept."""
     world = Draws(f"world {simulation.world}")
     turns = row * (simulation.drift / DRIFT_ROWS)
     if simulation.shape == "criteo":
         return criteo.draw(world, row_draws, row, turns)
-    return ads.draw(world, row_draws, row, turns, ads.seconds(row_draws, row, simulation.rows_per_day))
+    return ads.draw(world, row_draws, row, turns, ads.seconds(row_draws, row, simulation.rows_per_day), ad)
 
 
 @lru_cache(maxsize=64)

@@ -81,9 +81,9 @@ def test_shards_join_into_the_whole(model, rival, files):
     joined = Scores.concat([None, *map(pickle.loads, parts)])
     whole = score_source(source, [model, rival], columns, threads=2)
     assert len(parts) == 3
-    for field in vars(whole).keys() - {"by", "matcher"}:
+    for field in vars(whole).keys() - {"by", "matchers"}:
         np.testing.assert_equal(getattr(joined, field), getattr(whole, field))
-    assert joined.matcher.overlap() == whole.matcher.overlap()
+    assert joined.matchers[0].overlap() == whole.matchers[0].overlap()
     assert joined.by["country"].equals(whole.by["country"])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from ctr import __version__
 from ctr._core.output import StrPath, atomic_write
 from ctr.errors import require
-from ctr.evaluation.report import wording
+from ctr.evaluation.report import policy_wording, wording
 from ctr.evaluation.summary import Evaluation
 from ctr.model.effects import Effects
 from ctr.model.inspection import field_pairs
@@ -87,7 +87,7 @@ def _render(template: str, title: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     return environment.get_template(f"{template}.html.j2").render(
-        values, title=title, wording=wording, version=__version__
+        values, title=title, wording=wording, policy_wording=policy_wording, version=__version__
     )
 
 

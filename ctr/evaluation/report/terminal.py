@@ -9,7 +9,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from ctr.evaluation.report import wording
+from ctr.evaluation.report import policy_wording, wording
 from ctr.evaluation.summary import Evaluation, Slice
 
 _STYLES = {"good": "green", "bad": "red", "plain": "", "muted": "dim"}
@@ -34,10 +34,13 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     Returns:
         An object for rich's `Console.print`. Print it with `crop=False`, so that wide tables are not cut.
     """
-    headline = wording.headline(result)
-    parts: list[RenderableType] = [
-        _text(headline.title, f"bold {_STYLES[headline.tone]}"),
-        _text(headline.reason),
+    parts: list[RenderableType] = []
+    if policy := result.policy:
+        parts += _headline_lines(policy_wording.headline(result, policy))
+        parts += _table_section(_with_interval_column(policy_wording.table(result, policy)))
+        parts += [_text(policy_wording.assumptions(policy), "dim"), ""]
+    parts += [
+        *_headline_lines(wording.headline(result)),
         *(_text(finding.text, _STYLES[finding.tone]) for finding in wording.findings(result)),
         "",
         _text(wording.data_summary(result), "dim"),
@@ -52,6 +55,10 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     if result.shift:
         parts += _table_section(wording.shift_table(result, limit=8))
     return Group(*parts)
+
+
+def _headline_lines(headline: wording.Headline) -> list[RenderableType]:
+    return [_text(headline.title, f"bold {_STYLES[headline.tone]}"), _text(headline.reason)]
 
 
 def _slice_section(title: str, slices: Sequence[Slice], limit: int) -> list[RenderableType]:

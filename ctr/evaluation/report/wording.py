@@ -37,7 +37,7 @@ METRICS = {
 _MAIN_METRICS = ("log_loss", "normalized_entropy", "auc", "calibration")
 # The metrics that are always shown with the same number of decimal places.
 _FIXED_DECIMALS = {"lift": 2, "calibration": 3}
-_VERDICT_TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "tie": "plain", "too few": "muted"}
+VERDICT_TONES: dict[str, Tone] = {"better": "good", "worse": "bad", "tie": "plain", "too few": "muted"}
 _COULD_BE_CHANCE = " A gap of that size could be chance."
 _TOO_LITTLE_DATA = "Too little data for a verdict"
 
@@ -137,7 +137,7 @@ def _comparison_headline(result: Evaluation, comparison: Comparison) -> Headline
     reason = " ".join(sentences)
     if verdict == "tie" and len(sentences) == 1:
         reason += _COULD_BE_CHANCE
-    return Headline(title, _VERDICT_TONES[verdict], reason)
+    return Headline(title, VERDICT_TONES[verdict], reason)
 
 
 def _loss_sentence(model_name: str, loss_name: str, change: Estimate) -> str:

@@ -1,0 +1,97 @@
+"""Turns the models' choices on a log into estimates of their click rates, and a verdict if the log allows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ctr.evaluation import inputs
+from ctr.evaluation.policy.actions import Actions
+from ctr.evaluation.policy.choices import CHOSEN_REWARD, IMPORTANCE, LOGGED_REWARD
+from ctr.evaluation.scoring import Scores
+from ctr.evaluation.summary import PolicyEstimates, PolicyEvaluation
+from ctr.metrics.estimates import MIN_POSITIVES, Difference, Estimate, Verdict
+from ctr.metrics.intervals import ALPHA
+from ctr.metrics.outcomes import Outcomes
+from ctr.metrics.policy import Policy, logged_rate
+
+
+def evaluate_policy(
+    scores: Scores, actions: Actions, names: Sequence[str], unit: str | None
+) -> PolicyEvaluation:
+    """Judge the first model's choices against the second's, or else against the log's own.
+
+    `names` are those of the models, and `unit` is the column of clusters, if any.
+    """
+    assert scores.choices is not None
+    count = len(scores.label)
+    cluster = inputs.id_codes(scores.id_column(unit), unit, count) if unit else None
+    weight = np.ones(count) if scores.weight is None else scores.weight
+    outcomes, origin = Outcomes.of_rates(scores.label, weight, cluster, scores.are_counts)
+    policies = [
+        Policy(outcomes, *(own[origin, part] for part in (IMPORTANCE, LOGGED_REWARD, CHOSEN_REWARD)))
+        for own in scores.choices.swapaxes(0, 1)
+    ]
+    has_learned = scores.learned_by
+    verdict, difference, obstacle = judge(policies, names, has_learned)
+    ours, *theirs = (_estimates(policy, has_reward_model=not has_learned[0]) for policy in policies)
+    return PolicyEvaluation(
+        **vars(ours),
+        logged=logged_rate(outcomes).estimate(),
+        verdict=verdict,
+        difference=difference,
+        obstacle=obstacle,
+        against=theirs[0] if theirs else None,
+        action=actions.action,
+        attributes=actions.attributes,
+        candidates=len(actions.keys),
+    )
+
+
+def judge(
+    policies: Sequence[Policy], names: Sequence[str], has_learned_rows: Sequence[bool]
+) -> tuple[Verdict | None, Difference, str | None]:
+    """Compare the first policy with the second, or else with the log.
+
+    Returns the verdict and the gain in click rate; or, in last place, why the log can give neither.
+    """
+    for obstacle in filter(None, map(_obstacle, policies, names, has_learned_rows)):
+        return None, Difference(), obstacle
+    ours, *others = policies
+    gain = ours.doubly_robust().minus(others[0].doubly_robust() if others else logged_rate(ours.outcomes))
+    if gain.p_value >= ALPHA:
+        return "tie", gain, None
+    return "better" if gain.value > 0 else "worse", gain, None
+
+
+def _estimates(policy: Policy, has_reward_model: bool) -> PolicyEstimates:
+    return PolicyEstimates(
+        ips=policy.estimate(policy.inverse_propensity()),
+        snips=policy.estimate(policy.self_normalised()),
+        dr=policy.estimate(policy.doubly_robust()) if has_reward_model else Estimate(),
+        effective_rows=policy.effective_rows,
+        mean_importance=policy.mean_importance,
+    )
+
+
+def _obstacle(policy: Policy, name: str, has_learned_rows: bool) -> str | None:
+    """Return why the log cannot judge a policy, or None if it can."""
+    if has_learned_rows:
+        return (
+            f"{name} has learned these rows, or some of them, so it would choose what it knows was clicked. "
+            "Give rows that it has not seen."
+        )
+    if policy.outcomes.too_few:
+        return f"The log needs at least {MIN_POSITIVES} clicks and as many non-clicks, in as many clusters."
+    if policy.effective_rows < policy.rows_needed:
+        return (
+            f"There is too little overlap: where the log chose as {name} would, it is worth "
+            f"{policy.effective_rows:,.0f} rows, and this click rate needs {policy.rows_needed:,.0f}. "
+            "Log more rows, or explore more."
+        )
+    if not policy.is_covered:
+        return (
+            f"There is too little overlap: the importance weights of {name} average "
+            f"{policy.mean_importance:.2f}, not 1. Either it chooses actions that the log could not have "
+            "shown there, or the propensities are wrong. The estimates are biased."
+        )
+    return None
