@@ -96,10 +96,11 @@ def main() -> None:
     policy = json.loads(subprocess.run(evaluate, stdout=subprocess.PIPE, check=True).stdout)["policy"]
     chosen = ctr.load(challenger).predict(offered).reshape(-1, ADS).argmax(axis=1)
     truth = offered.true_probability.to_numpy()[ADS * np.arange(requests) + chosen].mean()
-    estimate = policy["dr"]
     print(f"The challenger against the log: {policy['verdict'] or policy['obstacle']}")
     print(
-        f"Estimated {estimate['value']:.2%} ({estimate['low']:.2%} to {estimate['high']:.2%}), true {truth:.2%}"
+        "Estimated {value:.2%} ({low:.2%} to {high:.2%}), true {truth:.2%}".format(
+            **policy["dr"], truth=truth
+        )
     )
 
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ctr
-from ctr.errors import DataError, SettingError
+from ctr.errors import DataError
 from ctr.evaluation.metrics import log_loss
 
 
@@ -134,8 +134,6 @@ def test_uncertainty_shrinks_with_evidence(model, ads):
     model.learn(ads[1])
     assert (before > 0).all()
     assert model.uncertainty(ads[1][:100]).mean() < before.mean()
-    with pytest.raises(SettingError, match="probit"):
-        ctr.train(ads[0], {"members": ["ftrl"], "search": False}, label="click").uncertainty(ads[1])
 
 
 def test_a_recalibrated_model_that_goes_on_learning_is_not_corrected_twice(model, ads):

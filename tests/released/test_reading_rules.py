@@ -15,7 +15,7 @@ VERSION_1_MODEL = Path(__file__).with_name("v1") / "no-trees.ctr"
 STORED_KEYS = [
     "columns", "label", "weight", "time", "positions", "group", "positive", "negatives", "impressions",
     "position", "gaps", "matches", "slate", "request_ids", "dates", "decisions", "converted_at", "horizon",
-    "as_of", "reads_as_version_1",
+    "as_of", "propensity", "monotone", "reads_as_version_1",
 ]  # fmt: skip
 
 

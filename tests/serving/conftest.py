@@ -3,7 +3,9 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,6 +37,14 @@ def published(tmp_path_factory):
     return SimpleNamespace(folder=folder, rows=rows, old=old, new=new, odd_name=ODD_NAME, long_ids=LONG_IDS)
 
 
+def _wait_for(client, condition):
+    for _ in range(1200):
+        if condition(health := client.get("/health").json()):
+            return health
+        time.sleep(0.05)
+    pytest.fail(f"still {health}")
+
+
 @contextmanager
 def _running(published, folder, *options):
     path = folder / "model.ctr"
@@ -52,7 +62,12 @@ def _running(published, folder, *options):
             url, port = re.search(r"(http://127\.0\.0\.1:(\d+)) ", said).groups()
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
                 yield SimpleNamespace(
-                    process=process, client=client, port=int(port), path=path, publish=publish
+                    process=process,
+                    client=client,
+                    port=int(port),
+                    path=path,
+                    publish=publish,
+                    wait_for=partial(_wait_for, client),
                 )
         finally:
             process.kill()
@@ -68,4 +83,12 @@ def server(published, tmp_path_factory):
 @pytest.fixture
 def own_server(published, tmp_path):
     with _running(published, tmp_path, "--workers", "2") as running:
+        yield running
+
+
+@pytest.fixture
+def times_server(published, tmp_path):
+    times = Path(shutil.copy(published.folder / "new.ctr", tmp_path / "times.ctr"))
+    with _running(published, tmp_path, "--times", str(times)) as running:
+        running.times = times
         yield running

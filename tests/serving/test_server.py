@@ -40,14 +40,6 @@ def metrics(server):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-def wait_for(server, condition):
-    for _ in range(1200):
-        if condition(health := server.client.get("/health").json()):
-            return health
-        time.sleep(0.05)
-    pytest.fail(f"still {health}")
-
-
 def opened(server, *headers):
     """A connection on which a request's headers have been sent."""
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
@@ -200,13 +192,13 @@ def test_a_life_of_swaps_bad_files_and_a_stop_drops_no_request(own_server, publi
         asking = pool.submit(keep_asking)
         try:
             server.publish(new[:-100])
-            health = wait_for(server, lambda health: "truncated" in str(health["reload_error"]))
+            health = server.wait_for(lambda health: "truncated" in str(health["reload_error"]))
             assert (health["status"], health["model"]["version"]) == ("ok", 1)
             assert metrics(server)["ctr_model_file_refused",] == 1
             server.path.unlink()
-            wait_for(server, lambda health: "No such file" in health["reload_error"])
+            server.wait_for(lambda health: "No such file" in health["reload_error"])
             server.publish(new)
-            health = wait_for(server, lambda health: not health["reload_error"])
+            health = server.wait_for(lambda health: not health["reload_error"])
             assert (health["model"]["version"], health["model"]["rows_learned"]) == (2, 500)
         finally:
             done.set()
@@ -275,12 +267,12 @@ def test_workers_outlast_an_overwritten_file_an_unfit_model_and_a_kill(own_serve
     with open(server.path, "r+b") as file:
         file.write(bytes(server.path.stat().st_size))
         file.truncate(100)
-    wait_for(server, lambda health: "not a ctr model" in str(health["reload_error"]))
+    server.wait_for(lambda health: "not a ctr model" in str(health["reload_error"]))
     assert scores(server, *rows) == before
 
     wider = [json.loads(row) | {"city": f"c{at % 5}"} for at, row in enumerate(published.rows)]
     ctr.save(ctr.train(wider, {"members": ["ftrl"], "search": False}, label="click"), server.path)
-    health = wait_for(server, lambda health: "'city'" in str(health["reload_error"]))
+    health = server.wait_for(lambda health: "'city'" in str(health["reload_error"]))
     assert (health["model"]["version"], scores(server, *rows)) == (1, before)
 
     supervisor = psutil.Process(server.process.pid)
