@@ -242,6 +242,28 @@ class Schema:
             return self
         return replace(self, label=name, converted_at=None)
 
+    def restricted_to(self, names: Iterable[str]) -> "Schema":
+        """Read only some of the features.
+
+        Args:
+            names: The columns to keep.
+
+        Returns:
+            A schema of those columns, and of the features that are derived from them alone.
+        """
+        kept = frozenset(names)
+        return replace(
+            self,
+            columns=tuple(column for column in self.columns if column.name in kept),
+            gaps=tuple(filter(kept.issuperset, self.gaps)),
+            dates=tuple(filter(kept.__contains__, self.dates)),
+            matches=tuple(filter(kept.issuperset, self.matches)),
+            position=None,
+            slate=None,
+            group=None,
+            request_ids=(),
+        )
+
     def with_decisions(self, decisions: Iterable[Decision]) -> "Schema":
         """Record further decisions.
 

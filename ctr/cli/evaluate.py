@@ -111,6 +111,8 @@ def evaluate(
         raise SettingError("--score names a column of --scores FILE, which takes the place of MODEL and DATA")
     elif not data:
         raise SettingError("give MODEL DATA, or --scores FILE --label COL --score COL")
+    if metric and action and not against:
+        raise SettingError("--metric judges two models' scores; with --action, it needs --against")
     if require and not (against or action) and len(score or ()) < 2:
         raise SettingError(
             "--require needs a comparison: give --against MODEL, --action COL or a second --score"
@@ -118,12 +120,10 @@ def evaluate(
 
     from ctr.evaluation import evaluate_model, evaluate_scores
     from ctr.model.store import load
-    from ctr.readers import open_source
 
     source = open_data(scores or data, reading, threads)
     model_paths = [path for path in (model_path, against) if path]
-    candidate_rows = open_source(candidates) if candidates else None
-    check_report(report, input_paths(*model_paths, source, candidate_rows))
+    check_report(report, input_paths(*model_paths, source, candidates))
     options: dict[str, Any] = {
         "by": split_names(by),
         "group": group,
@@ -146,7 +146,7 @@ def evaluate(
         rival = load(against, scoring_only=True) if against else None
         names = _display_names(model_paths)
         options |= {"label": label, "live": live, "name": names[0], "against_name": names[-1]}
-        options |= {"action": action, "propensity": propensity, "candidates": candidate_rows}
+        options |= {"action": action, "propensity": propensity, "candidates": candidates}
         with optional_cluster(address, threads) as cluster:
             if cluster:
                 from ctr.cluster import evaluate as evaluate_on
@@ -160,11 +160,12 @@ def evaluate(
     else:
         show(result, windows=bool(time or every))
     save_report(result, report, source)
-    judged = result.policy or result.comparison
-    if require and judged and judged.verdict not in _PASSING_VERDICTS[require]:
-        reason = f"the verdict is '{judged.verdict}'" if judged.verdict else "there is no verdict"
-        print(f"--require {require} is not met: {reason}.", file=sys.stderr)
-        raise Exit(1)
+    # An off-policy verdict takes the place of the comparison's, unless --metric has asked for that too.
+    for judged in (result.policy, result.comparison if metric or not result.policy else None):
+        if require and judged and judged.verdict not in _PASSING_VERDICTS[require]:
+            reason = f"the verdict is '{judged.verdict}'" if judged.verdict else "there is no verdict"
+            print(f"--require {require} is not met: {reason}.", file=sys.stderr)
+            raise Exit(1)
 
 
 def _display_names(paths: list[Path]) -> list[str]:

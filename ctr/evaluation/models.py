@@ -197,7 +197,9 @@ def evaluate_model(
         if live:
             raise SettingError("`live` counts the actions that were logged, so it does not go with `action`")
         schemas = [each.schema for each in models]
-        actions = find_actions(source, schemas, action, propensity, candidates, threads or default_threads())
+        spelling = ReadOptions(encoding=source.options.encoding, date_order=source.options.date_order)
+        listed = None if candidates is None else open_source(candidates, spelling)
+        actions = find_actions(source, schemas, action, propensity, listed, threads or default_threads())
         columns = replace(columns, actions=actions)
     elif propensity or candidates is not None:
         raise SettingError(

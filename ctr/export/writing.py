@@ -76,8 +76,9 @@ def export(
         The number of rows written, whether they had labels, and the highest possible feature index.
 
     Raises:
-        SettingError: If `format` or `history` is unknown, the model was trained with `negative_rate` or
-            `impressions`, or `history` is "auto" and the model is too old to recognise its training rows.
+        SettingError: If `format` or `history` is unknown, the model was trained with `negative_rate`,
+            `impressions` or `monotone`, or `history` is "auto" and the model is too old to recognise its
+            training rows.
         DataError: If the data cannot be read, its leaves would leak its labels, or a line is too long for
             libffm.
     """
@@ -93,6 +94,8 @@ def export(
         )
     if model.schema.impressions:
         raise SettingError("these formats have a label for each impression, and this model's rows count many")
+    if model.schema.monotone:
+        raise SettingError("a monotone number has no tokens; export from a model without `columns.monotone`")
     schema = model.schema.with_label(label)
     formatter = _LineFormatter(ensemble, format, leaves)
     labelled = bool(label) or _has_labels(source, schema)

@@ -13,8 +13,8 @@ from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 from ctr.metrics.intervals import ALPHA, Statistic, mean_of, standard_error
 from ctr.metrics.outcomes import Outcomes
 
-# The mean importance is 1 if the log could have shown whatever the policy chooses. It counts as another
-# number if it is further from 1 than this many standard errors, which is 3 logs in 1,000, and this slack.
+# A mean that should be 0 counts as another number if it is further off than this many standard errors, which
+# is 3 logs in 1,000, and this share of its terms' own mean.
 _MEAN_ERRORS = 3
 _MEAN_SLACK = 0.02
 
@@ -84,11 +84,23 @@ class Policy:
 
     @property
     def is_covered(self) -> bool:
-        """Whether the mean importance is 1, within chance."""
-        mean = mean_of(self.outcomes, lambda chunk: self.importance[chunk])
-        assert mean.influence
-        error, _ = standard_error(self.outcomes, mean.influence)
-        return abs(mean.value - 1) <= _MEAN_ERRORS * error + _MEAN_SLACK
+        """Whether the mean importance is 1, as it is if the log could have shown all the policy's choices."""
+        return self._have_equal_means(self.importance, np.ones(len(self.outcomes)))
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether importance weighting finds the reward model's own estimate, which needs no labels.
+
+        It does not if what the model sees of a candidate depends on which action was logged.
+        """
+        return self._have_equal_means(self.importance * self.logged_reward, self.chosen_reward)
+
+    def _have_equal_means(self, weighted: np.ndarray, expected: np.ndarray) -> bool:
+        gap = mean_of(self.outcomes, lambda chunk: weighted[chunk] - expected[chunk])
+        assert gap.influence
+        error, _ = standard_error(self.outcomes, gap.influence)
+        slack = _MEAN_SLACK * self.outcomes.mean(lambda chunk: expected[chunk])
+        return abs(gap.value) <= _MEAN_ERRORS * error + slack
 
     def estimate(self, statistic: Statistic) -> Estimate:
         """Return one of the estimates with its interval.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import struct
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -273,6 +274,18 @@ class Ensemble:
         result.stacker = copy.deepcopy(self.stacker)
         result.members = {name: member.copy() for name, member in self.members.items()}
         return result
+
+    def signature(self) -> bytes:
+        """Return a few bytes that differ between ensembles that score differently.
+
+        The stacker has learned from all of the members' scores, and so stands for their far larger tables.
+        """
+        totals = struct.pack("<dq?", self.stacker.base, self.rows_learned, self.is_compact)
+        arrays = [self.stacker.coefficients, self.stacker.covariance]
+        if self.open_step:  # which the members have learned, and the stacker has not
+            latest = self.open_step.peek()
+            arrays += [latest.labels, np.asarray(latest.member_logits)]
+        return totals + b"".join(array.tobytes() for array in arrays)
 
     def state(self) -> State:
         """Return every array: all that scoring and further learning need besides the settings and schema."""

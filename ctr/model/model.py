@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import logging
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.order import NO_TIME, order_within_requests
 from ctr.dataset.requests import whole_requests
 from ctr.dataset.rows import NUMBER, Array, Rows, chosen_rows
-from ctr.errors import DataError, ScoringOnlyError
+from ctr.errors import DataError, ScoringOnlyError, SettingError
 from ctr.features.slates import without_oversized_slates
 from ctr.model.choosing import Choice, ChoiceRule
 from ctr.model.conversions.delay import ConversionDelay, time_taken, times_in
@@ -92,14 +91,9 @@ class Model:
     @property
     def version(self) -> str:
         """Twelve hex digits that tell this model from others. They change whenever it learns."""
-        # A stacker was fitted to all of its members' scores, and so stands for their far larger tables.
-        digest = hashlib.blake2b(
-            b"" if self.calibration is None else self.calibration.tobytes(), digest_size=6
-        )
-        for each in self.ensembles:
-            digest.update(struct.pack("<dq?", each.stacker.base, each.rows_learned, each.is_compact))
-            digest.update(each.stacker.coefficients.tobytes() + each.stacker.covariance.tobytes())
-        return digest.hexdigest()
+        parts = [ensemble.signature() for ensemble in self.ensembles]
+        parts += [] if self.calibration is None else [self.calibration.tobytes()]
+        return hashlib.blake2b(b"".join(parts), digest_size=6).hexdigest()
 
     @property
     def is_compact(self) -> bool:
@@ -212,13 +206,15 @@ class Model:
             SettingError: If an option has the wrong type or is out of range.
         """
         rule = ChoiceRule.of(value, top, explore, seed)
+        if not isinstance(times, Model | None):
+            raise SettingError(f"times must be a model, such as `ctr.load` returns, not {times!r:.80}")
         models = (self, times) if times else (self,)
         try:
             probabilities = reduce(np.multiply, (model.rank(context, candidates) for model in models))
             return rule.choose(probabilities, context, candidates, joint_version(models))
         except DataError:
             schemas = [model.schema for model in models]
-            refuse_absent_fields(candidates, context, schemas, [value] if value else ())
+            refuse_absent_fields(candidates, context, schemas, value)
             raise
 
     def learn(self, data: Data, reading: ReadOptions | None = None) -> Array:

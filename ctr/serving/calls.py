@@ -105,7 +105,6 @@ class Call:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, _SETTINGS_ADVICE.sub("", str(error))) from None
 
     def _score(self, models: Sequence[Model], version: str) -> ScoredCall:
-        value = self.rule.value
         try:
             first, *others = map(self._score_with, models)
             probabilities = first.probabilities
@@ -117,13 +116,11 @@ class Call:
             return ScoredCall(probabilities, first.sample, choice)
         except DataError:
             schemas = [model.schema for model in models]
-            refuse_absent_fields(self.rows, self.context, schemas, [value] if value else ())
+            refuse_absent_fields(self.rows, self.context, schemas, self.rule.value)
             raise
 
     def _score_with(self, model: Model) -> ScoredCall:
-        if not self.rows:
-            return ScoredCall(np.empty(0), partial(Rows.concat, []))
-        if self.context is None:
+        if self.context is None or not self.rows:
             rows = from_records(self.rows, model.schema, labelled=False)
             scores = sigmoid(model.logits(rows)) if len(rows) == 1 else model.predict_rows(rows)
             return ScoredCall(scores, lambda: rows)

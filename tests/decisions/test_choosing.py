@@ -90,8 +90,12 @@ def test_the_version_survives_saving_and_changes_with_the_scores(market, tmp_pat
     assert ctr.load(tmp_path / "model.ctr", scoring_only=True).version == market.model.version
     learned = market.model.copy()
     learned.learn(market.log.head(1))
+    otherwise = market.model.copy()
+    otherwise.learn(market.log.head(1).assign(click=1 - market.log.click[0]))
+    ctr.save(learned, tmp_path / "model.ctr")
+    assert ctr.load(tmp_path / "model.ctr", scoring_only=True).version == learned.version
     recalibrated = ctr.evaluation.recalibrate(market.model, market.log)
-    models = (market.model, market.weak, learned, recalibrated, ctr.compact(market.model))
+    models = (market.model, market.weak, learned, otherwise, recalibrated, ctr.compact(market.model))
     assert len({model.version for model in models}) == len(models)
 
 

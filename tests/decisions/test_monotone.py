@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from scipy.special import expit, logit
 import ctr
 from ctr.dataset.rows import Rows
 from ctr.evaluation.metrics import log_loss
+from ctr.export import export
 from ctr.model.offsets import with_effect, without_effect
 from ctr.simulate import Simulation, frame
 from ctr.streaming import StreamSettings, stream
@@ -120,6 +123,11 @@ def test_folds_the_classifier_and_the_models_own_spec_keep_it(model):
     assert_falls(ctr.train(log, model.spec), log.head(20))
     classifier = ctr.CTRClassifier(monotone=["price:-"], spec=QUICK).fit(log[["item", "price"]], log.click)
     assert_falls(classifier.model_, log.head(20))
+
+
+def test_an_export_that_would_lack_the_number_is_refused(model):
+    with pytest.raises(ctr.SettingError, match="no tokens"):
+        export(model, shop(10), io.BytesIO(), "libsvm")
 
 
 def test_explanations_credit_the_curve(model):

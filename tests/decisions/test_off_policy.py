@@ -93,6 +93,55 @@ def test_every_format_gives_the_same_estimate(market, policy, suffix, tmp_path):
     assert policy_of(market.model, tmp_path / f"log.{suffix}").dr.value == pytest.approx(policy.dr.value)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda log: log.assign(price=log.price.where(log.index % 50 > 0)),
+        lambda log: log.assign(price=log.price + 0.01 * (log.index > 4500)),
+        lambda log: log.sort_values(["ad_id", "timestamp"]),
+        lambda log: log.sort_values("site"),
+    ],
+)
+def test_attributes_are_found_despite_blanks_changes_and_sorting(market, policy, change):
+    result = policy_of(market.model, change(market.log))
+    assert (result.attributes, result.dr.value) == (policy.attributes, pytest.approx(policy.dr.value))
+
+
+def test_what_the_logging_policy_went_by_is_no_attribute(market):
+    random = np.random.default_rng(0)
+    usual = pd.factorize(market.log.device)[0]
+    shown = np.where(random.random(len(usual)) < 0.05, random.integers(market.ads, size=len(usual)), usual)
+    log = market.offered.iloc[market.ads * np.arange(len(usual)) + shown]
+    log = log.assign(propensity=0.05 / market.ads + 0.95 * (shown == usual))
+    assert policy_of(market.model, log).attributes == ("campaign", "price")
+
+
+def test_an_attribute_that_differs_in_every_row_gets_no_verdict_until_it_is_listed():
+    random = np.random.default_rng(0)
+    ad = random.integers(4, size=24_000)
+    rows = pd.DataFrame({"ad_id": np.array(list("abcd"))[ad], "quality": ad + random.normal(size=len(ad))})
+    rows["click"] = 1 * (random.random(len(ad)) < 1 / (1 + np.exp(3 - 0.7 * rows.quality - 0.2 * ad)))
+    model = ctr.train(rows[:8000], {"search": False}, label="click")
+    log = rows[8000:].assign(chance=0.25)
+    result = policy_of(model, log, propensity="chance")
+    assert (result.verdict, "missing from the candidates" in result.obstacle) == (None, True)
+    listed = pd.DataFrame({"ad_id": list("abcd"), "quality": range(4)})
+    result = policy_of(model, log, propensity="chance", candidates=listed)
+    assert result.dr.low < log.click[log.ad_id == "d"].mean() < result.dr.high
+
+
+def test_spellings_and_skipped_rows_make_no_candidates(market, tmp_path):
+    log = market.log
+    log[:3000].to_csv(tmp_path / "1.csv", index=False, float_format="%.3f")
+    log[3000:].to_csv(tmp_path / "2.csv", index=False, sep=";", decimal=",")
+    with open(tmp_path / "1.csv", "a") as file:
+        file.write(",".join(log.columns) + "\n")
+    reading = ctr.ReadOptions(skip_bad_rows=True)
+    result = evaluate_model(market.model, tmp_path, action="price", reading=reading).policy
+    assert result.dr.value == pytest.approx(evaluate_model(market.model, log, action="price").policy.dr.value)
+    assert result.candidates == log.price.nunique()
+
+
 def test_a_cluster_gives_the_same_estimate(market, policy, cluster):
     from ctr.cluster import evaluate
 
@@ -172,7 +221,7 @@ def test_bad_actions_and_candidates_are_errors(market, monkeypatch):
         policy_of(market.model, market.log, candidates=ads[1:])
     with pytest.raises(ctr.DataError, match="listed twice"):
         policy_of(market.model, market.log, candidates=pd.concat([ads, ads.assign(price=1.0)]))
-    with pytest.raises(ctr.DataError, match=r"the candidate 'ad\d': column 'price': 'dear'"):
+    with pytest.raises(ctr.DataError, match="row 1: column 'price': 'dear'"):
         policy_of(market.model, market.log, candidates=ads.assign(price="dear"))
     with pytest.raises(ctr.DataError, match="row 1: column 'ad_id': the action is empty"):
         policy_of(market.model, market.log.assign(ad_id=None))
@@ -206,6 +255,7 @@ def test_the_command_gates_on_the_verdict(market, tmp_path):
     policy = json.loads(done.stdout)["policy"]
     assert (done.returncode, policy["verdict"]) == (0, "better")
     assert all(policy[name].keys() == {"value", "low", "high"} for name in ("logged", "ips", "snips", "dr"))
+    assert run("log.csv", "--require", "better", "--metric", "auc").returncode == 2
     done = run("few.csv", "--require", "not-worse")
     assert (done.returncode, "No verdict" in done.stdout) == (1, True)
 

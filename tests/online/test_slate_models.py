@@ -37,6 +37,7 @@ def test_a_slate_has_the_same_scores_through_every_door(slate_model, future):
     assert evaluate_model(slate_model, shuffled).log_loss == pytest.approx(log_loss(future.click, expected))
     np.testing.assert_allclose(slate_model.explain(shuffled).probability, scores, 1e-6)
     records = future[: 2 * SHOWN].to_dict("records")
+    assert len(Call([], context={}).score(slate_model).probabilities) == 0
     np.testing.assert_allclose(Call(records).score(slate_model).probabilities, expected[: 2 * SHOWN], 1e-6)
     context = {name: records[0][name] for name in ("time", "user")}
     ranked = slate_model.rank(context, future[:SHOWN][["article", "price"]].to_dict("records"))

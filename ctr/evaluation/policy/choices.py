@@ -7,10 +7,10 @@ import numpy as np
 
 from ctr.dataset.rows import KEY, Array
 from ctr.errors import DataError
-from ctr.evaluation.policy.actions import Actions
+from ctr.evaluation.policy.actions import Actions, action_keys
 from ctr.model.model import Model
 from ctr.readers.io.partitions import SideBySide
-from ctr.readers.parts import Header, quoted
+from ctr.readers.parts import Header
 from ctr.readers.rows.column_reader import ColumnReader
 from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.values.cells import CellTable
@@ -46,9 +46,12 @@ class ChoiceReader:
         """Return an array of shape (rows, models, 3). Rows that are or prove to be bad get zeros."""
         table = reading.table
         propensity = reading.propensity(self._propensity)
-        keys = table.keys(np.array([self._action]))[:, 0]
+        keys = action_keys(
+            table, self._action, self._actions.action, [model.schema for model in self._models]
+        )
         logged = self._actions.keys[:-1].searchsorted(keys)
-        reading.refuse(self._actions.keys[logged] != keys, self._action, "{} is not among the candidates")
+        is_unknown = self._actions.keys[logged] != keys
+        reading.refuse(is_unknown, self._action, "{} is not among the candidates", "label")
         good = np.setdiff1d(np.arange(len(table)), [*bad_rows, *(row.position for row in reading.faults)])
 
         choices = np.zeros((len(table), len(self._models), 3))
@@ -69,16 +72,13 @@ class ChoiceReader:
     def _probabilities(self, table: CellTable, rows: Array) -> Array:
         """Return an array of shape (models, rows, actions). A row's actions are one slate, as in `rank`."""
         count = len(self._actions.keys)
-        action = np.tile(np.arange(count), len(rows))
-        table = table.take(rows.repeat(count))
-        for columns in reversed(self._actions.columns):
-            table = SideBySide(columns.cells.take(action), table)
+        actions = self._actions.cells.take(np.tile(np.arange(count), len(rows)))
+        table = SideBySide(actions, table.take(rows.repeat(count)))
         request = np.arange(1, len(rows) + 1, dtype=KEY).repeat(count)
         probabilities = []
         for model, reader in zip(self._models, self._readers, strict=True):
             parsed, faults = reader.convert(table)
-            if faults:
-                name = self._actions.name(action[faults[0].position])
-                raise DataError(f"the candidate {quoted(name)}: {faults[0].reason}")
+            if faults:  # Each input was checked by itself, but they may differ in the order of day and month.
+                raise DataError(f"a candidate does not fit this input: {faults[0].reason}")
             probabilities.append(model.predict_rows(replace(parsed, request=request)))
         return np.reshape(probabilities, (len(self._models), len(rows), count))

@@ -14,6 +14,8 @@ from ctr.metrics.intervals import ALPHA
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.policy import Policy, logged_rate
 
+_HIDDEN_ATTRIBUTE = "a feature that belongs to the action, such as its price, is missing from the candidates."
+
 
 def evaluate_policy(
     scores: Scores, actions: Actions, names: Sequence[str], unit: str | None
@@ -54,8 +56,9 @@ def judge(
 
     Returns the verdict and the gain in click rate; or, in last place, why the log can give neither.
     """
-    for obstacle in filter(None, map(_obstacle, policies, names, has_learned_rows)):
-        return None, Difference(), obstacle
+    obstacles = list(filter(None, map(_obstacle, policies, names, has_learned_rows)))
+    if obstacles:
+        return None, Difference(), obstacles[0]
     ours, *others = policies
     gain = ours.doubly_robust().minus(others[0].doubly_robust() if others else logged_rate(ours.outcomes))
     if gain.p_value >= ALPHA:
@@ -84,14 +87,18 @@ def _obstacle(policy: Policy, name: str, has_learned_rows: bool) -> str | None:
         return f"The log needs at least {MIN_POSITIVES} clicks and as many non-clicks, in as many clusters."
     if policy.effective_rows < policy.rows_needed:
         return (
-            f"There is too little overlap: where the log chose as {name} would, it is worth "
-            f"{policy.effective_rows:,.0f} rows, and this click rate needs {policy.rows_needed:,.0f}. "
-            "Log more rows, or explore more."
+            f"There is too little overlap: the log seldom chose as {name} would. This click rate needs "
+            f"{policy.rows_needed:,.0f} effective rows, not {policy.effective_rows:,.0f}. "
+            "Log more, or explore more."
         )
     if not policy.is_covered:
+        causes = ["the propensities are wrong for this action", _HIDDEN_ATTRIBUTE]
+        if policy.mean_importance < 1:
+            causes.insert(0, "there is too little overlap, as it chooses what the log could not have shown")
         return (
-            f"There is too little overlap: the importance weights of {name} average "
-            f"{policy.mean_importance:.2f}, not 1. Either it chooses actions that the log could not have "
-            "shown there, or the propensities are wrong. The estimates are biased."
+            f"The importance weights of {name} average {policy.mean_importance:.2f}, not 1, so the estimates "
+            f"are biased. Either {'; or '.join(causes)}"
         )
+    if not policy.is_consistent:
+        return f"The estimates disagree by more than chance. It seems that {_HIDDEN_ATTRIBUTE}"
     return None

@@ -32,7 +32,7 @@ def describe(schema: Schema) -> str:
     facts = [("label", label), ("out of", schema.impressions), ("weight", schema.weight)]
     facts += [(kind, name) for kind in get_args(Kind) for name in schema.names(kind) if name in columns]
     facts += [("derived", name) for name in schema.derived_names]
-    facts += [("position", schema.position), ("slate", schema.slate), ("chance", schema.propensity)]
+    facts += [("position", schema.position), ("slate", schema.slate), ("propensity", schema.propensity)]
     facts += [("order by", schema.time), ("group by", schema.group)]
     decided = {(decision.subject, decision.value): decision for decision in schema.decisions}
     entries = [decided.pop((subject, value), Decision(subject, value)) for subject, value in facts if value]
@@ -60,7 +60,7 @@ def _lines(subject: str, evidence: str, override: str, values: list[str]) -> Ite
         listed += f" and {len(values) - _MOST_LISTED:,} more"
     indent = " " * _TITLE_WIDTH
     yield from textwrap.wrap(
-        listed, _WIDTH, initial_indent=subject.ljust(_TITLE_WIDTH), subsequent_indent=indent
+        listed, _WIDTH, initial_indent=f"{subject} ".ljust(_TITLE_WIDTH), subsequent_indent=indent
     )
     if evidence:
         yield from textwrap.wrap(

@@ -13,7 +13,7 @@ _MOST_NUMBERS = 3  # of the records that have one fault
 
 
 def refuse_absent_fields(
-    records: Sequence[Any], context: Any, schemas: Iterable[Schema], more: Iterable[str] = ()
+    records: Sequence[Any], context: Any, schemas: Iterable[Schema], value: str | None = None
 ) -> None:
     """Raise `DataError` if a request lacks any field. This is slow, so call it only once reading has failed.
 
@@ -21,7 +21,7 @@ def refuse_absent_fields(
         records: The request's rows or, if it has a context, its candidates.
         context: The fields that the candidates share, or None for rows.
         schemas: The columns of each model that scores the request.
-        more: Other fields that each record needs.
+        value: The field of the candidates' values, if they need one.
     """
     if not (isinstance(context, Mapping | None) and all(isinstance(each, Mapping) for each in records)):
         return
@@ -31,7 +31,7 @@ def refuse_absent_fields(
     for number, record in enumerate(records, 1):
         fields = (*(context or ()), *record)
         if fields not in by_fields:
-            by_fields[fields] = _absent(fields, schemas, more, needs_slate=context is None)
+            by_fields[fields] = _absent(fields, schemas, value, needs_slate=context is None)
         lacking.setdefault(by_fields[fields], []).append(number)
 
     unit = "row" if context is None else "candidate"
@@ -43,7 +43,7 @@ def refuse_absent_fields(
         if own := [name for name in absent if context is None or name not in everywhere]:
             faults.append(f"{_numbered(unit, numbers)}: there {'are' if own[1:] else 'is'} no {_fields(own)}")
     if faults:
-        known = {name.casefold() for schema in schemas for name in schema.all_names}
+        known = {name.casefold() for schema in schemas for name in (*schema.all_names, value or "")}
         unknown = {
             str(field) for fields in by_fields for field in fields if str(field).casefold() not in known
         }
@@ -52,7 +52,7 @@ def refuse_absent_fields(
 
 
 def _absent(
-    fields: Sequence[Any], schemas: Sequence[Schema], more: Iterable[str], needs_slate: bool
+    fields: Sequence[Any], schemas: Sequence[Schema], value: str | None, needs_slate: bool
 ) -> tuple[str, ...]:
     header = Header(tuple(dict.fromkeys(column_names(fields))))
     absent = [
@@ -62,7 +62,9 @@ def _absent(
         if header.find(name, schema.all_names) is None
         and not (name in schema.field_names and find_field(header, name))
     ]
-    return tuple(dict.fromkeys([*absent, *(name for name in more if header.find(name) is None)]))
+    if value and header.find(value) is None and not find_field(header, value):
+        absent.append(value)
+    return tuple(dict.fromkeys(absent))
 
 
 def _fields(names: Sequence[str]) -> str:

@@ -30,17 +30,7 @@ class _RequestSide:
 
     def __init__(self, schema: Schema, names: frozenset[str]) -> None:
         self.names = names
-        side_schema = replace(
-            schema,
-            columns=tuple(column for column in schema.columns if column.name in names),
-            gaps=tuple(filter(names.issuperset, schema.gaps)),
-            dates=tuple(filter(names.__contains__, schema.dates)),
-            matches=tuple(filter(names.issuperset, schema.matches)),
-            position=None,
-            slate=None,
-            group=None,
-            request_ids=(),
-        )
+        side_schema = schema.restricted_to(names)
         self.reader = RecordReader(side_schema, labelled=False, taken=schema.all_names)
         self.key_columns = _positions_in(schema.key_names, side_schema.key_names)
         self.number_columns = _positions_in(schema.number_names, side_schema.number_names)

@@ -152,5 +152,5 @@ def _decision(curve: MonotoneCurve, schema: Schema) -> Decision:
     ratio = math.exp(curve.effects[-2] - curve.effects[0])
     if ratio == 1:
         return Decision("monotone", f"{name} has no effect in the direction that was given")
-    span = f"{name} goes from {curve.knots[0]:g} to {curve.knots[-1]:g}"
-    return Decision("monotone", f"As {span}, the odds are multiplied by {ratio:.3g}")
+    span = f"from {curve.knots[0]:g} to {curve.knots[-1]:g}"
+    return Decision("monotone", f"{name} {span} multiplies the odds by {ratio:.3g}")
