@@ -78,10 +78,9 @@ class ChoiceRule:
         if self.temperature:
             order, chances = _by_temperature(scores, top, self.temperature, self._random_words(count))
         else:
-            order, chances = _by_epsilon(
-                scores, top, self.epsilon, self._random_words(top * bool(self.epsilon))
-            )
-        return Choice(probabilities, order, chances, version)
+            order = _best_first(scores, scores.argsort(), top)
+            chances = _by_epsilon(order, top, self.epsilon, self._random_words(top if self.epsilon else 0))
+        return Choice(probabilities, order[:top], chances, version)
 
     def _random_words(self, count: int) -> Array:
         """Return random 32-bit words.
@@ -122,15 +121,32 @@ def _uniform(word: int) -> float:
 
 
 @kernel
-def _by_epsilon(scores: Array, top: int, epsilon: float, words: Array) -> tuple[Array, Array]:
+def _best_first(scores: Array, ascending: Array, top: int) -> Array:
+    """Reverse an `ascending` order of the scores, and put the earlier of equal ones first, among the `top`.
+
+    NumPy's quickest sort is several times as quick as its stable one, but may leave ties in any order.
+    """
+    order = ascending[::-1].copy()
+    start = 0
+    while start < top:
+        end = start + 1
+        while end < len(order) and scores[order[end]] == scores[order[start]]:
+            end += 1
+        if end > start + 1:
+            order[start:end].sort()
+        start = end
+    return order
+
+
+@kernel
+def _by_epsilon(order: Array, top: int, epsilon: float, words: Array) -> Array:
     """Fill each place with the best candidate left or, with chance `epsilon`, with any of them.
 
-    Of equal scores the earlier is the better. Without `words`, nothing is drawn.
+    This changes `order`, which has the best first, and returns the chances. With no `words`, none is drawn.
     """
-    order = np.argsort(-scores, kind="mergesort")
     chances = np.ones(top)
     for place in range(len(words)):
-        left = len(scores) - place
+        left = len(order) - place
         draw = _uniform(words[place])
         drawn = place + (int(draw / epsilon * left) if draw < epsilon else 0)
         chances[place] = epsilon / left if drawn > place else 1 - epsilon * (left - 1) / left
@@ -138,7 +154,7 @@ def _by_epsilon(scores: Array, top: int, epsilon: float, words: Array) -> tuple[
         for behind in range(drawn, place, -1):
             order[behind] = order[behind - 1]
         order[place] = chosen
-    return order[:top], chances
+    return chances
 
 
 @kernel
@@ -158,4 +174,4 @@ def _by_temperature(scores: Array, top: int, temperature: float, words: Array) -
     for place in range(len(scores) - 1, -1, -1):
         log_weight_left = np.logaddexp(log_weight_left, log_weights[order[place]])
         chances[place] = math.exp(log_weights[order[place]] - log_weight_left)
-    return order[:top], chances[:top]
+    return order, chances[:top]

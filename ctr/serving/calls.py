@@ -167,6 +167,8 @@ def parse(route: str, body: bytes) -> Call:
 
 def count_character(text: Any, character: str) -> int:
     """Return how often an ASCII character occurs in a bytes-like object."""
+    if len(text) < _LEAST_LAZY_BYTES:  # NumPy counts faster, but takes longer to start
+        return bytes(text).count(ord(character))
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
 
 

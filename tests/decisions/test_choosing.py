@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import ctr
+from ctr.evaluation import recalibrate
 from ctr.model.choosing import ChoiceRule
 
 SCORES = np.array([0.02, 0.05, 0.03, 0.03])
@@ -59,6 +60,12 @@ def test_any_scores_give_distinct_choices_with_possible_chances(scores, explore,
     assert ((choice.propensities > 0) & (choice.propensities <= 1)).all()
 
 
+@given(st.lists(st.sampled_from([0.1, 0.2, 0.3]), max_size=100), st.integers(1, 100))
+def test_of_equal_candidates_the_earlier_comes_first(scores, top):
+    choice = ChoiceRule.of(top=top).choose(np.array(scores), {}, [], "")
+    assert choice.order.tolist() == sorted(range(len(scores)), key=lambda index: -scores[index])[:top]
+
+
 def test_candidates_go_by_probability_times_value(market, call):
     context, candidates = call
     probabilities = market.model.rank(context, candidates)
@@ -94,7 +101,7 @@ def test_the_version_survives_saving_and_changes_with_the_scores(market, tmp_pat
     otherwise.learn(market.log.head(1).assign(click=1 - market.log.click[0]))
     ctr.save(learned, tmp_path / "model.ctr")
     assert ctr.load(tmp_path / "model.ctr", scoring_only=True).version == learned.version
-    recalibrated = ctr.evaluation.recalibrate(market.model, market.log)
+    recalibrated = recalibrate(market.model, market.log)
     models = (market.model, market.weak, learned, otherwise, recalibrated, ctr.compact(market.model))
     assert len({model.version for model in models}) == len(models)
 

@@ -9,6 +9,7 @@ from scipy.special import expit, logit
 
 import ctr
 from ctr.dataset.rows import Rows
+from ctr.evaluation import recalibrate
 from ctr.evaluation.metrics import log_loss
 from ctr.export import export
 from ctr.model.offsets import with_effect, without_effect
@@ -85,7 +86,7 @@ def test_it_holds_for_every_member_in_a_stream_that_disagrees_and_after_compacti
     stream(tmp_path / "first.ctr", tmp_path / "later.csv", tmp_path / "state", stream_settings)
     learned = ctr.load(tmp_path / "state/model.ctr")
     assert learned.ensembles[0].rows_learned == 5000
-    for each in (model, learned, ctr.compact(learned), ctr.evaluation.recalibrate(model, later, "isotonic")):
+    for each in (model, learned, ctr.compact(learned), recalibrate(model, later, "isotonic")):
         assert (np.diff(swept(each, log.head(40))) <= 0).all()
         assert (np.diff(swept(each, log.head(40), "age", range(100))) >= 0).all()
     assert_falls(learned, log.head(40))
