@@ -21,7 +21,7 @@ class Http1Protocol(HttpToolsProtocol):
 
     _offers_upgrade = False
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         while data:
             try:
