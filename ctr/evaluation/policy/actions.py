@@ -89,9 +89,8 @@ def plain_texts(cells: Cells, name: str, schemas: Sequence[Schema]) -> list[str]
     if any(name in schema.names("number", "integer") for schema in schemas):
         parsed = cells.numbers()
         for row, (form, number) in enumerate(zip(parsed.form.flat, parsed.double.flat, strict=True)):
-            if form in (FRACTION, GROUPED) or (
-                form == WHOLE and "," in texts[row]
-            ):  # long ids keep their digits
+            # Other whole numbers stay as they are, so that long ids keep their digits.
+            if form in (FRACTION, GROUPED) or (form == WHOLE and "," in texts[row]):
                 texts[row] = str(number)
     return texts
 
@@ -157,9 +156,8 @@ def _sample(
     """Sample the good rows of each action, which is the first of the columns `names`."""
 
     def prepare(part: InputPart) -> tuple[Header, Callable[[CellTable], tuple[_SampledRows, list[BadRow]]]]:
-        header = with_later_columns(
-            part, part.header(schemas[0]), [*names, *filter(None, [propensity])], schemas
-        )
+        needed = [*names, propensity] if propensity else names
+        header = with_later_columns(part, part.header(schemas[0]), needed, schemas)
         positions = [header.position(names[0], role="action column")]
         positions += [header.position(name, names) for name in names[1:]]
         chances = header.position(propensity, role="propensity column") if propensity else None
@@ -177,7 +175,7 @@ def _sample(
             texts = pd.DataFrame(
                 {name: plain_texts(cells, name, schemas) for name, cells in columns}, dtype=object
             )
-            return _SampledRows(texts, keys, chance, chance), faults + reading.faults
+            return _SampledRows(texts, keys, chance, priority=chance), faults + reading.faults
 
         return header, convert
 
@@ -185,10 +183,9 @@ def _sample(
     sample = None
     quiet = Source(source.parts, source.options, quiet=True)  # scoring reports any rows that are skipped
     with progress.step("Finding the actions", source.size) as advance:
-        for rows in quiet.converted(
-            prepare, _SampledRows.take, threads, advance, bool(schemas[0].impressions)
-        ):
-            rows = rows._replace(priority=rows.propensity * random.random(len(rows.action)))
+        has_totals = bool(schemas[0].impressions)
+        for rows in quiet.converted(prepare, _SampledRows.take, threads, advance, has_totals):
+            rows = rows._replace(priority=rows.priority * random.random(len(rows.action)))
             sample = rows.joined(rows.take(np.arange(0)) if sample is None else sample)
             if len(np.unique(sample.action)) > MOST_ACTIONS:
                 raise DataError(f"{names[0]!r} has over {MOST_ACTIONS:,} values, the limit for actions")
