@@ -11,8 +11,8 @@ PAGE = Path(__file__).parents[1] / "docs/walkthrough.md"
 
 
 def outline(text):
-    """Figures may differ from one processor to another."""
-    return re.sub(r"\s+", " ", re.sub(r"\d+\.\d+", "#", text)).strip()
+    """Figures and a model's version may differ from one processor to another."""
+    return re.sub(r"\s+", " ", re.sub(r"\d+\.\d+|\b[0-9a-f]{12}\b", "#", text)).strip()
 
 
 def test_the_walkthrough_runs_as_shown(tmp_path):

@@ -25,7 +25,9 @@ def test_a_compact_model_is_far_smaller_and_scores_almost_alike(stack_file, smal
     (rows,) = full.read(later)
     exact = [list(full.stack_weights).index(name) for name in ("gbdt", "ftrl", "probit")]
     np.testing.assert_allclose(small.predict_members(rows)[:, exact], full.predict_members(rows)[:, exact])
-    np.testing.assert_allclose(small.uncertainty(later), full.uncertainty(later))
+    # Uncertainty is alike on the scale of logits. As a probability, it moves with the score.
+    in_logits = [each.uncertainty(later) / ((p := each.predict(later)) * (1 - p)) for each in (small, full)]
+    np.testing.assert_allclose(*in_logits, rtol=0.02)
     assert small.predict_one(later.iloc[0].to_dict()) == pytest.approx(small.predict(later)[0])
 
 

@@ -95,7 +95,7 @@ def test_a_candidate_takes_the_fields_that_its_object_lacks_from_the_context(mod
 def test_a_record_must_have_each_object_but_not_each_field(model):
     assert model.predict_one(RECORDS[1] | {"user": {}}) == model.predict_one(RECORDS[1] | {"user": None})
     without_user = {name: value for name, value in RECORDS[1].items() if name != "user"}
-    with pytest.raises(DataError, match=r"no field 'user\.id'"):
+    with pytest.raises(DataError, match=r"no fields 'user\.id', 'user\.is_new'"):
         model.predict_one(without_user)
     with pytest.raises(DataError, match=r"no column 'user\.id'"):
         model.predict([without_user])

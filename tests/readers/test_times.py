@@ -125,7 +125,8 @@ def _from_batch(records, schema, options):
 
 
 def _for_evaluation(records, schema, options):
-    chunks = read_chunks(open_source(records, options), [schema], ExtraColumns("click", time="time"), 1)
+    model = ctr.Model(schema, [], None)
+    chunks = read_chunks(open_source(records, options), [model], ExtraColumns("click", time="time"), 1)
     return next(chunks).values.times["time"]
 
 
