@@ -10,10 +10,11 @@ from ctr.schema import Schema
 
 _MOST_FAULTS = 5  # Records that lack the same fields count as one fault.
 _MOST_NUMBERS = 3  # of the records that have one fault
+_Needed = tuple[str, Schema | None]  # a field, and the schema that reads it; or None for the value
 
 
 def refuse_absent_fields(
-    records: Sequence[Any], context: Any, schemas: Iterable[Schema], value: str | None = None
+    records: Sequence[Any], context: Any, schemas: Sequence[Schema], value: str | None = None
 ) -> None:
     """Raise `DataError` if a request lacks any field. This is slow, so call it only once reading has failed.
 
@@ -25,13 +26,17 @@ def refuse_absent_fields(
     """
     if not (isinstance(context, Mapping | None) and all(isinstance(each, Mapping) for each in records)):
         return
+    needed = [
+        (name, schema)
+        for schema in schemas
+        for name in (schema.input_names if context is None else schema.feature_names)
+    ]
+    not_in_context = _absent(context or (), [*needed, (value, None)] if value else needed)
     lacking: dict[tuple[str, ...], list[int]] = {}  # for each set of absent fields, the records' numbers
     by_fields: dict[tuple[Any, ...], tuple[str, ...]] = {}
-    schemas = tuple(schemas)
-    for number, record in enumerate(records, 1):
-        fields = (*(context or ()), *record)
+    for number, fields in enumerate(map(tuple, records), 1):
         if fields not in by_fields:
-            by_fields[fields] = _absent(fields, schemas, value, needs_slate=context is None)
+            by_fields[fields] = tuple(dict.fromkeys(name for name, _ in _absent(fields, not_in_context)))
         lacking.setdefault(by_fields[fields], []).append(number)
 
     unit = "row" if context is None else "candidate"
@@ -44,27 +49,23 @@ def refuse_absent_fields(
             faults.append(f"{_numbered(unit, numbers)}: there {'are' if own[1:] else 'is'} no {_fields(own)}")
     if faults:
         known = {name.casefold() for schema in schemas for name in (*schema.all_names, value or "")}
-        unknown = {
-            str(field) for fields in by_fields for field in fields if str(field).casefold() not in known
-        }
+        sent = {str(field) for fields in (context or (), *by_fields) for field in fields}
+        unknown = {field for field in sent if field.casefold() not in known}
         message = "; ".join(faults[:_MOST_FAULTS]) + "; and more" * (len(faults) > _MOST_FAULTS)
         raise DataError(message + _misspelling(max(lacking, key=len), unknown)) from None
 
 
-def _absent(
-    fields: Sequence[Any], schemas: Sequence[Schema], value: str | None, needs_slate: bool
-) -> tuple[str, ...]:
-    header = Header(tuple(dict.fromkeys(column_names(fields))))
-    absent = [
-        name
-        for schema in schemas
-        for name in (schema.input_names if needs_slate else schema.feature_names)
-        if header.find(name, schema.all_names) is None
-        and not (name in schema.field_names and find_field(header, name))
-    ]
-    if value and header.find(value) is None and not find_field(header, value):
-        absent.append(value)
-    return tuple(dict.fromkeys(absent))
+def _absent(fields: Iterable[Any], needed: Sequence[_Needed]) -> list[_Needed]:
+    """Return those of the `needed` fields that a record with these `fields` lacks."""
+    header = Header(tuple(dict.fromkeys(column_names(list(fields)))))
+
+    def is_present(name: str, schema: Schema | None) -> bool:
+        if header.find(name, schema.all_names if schema else ()) is not None:
+            return True
+        may_be_inside_object = schema is None or name in schema.field_names
+        return may_be_inside_object and find_field(header, name) is not None
+
+    return [each for each in needed if not is_present(*each)]
 
 
 def _fields(names: Sequence[str]) -> str:
