@@ -38,7 +38,8 @@ class Scores:
         by: The values of each column to slice by.
         identities: The 64-bit hashes of each column of groups or clusters, with 0 for a missing value.
         coverage: For each column of the first model, the numbers of unseen and of missing values.
-        matchers: The comparison of these rows with each model's fingerprint, or None if it has none.
+        matchers: The comparison of these rows with the first model's fingerprint, or None if it has none.
+            An off-policy evaluation has one for each model.
         are_counts: Whether `weight` holds numbers of impressions.
         shown_at: If labels are times of conversions: each row's time, by the first model's time column.
         converted_at: Then, the times of the conversions that have come.
@@ -63,7 +64,7 @@ class Scores:
 
     @property
     def learned_by(self) -> list[bool]:
-        """For each model, whether the rows overlap those that it has learned enough to flatter it."""
+        """For each of `matchers`, whether its model has learned enough of the rows to flatter it."""
         return [matcher is not None and matcher.overlap().verdict != "none" for matcher in self.matchers]
 
     @property
@@ -197,6 +198,8 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
             shown_at = rows.time
             converted_at = rows.label_time[values.label > 0]
             delay_curve = model.delay.curve_of(rows)
+    # Only an off-policy verdict asks whether the baseline has learned the rows.
+    matched = models if columns.actions else models[:1]
     categories = {name: _categories(name, texts) for name, texts in values.text.items()}
     return Scores(
         label=values.label if columns.impressions else values.label > 0,
@@ -207,7 +210,7 @@ def score_chunk(models: Sequence[Model], columns: ExtraColumns, chunk: Evaluatio
         by={name: categories[name] for name in columns.by},
         identities={name: _hashes(categories[name]) for name in columns.identities},
         coverage=coverage,
-        matchers=list(map(partial(_matcher, label=values.label), models, chunk.rows)),
+        matchers=list(map(partial(_matcher, label=values.label), matched, chunk.rows)),
         are_counts=bool(columns.impressions),
         shown_at=shown_at,
         converted_at=converted_at,
