@@ -10,7 +10,7 @@ from ctr.evaluation.policy.choices import CHOSEN_REWARD, IMPORTANCE, LOGGED_REWA
 from ctr.evaluation.scoring import Scores
 from ctr.evaluation.summary import PolicyEstimates, PolicyEvaluation
 from ctr.metrics.estimates import MIN_POSITIVES, Difference, Estimate, Verdict
-from ctr.metrics.intervals import ALPHA
+from ctr.metrics.intervals import verdict_of
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.policy import Policy, logged_rate
 
@@ -61,9 +61,8 @@ def judge(
         return None, Difference(), obstacles[0]
     ours, *others = policies
     gain = ours.doubly_robust().minus(others[0].doubly_robust() if others else logged_rate(ours.outcomes))
-    if gain.p_value >= ALPHA:
-        return "tie", gain, None
-    return "better" if gain.value > 0 else "worse", gain, None
+    clicks_lost = Difference(-gain.value, -gain.high, -gain.low)
+    return verdict_of(clicks_lost, gain.p_value), gain, None
 
 
 def _estimates(policy: Policy, has_reward_model: bool) -> PolicyEstimates:

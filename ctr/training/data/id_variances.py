@@ -39,9 +39,8 @@ def id_variances(sample: Rows) -> Array:
         trust = (1 + USUAL_VARIANCE * h) ** -2  # or the commonest few ids would decide alone
         evidence = (trust * g_products).sum() + _PRIOR_WEIGHT * USUAL_VARIANCE
         variances[column] = np.clip(evidence / ((trust * h_products).sum() + _PRIOR_WEIGHT), *_VARIANCE_RANGE)
-        logit += np.clip(g / (h + 1 / variances[column]), -2, 2)[
-            codes[column]
-        ]  # one careful step of Newton's
+        newton_step = np.clip(g / (h + 1 / variances[column]), -2, 2)
+        logit += newton_step[codes[column]]
     return variances
 
 

@@ -119,6 +119,7 @@ def _bounded_regression(
     size = ramps.shape[1]
     information = weight * rate * (1 - rate)
     id_information = information @ others**2
+    ramp_precision = information @ ramps**2 + precision.diagonal()
 
     def loss_and_gradient(scaled: Array, unit: Array, variance: Array) -> tuple[float, Array]:
         own, rest = np.split(scaled * unit, [size])
@@ -134,10 +135,7 @@ def _bounded_regression(
     with threadpool_limits(1):  # BLAS may round differently for each number of threads
         for _ in range(_ROUNDS):
             # The optimiser works in units of each weight's standard error, or rare ids would slow it.
-            unit = (
-                np.append(information @ ramps**2 + precision.diagonal(), id_information + 1 / variance)
-                ** -0.5
-            )
+            unit = np.append(ramp_precision, id_information + 1 / variance) ** -0.5
             weights = unit * optimize.minimize(
                 loss_and_gradient, weights / unit, (unit, variance), jac=True, bounds=bounds,
                 options={"maxiter": _MOST_STEPS},
