@@ -104,6 +104,9 @@ def _training_spec(
     epochs: Annotated[
         int | None, Option(min=1, help="Make exactly this many passes, with no search.")
     ] = None,
+    effort: Annotated[
+        str | None, _option("--effort", "LEVEL", "How much to spend: quick, normal (the default) or high.")
+    ] = None,
     metric: Annotated[
         str | None, _option("--metric", "NAME", "What the search and the stacker aim at: log_loss or auc.")
     ] = None,
@@ -165,6 +168,7 @@ def _training_spec(
         seed=seed,
         negative_rate=negative_rate,
         memory=memory,
+        effort=effort and effort.lower(),
         metric=metric and metric.lower(),
         lock_free=lock_free or None,
         as_of=as_of,

@@ -44,6 +44,7 @@ class CTRClassifier(OnlineClassifier):
         spec: A `Spec`, a mapping of its settings, or the path of a TOML file.
         members: The models to stack, such as `["gbdt", "ftrl"]`.
         epochs: The exact number of passes for every online member. Giving it turns the search off.
+        effort: How much training spends: "quick", "normal" or "high".
         metric: What the search and the stacker optimise: "log_loss" or "auc".
         time: The column that orders the rows.
         group: A column whose rows of one value are never split between training and validation.
@@ -86,6 +87,7 @@ class CTRClassifier(OnlineClassifier):
     _: KW_ONLY
     members: Names = None
     epochs: int | None = None
+    effort: str | None = None
     metric: str | None = None
     time: str | None = None
     group: str | None = None
@@ -244,7 +246,8 @@ class CTRClassifier(OnlineClassifier):
         given |= {"as_of": self.as_of, "horizon": self.horizon}
         given["columns.positive"] = None if self.positive is None else str(self.positive)
         members = self.members.replace(",", " ").split() if isinstance(self.members, str) else self.members
-        given |= {"members": _names(members), "metric": self.metric} | seed_setting(self.random_state)
+        given |= {"members": _names(members), "effort": self.effort, "metric": self.metric}
+        given |= seed_setting(self.random_state)
         spec = self._given_spec().updated({name: value for name, value in given.items() if value is not None})
         return Job.of(spec if self.epochs is None else spec.with_epochs(self.epochs))
 

@@ -7,12 +7,15 @@ import numpy as np
 
 from ctr._core.jit import fast_kernel
 from ctr.dataset.rows import NUMBER, Array
+from ctr.features.crosses import MAX_PARTS
 from ctr.features.dependence import is_redundant
 
-_MAX_CHOSEN_COLUMNS = 3  # the most columns in a cross that the search chooses
 _CELL_BITS = 18  # a cross's combinations of values are hashed into a table of 2 ** _CELL_BITS cells
 _PRIOR_PRECISION = 4.0  # of the prior that shrinks a cell's correction toward 0
-_APPLIED_SHARE = 0.5  # the share of a chosen cross's correction that is applied
+# The share of a chosen cross's correction that is applied. The less it is, the more of the cross's variants
+# are chosen too. On folds of three real logs this did better than 0.5; on the one where it was tried, 0.1
+# filled the list with near copies.
+_APPLIED_SHARE = 0.25
 _MIN_GAIN = 0.5  # in nats, over all rows
 # The most that the first round may cost, in rows times candidates. This takes about half a second.
 _BUDGET = 150_000_000
@@ -28,7 +31,7 @@ def choose_crosses(
 
     A *cell* of a cross is one combination of its columns' values. A candidate's gain is the loss that it
     saves when each row's logit is corrected by a shrunk Newton step, fitted to the earlier rows of the same
-    cell. The best candidate's corrections are applied to the logits, so that near copies of it lose their
+    cell. The best candidate's corrections are applied to the logits in part, so that near copies of it lose
     gain, and its extensions by one more column become candidates. A cross in which one column follows from
     the others is applied, but not chosen.
 
@@ -75,7 +78,7 @@ def choose_crosses(
             chosen.append(cross)
         logits += _APPLIED_SHARE * steps
         residual, hessian = derivatives()
-        if is_chosen and len(cross) < _MAX_CHOSEN_COLUMNS:
+        if is_chosen and len(cross) < MAX_PARTS:
             longer = {tuple(sorted({*cross, column})) for column in varied} - offered
             offered |= longer
             for candidate in sorted(longer):

@@ -16,7 +16,7 @@ from ctr.features.tokens import Tokens, column_slots
 from ctr.features.vocabulary import Ids
 from ctr.schema import Schema
 
-_MAX_PARTS = 4  # the most columns in one cross
+MAX_PARTS = 4  # the most columns in one cross
 _UNUSED = -1  # pads the columns of a shorter cross
 _NO_BINS = np.empty((0, 0), KEY)
 
@@ -58,7 +58,7 @@ class Crosses(DenseIdBlock):
 
     def load(self, state: State) -> None:
         schema = self.context.schema
-        parts = checked(state, "parts", np.int64, None, _MAX_PARTS)
+        parts = checked(state, "parts", np.int64, None, MAX_PARTS)
         ensure(((parts >= _UNUSED) & (parts < len(column_names(schema)))).all(), "a cross names no column")
         self._set_parts(parts)
         self.edges = load_edges(state, len(schema.number_names))
@@ -82,7 +82,7 @@ class Crosses(DenseIdBlock):
 
 def padded_parts(crosses: Sequence[tuple[int, ...]]) -> Array:
     """Return the positions of some crosses' columns as `hash_crosses` takes them."""
-    parts = np.full((len(crosses), _MAX_PARTS), _UNUSED, np.int64)
+    parts = np.full((len(crosses), MAX_PARTS), _UNUSED, np.int64)
     for index, cross in enumerate(crosses):
         parts[index, : len(cross)] = cross
     return parts
@@ -109,8 +109,8 @@ def _part_names(cross: Array, names: tuple[str, ...]) -> tuple[str, ...]:
 def _positions(cross: tuple[str, ...], schema: Schema) -> tuple[int, ...]:
     """Check a cross from the settings, and return the positions of its columns in `column_names`."""
     names = column_names(schema)
-    if not 2 <= len(set(cross)) == len(cross) <= _MAX_PARTS:
-        raise SettingError(f"a cross joins 2 to {_MAX_PARTS} different columns, not {list(cross)}")
+    if not 2 <= len(set(cross)) == len(cross) <= MAX_PARTS:
+        raise SettingError(f"a cross joins 2 to {MAX_PARTS} different columns, not {list(cross)}")
     for name in cross:
         if name not in names:
             raise SettingError(f"{name!r} is not a category or number to cross; {suggest(name, names)}")
@@ -123,7 +123,7 @@ def hash_crosses(codes: Array, parts: Array, keys: Array) -> None:
     for row in range(len(codes)):
         for cross in range(len(parts)):
             mixed = np.uint64(0)
-            for place in range(_MAX_PARTS):
+            for place in range(MAX_PARTS):
                 if parts[cross, place] == _UNUSED:
                     break
                 mixed = (mixed ^ codes[row, np.uint64(parts[cross, place])]) * np.uint64(0x9E3779B97F4A7C15)

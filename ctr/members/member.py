@@ -65,7 +65,7 @@ class Layout:
         leaf_slots: How many of the first slots are leaves, which may learn at a rate of their own.
         base_logit: The prediction before anything is learned.
         features: The width of the matrix.
-        monotone: The columns of the matrix that can only raise the chance of a click: the target encodings.
+        rates: The columns of the matrix that hold target encodings.
         numbers: The width of `Batch.numbers`.
     """
 
@@ -74,7 +74,7 @@ class Layout:
     leaf_slots: int = 0
     base_logit: float = 0.0
     features: int = 0
-    monotone: tuple[int, ...] = ()
+    rates: tuple[int, ...] = ()
     numbers: int = 0
 
     @staticmethod

@@ -38,7 +38,7 @@ class BatchLearner(Protocol):
         """Fit the member.
 
         Args:
-            bags: Encodings of the same training rows, each with other random folds or lags.
+            bags: Encodings of the same training rows, each in another random order or with other lags.
             count: How many `bags` yields. It is 1 unless the member's tuning has `takes_bags`.
             valid: If given, stop early on these rows, and put the rounds that were kept in the settings.
             threads: How many threads to use. The result must not depend on it.

@@ -38,6 +38,8 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yield the dotted name of each setting that has no effect with these members, and the reason."""
     if not any(settings.kind_of(name).tuning.takes_bags for name in settings.members):
         yield "bags", "it needs a member that averages bags, such as gbdt"
+    if not settings.search:
+        yield "effort", "it sets how far to search, and `epochs` or search = false leaves no search"
     if not settings.online_members:
         yield "lock_free", "it needs an online member"
     if not settings.uses_matrix:

@@ -27,6 +27,7 @@ class Plan:
         added_members: The members that join the default ones.
         bags: The forests that boosted trees average.
         bins: The quantile bins of each number.
+        crosses: The most crosses that are chosen.
     """
 
     regime: Regime
@@ -43,14 +44,16 @@ class Plan:
     added_members: tuple[str, ...] = ()
     bags: int = 1
     bins: int = 16
+    crosses: int = 24
 
     def __str__(self) -> str:
-        """The plan in a line, or two for a dense log."""
+        """The plan in a line, with one more for a dense log and one for further members."""
         rows = f"about {self.rows:,} rows" if self.regime == "one pass" else f"{self.rows:,} rows"
         text = f"{self.regime}, {rows}: {', '.join(self._steps())}."
         if self.dense_ids:
-            text += f"\nThe ids of {', '.join(self.dense_ids)} recur often, so long embeddings are tried"
-            text += f", and {' and '.join(self.added_members)} are added." if self.added_members else "."
+            text += f"\nThe ids of {', '.join(self.dense_ids)} recur often, so long embeddings are tried."
+        if self.added_members:
+            text += f"\nFurther members: {', '.join(self.added_members)}."
         return text
 
     def _steps(self) -> list[str]:

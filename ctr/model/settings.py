@@ -15,6 +15,7 @@ from ctr.members.trees.settings import TreeSettings
 from ctr.schema import ReadOptions, Roles
 
 Metric = Literal["log_loss", "auc"]
+Effort = Literal["quick", "normal", "high"]
 
 _LEAST_MEMORY = 64 << 20
 _LEAF_TREES = TreeSettings(trees=30, leaves=12, learning_rate=0.15, column_sample=0.3, l2=10, bins=63)
@@ -34,6 +35,7 @@ class Settings(Checked):
     members: tuple[str, ...] = ("gbdt", "ftrl", "fm", "ffm")
     seed: int = between(0, 0, 2**31 - 1)
     search: bool = True
+    effort: Effort = "normal"
     metric: Metric = "log_loss"
     negative_rate: float = between(1.0, 1e-6, 1)
     memory: str = "2GB"

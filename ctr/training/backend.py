@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import in_background
-from ctr.dataset.rows import NUMBER, Array
+from ctr.dataset.rows import NUMBER
 from ctr.features import Encoded
 from ctr.members import Member
 from ctr.members.inputs import batches_of
@@ -17,7 +16,7 @@ from ctr.model.ensemble import Ensemble
 from ctr.model.settings import Settings
 from ctr.training import encoding
 from ctr.training.data.loading import Loaded, Log, load
-from ctr.training.epochs import epoch_orders, fit_epoch, in_order
+from ctr.training.epochs import fit_epoch, in_order
 from ctr.training.examples import Examples, StoppingRows, draw_evenly, fit_batch_members, grow_leaves
 from ctr.training.job import Job
 from ctr.training.schedule import EncodingSchedule, count_ids, encode_all, encode_pass
@@ -104,21 +103,24 @@ class LocalBackend:
 
 
 class _LocalTrainer:
-    """Rows in memory are encoded once, for the trees and the learners alike, and shuffled for each pass.
+    """Rows in memory are encoded once, for the trees and the learners alike.
 
-    Other rows keep their order, and are encoded again for each pass unless their tokens fit in memory.
+    Other rows are encoded again for each pass, unless their tokens fit in memory. Encoded rows that are kept
+    are shuffled for each pass after the first.
     """
 
     kept: list[Encoded]
     """The encoded rows of the present schedule, if they are kept."""
     left_out: set[str]
     """What `kept` lacks of "leaves" and "matrix", because the members of its pass did not take that."""
-    orders: Iterator[Array | None]
+    passes: int
+    """The passes that have been made with the present schedule."""
 
     def __init__(self, schedule: EncodingSchedule, settings: Settings, growth: float, threads: int) -> None:
         self.growth = growth
         self.threads = threads
         self.examples: Examples | None = None
+        self.random = np.random.default_rng(settings.seed)
         self._follow(schedule)
         rows = schedule.log
         # An estimate of the ids from a file's first rows runs high, and the rarest may as well go.
@@ -137,7 +139,6 @@ class _LocalTrainer:
             encoding.open_slots(encoder, settings)
         if schedule.log.in_memory:
             self.kept = [encode_all(encoder, schedule)]
-            self.orders = epoch_orders(schedule.log.size, settings.seed)
             self.examples = Examples.of_all(self.kept[0], encoder, schedule)
         elif settings.uses_matrix:
             pieces = self._reported("Encoding rows for the trees", encode_pass(encoder, schedule))
@@ -157,13 +158,24 @@ class _LocalTrainer:
             self._follow(schedule)
         ensemble = self.ensemble
         inputs = {name: ensemble.inputs[name] for name in members}
-        order = next(self.orders)
         taken = [each.inputs for each in inputs.values()]
         unused = {part for part in ("leaves", "matrix") if not any(getattr(each, part) for each in taken)}
         if not self.left_out <= unused:
             self.kept = []
-        pieces = self._reported(step, self.kept or self._encoded(unused, will_repeat))
-        blocks = (block for piece in pieces for block in in_order(batches_of(inputs, piece), order))
+        is_repeated = self.passes > 0 and bool(self.kept)
+        self.passes += 1
+        pieces: Iterable[Encoded] = self.kept or self._encoded(unused, will_repeat)
+        # A large causal log keeps its order, so that the learners meet its latest rows last.
+        shuffles = is_repeated and (schedule.log.in_memory or not schedule.profile.causal)
+        if shuffles:
+            pieces = [self.kept[number] for number in self.random.permutation(len(self.kept))]
+        blocks = (
+            block
+            for piece in self._reported(step, pieces)
+            for block in in_order(
+                batches_of(inputs, piece), self.random.permutation(len(piece)) if shuffles else None
+            )
+        )
         learners = {name: ensemble.members[name] for name in members}
         fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
 
@@ -181,7 +193,7 @@ class _LocalTrainer:
         self.schedule = schedule
         self.kept = []
         self.left_out = set()
-        self.orders = repeat(None)
+        self.passes = 0
 
     def _encoded(self, left_out: set[str], keeps: bool) -> Iterator[Encoded]:
         """Yield the pieces of one pass. With `keeps`, they are kept if they fit in their share of memory."""

@@ -13,10 +13,12 @@ from ctr.members import MEMBERS, BatchLearner, Layout, Member, Validation
 from ctr.members.trees import Forest, grow
 from ctr.model.ensemble import Ensemble
 from ctr.model.settings import Settings
-from ctr.training.schedule import EncodingSchedule, encode_all
+from ctr.training.schedule import EncodingSchedule, encode_in_new_order
 from ctr.training.tuning.trials import Scorer
 
 _EXAMPLES_SHARE = 0.15  # of the memory budget
+# Little beside what the libraries take, and enough for all the rows of most tables of 60,000.
+_LEAST_EXAMPLES_BYTES = 48 << 20
 _MOST_EXAMPLES = 600_000
 
 
@@ -33,7 +35,7 @@ class Examples:
         """Return the examples of a log in memory, which `encoder` has encoded by this schedule."""
 
         def redraw(bag: int) -> Encoded:
-            again = encode_all(encoder.copy(), replace(schedule, seed=schedule.seed + bag))
+            again = encode_in_new_order(encoder.copy(), replace(schedule, seed=schedule.seed + bag))
             return replace(again, tokens={})
 
         return Examples(replace(encoded, tokens={}), redraw)
@@ -50,7 +52,8 @@ class StoppingRows:
 
 def most_examples(encoder: Encoder, settings: Settings) -> int:
     """Return how many rows of a large log the trees may learn from."""
-    affordable = _EXAMPLES_SHARE * settings.memory_bytes / (len(encoder.features) * NUMBER().itemsize)
+    budget = max(_EXAMPLES_SHARE * settings.memory_bytes, _LEAST_EXAMPLES_BYTES)
+    affordable = budget / (len(encoder.features) * NUMBER().itemsize)
     return int(min(_MOST_EXAMPLES, affordable))
 
 

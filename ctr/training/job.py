@@ -8,7 +8,7 @@ from ctr.errors import SettingError
 from ctr.model.applicability import check_applicable, inapplicable, without_inapplicable
 from ctr.model.settings import Settings, flattened
 from ctr.model.spec import Overrides, Spec
-from ctr.training.plan import Thresholds
+from ctr.training.plan import THRESHOLDS, Thresholds
 
 # In little memory, the trees gain more from further rows than from further items' columns.
 _MEMORY_PER_ITEM_COLUMN = 8 << 20
@@ -44,7 +44,7 @@ class Job:
         settings = settings.changed({name: changes[name] for name in changes if name not in spec.overrides})
         for member in () if settings.uses_matrix else settings.members:
             settings = _without_leaves(member, settings, spec.overrides)
-        return Job(settings, spec.overrides)
+        return Job(settings, spec.overrides, THRESHOLDS[settings.effort])
 
     @property
     def given_memory(self) -> int | None:

@@ -1,9 +1,11 @@
 """Decides how a log is trained. Every threshold that chooses a regime, or budgets a search, is here."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ctr.model.plan import Plan, Regime, ValidationKind
+from ctr.model.settings import Effort
 
 if TYPE_CHECKING:
     from ctr.training.data.loading import Log
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
 
 FOLDS = 5
 """Rows without times are cut into this many folds, of which a search may use only some."""
-DENSE_MEMBERS = ("fm_ids", "net")
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,21 @@ class Thresholds:
     """The share of an untimed log that is held out, up to `sample_rows`."""
     fold_cells: int = 2_500_000
     """The cells that all of the search's folds may have together."""
+    enough_validation_rows: int = 14_000
+    """The search takes no further fold once its folds score this many rows."""
     bag_cells: int = 4_000_000
     most_bags: int = 4
+    cross_cells: int = 1_200_000
+    """A small log may have more crosses than usual, up to `most_crosses`, if they add only so many cells."""
+    most_crosses: int = 48
+    tries_settings: bool = True
+    """If not, members keep their settings, and validation rows only stop them early."""
+    least_cells_to_hold_out: float = math.inf
+    """From this many cells on, a log is trained as a large one even if it is in memory, to fit trees once."""
+    further_members: tuple[str, ...] = ()
+    """Those that join the default members. `ctr.training.further_members` has their settings."""
+    dense_members: tuple[str, ...] = ("fm_ids", "net")
+    """Those that join in place of `further_members` on a dense log."""
     search_tokens: int = 150_000_000
     dense_search_tokens: int = 400_000_000
     most_raced_cells: int = 15_000_000
@@ -62,6 +76,35 @@ class Thresholds:
     least_row_epochs_to_fit_once: int = 200_000
     least_rows_to_shard: int = 30_000
     """On fewer, mixing the copies of a cluster costs accuracy and saves no time."""
+
+
+_MORE_TREES = ("shallow_trees", "deep_trees")
+THRESHOLDS: dict[Effort, Thresholds] = {
+    "quick": Thresholds(
+        enough_validation_rows=4_000,
+        most_bags=2,
+        tries_settings=False,
+        least_cells_to_hold_out=800_000,
+        race_heats=1,
+    ),
+    "normal": Thresholds(),
+    "high": Thresholds(
+        fold_cells=25_000_000,
+        enough_validation_rows=200_000,
+        bag_cells=40_000_000,
+        most_bags=8,
+        cross_cells=4_800_000,
+        most_crosses=96,
+        search_tokens=1_000_000_000,
+        dense_search_tokens=2_000_000_000,
+        most_raced_cells=150_000_000,
+        race_tokens=5_000_000_000,
+        further_members=(*_MORE_TREES, "probit", "net_encodings", "net_short_steps"),
+        dense_members=(
+            *_MORE_TREES, "fm_ids", "net", "ffm_long", "net_wide", "net_long_steps", "net_long_encodings",
+        ),
+    ),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -110,8 +153,11 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
     search_cells = min(round((1 - held_out_share) * facts.sample_rows), search_rows) * facts.width
     search_tokens = limits.dense_search_tokens if in_memory and facts.dense_ids else limits.search_tokens
     dense_ids = facts.dense_ids if tunes_learners else ()
-    adds_members = (
-        dense_ids and job.is_tunable("members") and facts.rows >= limits.least_rows_for_dense_members
+    has_dense_members = dense_ids and facts.rows >= limits.least_rows_for_dense_members
+    added_members = limits.dense_members if has_dense_members else limits.further_members
+    searches = searches and (limits.tries_settings or in_memory)
+    folds = min(
+        limits.fold_cells // search_cells, math.ceil(FOLDS * limits.enough_validation_rows / search_rows)
     )
     return Plan(
         regime,
@@ -120,14 +166,15 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
         held_out_share=held_out_share,
         scored_rows=sample_rows if validation == "held out" else 0,
         search_rows=search_rows if searches else 0,
-        folds=_clipped(limits.fold_cells // search_cells, FOLDS) if searches else 1,
-        search_tokens=search_tokens if searches else 0,
+        folds=_clipped(folds, FOLDS) if searches else 1,
+        search_tokens=search_tokens if searches and limits.tries_settings else 0,
         race_heats=limits.race_heats if regime == "race" else 0,
         race_tokens=limits.race_tokens if regime == "race" else 0,
         dense_ids=dense_ids,
-        added_members=DENSE_MEMBERS if adds_members else (),
-        bags=_bags(facts, job) if in_memory else job.settings.bags,
+        added_members=added_members if tunes_learners and job.is_tunable("members") else (),
+        bags=_bags(facts, job),
         bins=job.settings.features.bins if in_memory else _bins(training_rows, job),
+        crosses=_crosses(facts, job),
     )
 
 
@@ -155,7 +202,11 @@ def may_read_once(log: "Log", job: "Job") -> bool:
 def _validation(facts: LogFacts, job: "Job") -> ValidationKind:
     if facts.has_validation_rows:
         return "given"
-    if not facts.is_in_memory or _is_fitted_once(facts, job):
+    if (
+        not facts.is_in_memory
+        or facts.sample_cells >= job.thresholds.least_cells_to_hold_out
+        or _is_fitted_once(facts, job)
+    ):
         return "held out"
     return "folds" if facts.rows >= job.thresholds.least_rows_to_validate else "none"
 
@@ -173,7 +224,14 @@ def _bags(facts: LogFacts, job: "Job") -> int:
     takes_bags = any(settings.kind_of(name).tuning.takes_bags for name in settings.members)
     if not (takes_bags and job.is_tunable("bags")):
         return settings.bags
-    return _clipped(job.thresholds.bag_cells // facts.sample_cells, job.thresholds.most_bags)
+    return _clipped(job.thresholds.bag_cells // (facts.rows * facts.width), job.thresholds.most_bags)
+
+
+def _crosses(facts: LogFacts, job: "Job") -> int:
+    usual = job.settings.features.auto_crosses
+    if not job.is_tunable("features.auto_crosses"):
+        return usual
+    return max(min(job.thresholds.cross_cells // facts.rows, job.thresholds.most_crosses), usual)
 
 
 def _bins(rows: float, job: "Job") -> int:

@@ -134,6 +134,18 @@ def encode_all(encoder: Encoder, schedule: EncodingSchedule) -> Encoded:
     return encoded
 
 
+def encode_in_new_order(encoder: Encoder, schedule: EncodingSchedule) -> Encoded:
+    """Encode rows in memory so that each sees the labels before it, in an order that the seed draws.
+
+    These are CatBoost's ordered target statistics. A causal log keeps its order, and draws new lags.
+    """
+    if schedule.counted:
+        random = target_folds(schedule.seed)
+        log = schedule.log.reordered(lambda rows: replace(rows, rank=random.random(len(rows))))
+        schedule = replace(schedule, log=log)
+    return Encoded.concat(list(encode_pass(encoder, schedule)))
+
+
 def matrix_in_given_order(encoder: Encoder, rows: Rows, profile: Profile, seed: int) -> Array:
     """Return the matrix of `encode_all`, for rows that have no ranks and must keep their places."""
     rows = ranked(rows, np.random.default_rng(seed).random(len(rows)), seed)

@@ -6,7 +6,7 @@ in which they arrive.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -49,6 +49,7 @@ class NetSettings(LearnerSettings):
         hidden: The width of the layers, which is rounded up to a multiple of 32.
         blocks: The number of gated layers.
         numbers: Whether the network takes the values of numeric columns, besides the tokens of their bins.
+        encodings: Whether it takes all that trees split: those values, and the counts and click rates of ids.
         step: AdaGrad's step size for the embeddings.
         linear_step: AdaGrad's step size for the linear weights and the intercept.
         learning_rate: Adam's step size for the layers.
@@ -63,6 +64,7 @@ class NetSettings(LearnerSettings):
     hidden: int = between(64, 1, 4096)
     blocks: int = between(1, 1, 16)
     numbers: bool = False
+    encodings: bool = False
     step: float = between(1.2, 1e-9)
     linear_step: float = between(0.05, 1e-9)
     learning_rate: float = between(0.0015, 1e-9)
@@ -117,7 +119,7 @@ class Net(Learner):
             "weights": np.zeros(size, NUMBER),
             "averaged_weights": np.zeros(size, NUMBER),
             "moments": np.zeros((2, size), NUMBER),
-            "number_moments": np.zeros((3, layout.numbers)),  # count, mean and variance
+            "number_moments": np.zeros((3, _number_count(layout))),  # count, mean and variance
             "clock": np.zeros(2, np.int64),
         }
         layers.initialise(self._layers("weights"), seed)
@@ -126,7 +128,8 @@ class Net(Learner):
     @classmethod
     def inputs(cls, settings: NetSettings) -> Inputs:
         usual = super().inputs(settings)
-        return Inputs(tokens=usual.tokens, leaves=usual.leaves, numbers=settings.numbers)
+        takes_numbers = settings.numbers and not settings.encodings
+        return Inputs(usual.tokens, leaves=usual.leaves, matrix=settings.encodings, numbers=takes_numbers)
 
     @classmethod
     def widths(cls, settings: NetSettings, layout: Layout) -> dict[str, int]:
@@ -175,9 +178,9 @@ class Net(Learner):
         if shared:
             inputs += shared[0]
             linear += shared[1]
-        if self.layout.numbers and batch.numbers is not None:
+        if (count := _number_count(self.layout)) and batch.numbers is not None:
             moments = self.dense["number_moments"]
-            inputs[:, -self.layout.numbers :] = numbers.standardised(batch.numbers, moments)
+            inputs[:, -count:] = numbers.standardised(batch.numbers, moments)
         activations = layers.forward(weights, inputs)
         activations.logits += linear + self.intercept[0, WEIGHT]
         return activations
@@ -190,7 +193,7 @@ class Net(Learner):
         weights = self._layers("averaged_weights")
         factors = self.tables["averaged"]
         size = factors.shape[1]
-        number_count = self.layout.numbers
+        number_count = _number_count(self.layout)
         explain_linear = linear_explainer(self.slot_weights(), self.intercept[0, WEIGHT], usual)
         means = mean_embeddings(factors, usual)
         fields = usual.field[usual.offsets[:-1]]
@@ -209,7 +212,10 @@ class Net(Learner):
             column_parts = by_column(batch, column, len(usual), token_parts * batch.value)
             column_parts -= np.einsum("ck,rck->rc", means, by_field[:, fields])
             number_parts = np.multiply(gradient, inputs)[:, -number_count:] if number_count else None
-            return Parts(linear.base + base, column_parts + np.asarray(linear.tokens), numbers=number_parts)
+            parts = Parts(linear.base + base, column_parts + np.asarray(linear.tokens))
+            if self.layout.features:
+                return replace(parts, matrix=np.asarray(number_parts, np.float64))
+            return replace(parts, numbers=number_parts)
 
         return explain
 
@@ -322,7 +328,9 @@ class Net(Learner):
     def _prepared(self, rows: Batch) -> Batch:
         """Return the rows with explicit weights and with their numbers on a log scale."""
         values = np.empty((len(rows), 0), NUMBER)
-        if self.layout.numbers and rows.numbers is not None:
+        if self.layout.features and rows.matrix is not None:
+            values = numbers.squashed_encodings(rows.matrix, self.layout.rates)
+        elif self.layout.numbers and rows.numbers is not None:
             values = numbers.squashed(rows.numbers)
         return Batch(rows.offsets, rows.field, rows.slot, rows.value, rows.label, rows.weights, None, values)
 
@@ -344,7 +352,7 @@ class Net(Learner):
         dense = self.dense
         settings = self.settings
         self.waiting = _no_rows(self.layout)
-        if self.layout.numbers and batch.numbers is not None:
+        if _number_count(self.layout) and batch.numbers is not None:
             numbers.add_to_moments(batch.numbers, dense["number_moments"])
         error, by_inputs, by_weights = self.gradients(batch)
         dense["clock"] += 1, len(batch)
@@ -363,9 +371,14 @@ class Net(Learner):
         dense["averaged_weights"] += share * (dense["weights"] - dense["averaged_weights"])
 
 
+def _number_count(layout: Layout) -> int:
+    """Return how many numbers the network takes besides its embeddings: the matrix's, or the row's own."""
+    return layout.features or layout.numbers
+
+
 def _shapes(settings: NetSettings, layout: Layout) -> list[tuple[int, int]]:
     """Return the shape of each of the layers' weight matrices."""
-    inputs = max(layout.fields, 1) * round_up(settings.factors, LANES) + layout.numbers
+    inputs = max(layout.fields, 1) * round_up(settings.factors, LANES) + _number_count(layout)
     hidden = round_up(settings.hidden, layers.UNIT)
     return layers.shapes(round_up(inputs, layers.UNIT), hidden, settings.blocks)
 
@@ -378,7 +391,7 @@ def _weight_count(settings: NetSettings, layout: Layout) -> int:
 def _no_rows(layout: Layout) -> Batch:
     nothing = np.empty(0, NUMBER)
     tokens = np.zeros(1, OFFSET), np.empty(0, FIELD), np.empty(0, SLOT), nothing
-    return Batch(*tokens, nothing, nothing, None, np.empty((0, layout.numbers), NUMBER))
+    return Batch(*tokens, nothing, nothing, None, np.empty((0, _number_count(layout)), NUMBER))
 
 
 def _checked_rows(state: State, layout: Layout) -> Batch:
@@ -393,5 +406,5 @@ def _checked_rows(state: State, layout: Layout) -> Batch:
     value = checked(state, "value", NUMBER, tokens)
     label = checked(state, "label", NUMBER, rows)
     weight = checked(state, "weight", NUMBER, rows)
-    values = checked(state, "numbers", NUMBER, rows, layout.numbers)
+    values = checked(state, "numbers", NUMBER, rows, _number_count(layout))
     return Batch(offsets, field, slot, value, label, weight, None, values)

@@ -9,6 +9,7 @@ from ctr.dataset.rows import NUMBER, Array
 
 _LARGEST = 1e30  # larger magnitudes, infinity included, are clipped to this
 _MOST_DEVIATIONS = 4.0  # values are clipped at this many standard deviations from the mean
+_LEAST_RATE = 1e-6  # keeps a logit finite in float32
 _MISSING = 1000.0  # stands for NaN, since stored state must be finite; no number squashes to this much
 
 
@@ -16,6 +17,14 @@ def squashed(numbers: Array) -> Array:
     """Return the numbers on a signed log scale (arcsinh), with a finite marker in place of NaN."""
     scaled = np.arcsinh(np.clip(numbers, -_LARGEST, _LARGEST, dtype=np.float64))
     return np.nan_to_num(scaled, nan=_MISSING).astype(NUMBER)
+
+
+def squashed_encodings(matrix: Array, rates: tuple[int, ...]) -> Array:
+    """Return the trees' matrix `squashed`, but with the click rates in the columns `rates` as logits."""
+    values = squashed(matrix)
+    rate = np.clip(matrix[:, rates], _LEAST_RATE, 1 - _LEAST_RATE)
+    values[:, rates] = np.log(rate / (1 - rate))
+    return values
 
 
 def standardised(values: Array, moments: Array) -> Array:

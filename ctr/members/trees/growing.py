@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, get_args
@@ -51,7 +51,6 @@ def grow(
     groups: Any = None,
     valid: tuple[Any, ...] | None = None,
     valid_loss: Callable[[np.ndarray], float] | None = None,
-    monotone: Sequence[int] = (),
     seed: int = 0,
     threads: int = 1,
 ) -> Forest:
@@ -69,7 +68,6 @@ def grow(
             boosting stops early and keeps its best number of trees.
         valid_loss: For the logistic objective, a function of the validation rows' logits that early
             stopping minimises in place of log loss.
-        monotone: The indices of features whose increase may never lower the score.
         seed: The seed for sampling rows, features and thresholds.
         threads: The number of threads. A sparse matrix always uses one.
 
@@ -101,9 +99,6 @@ def grow(
         "metric": metric if held_out and not valid_loss else "none",
         "num_class": classes,
     }
-    if monotone:
-        is_monotone = np.isin(np.arange(train.X.shape[1]), monotone)
-        parameters["monotone_constraints"] = is_monotone.astype(int).tolist()
 
     def run_lightgbm() -> Forest:
         booster = _booster(parameters, train, held_out)

@@ -80,16 +80,23 @@ class Trees(Member):
     def _grow(self, bag: tuple[int, Batch], threads: int, valid: Validation | None = None) -> Forest:
         """Grow a forest on one bag, given as (its number, its rows)."""
         number, rows = bag
+        settings = _with_random_splits(self.settings) if number % 2 else self.settings
         held_out = (valid.batch.matrix, valid.batch.label, valid.batch.weight) if valid else None
         return grow(
-            rows.matrix, rows.label, self.settings, weight=rows.weight, valid=held_out,
-            valid_loss=valid.loss if valid else None,
-            monotone=self._monotone(number), seed=(self.seed + number) % 2**31, threads=threads,
+            rows.matrix, rows.label, settings, weight=rows.weight, valid=held_out,
+            valid_loss=valid.loss if valid else None, seed=(self.seed + number) % 2**31, threads=threads,
         )  # fmt: skip
 
-    def _monotone(self, bag: int) -> tuple[int, ...]:
-        """Return the features whose increase may never lower the score of the bag with this number."""
-        return ()
+
+def _with_random_splits(settings: TreeSettings) -> TreeSettings:
+    """Return the settings of every second bag, whose errors differ from those of the greedy trees.
+
+    Random thresholds regularise by themselves, so the other limits are eased. On folds of five real logs,
+    that did better than keeping the limits on three, and about the same on two.
+    """
+    if settings.random_splits:
+        return settings
+    return replace(settings, random_splits=True, min_rows=max(settings.min_rows // 5, 1), l2=settings.l2 / 3)
 
 
 @register_member
@@ -140,10 +147,6 @@ class BoostedTrees(Trees):
             member.forest = self.forest.with_own_values()
             member.squared_gradients = self.squared_gradients.copy()
         return member
-
-    def _monotone(self, bag: int) -> tuple[int, ...]:
-        """Make every other bag, starting with the first, monotone in the target encodings."""
-        return () if bag % 2 else self.layout.monotone
 
 
 @register_member

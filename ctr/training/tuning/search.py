@@ -10,8 +10,6 @@ from ctr.dataset.rows import Rows
 from ctr.dataset.stored import StoredDataset
 from ctr.features import FeatureSettings
 from ctr.features.crosses import plain_numbers
-from ctr.members.factors import FM
-from ctr.members.net import Net
 from ctr.members.trees.tuning import TreeTuning
 from ctr.members.tuning import Density
 from ctr.model.plan import Plan
@@ -22,6 +20,7 @@ from ctr.training.data.loading import click_rate
 from ctr.training.data.profile import Profile
 from ctr.training.data.split import has_both_classes, split_folds
 from ctr.training.encoding import fit_encoder, with_crosses
+from ctr.training.further_members import with_further_members
 from ctr.training.job import Job
 from ctr.training.stacking import Predictions, coverage
 from ctr.training.tuning.evaluator import FoldEvaluator
@@ -53,7 +52,7 @@ class SearchTask:
         """What members are told of a dense log. If `fm_ids` has the ids, no other member is given them."""
         if not self.plan.dense_ids:
             return None
-        ids = () if self.plan.added_members else self.plan.dense_ids
+        ids = () if "fm_ids" in self.plan.added_members else self.plan.dense_ids
         return Density(ids, bool(len(plain_numbers(self.profile.schema))))
 
     def split(self, rows: Rows, folds: int) -> tuple[list[tuple[Rows, Rows]], str]:
@@ -97,28 +96,26 @@ def choose_features(task: SearchTask, lag: float | None, threads: int) -> Featur
 
     It takes `threads` as every task of a backend does, but uses one.
     """
-    features = with_crosses(
-        task.profile, task.job, task.job.settings.changed({"features.lag": lag}), task.sample
-    )
+    features = with_crosses(task.profile, task.job, _starting_settings(task, lag), task.sample)
     return replace(features, bins=task.plan.bins)
 
 
 def search_settings(task: SearchTask, lag: float | None, threads: int) -> SearchResult:
     """Tune the members on all the rows if they are in memory; otherwise on a sample, and extrapolate."""
     plan = task.plan
-    settings = task.job.settings.changed({"features.lag": lag})
+    settings = _starting_settings(task, lag)
     if plan.regime == "in memory":
-        settings = _with_added_members(_for_size(settings, task), task)
+        settings = with_further_members(_for_size(settings, task), plan)
         if not plan.search_rows and plan.validation != "folds":
             return SearchResult(settings)
         result = _search_folds(task, settings, task.sample, threads)
         return result if plan.validation == "folds" else replace(result, predictions=None)
-    if not plan.search_rows:
-        return SearchResult(settings)
-    sample = evenly_spaced_sample(task.sample, plan.search_rows / len(task.sample))
-    result = _search_folds(task, settings, sample, threads)
-    settings = for_more_rows(result.settings, task.job, task.size / len(sample))
-    return SearchResult(_with_added_members(settings, task), result.trials)
+    result, growth = SearchResult(settings), 1.0
+    if plan.search_rows:
+        sample = evenly_spaced_sample(task.sample, plan.search_rows / len(task.sample))
+        result, growth = _search_folds(task, settings, sample, threads), task.size / len(sample)
+    settings = for_more_rows(result.settings, task.job, growth)
+    return SearchResult(with_further_members(settings, plan), result.trials)
 
 
 def for_more_rows(settings: Settings, job: Job, growth: float) -> Settings:
@@ -130,22 +127,19 @@ def for_more_rows(settings: Settings, job: Job, growth: float) -> Settings:
     return settings.changed(job.tunable(changes))
 
 
+def _starting_settings(task: SearchTask, lag: float | None) -> Settings:
+    plan = task.plan
+    return task.job.settings.changed(
+        {"features.lag": lag, "features.auto_crosses": plan.crosses, "bags": plan.bags}
+    )
+
+
 def _for_size(settings: Settings, task: SearchTask) -> Settings:
     """Apply the changes that follow from the size of a log in memory alone."""
     tunings = {name: settings.kind_of(name).tuning for name in settings.members} | {"leaves": TreeTuning()}
     mean_weight = float(task.sample.weights.mean())
     changes = {name: tuning.for_size(task.size, mean_weight) for name, tuning in tunings.items()}
-    return settings.changed(task.job.tunable(changes) | {"bags": task.plan.bags})
-
-
-def _with_added_members(settings: Settings, task: SearchTask) -> Settings:
-    """Add the plan's members for a dense log: an FM in which only the dense ids interact, and a network."""
-    if not task.plan.added_members:
-        return settings
-    on_ids, net = task.plan.added_members
-    fm_table = {"kind": FM.defaults.kind} | FM.tuning.dense_starts(Density(task.plan.dense_ids, False))[-1]
-    members = (*settings.members, on_ids, net)
-    return settings.changed({"members": members, on_ids: fm_table, net: Net.tuning.for_size(task.size, 1)})
+    return settings.changed(task.job.tunable(changes))
 
 
 def _search_folds(task: SearchTask, settings: Settings, rows: Rows, threads: int) -> SearchResult:
@@ -201,7 +195,13 @@ def _with_more_leaves(task: SearchTask, folds: list[Fold], scorer: Scorer, threa
     settings = folds[0].ensemble.settings
     takers = [name for name in settings.online_members if settings.inputs_of(name).leaves]
     is_open = settings.leaves.kind == "gbdt" and all(map(task.job.is_tunable, _MORE_LEAVES))
-    if not (task.plan.regime == "in memory" and settings.uses_leaves and takers and is_open):
+    if not (
+        task.plan.regime == "in memory"
+        and task.plan.search_tokens
+        and settings.uses_leaves
+        and takers
+        and is_open
+    ):
         return None
     more = settings.changed(_MORE_LEAVES)
     larger = share_threads(lambda fold, each: fold.with_leaves(more, each), folds, len(folds), threads)
