@@ -29,6 +29,10 @@ def train(
         list[str] | None,
         Option(metavar="DATA", help="Your own validation rows. They steer training, and are not learned."),
     ] = None,
+    unlabelled: Annotated[
+        list[str] | None,
+        Option(metavar="DATA", help="The rows that will be scored. Their ids are counted; no label is read."),
+    ] = None,
     folds: Annotated[
         int | None, Option(min=2, max=100, help="Train this many fold models, and average them.")
     ] = None,
@@ -60,22 +64,30 @@ def train(
         raise SettingError("--valid does not go with --folds, which validates on its own folds")
     source = open_data(data, spec.reading, threads, given_memory(spec))
     valid_source = open_data(valid, spec.reading, threads, given_memory(spec)) if valid else None
+    to_count = open_data(unlabelled, spec.reading, threads, given_memory(spec)) if unlabelled else None
     for path in filter(None, (output, oof)):
-        check_output(path, input_paths(source, valid_source, spec.origin))
+        check_output(path, input_paths(source, valid_source, to_count, spec.origin))
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
     with optional_cluster(address, threads) as cluster:
         if folds:
             result = training.train_folds(
-                source, spec, folds=folds, by=fold_by or "label", id=id, threads=threads, cluster=cluster
+                source,
+                spec,
+                folds=folds,
+                by=fold_by or "label",
+                id=id,
+                unlabelled=to_count,
+                threads=threads,
+                cluster=cluster,
             )
             model = result.model
         elif cluster:
             from ctr.cluster import train as train_on
 
-            model = train_on(cluster, source, spec, valid=valid_source, shards=shards)
+            model = train_on(cluster, source, spec, valid=valid_source, unlabelled=to_count, shards=shards)
         else:
-            model = training.train(source, spec, valid=valid_source, threads=threads)
+            model = training.train(source, spec, valid=valid_source, unlabelled=to_count, threads=threads)
     store.save(model, output)
     if oof:
         write_predictions(oof, [*filter(None, [id]), "fold", "probability"], [result.columns()])

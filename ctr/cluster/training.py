@@ -32,6 +32,7 @@ def train(
     *,
     label: str | None = None,
     valid: Data | None = None,
+    unlabelled: Data | None = None,
     group: str | None = None,
     shards: int | None = None,
 ) -> Model:
@@ -39,7 +40,8 @@ def train(
 
     Args:
         cluster: The cluster, from `connect`.
-        data, spec, label, valid, group: As for `ctr.train`. Every worker must be able to read the files.
+        data, spec, label, valid, unlabelled, group: As for `ctr.train`. Every worker must be able to read
+            the files.
         shards: How many copies of each learner work at once. By default it is 8, or one for each of the
             cluster's threads if that is more; and one worker alone trains on a small log.
 
@@ -56,7 +58,7 @@ def train(
         raise SettingError(f"`shards` must be from 1 to {MOST_SHARDS}, not {backend.shards}")
     if job.settings.lock_free:
         raise SettingError("`lock_free` does not apply on a cluster, where each shard has its own learners")
-    log = Log.open(data, job.settings)
+    log = Log.open(data, job.settings).with_unlabelled(unlabelled, job.settings)
     loaded = load_checked(log, job, backend, log.validation_log(valid, job.settings))
     plan = reported_plan(loaded, job)
     if shards is None and loaded.data.in_memory and plan.rows < job.thresholds.least_rows_to_shard:

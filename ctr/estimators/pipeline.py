@@ -130,7 +130,9 @@ class CTRClassifier(OnlineClassifier):
             totals[next((column for column in (name, *outer_names(name)) if column in names), name)] += share
         return np.array([totals[name] for name in names])
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, unlabelled: Any = None
+    ) -> Self:
         """Infer the schema, tune and train the members, and stack them, discarding any earlier fit.
 
         Args:
@@ -139,6 +141,7 @@ class CTRClassifier(OnlineClassifier):
             sample_weight: The weight of each row. Only the ratios matter. By default all are equal.
             eval_set: Validation rows for the search and the stacker, which the members do not learn from:
                 `(X, y)` or `(X, y, sample_weight)`, alone or in a list of one.
+            unlabelled: The rows that will be scored, like `X`. Their ids are counted together with its own.
 
         Returns:
             The fitted classifier.
@@ -152,7 +155,8 @@ class CTRClassifier(OnlineClassifier):
         """
         X, target = self._begin_fit(X, y, None, sample_weight, streaming=False)
         valid = None if eval_set is None else self._validation(eval_set, X)
-        self.core_ = TableCore.fit(X, target, self._job(), threads_of(self.n_jobs), valid)
+        to_count = None if unlabelled is None else in_format(self, unlabelled, *format_of(X))
+        self.core_ = TableCore.fit(X, target, self._job(), threads_of(self.n_jobs), valid, to_count)
         return self
 
     def set_params(self, **params: Any) -> Self:

@@ -141,14 +141,20 @@ class TableCore:
 
     @staticmethod
     def fit(
-        X: Any, target: Target, job: Job, threads: int, valid: tuple[Any, Target] | None = None
+        X: Any,
+        target: Target,
+        job: Job,
+        threads: int,
+        valid: tuple[Any, Target] | None = None,
+        unlabelled: Any = None,
     ) -> "TableCore":
         """Infer the schema and train a model. `valid` is the user's validation rows and their target."""
         reader = FrameReader.infer(X, target, job.settings)
         valid_log = None
         if valid:
             valid_log = replace(reader.log(*valid), schema=replace(reader.schema, group=None))
-        model = train_log(reader.log(X, target), job, LocalBackend(threads), valid_log, warn_of_leaks=True)
+        log = reader.log(X, target).with_unlabelled(unlabelled, job.settings)
+        model = train_log(log, job, LocalBackend(threads), valid_log, warn_of_leaks=True)
         return TableCore(replace(reader, schema=model.schema), model)
 
     def learn(self, X: Any, target: Target) -> None:

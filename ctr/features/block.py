@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ctr.dataset.rows import SLOT, Array, Rows
 from ctr.features.settings import FeatureSettings
 from ctr.features.tokens import Tokens
 from ctr.schema import Schema
+
+if TYPE_CHECKING:
+    from ctr.features.id_tables import IdTable
 
 Feature = tuple[str, str]
 """The name of one column of the matrix, as (input column, statistic), such as ("user_id", "rate")."""
@@ -29,6 +32,7 @@ class Context:
         has_matrix: Whether any member takes the matrix. If not, blocks need give only tokens.
         base_rate: The click rate of the training rows, strictly between 0 and 1.
         scoring_only: Whether the blocks will never be updated, so that they may load in a smaller form.
+        id_tables: While an encoder is fitted, what training has worked out about ids from the whole log.
     """
 
     schema: Schema
@@ -36,6 +40,7 @@ class Context:
     has_matrix: bool
     base_rate: float
     scoring_only: bool = False
+    id_tables: tuple["IdTable", ...] = ()
 
 
 class Block(ABC):

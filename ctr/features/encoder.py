@@ -16,6 +16,7 @@ from ctr.features.block import BLOCKS, Block, Context, Feature
 from ctr.features.columns import ColumnsBlock, NumbersBlock, RowStatistics
 from ctr.features.crosses import Crosses
 from ctr.features.id_block import IdBlock
+from ctr.features.id_tables import IdTables
 from ctr.features.items import ItemsBlock
 from ctr.features.settings import FeatureSettings
 from ctr.features.slates import Comparisons, SlateBlock
@@ -33,6 +34,7 @@ _BUILT_IN: tuple[type[Block], ...] = (
     Staleness,
     ActivityBlock,
     SlateBlock,
+    IdTables,
 )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ctr._core.checking import Checked, between
+from ctr.errors import SettingError
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class FeatureSettings(Checked):
             of one to three columns of ids. None lets training choose them.
         compared: With `columns.slate`, the columns whose numbers and recent activity are compared within
             each slate. None lets training take those that vary within slates.
+        co_occurrence: Two columns of ids, each of which is described by the ids that it meets in the other;
+            or none. None lets training choose them.
         blocks: The names of registered feature blocks to add after the built-in ones.
 
     Raises:
@@ -45,4 +48,10 @@ class FeatureSettings(Checked):
     lag: float | None = between(None, 0)
     activity: tuple[tuple[str, ...], ...] | None = None
     compared: tuple[str, ...] | None = None
+    co_occurrence: tuple[str, ...] | None = None
     blocks: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.co_occurrence and not len(self.co_occurrence) == len(set(self.co_occurrence)) == 2:
+            raise SettingError(f"co_occurrence must name two columns or none, not {list(self.co_occurrence)}")

@@ -43,10 +43,12 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
     if not settings.online_members:
         yield "lock_free", "it needs an online member"
     if not settings.uses_matrix:
-        for name in ("features.prior", "features.item_columns", "features.activity", "features.compared"):
-            yield name, _NEEDS_TREES
+        for name in ("prior", "item_columns", "activity", "compared", "co_occurrence"):
+            yield f"features.{name}", _NEEDS_TREES
     if reason := _incomplete_log(settings):
         yield "features.activity", reason
+    if settings.negative_rate < 1:
+        yield "features.co_occurrence", "with `negative_rate`, which ids meet would depend on the labels"
     if settings.columns.converted_at:
         yield "late_labels", "`columns.converted_at` allows for late labels exactly"
     if not settings.columns.slate:

@@ -93,9 +93,8 @@ def empty_encoder(
     """Return an encoder with room for the ids of `size` rows like `sample`, times `growth`."""
     features = settings.features
     has_sums = settings.uses_matrix
-    encoder = Encoder.fit(
-        Context(profile.schema, features, has_sums, profile.base_rate), sample, size, profile.unused
-    )
+    context = Context(profile.schema, features, has_sums, profile.base_rate, id_tables=profile.id_tables)
+    encoder = Encoder.fit(context, sample, size, profile.unused)
     # The usual load leaves room for the default headroom; more than that enlarges the vocabularies too.
     roominess = max((1 + features.headroom) / (1 + FeatureSettings.headroom), 1)
     wanted = [

@@ -19,7 +19,7 @@ from ctr.training.tuning.trials import Scorer
 _EXAMPLES_SHARE = 0.15  # of the memory budget
 # Little beside what the libraries take, and enough for all the rows of most tables of 60,000.
 _LEAST_EXAMPLES_BYTES = 48 << 20
-_MOST_EXAMPLES = 600_000
+_MOST_EXAMPLES = {"quick": 100_000, "normal": 600_000, "high": 2_000_000}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def most_examples(encoder: Encoder, settings: Settings) -> int:
     """Return how many rows of a large log the trees may learn from."""
     budget = max(_EXAMPLES_SHARE * settings.memory_bytes, _LEAST_EXAMPLES_BYTES)
     affordable = budget / (len(encoder.features) * NUMBER().itemsize)
-    return int(min(_MOST_EXAMPLES, affordable))
+    return int(min(_MOST_EXAMPLES[settings.effort], affordable))
 
 
 def draw_evenly(pieces: Iterable[Encoded], rows: int, encoder: Encoder, settings: Settings) -> Examples:

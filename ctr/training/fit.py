@@ -13,6 +13,7 @@ from ctr.model.summary import Summary
 from ctr.training import encoding
 from ctr.training.backend import Backend, Trainer
 from ctr.training.context import with_context
+from ctr.training.data.co_occurrence import with_co_occurrence
 from ctr.training.data.counts import id_offset
 from ctr.training.data.id_variances import id_variances
 from ctr.training.data.loading import Loaded
@@ -38,6 +39,7 @@ from ctr.training.tuning.trials import Scorer
 
 def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     """Train a model on loaded rows, as the plan says."""
+    loaded, job = with_co_occurrence(loaded, job, plan)
     loaded, job, context = with_context(loaded, job)
     split = split_rows(loaded, plan)
     validation_rows = cache(lambda: context.validation_rows(split.validation_rows(), split.train))

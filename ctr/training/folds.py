@@ -69,13 +69,14 @@ def train_folds(
     folds: int = 5,
     by: str = "label",
     id: str | None = None,
+    unlabelled: Data | None = None,
     threads: int | None = None,
     cluster: Parallel | None = None,
 ) -> FoldResult:
     """Train one whole model for each fold, side by side.
 
     Args:
-        data, spec, label, threads: As for `train`.
+        data, spec, label, unlabelled, threads: As for `train`.
         folds: How many folds, at least 2.
         by: "label" for stratified folds, "time" for folds that learn only from earlier rows, or a column
             whose groups stay together.
@@ -93,7 +94,7 @@ def train_folds(
     threads = threads or default_threads()
     if folds < 2:
         raise SettingError(f"folds must be at least 2, not {folds}")
-    log = Log.open(data, job.settings, threads, job.given_memory)
+    log = Log.open(data, job.settings, threads, job.given_memory).with_unlabelled(unlabelled, job.settings)
     if log.schema.time or log.schema.names("integer"):  # the folds must all read the same columns
         log = revised(log, load(log, job, threads), job) or log
     log = replace(log, is_schema_final=True)

@@ -66,6 +66,8 @@ class Thresholds:
     """A column is dense if it has `least_dense_ids` ids, with this many rows each on average."""
     least_dense_recurrence: float = 0.6
     """Ids that pass with their session or their day are of no use to later rows, however common."""
+    co_occurrence_factors: int = 16
+    """On a split of MovieLens-1M, 8 numbers for each id gained 1.9%, 16 gained 2.1% and 32 gained 2.4%."""
     few_columns: int = 16
     """In a log with more columns, all the ids together must have `rows_per_dense_id` rows each."""
     rows_of_usual_bins: int = 40_000
@@ -82,10 +84,10 @@ _MORE_TREES = ("shallow_trees", "deep_trees")
 THRESHOLDS: dict[Effort, Thresholds] = {
     "quick": Thresholds(
         enough_validation_rows=4_000,
+        bag_cells=1_000_000,
         most_bags=2,
         tries_settings=False,
         least_cells_to_hold_out=800_000,
-        race_heats=1,
     ),
     "normal": Thresholds(),
     "high": Thresholds(
@@ -99,9 +101,10 @@ THRESHOLDS: dict[Effort, Thresholds] = {
         dense_search_tokens=2_000_000_000,
         most_raced_cells=150_000_000,
         race_tokens=5_000_000_000,
+        co_occurrence_factors=32,
         further_members=(*_MORE_TREES, "probit", "net_encodings", "net_short_steps"),
         dense_members=(
-            *_MORE_TREES, "fm_ids", "net", "ffm_long", "net_wide", "net_long_steps", "net_long_encodings",
+            *_MORE_TREES, "fm_ids", "net", "ffm_long", "net_wide", "net_long_steps", "net_ids",
         ),
     ),
 }  # fmt: skip
@@ -133,32 +136,36 @@ class LogFacts:
 def make_plan(facts: LogFacts, job: "Job") -> Plan:
     """Return the plan for a log with these facts. It depends on its arguments alone."""
     limits = job.thresholds
-    searches = job.settings.search and facts.rows >= limits.least_rows_to_validate
+    may_search = job.settings.search and facts.rows >= limits.least_rows_to_validate
+    tunes_learners = may_search and bool(job.settings.online_members)
     validation = _validation(facts, job)
     held_out_share = _held_out_share(facts, limits) if validation == "held out" else 0.0
     training_rows = (1 - held_out_share) * facts.rows
-    tunes_learners = searches and bool(job.settings.online_members)
 
     regime: Regime = "hold-out"
+    is_worth_racing = facts.dense_ids or training_rows * facts.width <= limits.most_raced_cells
     if facts.is_read_once:
         regime = "one pass"
     elif facts.is_in_memory and validation != "held out":
         regime = "in memory"
-    elif tunes_learners and (facts.dense_ids or training_rows * facts.width <= limits.most_raced_cells):
+    elif tunes_learners and limits.tries_settings and is_worth_racing:
         regime = "race"
-
     in_memory = regime == "in memory"
+
+    dense_ids = facts.dense_ids if tunes_learners else ()
+    is_large_and_dense = bool(dense_ids) and facts.rows >= limits.least_rows_for_dense_members
+    added_members = limits.dense_members if is_large_and_dense else limits.further_members
+    if not (tunes_learners and job.is_tunable("members")):
+        added_members = ()
+
+    # Ids and their co-occurrence do the work in an untimed dense log, and a sample says little about either.
+    is_sample_useful = not (is_large_and_dense and added_members) or facts.is_timed
+    searches = may_search and (in_memory or (limits.tries_settings and is_sample_useful))
     sample_rows = min(facts.sample_rows, limits.sample_rows)
     search_rows = facts.rows if in_memory else sample_rows
     search_cells = min(round((1 - held_out_share) * facts.sample_rows), search_rows) * facts.width
     search_tokens = limits.dense_search_tokens if in_memory and facts.dense_ids else limits.search_tokens
-    dense_ids = facts.dense_ids if tunes_learners else ()
-    has_dense_members = dense_ids and facts.rows >= limits.least_rows_for_dense_members
-    added_members = limits.dense_members if has_dense_members else limits.further_members
-    searches = searches and (limits.tries_settings or in_memory)
-    folds = min(
-        limits.fold_cells // search_cells, math.ceil(FOLDS * limits.enough_validation_rows / search_rows)
-    )
+    enough_folds = math.ceil(FOLDS * limits.enough_validation_rows / search_rows)
     return Plan(
         regime,
         facts.rows,
@@ -166,12 +173,12 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
         held_out_share=held_out_share,
         scored_rows=sample_rows if validation == "held out" else 0,
         search_rows=search_rows if searches else 0,
-        folds=_clipped(folds, FOLDS) if searches else 1,
+        folds=_clipped(min(limits.fold_cells // search_cells, enough_folds), FOLDS) if searches else 1,
         search_tokens=search_tokens if searches and limits.tries_settings else 0,
         race_heats=limits.race_heats if regime == "race" else 0,
         race_tokens=limits.race_tokens if regime == "race" else 0,
         dense_ids=dense_ids,
-        added_members=added_members if tunes_learners and job.is_tunable("members") else (),
+        added_members=added_members,
         bags=_bags(facts, job),
         bins=job.settings.features.bins if in_memory else _bins(training_rows, job),
         crosses=_crosses(facts, job),

@@ -27,6 +27,7 @@ from ctr.training.checks.trend import at_expected_rate
 from ctr.training.data.conversions import weighted_for_age
 from ctr.training.data.counts import prepared_counts
 from ctr.training.data.doubtful_ids import with_some_groups
+from ctr.training.data.frequencies import frequency_tables
 from ctr.training.data.loading import Loaded, Log, load_validation
 from ctr.training.data.monotone import without_monotone_effects
 from ctr.training.data.one_pass import NeedsShuffleError, read_once
@@ -45,6 +46,7 @@ def train(
     *,
     label: str | int | None = None,
     valid: Data | None = None,
+    unlabelled: Data | None = None,
     group: str | int | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -56,6 +58,7 @@ def train(
         label: The column that says who clicked, unless the spec names it or `columns.converted_at`. A number
             is a name, not a place.
         valid: Your own validation rows. They steer the search and the stacker, and are not learned.
+        unlabelled: The rows that will be scored. Their ids are counted, and their labels are never read.
         group: A column whose rows are never split between training and validation.
         threads: By default one for each core. The model does not depend on it.
 
@@ -73,7 +76,7 @@ def train(
     in memory, 2,000 rows: tune on folds, fit on all.
     """
     job = Job.of(spec, label, group)
-    log = Log.open(data, job.settings, threads, job.given_memory)
+    log = Log.open(data, job.settings, threads, job.given_memory).with_unlabelled(unlabelled, job.settings)
     return train_log(
         log, job, LocalBackend(threads or default_threads()), log.validation_log(valid, job.settings)
     )
@@ -133,6 +136,13 @@ def load_checked(
         loaded = with_some_groups(loaded)
     if valid:
         loaded = replace(loaded, valid=load_validation(valid, loaded, job, backend.threads))
+    if log.unlabelled:
+        sources = [
+            log.source,
+            log.unlabelled,
+            *([valid.source] if valid and not valid.source.has_pipe else []),
+        ]
+        loaded = replace(loaded, id_tables=frequency_tables(sources, schema, settings, backend.threads))
     return loaded
 
 

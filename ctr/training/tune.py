@@ -28,13 +28,15 @@ from ctr.model.summary import Summary
 from ctr.readers import Data
 from ctr.training.backend import LocalBackend, Parallel
 from ctr.training.context import with_context
+from ctr.training.data.co_occurrence import with_co_occurrence
 from ctr.training.data.loading import Log
 from ctr.training.job import Job
 from ctr.training.plan import make_plan
 from ctr.training.stacking import stack
 from ctr.training.train import load_checked
 from ctr.training.tuning.lag import choose_lag
-from ctr.training.tuning.search import SearchTask, for_more_rows, search_settings
+from ctr.training.tuning.presets import for_more_rows
+from ctr.training.tuning.search import SearchTask, search_settings
 
 METRIC_NAMES = {"log_loss": "log loss", "auc": "AUC"}
 # The members' dimensions are in their `Tuning`.
@@ -106,6 +108,8 @@ def tune(
     job = Job.of(spec, label)
     if not job.settings.search:
         raise SettingError("tuning is a search, so it cannot go with `epochs` or search = false")
+    if not job.thresholds.tries_settings:
+        raise SettingError(f"tuning is a search, so it cannot go with `effort` {job.settings.effort}")
     local = LocalBackend(threads or default_threads())
     run = (cluster or local).run
     task, plan = _tasks(Log.open(data, job.settings, threads, job.given_memory), job, local)
@@ -139,7 +143,11 @@ def tune(
 
 def _tasks(log: Log, job: Job, backend: LocalBackend) -> tuple[SearchTask, Plan]:
     """Return the search of a trial, which takes the sample for the whole log; and training's own plan."""
-    loaded, job, context = with_context(load_checked(log, job, backend), job)
+    loaded = load_checked(log, job, backend)
+    plan = make_plan(loaded.facts(job), job)
+    if job.settings.features.co_occurrence:
+        loaded, job = with_co_occurrence(loaded, job, plan)
+    loaded, job, context = with_context(loaded, job)
     sample = replace(loaded, data=StoredDataset.of(loaded.data.sample))
     # A trial adds no members. Training adds its own to the tuned ones.
     trial_job = job.fixing({"members": job.settings.members})
@@ -149,7 +157,7 @@ def _tasks(log: Log, job: Job, backend: LocalBackend) -> tuple[SearchTask, Plan]
     task = SearchTask(loaded.profile, trial_job, trial_plan, sample.data.sample, sample.data.size)
     if loaded.data.in_memory:
         task = replace(task, context=context)
-    return task, make_plan(loaded.facts(job), job)
+    return task, plan
 
 
 def _run_trial(task: SearchTask, threads: int) -> tuple[float, dict[str, Any]]:

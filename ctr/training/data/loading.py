@@ -17,6 +17,7 @@ from ctr.dataset.rows import NUMBER, Rows
 from ctr.dataset.stored import Budget, StoredDataset
 from ctr.errors import DataError, SettingError
 from ctr.features.activity import Activity
+from ctr.features.id_tables import IdTable
 from ctr.features.target_encoding import ITEM_STATISTICS
 from ctr.model.conversions.delay import time_taken, times_in
 from ctr.model.monotone import MonotoneCurve
@@ -32,6 +33,7 @@ from ctr.readers.rows.conversions import read_as_of
 from ctr.schema import Decision, Schema
 from ctr.training.data.age_weights import AgeWeights
 from ctr.training.data.density import dense_ids
+from ctr.training.data.frequencies import check_countable
 from ctr.training.data.profile import Profile
 from ctr.training.job import Job
 from ctr.training.plan import LogFacts, rows_in_memory
@@ -53,6 +55,8 @@ class Log:
     """False if it is `select` that gives the labels."""
     is_schema_final: bool = False
     """Whether the schema has been revised by the loaded rows."""
+    unlabelled: Source | None = None
+    """Rows that will be scored, whose ids are counted together with the log's."""
 
     @staticmethod
     def open(data: Data, settings: Settings, threads: int | None = None, memory: int | None = None) -> "Log":
@@ -72,6 +76,13 @@ class Log:
                 extra={"names_settings": True},
             )
         return Log(source, schema)
+
+    def with_unlabelled(self, unlabelled: Data | None, settings: Settings) -> "Log":
+        """Return the log with the rows that will be scored, if the user has given any."""
+        if unlabelled is None:
+            return self
+        check_countable(self.source, self.schema, settings)
+        return replace(self, unlabelled=open_source(unlabelled, settings.reading))
 
     def validation_log(self, valid: Data | None, settings: Settings) -> "Log | None":
         """Open the user's validation rows, if any, with this log's schema. They need no group column."""
@@ -184,11 +195,14 @@ class Loaded:
     age_weights: AgeWeights | None = None
     """If conversions come late: what has weighted the rows for their age."""
     conversions: Conversions | None = None
+    id_tables: tuple[IdTable, ...] = ()
+    """The frequencies of ids, and what their co-occurrence says of them."""
 
     @cached_property
     def profile(self) -> Profile:
         """What the log's times and groups mean for training."""
-        return Profile.of(self.schema, self.data.sample, self.base_rate, self.named_crosses)
+        profile = Profile.of(self.schema, self.data.sample, self.base_rate, self.named_crosses)
+        return replace(profile, id_tables=self.id_tables)
 
     def facts(self, job: Job) -> LogFacts:
         """Measure what the plan depends on."""

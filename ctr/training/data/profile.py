@@ -8,6 +8,7 @@ import numpy as np
 
 from ctr.dataset.order import NO_TIME, event_times
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
+from ctr.features.id_tables import IdTable
 from ctr.schema import Schema
 
 # The seconds of each time feature's cycle, and how many values it takes.
@@ -33,6 +34,7 @@ class Profile:
     unused: tuple[str, ...]
     """What the members do not see: time features that the log is too short for, ids that its clock is too
     coarse for, and monotone numbers."""
+    id_tables: tuple[IdTable, ...] = ()
 
     @property
     def base_logit(self) -> float:

@@ -33,7 +33,7 @@ def choose_lag(task: SearchTask, threads: int) -> float | None:
     if task.profile.period is None or settings.features.lag is not None:
         return settings.features.lag
     lags = possible_lags(task.profile)
-    if not settings.search:
+    if not (settings.search and task.job.thresholds.tries_settings):
         return lags[0]
     ((train, valid),), _ = task.split(task.sample, 1)
     if not has_both_classes(valid.labels):

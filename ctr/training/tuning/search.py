@@ -26,6 +26,7 @@ from ctr.training.stacking import Predictions, coverage
 from ctr.training.tuning.evaluator import FoldEvaluator
 from ctr.training.tuning.folds import BatchEvaluator, Fold
 from ctr.training.tuning.member_search import MemberSearch
+from ctr.training.tuning.presets import for_more_rows, usual_settings
 from ctr.training.tuning.trials import CLEAR_WIN, Scorer, Trial
 
 # On splits of three real logs, this did better than 30 trees, than 300, and than trees of 40 leaves.
@@ -110,21 +111,12 @@ def search_settings(task: SearchTask, lag: float | None, threads: int) -> Search
             return SearchResult(settings)
         result = _search_folds(task, settings, task.sample, threads)
         return result if plan.validation == "folds" else replace(result, predictions=None)
-    result, growth = SearchResult(settings), 1.0
-    if plan.search_rows:
-        sample = evenly_spaced_sample(task.sample, plan.search_rows / len(task.sample))
-        result, growth = _search_folds(task, settings, sample, threads), task.size / len(sample)
-    settings = for_more_rows(result.settings, task.job, growth)
+    if not plan.search_rows:
+        return SearchResult(with_further_members(usual_settings(settings, task.job, plan), plan))
+    sample = evenly_spaced_sample(task.sample, plan.search_rows / len(task.sample))
+    result = _search_folds(task, settings, sample, threads)
+    settings = for_more_rows(result.settings, task.job, task.size / len(sample))
     return SearchResult(with_further_members(settings, plan), result.trials)
-
-
-def for_more_rows(settings: Settings, job: Job, growth: float) -> Settings:
-    """Extrapolate settings that were tuned on a sample to `growth` times as many rows."""
-    changes = {
-        name: settings.kind_of(name).tuning.for_more_rows(settings.of_member(name), growth)
-        for name in settings.members
-    }
-    return settings.changed(job.tunable(changes))
 
 
 def _starting_settings(task: SearchTask, lag: float | None) -> Settings:

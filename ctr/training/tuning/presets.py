@@ -1,0 +1,30 @@
+"""Settings that stand in for a search: the usual ones, and those extrapolated from a sample."""
+
+from ctr.model.plan import Plan
+from ctr.model.settings import Settings
+from ctr.training.job import Job
+
+# About the passes that the search chooses on real logs of this many rows, by kind of member.
+_USUAL_ROWS = 40_000
+_USUAL_EPOCHS = {"ftrl": 3, "fm": 1, "ffm": 4, "probit": 2, "net": 2}
+# Fewer trees that take longer steps.
+_QUICK_BOOSTING = {"learning_rate": 0.15, "trees": 150}
+
+
+def for_more_rows(settings: Settings, job: Job, growth: float) -> Settings:
+    """Extrapolate settings that were tuned on a sample to `growth` times as many rows."""
+    changes = {
+        name: settings.kind_of(name).tuning.for_more_rows(settings.of_member(name), growth)
+        for name in settings.members
+    }
+    return settings.changed(job.tunable(changes))
+
+
+def usual_settings(settings: Settings, job: Job, plan: Plan) -> Settings:
+    """Return the settings for a large log of which no sample is searched."""
+    kinds = {name: settings.of_member(name).kind for name in settings.members}
+    epochs = {name: {"epochs": _USUAL_EPOCHS[kind]} for name, kind in kinds.items() if kind in _USUAL_EPOCHS}
+    settings = for_more_rows(settings.changed(job.tunable(epochs)), job, max(plan.rows / _USUAL_ROWS, 1))
+    if job.thresholds.tries_settings:
+        return settings
+    return settings.changed(job.tunable({name: _QUICK_BOOSTING for name in kinds if kinds[name] == "gbdt"}))
