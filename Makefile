@@ -21,14 +21,20 @@ lint: .venv/.has-lint .venv/.has-test
 # Every extra. Some benchmark peers build from source, with cmake and a C++ compiler.
 setup: .venv/.has-test .venv/.has-lint .venv/.has-bench
 
-bench: setup
-	$(BIN)/python -m benchmarks
+bench: setup .venv/.has-autogluon
+	CTR_AUTOGLUON_PYTHON=$(CURDIR)/.venv/autogluon/bin/python $(BIN)/python -m benchmarks
 
 clean:
 	rm -rf .venv out
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# AutoGluon holds pandas and other libraries at older versions, so it has an environment of its own.
+.venv/.has-autogluon: | $(BIN)/python
+	$(PYTHON) -m venv .venv/autogluon
+	.venv/autogluon/bin/python -m pip install --quiet --prefer-binary "autogluon.tabular[lightgbm,catboost,xgboost,fastai]"
+	touch $@
 
 .venv/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --prefer-binary --editable ".[$*]"

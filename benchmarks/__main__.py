@@ -13,10 +13,10 @@ from llvmlite import binding
 from ctr._core.threads import default_threads
 
 NAMES = (
-    "accuracy", "regressions", "invariance", "online", "corrections", "conversions", "conversion_streams",
-    "ablation", "speed", "leaves", "scale", "counts", "sparse_accuracy", "sparse_readers", "text_readers",
-    "evaluation", "streaming", "soak", "feeds", "serving", "ranking", "estimators", "cluster",
-    "off_policy", "choosing",
+    "accuracy", "effort", "regressions", "invariance", "nightly", "online", "corrections", "conversions",
+    "conversion_streams", "ablation", "speed", "leaves", "scale", "counts", "sparse_accuracy",
+    "sparse_readers", "text_readers", "evaluation", "streaming", "soak", "feeds", "serving", "ranking",
+    "estimators", "cluster", "off_policy", "choosing",
 )  # fmt: skip
 
 

@@ -132,13 +132,16 @@ def warm_up() -> None:
 
 
 def isolated(
-    function: Callable[..., Result], *arguments: object, env: Mapping[str, str] | None = None
+    function: Callable[..., Result],
+    *arguments: object,
+    env: Mapping[str, str] | None = None,
+    python: str = sys.executable,
 ) -> tuple[Result, Usage]:
     """Call an importable function in a fresh process, whose threads and printing stay its own."""
     with scratch() as folder:
         call = folder / "call.pickle"
         call.write_bytes(pickle.dumps((function, arguments)))
-        usage = measure(sys.executable, "-c", _CALLER, call, env=env)
+        usage = measure(python, "-c", _CALLER, call, env=env)
         return pickle.loads(call.read_bytes()), usage
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from string import ascii_letters
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,6 +83,23 @@ def fit_lightgbm(dataset: Dataset, train: Path, test: Path) -> np.ndarray:
     _, trees, settings = min(trials, key=lambda trial: trial[0])
     booster = lightgbm.train(settings, lightgbm.Dataset(rows, labels), trees)
     return booster.predict(dataset.read(test)[0].astype(dict.fromkeys(categories, "category")))
+
+
+def fit_autogluon(dataset: Dataset, train: Path, test: Path, seconds: float) -> np.ndarray:
+    """Test probabilities of `best_quality`. Stacking is off, since it would leave little time for a layer."""
+    from autogluon.tabular import TabularPredictor
+
+    rows, labels, categories = dataset.read(train)
+    as_categories = dict.fromkeys(categories, "category")
+    with TemporaryDirectory() as folder:
+        predictor = TabularPredictor(dataset.label, eval_metric="log_loss", path=folder, verbosity=0).fit(
+            rows.astype(as_categories).assign(**{dataset.label: labels}),
+            presets="best_quality",
+            time_limit=seconds,
+            dynamic_stacking=False,
+            num_stack_levels=0,
+        )
+        return predictor.predict_proba(dataset.read(test)[0].astype(as_categories))[1].to_numpy(float)
 
 
 def fit_network(dataset: Dataset, train: Path, test: Path, most_epochs: int) -> np.ndarray:

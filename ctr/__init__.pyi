@@ -20,6 +20,7 @@ from .model.spec import Spec as Spec
 from .model.store import load as load
 from .model.store import save as save
 from .schema import ReadOptions as ReadOptions
+from .training import blend as blend
 from .training import train as train
 from .training import train_folds as train_folds
 from .training.checks.leaks import LeakWarning as LeakWarning

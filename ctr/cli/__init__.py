@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ctr import __version__
+from ctr.cli.blend import blend
 from ctr.cli.compact import compact
 from ctr.cli.compile import compile
 from ctr.cli.console import reporting
@@ -40,6 +41,7 @@ app = typer.Typer(
 for _command in (
     train,
     predict,
+    blend,
     explain,
     evaluate,
     replay,

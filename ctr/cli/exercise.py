@@ -46,7 +46,7 @@ def exercise(folder: Path) -> None:
     compared.predict(slates, live=True)
     # A plain table, and trees of more than 32 leaves, take other kernels.
     plain = log.drop(columns=["timestamp", "interests", "title", "vector"])
-    model = _train_and_score(folder, plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5})
+    model = _train_and_score(folder, plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5, "net.encodings": True})
 
     write_events(Simulation(rows=3000, start=3000), folder / "events.jsonl")
     stream_settings = StreamSettings(window=60, refresh_rows=1000)

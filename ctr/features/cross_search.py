@@ -12,10 +12,10 @@ from ctr.features.dependence import is_redundant
 
 _CELL_BITS = 18  # a cross's combinations of values are hashed into a table of 2 ** _CELL_BITS cells
 _PRIOR_PRECISION = 4.0  # of the prior that shrinks a cell's correction toward 0
-# The share of a chosen cross's correction that is applied. The less it is, the more of the cross's variants
-# are chosen too. On folds of three real logs this did better than 0.5; on the one where it was tried, 0.1
-# filled the list with near copies.
-_APPLIED_SHARE = 0.25
+# The share of a chosen cross's correction that is applied, by the most crosses that may be chosen. The less
+# it is, the more of the cross's variants are chosen too. With room for 48, 0.25 did better than 0.5 on folds
+# of three real logs; 0.1, tried on one, filled the list with near copies.
+_APPLIED_SHARES = {24: 0.5, 48: 0.25}
 _MIN_GAIN = 0.5  # in nats, over all rows
 # The most that the first round may cost, in rows times candidates. This takes about half a second.
 _BUDGET = 150_000_000
@@ -66,6 +66,7 @@ def choose_crosses(
     offered: set[tuple[int, ...]] = {*combinations(varied, 1), *combinations(varied, 2)}
     queue = [(-gain(candidate), candidate) for candidate in sorted(offered)]
     heapq.heapify(queue)
+    applied_share = float(np.interp(most, list(_APPLIED_SHARES), list(_APPLIED_SHARES.values())))
     chosen: list[tuple[int, ...]] = []
     while queue and len(chosen) < most and -queue[0][0] > _MIN_GAIN:
         _, cross = heapq.heappop(queue)
@@ -76,7 +77,7 @@ def choose_crosses(
         is_chosen = len(cross) > 1 and not is_redundant(columns[list(cross)])
         if is_chosen:
             chosen.append(cross)
-        logits += _APPLIED_SHARE * steps
+        logits += applied_share * steps
         residual, hessian = derivatives()
         if is_chosen and len(cross) < MAX_PARTS:
             longer = {tuple(sorted({*cross, column})) for column in varied} - offered

@@ -42,8 +42,8 @@ class Thresholds:
     """The search takes no further fold once its folds score this many rows."""
     bag_cells: int = 4_000_000
     most_bags: int = 4
-    cross_cells: int = 1_200_000
-    """A small log may have more crosses than usual, up to `most_crosses`, if they add only so many cells."""
+    cross_cells: int = 2_500_000
+    """A small log may have more crosses than usual, up to `most_crosses`, within this many cells."""
     most_crosses: int = 48
     tries_settings: bool = True
     """If not, members keep their settings, and validation rows only stop them early."""
@@ -95,7 +95,7 @@ THRESHOLDS: dict[Effort, Thresholds] = {
         enough_validation_rows=200_000,
         bag_cells=40_000_000,
         most_bags=8,
-        cross_cells=4_800_000,
+        cross_cells=10_000_000,
         most_crosses=96,
         search_tokens=1_000_000_000,
         dense_search_tokens=2_000_000_000,
@@ -238,7 +238,8 @@ def _crosses(facts: LogFacts, job: "Job") -> int:
     usual = job.settings.features.auto_crosses
     if not job.is_tunable("features.auto_crosses"):
         return usual
-    return max(min(job.thresholds.cross_cells // facts.rows, job.thresholds.most_crosses), usual)
+    room = job.thresholds.cross_cells / facts.rows - facts.width
+    return max(_clipped(room, job.thresholds.most_crosses), usual)
 
 
 def _bins(rows: float, job: "Job") -> int:

@@ -16,7 +16,7 @@ from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
 from ctr.model.ensemble import Ensemble
 from ctr.model.offsets import Offset, with_effect
-from ctr.model.settings import Settings
+from ctr.model.settings import Metric, Settings
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.model.summary import Coverage, Score, Summary
 from ctr.training.data.age_weights import AgeWeights
@@ -82,10 +82,7 @@ def stack(
     """
     stacker = fit_stacker(predictions, settings, base_logit)
     logits, label, weight = _before_sampling(predictions, settings)
-    fit = Stacker.fit_for_auc if settings.metric == "auc" else partial(Stacker.fit, start=stacker)
-    stacked = np.empty(len(label))
-    for out in stratified(label, FOLDS) == np.arange(FOLDS)[:, None]:
-        stacked[out] = fit(logits[~out], label[~out], weight[~out], stacker.base).predict(logits[out])
+    stacked = cross_fitted(stacker, logits, label, weight, settings.metric)
     summary = replace(summary, coverage=predictions.coverage, validation=predictions.description)
     weights = dict(zip(settings.members, stacker.weights.tolist(), strict=True))
     frozen = np.arange(0, len(label), 2 if predictions.has_live_copies else 1)
@@ -96,6 +93,15 @@ def stack(
         logits = logits + effect[:, None]
         rows = with_effect(rows, effect, curve.base_rate)
     return stacker, with_scores(summary, weights, sigmoid(logits), rows)
+
+
+def cross_fitted(stacker: Stacker, logits: Array, label: Array, weight: Array, metric: Metric) -> Array:
+    """Return each row's blended logit, from a stacker like this one that was fitted without the row."""
+    fit = Stacker.fit_for_auc if metric == "auc" else partial(Stacker.fit, start=stacker)
+    stacked = np.empty(len(label))
+    for out in stratified(label, FOLDS) == np.arange(FOLDS)[:, None]:
+        stacked[out] = fit(logits[~out], label[~out], weight[~out], stacker.base).predict(logits[out])
+    return stacked
 
 
 def fit_stacker(predictions: Predictions, settings: Settings, base_logit: float) -> Stacker:

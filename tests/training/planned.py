@@ -6,12 +6,13 @@ from ctr.training.backend import LocalBackend
 from ctr.training.data.loading import Log
 from ctr.training.fit import fit
 from ctr.training.job import Job
-from ctr.training.plan import Thresholds, make_plan
+from ctr.training.plan import make_plan
 from ctr.training.train import load_checked, train_log
 
 
 def job_of(settings, group=None, **thresholds):
-    return replace(Job.of(settings, "click", group), thresholds=Thresholds(**thresholds))
+    job = Job.of(settings, "click", group)
+    return replace(job, thresholds=replace(job.thresholds, **thresholds))
 
 
 def train_under(data, settings, backend=None, **thresholds):

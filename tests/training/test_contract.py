@@ -269,16 +269,16 @@ def test_copied_rows_count_once(way, timed):
     assert loss(model, later) == pytest.approx(loss(way.train(rows), later), rel=0.02)
 
 
-def test_every_other_bag_is_monotone(way, monkeypatch):
-    constrained, grow = {}, tree_members.grow
+def test_every_second_bag_splits_at_random(way, monkeypatch):
+    is_random, grow = {}, tree_members.grow
 
-    def watched(*arguments, **options):
-        constrained[options["seed"]] = bool(options["monotone"])
-        return grow(*arguments, **options)
+    def watched(matrix, labels, settings, **options):
+        is_random[options["seed"]] = settings.random_splits
+        return grow(matrix, labels, settings, **options)
 
     monkeypatch.setattr(tree_members, "grow", watched)
     model = way.train(frame(Simulation(rows=6000)), {"members": ["gbdt"], "bags": 3, "gbdt.trees": 10})
-    assert constrained == {0: True, 1: False, 2: True}
+    assert is_random == {0: False, 1: True, 2: False}
     assert (model.spec.gbdt.trees, len(model.ensembles[0].members["gbdt"].forest)) == (10, 30)
 
 

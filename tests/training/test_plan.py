@@ -14,6 +14,8 @@ from ctr.training.plan import LogFacts, make_plan
 
 DENSE = ("user", "film")
 LONG_RUN = {"members": ["ffm"], "search": False, "ffm.epochs": 10}
+QUICK = {"effort": "quick"}
+HIGH = {"effort": "high"}
 
 
 def facts(rows, columns=40, **others):
@@ -36,6 +38,11 @@ def facts(rows, columns=40, **others):
         (facts(300_000), {"search": False}, "hold-out", "held out"),
         (facts(300_000), {"members": ["gbdt"]}, "hold-out", "held out"),
         (facts(5_000_000), {}, "hold-out", "held out"),
+        (facts(10_000), QUICK, "in memory", "folds"),
+        (facts(40_000), QUICK, "hold-out", "held out"),
+        (facts(40_000, has_validation_rows=True), QUICK, "in memory", "given"),
+        (facts(5_000_000, dense_ids=DENSE), QUICK, "hold-out", "held out"),
+        (facts(3_000_000), HIGH, "race", "held out"),
         (facts(5_000_000, dense_ids=DENSE), {}, "race", "held out"),
         (facts(5_000_000, is_read_once=True), {"members": ["ftrl"], "search": False}, "one pass", "held out"),
     ],
@@ -72,7 +79,7 @@ def test_what_the_user_gave_is_never_planned_over():
             "dense_ids": st.sampled_from([(), DENSE]),
         }
     ),
-    st.sampled_from([{}, {"search": False}, LONG_RUN, {"members": ["gbdt"]}]),
+    st.sampled_from([{}, {"search": False}, LONG_RUN, {"members": ["gbdt"]}, QUICK, HIGH]),
 )
 def test_every_plan_can_be_followed(rows, columns, others, settings):
     log, job = facts(rows, columns, **others), Job.of(settings)
@@ -84,7 +91,7 @@ def test_every_plan_can_be_followed(rows, columns, others, settings):
     assert (plan.regime == "race") == (plan.race_heats > 0)
     assert job.settings.search or not (plan.search_rows or plan.race_heats or plan.added_members)
     assert 1 <= plan.folds <= 5
-    assert len(str(plan).splitlines()) <= 2
+    assert len(str(plan).splitlines()) <= 3
 
 
 def test_the_plan_is_printed_saved_and_given_as_json(ads, tmp_path):

@@ -9,7 +9,7 @@ from ctr.dataset.rows import NUMBER, Array
 from ctr.readers.inference.clocks import find_clock
 from ctr.readers.parts import BadRow, Header
 from ctr.readers.rows.column_reader import ColumnReader
-from ctr.readers.values.cells import FRACTION, WHOLE, Cells, CellTable
+from ctr.readers.values.cells import EMPTY, FRACTION, WHOLE, Cells, CellTable
 from ctr.readers.values.times import read_times
 from ctr.schema import Column
 
@@ -21,7 +21,7 @@ class Values:
     """Some columns of consecutive rows, under the names that they were asked for by.
 
     Attributes:
-        numbers: A float64 array for each column of numbers. No value is NaN.
+        numbers: A float64 array for each column of numbers. Only an empty cell, where allowed, is NaN.
         times: A float64 array of epoch seconds for each column of times, with NaN where a cell is empty.
         text: An object array of `str` for each column that is kept as written.
         label: The labels as 0 and 1, or the click rates if the rows count impressions.
@@ -50,6 +50,29 @@ class Values:
         weight = None if self.weight is None else self.weight[index]
         return Values(taken(self.numbers), taken(self.times), taken(self.text), self.label[index], weight)
 
+    @staticmethod
+    def concat(parts: Sequence["Values"]) -> "Values":
+        """Join rows end to end.
+
+        Args:
+            parts: One or more sets of rows with the same columns.
+
+        Returns:
+            The rows of all the parts.
+        """
+
+        def joined(columns: list[dict[str, Array]]) -> dict[str, Array]:
+            return {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+
+        weights = [part.weight for part in parts if part.weight is not None]
+        return Values(
+            joined([part.numbers for part in parts]),
+            joined([part.times for part in parts]),
+            joined([part.text for part in parts]),
+            np.concatenate([part.label for part in parts]),
+            np.concatenate(weights) if weights else None,
+        )
+
 
 @dataclass(frozen=True)
 class ValueColumns:
@@ -66,6 +89,8 @@ class ValueColumns:
     impressions: str | None = None
     positive: str | None = None
     negatives: tuple[str, ...] = ()
+    may_be_empty: bool = False
+    """Whether a cell of `numbers` may be empty."""
 
     @property
     def names(self) -> list[str]:
@@ -102,7 +127,9 @@ class ValueColumns:
                 if self.label:
                     label = reading.label(positions[self.label], self.positive, self.negatives)
                 weight = reading.weight(positions[self.weight]) if self.weight else None
-            numbers = {name: _exact_numbers(reading, positions[name]) for name in self.numbers}
+            numbers = {
+                name: _exact_numbers(reading, positions[name], self.may_be_empty) for name in self.numbers
+            }
             times = {
                 name: reading.seconds(positions[name], time_columns[name], date_orders[name])
                 for name in self.times
@@ -113,11 +140,12 @@ class ValueColumns:
         return convert
 
 
-def _exact_numbers(reading: ColumnReader, position: int) -> Array:
+def _exact_numbers(reading: ColumnReader, position: int, may_be_empty: bool) -> Array:
     parsed = reading.table.numbers(np.array([position]))
     values = parsed.double[:, 0]
     reading.refuse_ambiguous(parsed.form[:, 0], position)
-    reading.refuse(np.isnan(values), position, "{} is not a number")
+    is_excused = may_be_empty & (parsed.form[:, 0] == EMPTY)
+    reading.refuse(np.isnan(values) & ~is_excused, position, "{} is not a number")
     if isinstance(reading.table, Cells):
         # The kernel can be a unit off in the last place, which would make or break ties. Python is exact.
         plain = np.flatnonzero(np.isin(parsed.form[:, 0], (WHOLE, FRACTION)))
