@@ -19,7 +19,7 @@ def run(quick: bool) -> str:
     present = [log for log in LOGS if (root / log[0]).is_dir()][: 1 if quick else None]
     header = ("Data", "Yesterday's model", "Trained afresh", "With yesterday's spec", "Streamed")
     return (
-        f"Test log loss, and seconds. Yesterday's model lacks the latest {NEW_SHARE:.0%} of the training rows.\n\n"
+        f"Test log loss, and seconds. Yesterday's model lacks the latest {NEW_SHARE:.0%} of the rows.\n\n"
         + table(header, [_compare(root / name, label, time) for name, label, time in present])
     )
 

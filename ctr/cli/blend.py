@@ -32,7 +32,8 @@ def blend(
     reading: "ReadOptions",
     name: Annotated[str, Option(help="The name of the submission's score column.")] = "probability",
     score: Annotated[
-        list[str] | None, Option(metavar="COLS", help="The columns of scores, in files that have several.")
+        list[str] | None,
+        Option(metavar="COLS", help="Which column holds the scores, in a file with several."),
     ] = None,
     weight: Annotated[str | None, Option(metavar="COL", help="A column of DATA with row weights.")] = None,
     positive: Annotated[str | None, Option(metavar="VALUE", help="The label's positive class.")] = None,
@@ -46,7 +47,7 @@ def blend(
 
     if len(oof) != len(test):
         raise SettingError(f"there are {len(oof)} of --oof and {len(test)} of --test; each model needs both")
-    if len(set(oof)) < len(oof) or len(set(test)) < len(test):
+    if len({*oof, *test}) < 2 * len(oof):
         raise SettingError("each --oof and each --test must name another file")
     source = open_data(data, reading, None)
     models = {

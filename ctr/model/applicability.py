@@ -39,7 +39,10 @@ def inapplicable(settings: Settings) -> Iterator[tuple[str, str]]:
     if not any(settings.kind_of(name).tuning.takes_bags for name in settings.members):
         yield "bags", "it needs a member that averages bags, such as gbdt"
     if not settings.search:
-        yield "effort", "it sets how far to search, and `epochs` or search = false leaves no search"
+        yield (
+            "effort",
+            "there is no search for it to steer; leave out either it, or `epochs` and search = false",
+        )
     if not settings.online_members:
         yield "lock_free", "it needs an online member"
     if not settings.uses_matrix:

@@ -174,5 +174,6 @@ def _probe_rows(ensemble: Ensemble, name: str) -> tuple[Array, Batch]:
         field=np.tile(field, rows),
         slot=np.hstack(slots).astype(SLOT).ravel(),
         value=np.tile(value, rows).astype(NUMBER),
+        matrix=np.full((rows, inputs.layout.features), np.nan, NUMBER),
         numbers=np.full((rows, inputs.layout.numbers), np.nan, NUMBER),
     )

@@ -1,5 +1,6 @@
 """Reads files of ids and scores, as any tool writes them, and matches their rows by id."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pandas import Index
 
 _SHOWN_IDS = 3
+_NO_SCORES = re.compile(r"(?i)fold|Unnamed: \d+|__index_level_\d+__")  # the last two are pandas's row numbers
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,13 @@ class ScoreFile:
 
     Attributes:
         title: What messages call them.
-        written_ids: Each row's id, as it was written.
-        ids: The same as `canonical_ids`.
+        column: The name of the column that they were in.
+        ids: Each row's id, as `canonical_ids` spells it.
         scores: Each row's probability, or NaN if its cell is empty.
     """
 
     title: str
-    written_ids: Array
+    column: str
     ids: "Index"
     scores: Array
 
@@ -49,13 +51,16 @@ class ScoreFile:
         if len(wrong := np.flatnonzero((scores < 0) | (scores > 1))):
             row = wrong[0]
             raise DataError(f"{title} must be from 0 to 1, and the id {written[row]!r} has {scores[row]:g}")
-        return ScoreFile(title, written, canonical_ids(written, title), scores)
+        return ScoreFile(title, name, canonical_ids(written, title), scores)
 
     def in_order_of(self, ids: "Index", owner: str) -> Array:
         """Return the score of each of `ids`, which must be just this file's. `owner` says whose they are."""
         places = self.ids.get_indexer(ids)
         if (places < 0).any():
-            raise DataError(f"{self.title} lack {_some(ids[places < 0])}, of {owner}")
+            missing = _some(ids[places < 0])
+            raise DataError(
+                f"{owner} have {missing}, which {self.title} lack; those begin with {self.ids[0]!r:.40}"
+            )
         if len(self.ids) > len(ids):
             raise DataError(f"{self.title} have {_some(self.ids[~self.ids.isin(ids)])}, which {owner} lack")
         return self.scores[places]
@@ -89,10 +94,14 @@ def read_values(source: Source, columns: ValueColumns) -> Values:
 def _score_column(header: Header, id: str, label: str, names: Sequence[str]) -> str:
     """A submission names its scores after the label, whereas an out-of-fold file may hold the true label."""
     header.position(id, role="id column")  # raises if the column is absent
-    for name in (*names, "probability"):
-        if header.find(name) is not None:
-            return name
-    others = [name for name in header.names if name.casefold() not in (id.casefold(), "fold")]
+    named = [name for name in names if header.find(name) is not None]
+    if len(named) > 1:
+        raise DataError(f"`score` names {' and '.join(map(repr, named))}, but a file can hold only one model")
+    if named or header.find("probability") is not None:
+        return named[0] if named else "probability"
+    others = [
+        name for name in header.names if name.casefold() != id.casefold() and not _NO_SCORES.fullmatch(name)
+    ]
     if len(others) > 1:
         others = [name for name in others if name.casefold() != label.casefold()]
     if len(others) != 1:

@@ -1,5 +1,7 @@
 """`blend`: fits the stacker on any tools' out-of-fold scores, and blends their scores of the test rows."""
 
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 # Forests give scores of exactly 0 and 1, whose logits would outweigh every other model's.
 _LEAST_PROBABILITY = 1e-6
+_USUAL_DRIFT = math.log(2)  # a real click rate seldom halves or doubles its odds between training and test
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Blend:
     """What `blend` returns.
 
     Attributes:
-        ids: The ids of the test rows, as the first model's test file writes and orders them.
+        ids: The ids of the test rows, as text, in the order of the first model's test file.
         probability: The blended probability of each.
         summary: Its `scores` have each model's weight and out-of-fold figures, and last those of the blend.
     """
@@ -110,21 +113,49 @@ def blend(
     labels, weights = truth.label[is_scored], weights[is_scored]
     if not has_both_classes(labels):
         raise DataError("the rows that every model has scored must hold at least 5 of each class")
+    _check_scores(out_of_fold, tests, names)
     no_columns = np.empty((len(labels), 0))
     rows = Rows(
         no_columns.astype(KEY), no_columns.astype(NUMBER), label=labels, weight=weights / weights.mean()
     )
     logits = _logits(known[is_scored])
-    stacker = fit(logits, labels, rows.weights, float(_logits(np.array(click_rate(rows)))))
-    stacked = cross_fitted(stacker, logits, labels, rows.weights, metric)
+    rate = click_rate(rows)
+    shifts = np.array([_calibrating_shift(column, rows.weights, rate) for column in logits.T])
+    stacker = fit(logits + shifts, labels, rows.weights, math.log(rate / (1 - rate)))
+    stacked = cross_fitted(stacker, logits + shifts, labels, rows.weights, metric)
     summary = Summary(len(known), int(np.count_nonzero(truth.label)), validation="scored out of fold")
     stack_weights = dict(zip(models, stacker.weights.tolist(), strict=True))
     summary = with_scores(summary, stack_weights, sigmoid(np.column_stack((logits, stacked))), rows)
-    return Blend(tests[0].written_ids, sigmoid(stacker.predict(_logits(new))), summary)
+    return Blend(tests[0].ids.to_numpy(object), sigmoid(stacker.predict(_logits(new) + shifts)), summary)
 
 
 def _joined(files: Sequence[ScoreFile], ids: "Index", owner: str) -> Array:
     return np.column_stack([scores.in_order_of(ids, owner) for scores in files])
+
+
+def _check_scores(out_of_fold: Sequence[ScoreFile], tests: Sequence[ScoreFile], names: Sequence[str]) -> None:
+    """Refuse a name that no file has, and warn of test scores that seem to be on another scale."""
+    used = {scores.column for scores in (*out_of_fold, *tests)}
+    for name in names:
+        if name not in used:
+            raise SettingError(f"`score` names {name!r}, and no file has such a column")
+    for known, new in zip(out_of_fold, tests, strict=True):
+        means = np.array([np.nanmean(known.scores), new.scores.mean()])
+        if np.ptp(_logits(means)) > _USUAL_DRIFT:
+            logging.getLogger("ctr").warning(
+                f"The mean of {new.title} is {means[1]:.3g}, and out of fold it is {means[0]:.3g}. "
+                "If they are on different scales, as ranks and probabilities are, the blend is wrong."
+            )
+
+
+def _calibrating_shift(logits: Array, weight: Array, rate: float) -> float:
+    """Return what makes a model's mean probability the click rate, when added to its logits.
+
+    The stacker expects that of its members, and class weights or sampled negatives undo it.
+    """
+    from scipy.optimize import brentq
+
+    return brentq(lambda shift: np.average(sigmoid(logits + shift), weights=weight) - rate, -50, 50)
 
 
 def _logits(probability: Array) -> Array:

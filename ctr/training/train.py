@@ -12,11 +12,11 @@ import numpy as np
 from ctr._core.threads import default_threads
 from ctr.dataset.order import shuffled
 from ctr.dataset.rows import MISSING_KEY, NUMBER
-from ctr.errors import DataError
+from ctr.errors import DataError, SettingError
 from ctr.model.model import Model
 from ctr.model.plan import Plan
 from ctr.model.spec import Spec
-from ctr.readers import Data
+from ctr.readers import Data, Source
 from ctr.training.backend import Backend, LocalBackend
 from ctr.training.checks.copies import without_copies
 from ctr.training.checks.count_leaks import check_count_leaks
@@ -137,13 +137,25 @@ def load_checked(
     if valid:
         loaded = replace(loaded, valid=load_validation(valid, loaded, job, backend.threads))
     if log.unlabelled:
-        sources = [
-            log.source,
-            log.unlabelled,
-            *([valid.source] if valid and not valid.source.has_pipe else []),
-        ]
-        loaded = replace(loaded, id_tables=frequency_tables(sources, schema, settings, backend.threads))
+        loaded = _with_frequencies(loaded, log.source, log.unlabelled, valid, job, backend.threads)
     return loaded
+
+
+def _with_frequencies(
+    loaded: Loaded, training: Source, unlabelled: Source, valid: Log | None, job: Job, threads: int
+) -> Loaded:
+    """Count ids in the sources, not in the loaded rows, which may have been sampled by their labels."""
+    if loaded.copies:
+        raise DataError(
+            f"the training rows hold {loaded.copies:,} copies, so how often an id occurs would give its "
+            "label away. Remove the copies, or train without `unlabelled`"
+        )
+    sources = [training, unlabelled]
+    if valid and valid.source.has_pipe:
+        raise SettingError("`unlabelled` reads the rows of `valid` twice, so they must be a file, not a pipe")
+    if valid and not (valid.source.paths and valid.source.paths == unlabelled.paths):
+        sources.append(valid.source)
+    return replace(loaded, id_tables=frequency_tables(sources, loaded.schema, job.settings, threads))
 
 
 def _check_groups(loaded: Loaded) -> None:

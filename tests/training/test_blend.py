@@ -54,7 +54,27 @@ def test_rows_are_matched_by_id_whatever_their_order_or_spelling():
 def test_a_weight_counts_as_so_many_rows():
     twice = TRAIN.assign(weight=np.where(TRAIN.click, 2, 1))
     shift = logit(blended(train=twice, weight="weight").probability) - logit(blended().probability)
-    assert shift.mean() == pytest.approx(np.log(2), abs=0.35)
+    assert shift.mean() == pytest.approx(np.log(2), abs=0.05)
+
+
+@pytest.mark.parametrize("shift", [-4, 3])
+def test_a_model_that_learned_with_class_weights_loses_nothing(shift):
+    shifted = tuple(each[["id"]].assign(b=expit(logit(each.b) + shift)) for each in (TRAIN, TEST))
+    np.testing.assert_allclose(blended(models(b=shifted)).probability, blended().probability, atol=1e-4)
+
+
+def test_files_as_pandas_saves_them_give_the_same_blend(tmp_path):
+    known, new = models()["b"]
+    known.to_csv(tmp_path / "oof.csv")
+    new.sample(frac=1, random_state=0).to_parquet(tmp_path / "test.parquet")
+    result = blended(models(b=(tmp_path / "oof.csv", tmp_path / "test.parquet")))
+    np.testing.assert_allclose(result.probability, blended().probability, rtol=1e-12)
+
+
+def test_test_scores_on_another_scale_get_a_warning(caplog):
+    known, new = models()["b"]
+    blended(models(b=(known, new.assign(b=new.b / 5))))
+    assert "different scales" in caplog.text
 
 
 def test_rows_that_folds_by_time_left_unscored_are_not_fitted_on():
@@ -75,12 +95,12 @@ B_KNOWN, B_NEW = models()["b"]
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ((B_KNOWN[1:], B_NEW), "out-of-fold scores of b lack the id '0', of the training rows"),
-        ((B_KNOWN, B_NEW[5:]), "test scores of b lack 5 ids, such as '1000000', "),
+        ((B_KNOWN[1:], B_NEW), "training rows have the id '0', which the out-of-fold scores of b lack"),
+        ((B_KNOWN, B_NEW[5:]), "have 5 ids, such as '1000000', .* test scores of b lack"),
         ((pd.concat([B_KNOWN, B_KNOWN[7:8]]), B_NEW), "have the id '7' more than once"),
         ((B_KNOWN, pd.concat([B_NEW, B_NEW[:1]])), "have the id '1000000' more than once"),
         ((pd.concat([B_KNOWN, B_NEW]), B_NEW), "have 500 ids, .* which the training rows lack"),
-        ((B_NEW, B_KNOWN), "lack 20,000 ids"),
+        ((B_NEW, B_KNOWN), "have 20,000 ids"),
         ((B_KNOWN.assign(b=logit(B_KNOWN.b)), B_NEW), "must be from 0 to 1"),
         ((B_KNOWN, B_NEW.assign(b=np.nan)), "is not a number"),
         ((TRAIN, B_NEW), "which of .* holds the scores"),
@@ -99,6 +119,10 @@ def test_the_scores_are_found_beside_a_fold_and_a_label_or_by_name():
     beside = TRAIN[["id", "click", "b"]].assign(fold=1)
     np.testing.assert_array_equal(blended(models(b=(beside, submission))).probability, usual)
     np.testing.assert_array_equal(blended(models(b=(TRAIN, TEST)), score="b").probability, usual)
+    with pytest.raises(SettingError, match="no file has"):
+        blended(score="c")
+    with pytest.raises(DataError, match="only one model"):
+        blended(models(b=(TRAIN, TEST)), score=["a", "b"])
     with pytest.raises(SettingError, match="metric"):
         blended(metric="accuracy")
 

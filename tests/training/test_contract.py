@@ -269,6 +269,15 @@ def test_copied_rows_count_once(way, timed):
     assert loss(model, later) == pytest.approx(loss(way.train(rows), later), rel=0.02)
 
 
+def test_a_network_takes_encodings_and_co_occurrence_and_is_made_compact(way):
+    rows, later = frame(Simulation(rows=8000)), frame(Simulation(rows=4000, start=8000))
+    settings = {"members": ["net"], "net.encodings": True, "features.co_occurrence": ["user_id", "ad_id"]}
+    model = way.train(rows, settings | {"net.epochs": 2, "net.l2": 1e-3, "net.step": 0.3})
+    assert ("ad_id", "co-occurrence 16") in model.ensembles[0].encoder.features
+    assert loss(model, later) < 0.98 * log_loss(later.click, [rows.click.mean()] * len(later))
+    assert loss(ctr.compact(model), later) == pytest.approx(loss(model, later), rel=0.003)
+
+
 def test_every_second_bag_splits_at_random(way, monkeypatch):
     is_random, grow = {}, tree_members.grow
 

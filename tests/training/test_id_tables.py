@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 
 import ctr
 from ctr.dataset.rows import KEY, NUMBER, Rows
-from ctr.errors import SettingError
+from ctr.errors import DataError, SettingError
 from ctr.evaluation.metrics import log_loss
 from ctr.training.data.co_occurrence import spectral_tables
 from ctr.training.data.frequencies import count_frequencies
@@ -104,6 +104,22 @@ def test_unlabelled_rows_that_could_have_no_effect_are_refused(devices):
         ctr.train(train, {"members": ["ftrl"]}, label="click", unlabelled=test)
     with pytest.raises(SettingError, match="no such column"):
         ctr.train(train[["x", "click"]], label="click", unlabelled=test)
+    with pytest.raises(DataError, match="no rows to count"):
+        ctr.train(train, SPEC, label="click", unlabelled=test[:0])
+
+
+def test_copies_of_clicks_are_not_counted_as_busy_ids(devices):
+    train, test = devices
+    with pytest.raises(DataError, match="would give its label away"):
+        ctr.train(pd.concat([train, train[train.click]]), SPEC, label="click", unlabelled=test)
+
+
+def test_a_file_that_is_given_to_validate_and_to_count_is_counted_once(devices, tmp_path):
+    train, test = devices
+    test.to_csv(path := tmp_path / "test.csv", index=False)
+    models = (ctr.train(train, SPEC, label="click", valid=valid, unlabelled=path) for valid in (None, path))
+    once, also = (model.ensembles[0].encoder.blocks["id_tables"].tables[0] for model in models)
+    np.testing.assert_array_equal(once.values, also.values)
 
 
 def ratings(rows, seed):

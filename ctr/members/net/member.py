@@ -328,10 +328,13 @@ class Net(Learner):
     def _prepared(self, rows: Batch) -> Batch:
         """Return the rows with explicit weights and with their numbers on a log scale."""
         values = np.empty((len(rows), 0), NUMBER)
-        if self.layout.features and rows.matrix is not None:
+        if self.layout.features:
+            assert rows.matrix is not None
             values = numbers.squashed_encodings(rows.matrix, self.layout.rates)
-        elif self.layout.numbers and rows.numbers is not None:
+        elif self.layout.numbers:
+            assert rows.numbers is not None
             values = numbers.squashed(rows.numbers)
+        assert values.shape[1] == _number_count(self.layout)  # the kernels check no bounds
         return Batch(rows.offsets, rows.field, rows.slot, rows.value, rows.label, rows.weights, None, values)
 
     def _add_to_minibatch(self, rows: Batch) -> None:

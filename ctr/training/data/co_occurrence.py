@@ -36,7 +36,9 @@ def with_co_occurrence(loaded: Loaded, job: Job, plan: Plan) -> tuple[Loaded, Jo
     id_columns = loaded.schema.names("category", "integer")
     for name in names:
         if name not in id_columns:
-            raise SettingError(f"features.co_occurrence: {name!r} has no ids; {suggest(name, id_columns)}")
+            raise SettingError(
+                f"features.co_occurrence: {name!r} is no column of ids; {suggest(name, id_columns)}"
+            )
     columns = [loaded.schema.key_names.index(name) for name in names]
     with progress.step("Describing ids"):
         sampled = partial(_meetings, columns=columns, share=_MOST_MEETINGS / loaded.data.size)

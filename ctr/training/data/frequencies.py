@@ -3,13 +3,13 @@
 Every row is counted, its own id included, so a training row and a row that will be scored are treated alike.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ctr._core import progress
 from ctr.dataset.rows import KEY, NUMBER, Array, Rows
-from ctr.errors import SettingError
+from ctr.errors import DataError, SettingError
 from ctr.features.id_tables import IdTable
 from ctr.model.settings import Settings
 from ctr.readers import Source
@@ -40,8 +40,17 @@ def frequency_tables(
     columns = len(schema.names("category", "integer"))
     most_ids = int(_MEMORY_SHARE * settings.memory_bytes / _BYTES_PER_ID / columns)
     with progress.step("Counting ids with the unlabelled rows"):
-        chunks = (rows for source in sources for rows in source.rows(schema, labelled=False, threads=threads))
-        return count_frequencies(chunks, columns, most_ids)
+        return count_frequencies(_rows_of(sources, schema, threads), columns, most_ids)
+
+
+def _rows_of(sources: Sequence[Source], schema: Schema, threads: int) -> Iterator[Rows]:
+    for source in sources:
+        is_empty = True
+        for rows in source.rows(schema, labelled=False, threads=threads):
+            is_empty = False
+            yield rows
+        if is_empty:
+            raise DataError(f"{source.parts[0].name}: there are no rows to count")
 
 
 def count_frequencies(chunks: Iterable[Rows], columns: int, most_ids: int) -> tuple[IdTable, ...]:
