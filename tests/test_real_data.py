@@ -16,9 +16,9 @@ def held_out_loss(model, path):
 @pytest.mark.parametrize(
     ("name", "label", "most"),
     [
-        ("criteo", "click", 0.4646),
-        ("avazu", "click", 0.4070),
-        ("amazon", "ACTION", 0.1428),
+        ("criteo", "click", 0.4641),
+        ("avazu", "click", 0.4047),
+        ("amazon", "ACTION", 0.1412),
         ("open-bandit", "click", 0.0331),
     ],
 )

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ctr._core import progress
 from ctr._core.threads import in_background
-from ctr.dataset.rows import NUMBER
+from ctr.dataset.rows import NUMBER, Array
 from ctr.features import Encoded
 from ctr.members import Member
 from ctr.members.inputs import batches_of
@@ -162,20 +163,15 @@ class _LocalTrainer:
         unused = {part for part in ("leaves", "matrix") if not any(getattr(each, part) for each in taken)}
         if not self.left_out <= unused:
             self.kept = []
-        is_repeated = self.passes > 0 and bool(self.kept)
-        self.passes += 1
-        pieces: Iterable[Encoded] = self.kept or self._encoded(unused, will_repeat)
+        pieces = self.kept or self._encoded(unused, will_repeat)
+        orders: Iterable[Array | None] = repeat(None)
         # A large causal log keeps its order, so that the learners meet its latest rows last.
-        shuffles = is_repeated and (schedule.log.in_memory or not schedule.profile.causal)
-        if shuffles:
+        if self.kept and self.passes and (schedule.log.in_memory or not schedule.profile.causal):
             pieces = [self.kept[number] for number in self.random.permutation(len(self.kept))]
-        blocks = (
-            block
-            for piece in self._reported(step, pieces)
-            for block in in_order(
-                batches_of(inputs, piece), self.random.permutation(len(piece)) if shuffles else None
-            )
-        )
+            orders = map(self.random.permutation, map(len, pieces))
+        self.passes += 1
+        ordered = zip(self._reported(step, pieces), orders, strict=False)
+        blocks = (block for piece, order in ordered for block in in_order(batches_of(inputs, piece), order))
         learners = {name: ensemble.members[name] for name in members}
         fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
 

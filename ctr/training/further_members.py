@@ -9,8 +9,7 @@ from ctr.members.tuning import Density
 from ctr.model.plan import Plan
 from ctr.model.settings import Settings
 
-# In a sparse log, embeddings that take short steps and decay quickly do best: by this much in a pass, and at
-# most by this much for a row.
+# A sparse log's embeddings must decay quickly: by this much in a pass, but at most by this much for each row.
 _SPARSE_L2_OF_A_PASS = 100.0
 _MOST_SPARSE_L2 = 3e-3
 
@@ -23,7 +22,7 @@ def with_further_members(settings: Settings, plan: Plan) -> Settings:
 
 
 def _tables(plan: Plan, has_co_occurrence: bool) -> dict[str, dict[str, Any]]:
-    """Each is unlike the others, and earned a weight in the stack on folds of real logs' training rows.
+    """Return each member's table. They come from trials on splits of real logs' training rows.
 
     Trees and epochs stop early. Only a quick run makes the passes that are given here.
     """

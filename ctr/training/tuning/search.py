@@ -187,13 +187,8 @@ def _with_more_leaves(task: SearchTask, folds: list[Fold], scorer: Scorer, threa
     settings = folds[0].ensemble.settings
     takers = [name for name in settings.online_members if settings.inputs_of(name).leaves]
     is_open = settings.leaves.kind == "gbdt" and all(map(task.job.is_tunable, _MORE_LEAVES))
-    if not (
-        task.plan.regime == "in memory"
-        and task.plan.search_tokens
-        and settings.uses_leaves
-        and takers
-        and is_open
-    ):
+    is_searched = task.plan.regime == "in memory" and task.plan.search_tokens
+    if not (is_searched and settings.uses_leaves and takers and is_open):
         return None
     more = settings.changed(_MORE_LEAVES)
     larger = share_threads(lambda fold, each: fold.with_leaves(more, each), folds, len(folds), threads)
