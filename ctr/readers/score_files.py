@@ -42,7 +42,7 @@ class ScoreFile:
     def read(
         source: Source, title: str, id: str, label: str, names: Sequence[str], may_be_empty: bool
     ) -> "ScoreFile":
-        """Read the column `id`, and the scores: the only other column, or else one of `names`."""
+        """Read the column `id`, and the scores: one of `names`, or else the column that must hold them."""
         part = source.parts[0]
         with blaming(part.name):
             name = _score_column(with_later_columns(part, part.header(None), None), id, label, names)

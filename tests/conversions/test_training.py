@@ -42,7 +42,6 @@ def test_each_member_is_calibrated_without_the_stacker(conversion_model, later):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"search": True},
         {"negative_rate": 0.5},
         {"features.activity": [["user_id"], ["site"]]},
         {"columns.group": "user_id"},
@@ -53,6 +52,12 @@ def test_each_member_is_calibrated_without_the_stacker(conversion_model, later):
 def test_other_settings_keep_the_calibration(settings, later, final_calibration):
     model = ctr.train(censored(clicks()), TIMED | settings)
     assert calibration(model, later) == pytest.approx(final_calibration, abs=0.06)
+
+
+def test_a_search_keeps_the_calibration(later):
+    """It is held to the truth, since the model of final labels has had no search."""
+    model = ctr.train(censored(clicks()), TIMED | {"search": True})
+    assert calibration(model, later) == pytest.approx(1, abs=0.06)
 
 
 def test_a_cluster_trains_such_a_model_too(cluster, later, tmp_path):
