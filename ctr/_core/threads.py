@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ Result = TypeVar("Result")
 _MAX_DEFAULT_THREADS = 16
 # One event for each pool that this thread works for, set when its results are no longer wanted.
 _stop_events: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+_blas_limit = threading.Lock()
 
 
 def stop_if_abandoned() -> None:
@@ -33,6 +35,18 @@ def default_threads() -> int:
     from joblib import cpu_count
 
     return min(cpu_count(), _MAX_DEFAULT_THREADS)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep BLAS to one thread inside this block, since it may round differently for each number of them.
+
+    The limit is the whole process's, so callers that run side by side, as folds do, take turns.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with _blas_limit, threadpool_limits(1):
+        yield
 
 
 def ordered_map(

@@ -11,6 +11,7 @@ import numpy as np
 from ctr._core.checking import converted
 from ctr.dataset.rows import KEY, NUMBER, Array, Rows
 from ctr.errors import DataError, SettingError
+from ctr.metrics import reliability
 from ctr.model.settings import Metric
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.model.summary import Summary
@@ -159,5 +160,4 @@ def _calibrating_shift(logits: Array, weight: Array, rate: float) -> float:
 
 
 def _logits(probability: Array) -> Array:
-    probability = probability.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-    return np.log(probability / (1 - probability))
+    return reliability.logits(probability.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))

@@ -4,13 +4,13 @@ Who meets whom says much about both, and takes no label. Each id's numbers are i
 embedding of the graph of meetings: the leading singular vectors of the table of counts, scaled by degree.
 """
 
-import threading
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ctr._core import progress
+from ctr._core.threads import one_blas_thread
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
 from ctr.errors import SettingError, suggest
@@ -22,7 +22,6 @@ from ctr.training.job import Job
 _MOST_MEETINGS = 5_000_000  # a longer log is sampled, which keeps this step to seconds
 # Added to each id's degree. Without it, the leading vectors would describe small islands of rare ids.
 _EXTRA_DEGREE = 10
-_blas_limit = threading.Lock()  # the limit on threads is the whole process's, and folds train side by side
 
 
 def with_co_occurrence(loaded: Loaded, job: Job, plan: Plan) -> tuple[Loaded, Job]:
@@ -51,7 +50,6 @@ def spectral_tables(meetings: Array, columns: list[int], factors: int) -> list[I
     """Return a table for each of two `columns`, whose keys met as the rows of `meetings` say."""
     from scipy.sparse import csr_array
     from sklearn.utils.extmath import randomized_svd
-    from threadpoolctl import threadpool_limits
 
     sides = [np.unique(side, return_inverse=True, return_counts=True) for side in meetings.T]
     keys, places, degrees = zip(*sides, strict=True)
@@ -61,7 +59,7 @@ def spectral_tables(meetings: Array, columns: list[int], factors: int) -> list[I
         return []
     scales = [(degree + _EXTRA_DEGREE) ** -0.5 for degree in degrees]
     scaled_counts = csr_array((scales[0][places[0]] * scales[1][places[1]], places))
-    with _blas_limit, threadpool_limits(1):  # BLAS rounds differently for each number of threads
+    with one_blas_thread():
         left, _, right = randomized_svd(scaled_counts, vectors, random_state=0)
     tables = []
     for column, own_keys, scale, singular in zip(columns, keys, scales, (left, right.T), strict=True):

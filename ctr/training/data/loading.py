@@ -307,9 +307,11 @@ def _whole_if_it_fits(data: StoredDataset, job: Job) -> StoredDataset:
     A sample's size also limits the time of a search. Memory alone allows more rows, since a cell that is only
     in the trees' matrix has no tokens, ids or embeddings.
     """
+    if data.in_memory:
+        return data
     sample = data.sample
     saved = (1 - _MEMORY_OF_A_TREE_CELL) * _cells_for_trees(job.settings, sample)
-    if data.in_memory or data.size > rows_in_memory((cells(job.settings, sample) - saved) / len(sample), job):
+    if data.size > rows_in_memory((cells(job.settings, sample) - saved) / len(sample), job):
         return data
     return StoredDataset.of(Rows.in_rank_order(list(data.chunks())))
 

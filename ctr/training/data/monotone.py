@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ctr._core.threads import one_blas_thread
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.features.encoder import unused_positions, with_columns_emptied
@@ -110,7 +111,6 @@ def _bounded_regression(
     small, the ramps would take over some of the effects of the ids that go with high or low numbers.
     """
     from scipy import optimize, sparse
-    from threadpoolctl import threadpool_limits
 
     others = sparse.hstack(blocks, "csr")
     block = np.repeat(np.arange(len(blocks)), [each.shape[1] for each in blocks])
@@ -132,7 +132,7 @@ def _bounded_regression(
     bounds = optimize.Bounds(np.append(lowest, np.full(len(block), -np.inf)), np.inf)
     weights = np.zeros(size + len(block))
     variance = np.full(len(block), ID_VARIANCE)
-    with threadpool_limits(1):  # BLAS may round differently for each number of threads
+    with one_blas_thread():
         for _ in range(_ROUNDS):
             # The optimiser works in units of each weight's standard error, or rare ids would slow it.
             unit = np.append(ramp_precision, id_information + 1 / variance) ** -0.5
