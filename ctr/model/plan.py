@@ -68,5 +68,5 @@ class Plan:
         if self.search_rows:
             steps.append(f"tune on a sample of up to {self.search_rows:,}")
         if self.regime == "race":
-            return [*steps, "race the learners' settings", "validate", "refit them on all"]
+            return [*steps, "race the learners' settings", "validate", "fit on all"]
         return [*steps, "fit", "validate", *(["learn the held-out rows"] if self.held_out_share else [])]

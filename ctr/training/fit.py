@@ -29,10 +29,11 @@ from ctr.training.stacking import (
     validation_logits,
     with_refined_weights,
 )
+from ctr.training.tuning.folds import with_more_rounds
 from ctr.training.tuning.lag import choose_lag
 from ctr.training.tuning.member_selection import without_idle_members
 from ctr.training.tuning.race import race
-from ctr.training.tuning.search import SearchResult, SearchTask, choose_features, search_settings
+from ctr.training.tuning.search import FOR_TRIALS, SearchResult, SearchTask, choose_features, search_settings
 from ctr.training.tuning.slate_gain import suggest_slates
 from ctr.training.tuning.trials import Scorer
 
@@ -56,25 +57,23 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     chosen = without_idle_members(wait_for_search().with_features(features), task)
     trainer.make_tables(chosen.settings)
 
-    # Fit the online members, and then the others to complement them.
-    is_race = plan.regime == "race"
-    if is_race:
+    # Like folds, a race only chooses settings and scores validation rows. Training then starts afresh.
+    if plan.regime == "race":
         chosen = race(trainer, schedule, chosen, task, validation_rows())
-    else:
-        _fit_online_members(trainer, schedule, chosen.settings)
-    if plan.validation in ("held out", "given"):
         chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
-        chosen = without_idle_members(chosen, task)
-        trainer.set_members(chosen.settings)
-    else:
-        trainer.set_members(chosen.settings, fitted=trainer.fit_batch_members(chosen.settings))
+        schedule = replace(schedule, log=loaded.data, arriving=None)
+        trainer = backend.count_ids(schedule, chosen.settings, growth=1)
+        trainer.make_tables(chosen.settings)
 
-    # The held-out rows are learned last. The winners of a race start afresh, on all the rows.
-    if split.held_out:
-        rest = replace(schedule, log=split.held_out, follows=True, arriving=later_labels)
-        trainer.learn(rest, () if is_race else chosen.settings.online_members, "Learning the validation rows")
-    if is_race:
-        _fit_online_members(trainer, replace(schedule, log=loaded.data, arriving=None), chosen.settings)
+    # Fit the online members, and then the others to complement them. Any held-out rows are learned last.
+    _fit_online_members(trainer, schedule, chosen.settings)
+    if plan.regime == "race" or plan.validation in ("folds", "none"):
+        trainer.set_members(chosen.settings, fitted=trainer.fit_batch_members(chosen.settings))
+    else:
+        chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
+        if split.held_out:
+            rest = replace(schedule, log=split.held_out, follows=True, arriving=later_labels)
+            trainer.learn(rest, chosen.settings.online_members, "Learning the validation rows")
     return _finish(trainer.read("Stacking", lambda ensemble: ensemble), chosen, loaded, plan)
 
 
@@ -91,22 +90,32 @@ def _fit_online_members(trainer: Trainer, schedule: EncodingSchedule, settings: 
 def _fit_trees_and_validate(
     trainer: Trainer, chosen: SearchResult, task: SearchTask, rows: Rows, description: str
 ) -> SearchResult:
-    """Fit the batch members, which stop when they no longer help the online ones. Score all on `rows`."""
+    """Fit the batch members, which stop when they no longer help the online ones. Score all on `rows`.
+
+    The members that get no weight in the stack are then left out.
+    """
     settings = chosen.settings
     step = "Scoring validation rows"
-    if task.plan.regime == "race":
+    is_trial = task.plan.regime == "race"
+    if is_trial:
         logits = {name: chosen.trials[name].logits for name in settings.online_members}
     else:
         logits = trainer.read(step, partial(validation_logits, rows=rows, members=settings.online_members))
     scorer = Scorer.of(rows, settings.metric, partner=blended(logits, rows, task.profile.base_logit))
     stopping = tuple(name for name in settings.batch_members if task.job.stops_early(name, settings))
-    fitted = trainer.fit_batch_members(settings, StoppingRows(stopping, rows, scorer))
+    fitted = trainer.fit_batch_members(
+        settings.changed(FOR_TRIALS) if is_trial else settings, StoppingRows(stopping, rows, scorer)
+    )
     settings = settings.changed({name: member.settings for name, member in fitted.items()})
     trainer.set_members(settings, fitted=fitted)
     logits |= trainer.read(step, partial(validation_logits, rows=rows, members=settings.batch_members))
     unseen = trainer.read(step, partial(coverage, rows=rows))
     predictions = Predictions(logits, rows, unseen, description, bool(task.context.new_counters))
-    return SearchResult(settings, chosen.trials, predictions)
+    if is_trial:
+        settings = settings.changed({name: with_more_rounds(settings.of_member(name)) for name in stopping})
+    chosen = without_idle_members(SearchResult(settings, chosen.trials, predictions), task)
+    trainer.set_members(chosen.settings)
+    return chosen
 
 
 def _finish(ensemble: Ensemble, chosen: SearchResult, loaded: Loaded, plan: Plan) -> Model:

@@ -56,7 +56,7 @@ class Thresholds:
     """Those that join in place of `further_members` on a dense log."""
     search_tokens: int = 150_000_000
     dense_search_tokens: int = 400_000_000
-    most_raced_cells: int = 15_000_000
+    most_raced_cells: int = 17_000_000
     """Beyond this, one pass over a sparse log is about the best, and a race would be slow."""
     race_heats: int = 4
     race_tokens: int = 500_000_000
@@ -141,11 +141,9 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
     may_search = job.settings.search and facts.rows >= limits.least_rows_to_validate
     tunes_learners = may_search and bool(job.settings.online_members)
     validation = _validation(facts, job)
-    held_out_share = _held_out_share(facts, limits) if validation == "held out" else 0.0
-    training_rows = (1 - held_out_share) * facts.rows
 
     regime: Regime = "hold-out"
-    is_worth_racing = facts.dense_ids or training_rows * facts.width <= limits.most_raced_cells
+    is_worth_racing = facts.dense_ids or facts.rows * facts.width <= limits.most_raced_cells
     if facts.is_read_once:
         regime = "one pass"
     elif facts.is_in_memory and validation != "held out":
@@ -153,6 +151,7 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
     elif tunes_learners and limits.tries_settings and is_worth_racing:
         regime = "race"
     in_memory = regime == "in memory"
+    held_out_share = _held_out_share(facts, regime, limits) if validation == "held out" else 0.0
 
     dense_ids = facts.dense_ids if tunes_learners else ()
     is_large_and_dense = bool(dense_ids) and facts.rows >= limits.least_rows_for_dense_members
@@ -182,7 +181,7 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
         dense_ids=dense_ids,
         added_members=added_members,
         bags=_bags(facts, job),
-        bins=job.settings.features.bins if in_memory else _bins(training_rows, job),
+        bins=job.settings.features.bins if in_memory else _bins((1 - held_out_share) * facts.rows, job),
         crosses=_crosses(facts, job),
     )
 
@@ -216,12 +215,15 @@ def _validation(facts: LogFacts, job: "Job") -> ValidationKind:
     return "folds" if facts.rows >= job.thresholds.least_rows_to_validate else "none"
 
 
-def _held_out_share(facts: LogFacts, limits: Thresholds) -> float:
+def _held_out_share(facts: LogFacts, regime: Regime, limits: Thresholds) -> float:
     if facts.is_read_once:
         return limits.held_out_of_one_pass / facts.rows
     if facts.is_timed:
         return limits.latest_share
-    return min(limits.random_share, min(limits.sample_rows, facts.sample_rows) / facts.rows)
+    share = limits.random_share
+    if regime == "race":  # nothing is lost by holding out as many rows as a fold would, since all is refitted
+        share = min(max(limits.enough_validation_rows / facts.rows, share), 1 / FOLDS)
+    return min(share, min(limits.sample_rows, facts.sample_rows) / facts.rows)
 
 
 def _bags(facts: LogFacts, job: "Job") -> int:

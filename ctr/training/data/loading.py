@@ -39,7 +39,6 @@ from ctr.training.job import Job
 from ctr.training.plan import LogFacts, rows_in_memory
 
 _WIDEST_SHARE = 0.25  # of the memory budget, for the fewest rows that are ever held in memory
-_MEMORY_OF_A_TREE_CELL = 0.25  # as a share of any other cell's: two floats, in up to eight copies
 _log = logging.getLogger("ctr")
 
 
@@ -241,7 +240,7 @@ def load(log: Log, job: Job, threads: int) -> Loaded:
     data = _stored(log, job, statistics, threads)
     statistics.check()
     assert data
-    data = _whole_if_it_fits(data, job).mapped(partial(in_weight_units, unit=statistics.weight_unit))
+    data = data.mapped(partial(in_weight_units, unit=statistics.weight_unit))
     return Loaded(log.schema, data, statistics, statistics.base_rate, job.settings.features.crosses)
 
 
@@ -289,31 +288,13 @@ def sample_size(job: Job, rows: Rows) -> int:
 
 def cells(settings: Settings, rows: Rows) -> int:
     """Return the size that budgets go by: the rows' keys, numbers and items, and what items cost trees."""
-    items = len(rows.items.key) if rows.items else 0
-    return max(rows.keys.size + rows.numbers.size + items + _cells_for_trees(settings, rows), len(rows))
-
-
-def _cells_for_trees(settings: Settings, rows: Rows) -> int:
-    """Return what the rows' items add to the trees' matrix, which has about two features for each cell."""
-    if not (settings.uses_matrix and rows.items and len(rows.items.key)):
-        return 0
-    single = min(settings.features.item_columns, len(np.unique(rows.items.key[:100_000])))
-    return len(rows) * (single + len(ITEM_STATISTICS) * (int(rows.items.column.max()) + 1)) // 2
-
-
-def _whole_if_it_fits(data: StoredDataset, job: Job) -> StoredDataset:
-    """Return the dataset with all its rows in memory, if they fit.
-
-    A sample's size also limits the time of a search. Memory alone allows more rows, since a cell that is only
-    in the trees' matrix has no tokens, ids or embeddings.
-    """
-    if data.in_memory:
-        return data
-    sample = data.sample
-    saved = (1 - _MEMORY_OF_A_TREE_CELL) * _cells_for_trees(job.settings, sample)
-    if data.size > rows_in_memory((cells(job.settings, sample) - saved) / len(sample), job):
-        return data
-    return StoredDataset.of(Rows.in_rank_order(list(data.chunks())))
+    count = rows.keys.size + rows.numbers.size
+    if rows.items and len(rows.items.key):
+        count += len(rows.items.key)
+        if settings.uses_matrix:  # which has about two features for each cell
+            single = min(settings.features.item_columns, len(np.unique(rows.items.key[:100_000])))
+            count += len(rows) * (single + len(ITEM_STATISTICS) * (int(rows.items.column.max()) + 1)) // 2
+    return max(count, len(rows))
 
 
 def click_rate(rows: Rows) -> float:

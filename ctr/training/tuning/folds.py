@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from ctr.training.tuning.evaluator import Candidate, FoldBatches
 from ctr.training.tuning.trials import Scorer, Trial
 
 _CURVE_POINTS = 20
-_MORE_ROUNDS = 1.15  # the final model has more rows to learn from than a fold
+_MORE_ROUNDS = 1.15  # the final model has more rows to learn from than a trial
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,17 @@ class BatchEvaluator:
         ]
         if stopping:
             rounds = np.mean([getattr(member.settings, stopping.setting) for member in fitted])
-            settings = replace(settings, **{stopping.setting: math.ceil(_MORE_ROUNDS * rounds)})
+            settings = with_more_rounds(replace(settings, **{stopping.setting: round(rounds)}))
         trial = self.scorer.trial(settings, np.concatenate(logits))
         return replace(trial, curve=_tree_curve(fitted[0], self.folds[0]))
+
+
+def with_more_rounds(settings: Any) -> Any:
+    """Return the table of a batch member that has stopped early, with the rounds for a fit on all the rows."""
+    stopping = MEMBERS[settings.kind].tuning.early_stopping
+    assert stopping
+    rounds = math.ceil(_MORE_ROUNDS * getattr(settings, stopping.setting))
+    return replace(settings, **{stopping.setting: rounds})
 
 
 def _tree_curve(member: Member, fold: Fold) -> tuple[tuple[int, float], ...]:
