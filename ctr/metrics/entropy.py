@@ -23,6 +23,11 @@ def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
     return np.negative(np.log(likelihood, out=likelihood), out=likelihood)
 
 
+def logit_losses(label: ArrayLike, logits: np.ndarray) -> np.ndarray:
+    """Return each row's log loss, given its logit. `np.logaddexp` would take several times as long."""
+    return np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits))) - np.multiply(label, logits)
+
+
 def entropy(rate: float) -> float:
     """Return the log loss of always predicting `rate` on rows whose click rate is `rate`."""
     return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0.0

@@ -46,6 +46,11 @@ class Plan:
     bins: int = 16
     crosses: int = 24
 
+    @property
+    def refits(self) -> bool:
+        """Whether the members that score the held-out rows are a trial, and others learn all the rows."""
+        return self.regime == "race" and self.validation == "held out"
+
     def __str__(self) -> str:
         """The plan in a line, with one more for a dense log and one for further members."""
         rows = f"about {self.rows:,} rows" if self.regime == "one pass" else f"{self.rows:,} rows"
@@ -68,5 +73,7 @@ class Plan:
         if self.search_rows:
             steps.append(f"tune on a sample of up to {self.search_rows:,}")
         if self.regime == "race":
-            return [*steps, "race the learners' settings", "validate", "fit on all"]
+            steps.append("race the learners' settings")
+        if self.refits:
+            return [*steps, "validate", "fit on all"]
         return [*steps, "fit", "validate", *(["learn the held-out rows"] if self.held_out_share else [])]

@@ -12,6 +12,7 @@ import numpy as np
 from ctr._core.jit import kernel
 from ctr._core.state import State, checked
 from ctr.dataset.rows import Array
+from ctr.metrics.entropy import logit_losses
 
 # The precisions of the Gaussian prior on the coefficients.
 _EQUAL = 30.0  # of each weight about the mean weight
@@ -75,7 +76,7 @@ class Stacker:
             z = base + np.einsum("ij,j", inputs, coefficients)
             deviation = coefficients - centre
             pull = prior @ deviation
-            loss = (weight * (np.logaddexp(0, z) - label * z)).sum() + deviation @ pull / 2
+            loss = (weight * logit_losses(label, z)).sum() + deviation @ pull / 2
             return loss, np.einsum("i,ij", weight * (sigmoid(z) - label), inputs) + pull
 
         fitted = minimize(

@@ -57,9 +57,10 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     chosen = without_idle_members(wait_for_search().with_features(features), task)
     trainer.make_tables(chosen.settings)
 
-    # Like folds, a race only chooses settings and scores validation rows. Training then starts afresh.
+    # As after folds, training starts afresh on all the rows once a race has scored those that it held out.
     if plan.regime == "race":
         chosen = race(trainer, schedule, chosen, task, validation_rows())
+    if plan.refits:
         chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
         schedule = replace(schedule, log=loaded.data, arriving=None)
         trainer = backend.count_ids(schedule, chosen.settings, growth=1)
@@ -67,7 +68,7 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
 
     # Fit the online members, and then the others to complement them. Any held-out rows are learned last.
     _fit_online_members(trainer, schedule, chosen.settings)
-    if plan.regime == "race" or plan.validation in ("folds", "none"):
+    if chosen.predictions or plan.validation == "none":
         trainer.set_members(chosen.settings, fitted=trainer.fit_batch_members(chosen.settings))
     else:
         chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
@@ -96,7 +97,7 @@ def _fit_trees_and_validate(
     """
     settings = chosen.settings
     step = "Scoring validation rows"
-    is_trial = task.plan.regime == "race"
+    is_trial = task.plan.refits
     if is_trial:
         logits = {name: chosen.trials[name].logits for name in settings.online_members}
     else:

@@ -93,8 +93,11 @@ def test_integer_ids_are_categories():
 
 def test_leaves_of_a_raw_log_feed_a_learner(log):
     X, y = log
-    pipeline = make_pipeline(LeafEncoder(n_jobs=1), ctr.FTRLClassifier()).fit(X[:2000], y[:2000])
-    assert roc_auc_score(y[2000:], pipeline.decision_function(X[2000:])) > 0.56
+    scores = []
+    for seed in range(4):  # one seed's AUC is anywhere from 0.54 to 0.61
+        pipeline = make_pipeline(LeafEncoder(n_jobs=1, random_state=seed), ctr.FTRLClassifier())
+        scores.append(roc_auc_score(y[2000:], pipeline.fit(X[:2000], y[:2000]).decision_function(X[2000:])))
+    assert np.mean(scores) > 0.56
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from ctr.members.trees.training_set import RANKING, TreeTrainingSet, check_early
 
 # LightGBM's name for each objective, and the metric that stops it early.
 _LIGHTGBM_NAMES = {
-    "logistic": ("binary", "binary_logloss"),
+    "logistic": ("none", "none"),
     "squared": ("regression", "l2"),
     "multiclass": ("multiclass", "multi_logloss"),
     "gbrank": ("none", "ndcg"),
@@ -33,8 +33,8 @@ _BOOTSTRAP = 1 - 1 / math.e
 # Early stopping waits _PATIENCE / learning_rate rounds for a new best, and at least _LEAST_PATIENCE rounds.
 _PATIENCE = 1.5
 _LEAST_PATIENCE = 10
-# A caller's `valid_loss` must fall by this share to count as a new best, because the loss of a blend can
-# keep falling by tiny amounts for ever.
+# Log loss must fall by this share to count as a new best, because the loss of a blend can keep falling by
+# tiny amounts for ever.
 _LEAST_GAIN = 5e-5
 # Bin edges come from a sample, since sorting every column is most of the cost of a Dataset.
 _SAMPLE_PER_BIN = 64
@@ -92,11 +92,11 @@ def grow(
     classes = _count_classes(train, held_out) if objective == "multiclass" else 1
     loss = _custom_loss(settings, objective, train, classes)
     native, metric = _LIGHTGBM_NAMES[objective]
-    if objective == "logistic" and any((rows.y % 1).any() for rows in (train, held_out) if rows):
-        native = metric = "cross_entropy"  # the same loss, for click rates
-    parameters = _parameters(settings, train, seed, threads) | {
+    if objective == "logistic" and held_out and not valid_loss:
+        valid_loss = held_out.log_loss
+    parameters = _parameters(settings, train, loss, seed, threads) | {
         "objective": "none" if loss else native,
-        "metric": metric if held_out and not valid_loss else "none",
+        "metric": metric if held_out else "none",
         "num_class": classes,
     }
 
@@ -149,14 +149,16 @@ def _custom_loss(
     if objective == "gbrank" and train.sizes is not None:
         return objectives.gbrank(train.y, weight, train.sizes)
     if settings.kind == "gbdt":
-        return None
+        return objectives.logistic(train.y, weight) if objective == "logistic" else None
     targets = train.y[:, None] == np.arange(classes) if classes > 1 else train.y[:, None]
     if settings.kind == "adaboost":
         return objectives.exponential(targets, weight)
     return objectives.bagging(targets, weight, Link.NONE if objective == "squared" else Link.SHARES)
 
 
-def _parameters(settings: TreeSettings, train: TreeTrainingSet, seed: int, threads: int) -> dict[str, Any]:
+def _parameters(
+    settings: TreeSettings, train: TreeTrainingSet, loss: Loss | None, seed: int, threads: int
+) -> dict[str, Any]:
     """Translate the settings to LightGBM's parameters."""
     bagged = settings.kind == "forest"
     row_sample = _BOOTSTRAP if bagged and settings.row_sample == 1 else settings.row_sample
@@ -178,13 +180,13 @@ def _parameters(settings: TreeSettings, train: TreeTrainingSet, seed: int, threa
         "eval_at": 10,
         "seed": seed,
         "deterministic": True,
-        "force_col_wise": True,
         "verbosity": -1,
     }
-    # LightGBM sums sparse columns in one block per thread, so their rounding depends on the thread count.
+    # LightGBM sums rows, and sparse columns, in a block for each thread, so rounding depends on the threads.
     if not isinstance(train.X, np.ndarray):
-        return parameters | {"num_threads": 1}
+        return parameters | {"num_threads": 1, "force_col_wise": True}
     return parameters | {
+        "force_row_wise" if loss and loss.sums_exactly else "force_col_wise": True,
         "num_threads": threads,
         "is_enable_sparse": False,
         "enable_bundle": False,
@@ -219,10 +221,10 @@ def _boost(
         assert loss
         return [part.reshape(scores.shape) for part in loss.derivatives(scores.reshape(len(scores), -1))]
 
-    def custom_metric(probability: np.ndarray, _: Any) -> tuple[str, float, bool]:
+    def custom_metric(scores: np.ndarray, _: Any) -> tuple[str, float, bool]:
+        assert loss
         assert valid_loss
-        probability = probability.clip(1e-15, 1 - 1e-15)
-        return "loss", valid_loss(np.log(probability / (1 - probability))), False
+        return "loss", valid_loss(loss.start + scores), False
 
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
     margin = _LEAST_GAIN if valid_loss else 0

@@ -1,4 +1,4 @@
-"""The losses that LightGBM lacks: those of a random forest, AdaBoost and GBRank."""
+"""The losses that we give LightGBM: log loss, and those of a random forest, AdaBoost and GBRank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,11 +23,33 @@ class Loss:
             derivatives. All three arrays have shape (rows, outputs).
         start: Each output's score before any tree.
         link: What the scores mean.
+        sums_exactly: Whether any sum of the derivatives is the same in whatever order it is taken.
     """
 
     derivatives: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
     start: np.ndarray
     link: Link
+    sums_exactly: bool = False
+
+
+def logistic(label: np.ndarray, weight: np.ndarray) -> Loss:
+    """Return log loss, for labels or click rates.
+
+    LightGBM has this loss too, but does not round its derivatives so that they sum exactly. With that, the
+    threads can share out the rows, which is up to three times as quick as sharing out the columns.
+    """
+    rate = np.clip(np.average(label, weights=weight), _LEAST_SHARE, 1 - _LEAST_SHARE)
+    start = np.log([rate / (1 - rate)])
+    beyond_any_sum = 4 * weight.sum()
+    gradient, curvature = np.empty((2, len(label), 1), np.float32)
+
+    def derivatives(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(over="ignore"):
+            odds_against = np.exp(-start - scores[:, 0])
+        _logistic_derivatives(odds_against, label, weight, beyond_any_sum, gradient[:, 0], curvature[:, 0])
+        return gradient, curvature
+
+    return Loss(derivatives, start, Link.SIGMOID, sums_exactly=True)
 
 
 def bagging(targets: np.ndarray, weight: np.ndarray, link: Link) -> Loss:
@@ -85,6 +107,22 @@ def gbrank(grades: np.ndarray, weight: np.ndarray, sizes: np.ndarray) -> Loss:
         return gradient[:, None], curvature[:, None]
 
     return Loss(derivatives, np.zeros(1), Link.NONE)
+
+
+@kernel
+def _logistic_derivatives(
+    odds_against: np.ndarray,
+    label: np.ndarray,
+    weight: np.ndarray,
+    large: float,
+    gradient: np.ndarray,
+    curvature: np.ndarray,
+) -> None:
+    """Write the derivatives. Adding `large` and taking it away drops the bits that a sum could not hold."""
+    for row in range(len(label)):
+        probability = 1 / (1 + odds_against[row])
+        gradient[row] = weight[row] * (probability - label[row]) + large - large
+        curvature[row] = weight[row] * probability * (1 - probability) + large - large
 
 
 @kernel

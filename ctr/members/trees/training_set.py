@@ -8,6 +8,7 @@ import numpy as np
 from ctr.errors import DataError, SettingError
 from ctr.members.trees.forest import as_matrix
 from ctr.members.trees.settings import Objective
+from ctr.metrics.entropy import logit_losses
 
 RANKING = ("gbrank", "lambdarank")
 # LightGBM's limits for ranking. GBRank has the same limit on a group's rows, since its cost is their square.
@@ -24,6 +25,10 @@ class TreeTrainingSet:
     y: np.ndarray
     weight: np.ndarray | None
     sizes: np.ndarray | None
+
+    def log_loss(self, logits: np.ndarray) -> float:
+        """Return the rows' mean log loss, given a logit for each."""
+        return float(np.average(logit_losses(self.y, logits), weights=self.weight))
 
 
 def training_set(

@@ -21,6 +21,7 @@ from scipy.special import expit, logit
 
 from ctr.dataset.rows import Array, Rows
 from ctr.evaluation.summary import DEAD_SHARE
+from ctr.metrics.entropy import logit_losses
 from ctr.model.model import Model
 from ctr.streaming.guard.change import grown_values
 from ctr.streaming.guard.faults import LEAST_ALARM_ROWS, WIDEST_SWING, Stretch, UsualTraffic
@@ -109,7 +110,7 @@ class Referee:
 
     def _higher_loss(self, model: Model) -> str | None:
         judged = self._judged
-        loss = judged.weight * (np.logaddexp(0, judged.logits) - judged.label * judged.logits)
+        loss = judged.weight * logit_losses(judged.label, judged.logits)
         excess = judged.gain(judged.logits, model.logits(self.rows))
         for name, (newest, *periods) in self._totals((_NEWEST, *_PERIODS_OF_LOSS), loss, excess, excess**2):
             newest_loss, newest_excess, _ = newest

@@ -11,6 +11,7 @@ from ctr._core.threads import one_blas_thread
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.features.encoder import unused_positions, with_columns_emptied
+from ctr.metrics.entropy import logit_losses
 from ctr.model.monotone import MonotoneCurve
 from ctr.model.offsets import LARGEST_EFFECT, without_offsets
 from ctr.model.settings import Settings
@@ -126,7 +127,7 @@ def _bounded_regression(
         logit = math.log(rate / (1 - rate)) + ramps @ own + others @ rest
         error = weight * (sigmoid(logit) - label)
         pull = np.append(precision @ own, rest / variance)
-        loss = weight @ (np.logaddexp(0, logit) - label * logit) + (scaled * unit) @ pull / 2
+        loss = weight @ logit_losses(label, logit) + (scaled * unit) @ pull / 2
         return loss, (np.append(error @ ramps, error @ others) + pull) * unit
 
     bounds = optimize.Bounds(np.append(lowest, np.full(len(block), -np.inf)), np.inf)

@@ -100,7 +100,7 @@ class BatchEvaluator:
 
 
 def with_more_rounds(settings: Any) -> Any:
-    """Return the table of a batch member that has stopped early, with the rounds for a fit on all the rows."""
+    """Return the table of a batch member that has stopped early, with the rounds for all the rows."""
     stopping = MEMBERS[settings.kind].tuning.early_stopping
     assert stopping
     rounds = math.ceil(_MORE_ROUNDS * getattr(settings, stopping.setting))

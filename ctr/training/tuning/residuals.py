@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr.dataset.rows import NUMBER, Array, Rows
+from ctr.metrics.entropy import logit_losses
 from ctr.model.stacker import sigmoid
 
 _FITTED_SHARE = 0.6  # of the rows, the earliest
@@ -63,4 +64,4 @@ class Residuals:
     def _later_losses(self) -> Array:
         later = slice(self._cut, None)
         logits = self.logits[later]
-        return self.rows.weights[later] * (np.logaddexp(0, logits) - self.rows.labels[later] * logits)
+        return self.rows.weights[later] * logit_losses(self.rows.labels[later], logits)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ctr.dataset.rows import Array, Batch, Rows
 from ctr.members import Validation
+from ctr.metrics.entropy import logit_losses
 from ctr.metrics.outcomes import Outcomes
 from ctr.metrics.ranking import Ranking
 from ctr.model.settings import Metric
@@ -67,7 +68,7 @@ class Scorer:
 
     def log_loss(self, logits: Array) -> float:
         """Return the log loss of the logits alone, whatever the metric and the partner."""
-        return float(np.average(np.logaddexp(0, logits) - self.label * logits, weights=self.weight))
+        return float(np.average(logit_losses(self.label, logits), weights=self.weight))
 
     def validation(self, batch: Batch) -> Validation:
         """Return these rows, as a batch member stops early on them."""
@@ -88,4 +89,4 @@ class Scorer:
             if auc.influence:  # with these terms, a difference of two trials has DeLong's standard error
                 influence = np.bincount(source, outcomes.weighted(auc.influence, slice(None)), len(logits))
                 return 1 - auc.value - len(logits) * influence
-        return self.weight * (np.logaddexp(0, logits) - self.label * logits)
+        return self.weight * logit_losses(self.label, logits)

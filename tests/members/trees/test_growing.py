@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import lightgbm
 import numpy as np
 import pytest
 from scipy import sparse
@@ -146,12 +147,32 @@ def test_ranking_compares_rows_of_one_group_wherever_they_stand(objective):
     assert len(forest) < 10
 
 
+@pytest.mark.parametrize("their_objective", ["binary", "cross_entropy"])
+def test_log_loss_grows_the_trees_of_lightgbms_own(their_objective):
+    X, clicked, rate = clicks(3000)
+    y = clicked if their_objective == "binary" else rate
+    weight = np.linspace(0.1, 3, len(y))
+    ours = grow(X, y, TreeSettings(trees=20, leaves=8, min_rows=20, l2=1, bins=63), weight=weight)
+    settings = {"num_leaves": 8, "lambda_l2": 1, "max_bin": 63, "verbosity": -1, "num_threads": 1}
+    settings |= {"objective": their_objective, "learning_rate": TreeSettings.learning_rate}
+    theirs = lightgbm.train(settings, lightgbm.Dataset(X, y, weight=weight), 20)
+    # LightGBM keeps labels and weights as float32.
+    assert ours.score(X) == pytest.approx(theirs.predict(X, raw_score=True), abs=1e-5)
+
+
+def test_threads_change_nothing_though_weights_differ_by_many_powers_of_ten():
+    X, y, _ = clicks(20_000)
+    weight = 10 ** np.random.default_rng(0).uniform(-9, 3, len(y))
+    one, three = (grow(X, y, TreeSettings(trees=10), weight=weight, threads=n).state() for n in (1, 3))
+    np.testing.assert_equal(one, three)
+
+
 def test_stops_early_at_the_best_number_of_trees():
     (X, y, _), (held_X, held_y, _) = clicks(1000), clicks(1000, seed=1)
     settings = TreeSettings(trees=80, learning_rate=0.1)
     weight = np.linspace(0, 2, 1000)
     whole, stopped = grow(X, y, settings), grow(X, y, settings, valid=(held_X, held_y, weight))
-    staged = whole.values[whole.leaf_offsets[:-1] + whole.leaves(held_X), 0].cumsum(1)
+    staged = whole.staged_scores(held_X, np.arange(1, 81))
     best = np.argmin(weight @ (np.logaddexp(0, staged) - held_y[:, None] * staged))
     assert len(stopped) == best + 1 < 80
     np.testing.assert_allclose(stopped.score(held_X), staged[:, best])
