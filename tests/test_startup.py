@@ -61,6 +61,11 @@ def test_predict_imports_no_training_library(trained):
     assert not imported("predict", *trained) & {"sklearn", "lightgbm", "pandas", "pyarrow"}
 
 
+def test_train_imports_lightgbm_without_the_libraries_that_it_could_serve(trained, tmp_path):
+    packages = imported("train", trained[1], "--label", "click", "--epochs", 1, "-o", tmp_path / "model.ctr")
+    assert packages & {"lightgbm", "sklearn", "pandas"} == {"lightgbm"}
+
+
 def test_serve_imports_no_training_library(trained):
     up_to_listening = "from ctr.serving import server; server._Supervisor.run = lambda *_: None" + WATCHED
     assert not imported("serve", trained[0], "--port", 0, code=up_to_listening) & {"sklearn", "lightgbm"}

@@ -117,3 +117,5 @@ def main() -> None:
         if "memory" in running_flags():
             message += "; lower --memory, which sizes the tables, samples and row cache"
         _stop(message, _MISTAKE)
+    finally:
+        gc.freeze()  # or Python would search all that has been imported for garbage as it exits

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -69,6 +70,8 @@ def train(
         check_output(path, input_paths(source, valid_source, to_count, spec.origin))
     if oof and oof.resolve() == output.resolve():
         raise CTRError(f"{oof}: --oof and --output name the same file")
+    if spec.settings.uses_matrix:
+        _import_lightgbm_alone()
     with optional_cluster(address, threads) as cluster:
         if folds:
             result = training.train_folds(
@@ -100,3 +103,20 @@ def train(
     else:
         print_scores(model.summary)
     logging.getLogger("ctr").info(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
+
+
+def _import_lightgbm_alone() -> None:
+    """Keep LightGBM from importing scikit-learn and pandas, which takes ten times as long as its own import.
+
+    Its interfaces to those two are then missing from this process, so the library itself must not do this.
+    """
+    from ctr.members.trees.growing import import_lightgbm
+
+    hidden = {"sklearn", "pandas"} - sys.modules.keys()
+    # Importing a name whose entry is None raises ImportError.
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import_lightgbm()
+    finally:
+        for name in hidden:
+            del sys.modules[name]

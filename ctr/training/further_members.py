@@ -21,6 +21,11 @@ def with_further_members(settings: Settings, plan: Plan) -> Settings:
     return settings.changed({"members": members} | {name: tables[name] for name in plan.added_members})
 
 
+def _usual_net_epochs(rows: int) -> int:
+    """On splits of MovieLens-1M, early stopping chose 14 to 18 passes of 58,000 rows, and 8 of 530,000."""
+    return max(round(15 * (58_000 / rows) ** (1 / 3)), 1)
+
+
 def _tables(plan: Plan, has_co_occurrence: bool) -> dict[str, dict[str, Any]]:
     """Return each member's table. They come from trials on splits of real logs' training rows.
 
@@ -39,7 +44,7 @@ def _tables(plan: Plan, has_co_occurrence: bool) -> dict[str, dict[str, Any]]:
         "net_encodings": short_steps | {"encodings": True},
         "fm_ids": {"kind": "fm"} | FM.tuning.dense_starts(density)[-1] | {"epochs": 14},
         "ffm_long": {"kind": "ffm"} | FFM.tuning.dense_starts(density)[0] | {"factors": 48, "spread": 0.005},
-        "net": net | {"encodings": has_co_occurrence, "epochs": 6},
+        "net": net | {"encodings": has_co_occurrence, "epochs": _usual_net_epochs(plan.rows)},
         "net_wide": net | {"encodings": True, "hidden": 128, "blocks": 2},
         "net_long_steps": net | {"encodings": True, "factors": 32, "step": 2.5},
         "net_ids": net | {"factors": 32, "step": 3.0},

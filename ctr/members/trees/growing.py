@@ -195,7 +195,7 @@ def _parameters(
 
 
 def _booster(parameters: dict[str, Any], train: TreeTrainingSet, held_out: TreeTrainingSet | None) -> Any:
-    lightgbm = _import_lightgbm()
+    lightgbm = import_lightgbm()
 
     def dataset(rows: TreeTrainingSet, reference: Any = None) -> Any:
         return lightgbm.Dataset(
@@ -246,7 +246,8 @@ def _boost(
     return best_round if stops_early else settings.trees
 
 
-def _import_lightgbm() -> ModuleType:
+def import_lightgbm() -> ModuleType:
+    """Return the `lightgbm` module, or raise `CTRError` if the OpenMP runtime is missing."""
     # OpenMP threads spin for milliseconds while they wait, which on a busy machine slows growing many times.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:

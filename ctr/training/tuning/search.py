@@ -26,7 +26,7 @@ from ctr.training.stacking import Predictions, coverage
 from ctr.training.tuning.evaluator import FoldEvaluator
 from ctr.training.tuning.folds import BatchEvaluator, Fold
 from ctr.training.tuning.member_search import MemberSearch
-from ctr.training.tuning.presets import for_more_rows, usual_settings
+from ctr.training.tuning.presets import for_more_rows, for_quick_run, usual_settings
 from ctr.training.tuning.trials import CLEAR_WIN, Scorer, Trial
 
 # On splits of three real logs, this did better than 30 trees, than 300, and than trees of 40 leaves.
@@ -121,9 +121,9 @@ def search_settings(task: SearchTask, lag: float | None, threads: int) -> Search
 
 def _starting_settings(task: SearchTask, lag: float | None) -> Settings:
     plan = task.plan
-    return task.job.settings.changed(
-        {"features.lag": lag, "features.auto_crosses": plan.crosses, "bags": plan.bags}
-    )
+    job = task.job
+    settings = job.settings if job.thresholds.tries_settings else for_quick_run(job.settings, job)
+    return settings.changed({"features.lag": lag, "features.auto_crosses": plan.crosses, "bags": plan.bags})
 
 
 def _for_size(settings: Settings, task: SearchTask) -> Settings:
