@@ -50,6 +50,8 @@ class Thresholds:
     """If not, members keep their settings, and validation rows only stop them early."""
     least_cells_to_hold_out: float = math.inf
     """From this many cells on, a log is trained as a large one even if it is in memory, to fit trees once."""
+    tree_step_share: float = 1.0
+    """In memory, boosted trees take this share of their usual step. Half gained up to 0.2% on real logs."""
     further_members: tuple[str, ...] = ()
     """Those that join the default members. `ctr.training.further_members` has their settings."""
     dense_members: tuple[str, ...] = ("fm_ids", "net")
@@ -100,10 +102,11 @@ THRESHOLDS: dict[Effort, Thresholds] = {
         cross_cells=10_000_000,
         most_crosses=96,
         search_tokens=1_000_000_000,
-        dense_search_tokens=2_000_000_000,
+        dense_search_tokens=1_000_000_000,
         most_raced_cells=150_000_000,
         race_tokens=5_000_000_000,
         co_occurrence_factors=32,
+        tree_step_share=0.5,
         further_members=(*_MORE_TREES, "probit", "net_encodings", "net_short_steps"),
         dense_members=(
             *_MORE_TREES, "fm_ids", "net", "ffm_long", "net_wide", "net_long_steps", "net_ids",

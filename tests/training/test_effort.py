@@ -86,7 +86,7 @@ def test_an_effort_that_cannot_apply_is_refused():
         tune(ROWS, {"effort": "quick"}, label="click", trials=1)
 
 
-def test_a_column_of_text_does_not_make_a_small_table_count_as_large():
+def test_a_table_that_just_counts_as_large_is_validated_on_as_many_rows_as_a_fold():
     random = np.random.default_rng(0)
     table = pd.DataFrame(random.normal(size=(58_000, 29))).add_prefix("price")
     words = random.integers(2000, size=(len(table), 3))
@@ -94,4 +94,26 @@ def test_a_column_of_text_does_not_make_a_small_table_count_as_large():
     table["click"] = random.integers(2, size=len(table))
     job = Job.of({"columns.text": ["model"]}, "click")
     plan = make_plan(load(Log.open(table, job.settings), job, 1).facts(job), job)
-    assert (plan.regime, plan.validation) == ("in memory", "folds")
+    assert (plan.regime, plan.held_out_share, plan.refits) == ("race", 0.2, True)
+
+
+def test_after_a_race_the_trees_learn_the_held_out_rows_too():
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"price": random.random(8000), "time": 1_700_000_000 + 60 * np.arange(8000)})
+    log.loc[7200:, "price"] += 1  # prices that only the latest rows have, of which the middle ones sell
+    log["click"] = random.random(8000) < np.where(log.price.between(1.3, 1.7), 0.9, 0.3 * (log.price % 1))
+    settings = {"members": ["gbdt", "ftrl"], "columns.time": "time", "trend": False}
+    model = train_under(log, settings, most_rows_in_memory=4000)
+    assert model.summary.plan.regime == "race"
+    (ensemble,) = model.ensembles
+    price = ensemble.encoder.features.index(("price", "value"))
+    forest = ensemble.members["gbdt"].forest
+    assert (forest.threshold[forest.feature == price] > 1.2).any()
+
+
+def test_a_quick_run_does_without_leaves_and_fm_unless_they_are_given_settings():
+    lean = ctr.train(ROWS, {"effort": "quick"}, label="click").settings
+    assert not lean.uses_leaves
+    assert "fm" not in lean.members
+    assert ctr.train(ROWS, {"effort": "quick", "leaves.trees": 5}, label="click").settings.uses_leaves
+    assert "fm" in ctr.train(ROWS, {"effort": "quick", "fm.factors": 4}, label="click").settings.members

@@ -46,8 +46,9 @@ class BoostingTuning(TreeTuning):
 
     def search(self, search: Search) -> None:
         best = search.best
-        if search.is_tunable("trees") and not _FEW_TREES <= best.trees <= _MANY_TREES:
-            leaves = max(best.leaves // 4, 2) if best.trees < _FEW_TREES else best.leaves * 3
+        trees = best.trees * min(best.learning_rate / self.usual_rate, 1)  # as many as usual steps would need
+        if search.is_tunable("trees") and not _FEW_TREES <= trees <= _MANY_TREES:
+            leaves = max(best.leaves // 4, 2) if trees < _FEW_TREES else best.leaves * 3
             search.try_changes({"leaves": leaves}, errors=0)
 
     def for_size(self, rows: int, mean_weight: float) -> Changes:

@@ -1,4 +1,4 @@
-"""Settings that stand in for a search: the usual ones, and those extrapolated from a sample."""
+"""Settings that no search chooses: those of an effort, the usual ones, and a sample's, scaled up."""
 
 from ctr.errors import SettingError
 from ctr.model.applicability import check_applicable
@@ -27,6 +27,22 @@ def for_quick_run(settings: Settings, job: Job) -> Settings:
     except SettingError:
         return settings
     return lean
+
+
+def with_shorter_tree_steps(settings: Settings, job: Job, plan: Plan) -> Settings:
+    """Return the settings with shorter steps for boosted trees, if the effort pays for more of them.
+
+    A large dense log keeps its steps: it takes hundreds of trees as it is, and its networks matter more.
+    """
+    if plan.added_members == job.thresholds.dense_members:
+        return settings
+    share = job.thresholds.tree_step_share
+    changes = {}
+    for name in settings.members:
+        table = settings.of_member(name)
+        if table.kind == "gbdt" and job.stops_early(name, settings):
+            changes[name] = {"learning_rate": share * table.learning_rate}
+    return settings.changed(job.tunable(changes))
 
 
 def for_more_rows(settings: Settings, job: Job, growth: float) -> Settings:

@@ -26,7 +26,7 @@ from ctr.training.stacking import Predictions, coverage
 from ctr.training.tuning.evaluator import FoldEvaluator
 from ctr.training.tuning.folds import BatchEvaluator, Fold
 from ctr.training.tuning.member_search import MemberSearch
-from ctr.training.tuning.presets import for_more_rows, for_quick_run, usual_settings
+from ctr.training.tuning.presets import for_more_rows, for_quick_run, usual_settings, with_shorter_tree_steps
 from ctr.training.tuning.trials import CLEAR_WIN, Scorer, Trial
 
 # On splits of three real logs, this did better than 30 trees, than 300, and than trees of 40 leaves.
@@ -107,6 +107,7 @@ def search_settings(task: SearchTask, lag: float | None, threads: int) -> Search
     settings = _starting_settings(task, lag)
     if plan.regime == "in memory":
         settings = with_further_members(_for_size(settings, task), plan)
+        settings = with_shorter_tree_steps(settings, task.job, plan)
         if not plan.search_rows and plan.validation != "folds":
             return SearchResult(settings)
         result = _search_folds(task, settings, task.sample, threads)
