@@ -13,8 +13,6 @@ from ctr.training.plan import THRESHOLDS, Thresholds
 # In little memory, the trees gain more from further rows than from further items' columns.
 _MEMORY_PER_ITEM_COLUMN = 8 << 20
 _LEAST_ITEM_COLUMNS = 32
-# On folds of Criteo's sample, 40 bins gained 0.08% over 16. On six other logs they changed next to nothing.
-_BINS_OF_HIGH_EFFORT = 40
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,6 @@ class Job:
         changes: dict[str, Any] = {}
         if settings.columns.impressions:
             changes["features.min_count"] = 1  # one row may be many impressions
-        if settings.effort == "high":
-            changes["features.bins"] = _BINS_OF_HIGH_EFFORT
         if settings.uses_matrix:
             affordable = max(settings.memory_bytes // _MEMORY_PER_ITEM_COLUMN, _LEAST_ITEM_COLUMNS)
             changes["features.item_columns"] = min(settings.features.item_columns, affordable)
