@@ -36,7 +36,7 @@ class Thresholds:
     """The share of a timed log that is held out, and the share of each of its folds."""
     random_share: float = 0.1
     """The share of an untimed log that is held out, up to `sample_rows`."""
-    fold_cells: int = 2_500_000
+    fold_cells: int = 4_000_000
     """The cells that all of the search's folds may have together."""
     enough_validation_rows: int = 14_000
     """The search takes no further fold once its folds score this many rows."""
@@ -56,7 +56,8 @@ class Thresholds:
     """Those that join the default members. `ctr.training.further_members` has their settings."""
     dense_members: tuple[str, ...] = ("fm_ids", "net")
     """Those that join in place of `further_members` on a dense log."""
-    search_tokens: int = 150_000_000
+    search_tokens: int = 60_000_000
+    """What one member's trials may cost. On splits of eight real logs, 150 million gained at most 0.06%."""
     dense_search_tokens: int = 400_000_000
     most_raced_cells: int = 17_000_000
     """Beyond this, one pass over a sparse log is about the best, and a race would be slow."""
