@@ -61,6 +61,12 @@ def test_predict_imports_no_training_library(trained):
     assert not imported("predict", *trained) & {"sklearn", "lightgbm", "pandas", "pyarrow"}
 
 
+def test_cached_kernels_load_without_the_compilers_libraries(trained):
+    imported("predict", *trained)  # which compiles any kernel that is not in the cache yet
+    whole_names = WATCHED.replace('name.partition(".")[0]', "name")
+    assert "scipy.linalg" not in imported("predict", *trained, code=whole_names)
+
+
 def test_train_imports_lightgbm_without_the_libraries_that_it_could_serve(trained, tmp_path):
     packages = imported("train", trained[1], "--label", "click", "--epochs", 1, "-o", tmp_path / "model.ctr")
     assert packages & {"lightgbm", "sklearn", "pandas"} == {"lightgbm"}

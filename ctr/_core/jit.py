@@ -18,6 +18,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,15 +44,32 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:
-    folder = cache_folder()
-    # numba reads this global setting when it decorates. Restore it, so other users of numba are unaffected.
-    previous_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        compiler = numba.njit(cache=folder is not None, nogil=True, fastmath=fastmath, error_model="numpy")
-        return cast(Function, compiler(function))
-    finally:
-        numba.config.CACHE_DIR = previous_folder
+    compiled: Any = numba.njit(nogil=True, fastmath=fastmath, error_model="numpy")(function)
+    if folder := cache_folder():
+        compiled._cache = _KernelCache(function, folder)  # as `cache=True` does with numba's own class
+    return cast(Function, compiled)
+
+
+class _KernelCache(FunctionCache):
+    """A kernel's machine code in our folder, which is loaded without setting up numba's compiler.
+
+    numba would first import all that it can compile, and SciPy's BLAS. That takes a fifth of a second, and
+    machine code needs only the runtime. If a kernel must be compiled after all, numba sets itself up then.
+    """
+
+    def __init__(self, function: Callable[..., Any], folder: Path) -> None:
+        # numba reads this global setting here. Restore it, so that other users of numba are unaffected.
+        previous_folder = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder)
+        try:
+            super().__init__(function)
+        finally:
+            numba.config.CACHE_DIR = previous_folder
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
 
 def _cache_roots() -> Iterator[Path]:
