@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from itertools import chain, islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -54,9 +55,15 @@ def ordered_map(
 ) -> Iterator[Result]:
     """Yield `work(item)` for each item in order, computed on `threads` threads.
 
-    The work runs at most `ahead` items ahead of the consumer; by default, two for each thread.
+    The work runs at most `ahead` items ahead of the consumer; by default, two for each thread. A lone item
+    is done on the caller's thread, since starting another can take longer than scoring a few rows.
     """
-    if threads <= 1:
+    items = iter(items)
+    first_two = deque(islice(items, 2 if threads > 1 else 0))
+    is_parallel = len(first_two) == 2
+    # Taking them out of the queue lets go of them, and they may be large.
+    items = chain((first_two.popleft() for _ in range(len(first_two))), items)
+    if not is_parallel:
         yield from map(work, items)
         return
     stop = threading.Event()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,20 @@ from ctr.readers.values.cells import (
     padded,
 )
 from ctr.readers.values.lists import ITEM, LIST
-from ctr.readers.values.python_values import cell_text
+from ctr.readers.values.python_values import cell_text, cell_texts
 from ctr.schema import Schema
 
 _TEXT = pa.large_string()
 # Arrow reads Parquet's INTERVAL as bare bytes: the months, days and milliseconds, in 32 bits each.
 _PARQUET_INTERVAL = pa.opaque(pa.binary(12), "INTERVAL", "Parquet")
+# Up to this many rows, the calls for each column cost more than the work on its cells.
+_FEW_ROWS = 256
+# The ids of the common types that have no parameters, so that two columns of one id can be joined.
+_SIMPLE_TYPES = frozenset(
+    kind.id for kind in (_TEXT, pa.string(), pa.int64(), pa.int32(), pa.float64(), pa.float32(), pa.bool_())
+)
+# Roughly what an item of a list costs once it has been written as text.
+_BYTES_PER_ITEM = 8
 
 
 class ArrowTable(CellTable):
@@ -61,44 +69,67 @@ class ArrowTable(CellTable):
         return _list_offsets(array), array.flatten().to_numpy(zero_copy_only=False)
 
     def column(self, position: int) -> Cells:
-        array = as_text(self.array(position)).fill_null("")
-        _, offsets, data = array.buffers()
-        bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + self.rows + 1]
-        if bounds[-1] - bounds[0] > np.iinfo(POSITION).max:
-            raise DataError(f"column {position + 1} holds over 2 GB in {self.rows:,} rows")
-        text = padded(memoryview(data or b"")[bounds[0] : bounds[-1]])
-        bounds = (bounds - bounds[0]).astype(POSITION)[:, None]
-        return Cells(text, bounds[:-1], bounds[1:])
+        return _as_cells(self.array(position))
 
     def keys(self, columns: Array) -> Array:
         keys = np.empty((len(columns), self.rows), KEY)
-        for index, position in enumerate(columns):
-            keys[index] = self.column(position).keys()[:, 0]
+        for indices, array in self._joined_by_type(columns):
+            keys[indices] = _as_cells(array).keys().reshape(len(indices), self.rows)
         return np.ascontiguousarray(keys.T)
 
     def numbers(self, columns: Array) -> ParsedNumbers:
         double = np.empty((len(columns), self.rows))
         form = np.empty(double.shape, np.uint8)
-        for index, position in enumerate(columns):
-            array = self.array(position)
+        for indices, array in self._joined_by_type(columns):
+            shape = len(indices), self.rows
             if types.is_integer(array.type) or types.is_floating(array.type):
-                values = array.to_numpy(zero_copy_only=False) + 0.0  # which also turns -0 into 0
-                double[index] = values
+                values = array.to_numpy(zero_copy_only=False).reshape(shape) + 0.0  # also turns -0 into 0
+                double[indices] = values
                 whole = np.isfinite(values) & (values == np.floor(values))
-                form[index] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
+                form[indices] = np.where(whole, WHOLE, np.where(np.isnan(values), EMPTY, FRACTION))
             else:
-                parsed = self.column(position).numbers()
-                double[index] = parsed.double[:, 0]
-                form[index] = parsed.form[:, 0]
+                parsed = _as_cells(array).numbers()
+                double[indices] = parsed.double.reshape(shape)
+                form[indices] = parsed.form.reshape(shape)
         with np.errstate(over="ignore"):
             single = np.ascontiguousarray(double.T, NUMBER)
         return ParsedNumbers(single, double.T, form.T, bool((form > CODE).any()))
+
+    def _joined_by_type(self, columns: Array) -> Iterator[tuple[list[int], Any]]:
+        """Yield indices into `columns`, and those columns end to end in one array.
+
+        Short columns of one type are joined, because each call of Arrow costs as much as hundreds of cells.
+        """
+        arrays = [self.array(position) for position in columns.tolist()]
+        groups: dict[object, list[int]] = {}
+        for index, array in enumerate(arrays):
+            groups.setdefault(array.type.id if self._is_worth_joining(array) else (index,), []).append(index)
+        for indices in groups.values():
+            is_alone = len(indices) == 1
+            yield indices, arrays[indices[0]] if is_alone else pa.concat_arrays([arrays[i] for i in indices])
+
+    def _is_worth_joining(self, array: Any) -> bool:
+        return self.rows <= _FEW_ROWS and array.type.id in _SIMPLE_TYPES
+
+
+def _as_cells(array: Any) -> Cells:
+    """Return an Arrow array as a column of text."""
+    array = as_text(array).fill_null("")
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    if bounds[-1] - bounds[0] > np.iinfo(POSITION).max:
+        raise DataError(f"{len(array):,} cells hold over 2 GB of text")
+    text = padded(memoryview(data or b"")[bounds[0] : bounds[-1]])
+    bounds = (bounds - bounds[0]).astype(POSITION)[:, None]
+    return Cells(text, bounds[:-1], bounds[1:])
 
 
 def plain(array: Any) -> Any:
     """Return an Arrow array in one chunk, with no dictionary encoding and no views."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
+    if array.type.id in _SIMPLE_TYPES:
+        return array
     if types.is_dictionary(array.type):
         return plain(array.dictionary).take(array.indices)
     kind = without_views(array.type)
@@ -127,6 +158,8 @@ def _durations_as_text(array: Any) -> Any:
 
     The numbers that Arrow stores for these mean nothing without the unit in the array's type.
     """
+    if array.type.id in _SIMPLE_TYPES:
+        return array
     if array.type in (pa.month_day_nano_interval(), _PARQUET_INTERVAL):
         array = _intervals_as_durations(array)
     kind = array.type
@@ -194,16 +227,16 @@ def _to_arrow(values: Any) -> Any:
     try:
         return pa.array(values, _TEXT if values.dtype == object else None, from_pandas=True)
     except (pa.ArrowException, UnicodeError, TypeError):
-        return pa.array([cell_text(value).encode(errors="replace") for value in values], _TEXT)
+        return pa.array([text.encode(errors="replace") for text in cell_texts(values)], _TEXT)
 
 
-def _lazy_block(rows: int, fetch: Callable[[int], Any]) -> ParsedBlock:
-    return ParsedBlock(ArrowTable(rows, fetch), np.arange(rows))
+def _lazy_block(rows: int, fetch: Callable[[int], Any], nbytes: int) -> ParsedBlock:
+    return ParsedBlock(ArrowTable(rows, fetch), np.arange(rows), table_bytes=nbytes)
 
 
 def parse_batch(batch: pa.RecordBatch) -> ParsedBlock:
     """Wrap an Arrow batch as a block."""
-    return replace(_lazy_block(len(batch), batch.column), table_bytes=batch.nbytes)
+    return _lazy_block(len(batch), batch.column, batch.nbytes)
 
 
 def cells_per_row(data: Any) -> float:
@@ -215,7 +248,8 @@ def cells_per_row(data: Any) -> float:
     # Only Python objects can be lists, and a few rows of them are enough.
     few_rows = slice(None, None, len(data) // 16 + 1)
     if _is_pandas(data):
-        objects = data.iloc[few_rows, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy()
+        may_be_lists = [dtype.kind == "O" and dtype.type is not str for dtype in data.dtypes]
+        objects = data.iloc[few_rows, may_be_lists].to_numpy() if any(may_be_lists) else np.empty(0)
     else:
         objects = data[few_rows] if data.dtype == object else data[:0]
     items = sum(len(cell) for cell in objects.ravel() if isinstance(cell, list | tuple | np.ndarray))
@@ -234,19 +268,40 @@ class InMemoryTable(InputPart):
         if isinstance(self.data, np.ndarray):
             return Header(tuple(f"x{position}" for position in range(self.data.shape[1])))
         names = self.data.schema.names if isinstance(self.data, pa.Table) else self.data.columns
-        return Header(column_names(names))
+        return Header(column_names(list(names)))
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        step = block_rows(cells_per_row(self.data)) if len(self.data) > 4 else 4
+        step = block_rows(self._cells_per_row)
+        items_per_row = self._cells_per_row - self.data.shape[1]
         for start in range(0, len(self.data), step):
-            rows = self._slice(start, start + step)
-            yield Piece(partial(_lazy_block, len(rows), partial(_column_of, rows)), self.first_row + start)
+            rows = self._slice(start, start + step) if step < len(self.data) else self.data
+            is_short_frame = rows is self.data and _is_pandas(rows) and len(rows) <= _FEW_ROWS
+            fetch = self._column_of_short_frame if is_short_frame else partial(_column_of, rows)
+            nbytes = round(_BYTES_PER_ITEM * items_per_row * len(rows))
+            yield Piece(partial(_lazy_block, len(rows), fetch, nbytes), self.first_row + start)
 
     def cut(self, count: int) -> list[InputPart]:
         return [
             InMemoryTable(self._slice(rows.start, rows.stop), self.first_row + rows.start)
             for rows in even_slices(len(self.data), count)
         ]
+
+    @cached_property
+    def _cells_per_row(self) -> float:
+        return cells_per_row(self.data) if len(self.data) > 4 else self.data.shape[1]
+
+    @cached_property
+    def _objects(self) -> tuple[Array, list[Any]]:
+        """A frame's cells as Python objects, and the type of each column."""
+        return self.data.to_numpy(object), list(self.data.dtypes)
+
+    def _column_of_short_frame(self, position: int) -> Any:
+        """Pandas gives all the cells of a short frame in the time that it takes to give a few columns."""
+        cells, dtypes = self._objects
+        dtype = dtypes[position]
+        if isinstance(dtype, np.dtype) and dtype.kind in "biufO":
+            return _to_arrow(cells[:, position].astype(dtype))
+        return _to_arrow(cells[:, position]) if dtype.type is str else _column_of(self.data, position)
 
     def _slice(self, start: int, stop: int) -> Any:
         return (self.data.iloc if _is_pandas(self.data) else self.data)[start:stop]

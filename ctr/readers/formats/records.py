@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -28,14 +28,14 @@ from ctr.readers.rows.row_reader import RowReader
 from ctr.readers.values.cells import Cells
 from ctr.readers.values.lists import LIST, MAPPING
 from ctr.readers.values.objects import ObjectCell
-from ctr.readers.values.python_values import cell_text
+from ctr.readers.values.python_values import PLAIN_TYPES, cell_text, cell_texts
 from ctr.schema import Schema
 
 Record = Mapping[Any, Any]
 MOST_CACHED_READERS = 16
 
-# `str` writes these types as a file would. That includes None, since "None" is read as a missing value.
-_PLAIN_TYPES = frozenset({str, int, float, bool, type(None), np.int64, np.float64, np.float32, np.str_})
+# In a feature, `str` will do for None too, since "None" is read as a missing value.
+_PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _DICT_TYPE = frozenset({dict})
 _NO_DEFAULTS: Record = {}
 
@@ -85,7 +85,7 @@ class RecordReader:
                 if isinstance(values[0], str):
                     with suppress(TypeError):  # raised unless all the values are text
                         return Cells.of(values, width)
-                if _PLAIN_TYPES.issuperset(map(type, values)):
+                if _PLAIN_OR_NONE.issuperset(map(type, values)):
                     return Cells.of([f"{value!s}" for value in values], width)
         return self._cells_one_by_one(records, range(len(records)), unit, defaults)
 
@@ -122,7 +122,7 @@ class RecordReader:
                 values = self._find_values(record, defaults)
         except KeyError:
             values = self._find_values(record, defaults)
-        texts = list(map(cell_text, values))
+        texts = cell_texts(values)
         for name, text in zip(self.names, texts, strict=True):
             if text.startswith((LIST, MAPPING)) and name not in self._compound_names:
                 raise DataError(f"field {name!r} takes a single value, not a list or a mapping")
@@ -235,9 +235,8 @@ class DictRecords(InputPart):
         return Header(column_names(self.keys))
 
     def pieces(self, header: Header, peek: bool = False) -> Iterator[Piece]:
-        step = block_rows(len(self.keys))
-        for start in range(0, len(self.records), step):
-            yield Piece(partial(self._parse, self.records[start : start + step]), self.first_row + start)
+        for start in range(0, len(self.records), block_rows(len(self.keys))):
+            yield Piece(partial(self._parse, start), self.first_row + start)
 
     def cut(self, count: int) -> list[InputPart]:
         return [
@@ -245,6 +244,16 @@ class DictRecords(InputPart):
             for rows in even_slices(len(self.records), count)
         ]
 
-    def _parse(self, records: Sequence[Record]) -> ParsedBlock:
-        texts = [cell_text(record.get(key)) for record in records for key in self.keys]
-        return ParsedBlock(Cells.of(texts, len(self.keys)), np.arange(len(records)))
+    def _parse(self, start: int) -> ParsedBlock:
+        cells = self._cells_from(start) if start else self._top_cells
+        return ParsedBlock(cells, np.arange(len(cells)))
+
+    @cached_property
+    def _top_cells(self) -> Cells:
+        """The first block, which is looked at for its dates and its objects before it is read."""
+        return self._cells_from(0)
+
+    def _cells_from(self, start: int) -> Cells:
+        records = self.records[start : start + block_rows(len(self.keys))]
+        values = chain.from_iterable(map(record.get, self.keys) for record in records)
+        return Cells.of(cell_texts(values), len(self.keys))

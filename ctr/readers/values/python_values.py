@@ -1,6 +1,6 @@
 """Converts Python values to the text of cells."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from numbers import Number
 
@@ -11,6 +11,13 @@ from ctr.readers import limits
 from ctr.readers.values.lists import ITEM, LIST, MAPPING
 
 _SEQUENCES = (list, tuple, np.ndarray)
+# `str` writes these types as a file would.
+PLAIN_TYPES = frozenset({str, int, float, bool, np.int64, np.float64, np.float32, np.str_})
+
+
+def cell_texts(values: Iterable[object]) -> list[str]:
+    """Return the `cell_text` of each value, with no call of it for the plain ones."""
+    return [f"{value!s}" if type(value) in PLAIN_TYPES else cell_text(value) for value in values]
 
 
 def cell_text(value: object) -> str:
@@ -46,7 +53,10 @@ def _items(value: object, depth: int) -> Iterator[str]:
             yield from (f"{name}={item}" for item in _items(inner, depth + 1))
     elif isinstance(value, _SEQUENCES):
         for inner in value:
-            yield from _items(inner, depth + 1)
+            if type(inner) in PLAIN_TYPES:
+                yield str(inner).replace(ITEM, " ")
+            else:
+                yield from _items(inner, depth + 1)
     elif value is not None:
         yield cell_text(value).replace(ITEM, " ")
 
