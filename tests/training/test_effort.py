@@ -18,7 +18,7 @@ from ctr.training.tune import tune
 from tests.training.planned import job_of, train_under
 
 ROWS = frame(Simulation(rows=5000)).drop(columns="timestamp")
-LATER = frame(Simulation(rows=8000, start=5000))
+LATER = frame(Simulation(rows=20_000, start=5000))
 
 
 def loss(model):
@@ -58,7 +58,9 @@ def test_a_model_of_high_effort_is_an_ordinary_model(high, tmp_path):
 def test_the_spec_of_a_model_of_high_effort_trains_its_members_again(high):
     again = ctr.train(ROWS, high.spec, threads=1)
     assert again.settings.members == high.settings.members
-    np.testing.assert_allclose(loss(again), loss(high), rtol=0.003)
+    # The stack's weights may differ, since the folds now take the spec's crosses and do not choose their own.
+    rows = next(high.read(LATER))
+    np.testing.assert_array_equal(again.predict_members(rows)[:, :-1], high.predict_members(rows)[:, :-1])
 
 
 @pytest.mark.parametrize("cells_to_hold_out", [1, 10**9])
