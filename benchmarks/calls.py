@@ -39,8 +39,8 @@ def run(quick: bool) -> str:
         rows = [_compare(model, frame[:size], booster, prepared[:size]) for size in (1, 100, len(frame))]
     return "\n\n".join(
         [
-            f"Milliseconds for a call, best of {ROUNDS} rounds. LightGBM has {TREES} trees, and a frame whose "
-            "categories are coded beforehand.",
+            f"Milliseconds for a call, best of {ROUNDS} rounds. LightGBM has {TREES} trees, and a frame "
+            "of numbers, in which the categories have been coded beforehand.",
             table(("Rows", "ctr, frame", "ctr, dicts", "LightGBM, frame", "Its time over our frame's"), rows),
             f"`ctr predict` takes {ours.wall:.2f} s on {ROWS_OF_COMMAND} rows, and `import catboost` alone "
             f"takes {theirs.wall:.2f} s: a ratio of {theirs.wall / ours.wall:.2f}.",
@@ -49,12 +49,14 @@ def run(quick: bool) -> str:
 
 
 def _lightgbm(train: Path, test: Path) -> tuple[lightgbm.Booster, pd.DataFrame]:
-    """A booster with default trees, and the test rows as it takes them."""
+    """A booster with default trees, and the test rows as codes, which it takes far quicker than text."""
     rows, labels, categories = KUAIRAND.read(train)
-    as_categories = dict.fromkeys(categories, "category")
-    settings = {"objective": "binary", "verbosity": -1}
-    booster = lightgbm.train(settings, lightgbm.Dataset(rows.astype(as_categories), labels), TREES)
-    return booster, KUAIRAND.read(test)[0].astype(as_categories)
+    later = KUAIRAND.read(test)[0]
+    for name in categories:
+        rows[name], values = pd.factorize(rows[name])
+        later[name] = values.get_indexer(later[name])
+    training_set = lightgbm.Dataset(rows, labels, categorical_feature=categories)
+    return lightgbm.train({"objective": "binary", "verbosity": -1}, training_set, TREES), later.copy()
 
 
 def _compare(
