@@ -59,6 +59,7 @@ class Thresholds:
     search_tokens: int = 60_000_000
     """What one member's trials may cost. On splits of eight real logs, 150 million gained at most 0.06%."""
     dense_search_tokens: int = 400_000_000
+    """Beside `dense_members`, this longer search gained nothing on parts of MovieLens-1M."""
     most_raced_cells: int = 17_000_000
     """Beyond this, one pass over a sparse log is about the best, and a race would be slow."""
     race_heats: int = 4
@@ -162,14 +163,16 @@ def make_plan(facts: LogFacts, job: "Job") -> Plan:
     added_members = limits.dense_members if is_large_and_dense else limits.further_members
     if not (tunes_learners and job.is_tunable("members")):
         added_members = ()
+    adds_dense_members = is_large_and_dense and bool(added_members)
 
     # Ids and their co-occurrence do the work in an untimed dense log, and a sample says little about either.
-    is_sample_useful = not (is_large_and_dense and added_members) or facts.is_timed
+    is_sample_useful = not adds_dense_members or facts.is_timed
     searches = may_search and (in_memory or (limits.tries_settings and is_sample_useful))
     sample_rows = min(facts.sample_rows, limits.sample_rows)
     search_rows = facts.rows if in_memory else sample_rows
     search_cells = min(round((1 - held_out_share) * facts.sample_rows), search_rows) * facts.width
-    search_tokens = limits.dense_search_tokens if in_memory and facts.dense_ids else limits.search_tokens
+    must_find_embeddings = in_memory and bool(facts.dense_ids) and not adds_dense_members
+    search_tokens = limits.dense_search_tokens if must_find_embeddings else limits.search_tokens
     enough_folds = math.ceil(FOLDS * limits.enough_validation_rows / search_rows)
     return Plan(
         regime,

@@ -119,3 +119,12 @@ def test_a_quick_run_does_without_leaves_and_fm_unless_they_are_given_settings()
     assert "fm" not in lean.members
     assert ctr.train(ROWS, {"effort": "quick", "leaves.trees": 5}, label="click").settings.uses_leaves
     assert "fm" in ctr.train(ROWS, {"effort": "quick", "fm.factors": 4}, label="click").settings.members
+
+
+def test_only_a_dense_log_without_further_members_gets_the_longer_search():
+    def plan(rows):
+        return make_plan(LogFacts(rows, rows, 8 * rows, dense_ids=("user", "film")), Job.of({}, "click"))
+
+    small, large = plan(30_000), plan(60_000)
+    assert (small.added_members, large.added_members) == ((), ("fm_ids", "net"))
+    assert small.search_tokens > large.search_tokens > 0
