@@ -66,6 +66,12 @@ def test_a_few_rows_read_as_they_do_in_a_file(log, write, convert, rows):
     assert_same(read(convert(log[:rows]), schema), read(write(log[:rows].to_csv(index=False)), schema))
 
 
+def test_a_column_that_is_not_read_may_hold_what_python_cannot(log):
+    far_dates = pd.arrays.ArrowExtensionArray(pa.array([2**30] * 3, pa.date32()))
+    schema = infer(log)
+    assert_same(read(log[:3].assign(unused=far_dates), schema), read(log[:3], schema))
+
+
 def test_many_values_are_written_as_each_is_alone():
     values = [value for values in VALUES.values() for value in values] + [np.float32(0.1), np.str_("a")]
     assert cell_texts(values) == list(map(cell_text, values))

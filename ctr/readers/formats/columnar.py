@@ -291,17 +291,23 @@ class InMemoryTable(InputPart):
         return cells_per_row(self.data) if len(self.data) > 4 else self.data.shape[1]
 
     @cached_property
-    def _objects(self) -> tuple[Array, list[Any]]:
-        """A frame's cells as Python objects, and the type of each column."""
-        return self.data.to_numpy(object), list(self.data.dtypes)
+    def _simple_columns(self) -> dict[int, Array]:
+        """A short frame's columns of numbers, text or objects, by position.
+
+        Pandas gives all of these at once in the time that it takes to give a few columns singly.
+        """
+        dtypes = {
+            position: object if dtype.type is str else dtype
+            for position, dtype in enumerate(self.data.dtypes)
+            if dtype.type is str or (isinstance(dtype, np.dtype) and dtype.kind in "biufO")
+        }
+        simple = self.data if len(dtypes) == self.data.shape[1] else self.data.iloc[:, list(dtypes)]
+        columns = zip(dtypes.items(), simple.to_numpy(object).T, strict=True)
+        return {position: cells.astype(dtype) for (position, dtype), cells in columns}
 
     def _column_of_short_frame(self, position: int) -> Any:
-        """Pandas gives all the cells of a short frame in the time that it takes to give a few columns."""
-        cells, dtypes = self._objects
-        dtype = dtypes[position]
-        if isinstance(dtype, np.dtype) and dtype.kind in "biufO":
-            return _to_arrow(cells[:, position].astype(dtype))
-        return _to_arrow(cells[:, position]) if dtype.type is str else _column_of(self.data, position)
+        values = self._simple_columns.get(position)
+        return _column_of(self.data, position) if values is None else _to_arrow(values)
 
     def _slice(self, start: int, stop: int) -> Any:
         return (self.data.iloc if _is_pandas(self.data) else self.data)[start:stop]
