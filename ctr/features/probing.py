@@ -10,6 +10,7 @@ Legend:
     entries: The table, as uint32 words.
     numbers: The same memory as `entries`, viewed as float32.
     free: The number of free slots, followed by a stack of them.
+    sightings: For each home, a word that holds a byte of the mark of the last four unknown ids that had it.
     t: The position of an id among the ids being looked up.
 """
 
@@ -116,6 +117,17 @@ def _evict(entries: Array, numbers: Array, home: int, below: float) -> int:
     return rarest
 
 
+@inline
+def _is_second_sighting(sightings: Array, mark: int, home: int) -> bool:
+    """Return whether `sightings` has this id, and otherwise add it. One new id in 64 at most passes too."""
+    word = np.int64(sightings[np.uint64(home)])
+    tag = np.maximum(np.int64(mark) & 255, 1)
+    if tag in (word & 255, word >> 8 & 255, word >> 16 & 255, word >> 24):
+        return True
+    sightings[np.uint64(home)] = word << 8 | tag
+    return False
+
+
 @kernel
 def owners(entries: Array, slots: int, positions: Array) -> Array:
     """Return the positions of the entries that own the first `slots` slots, written into `positions`."""
@@ -141,11 +153,13 @@ def move(source: Array, column: Array, starts: Array, entries: Array) -> None:
 @kernel
 def visit(
     offsets: Array, marks: Array, homes: Array, label: Array, weight: Array, counted: bool, min_count: int,
-    entries: Array, numbers: Array, free: Array, slots: Array, statistics: Array, places: Array,
+    entries: Array, numbers: Array, free: Array, sightings: Array, slots: Array, statistics: Array,
+    places: Array,
 ) -> None:  # fmt: skip
     """For each row in turn, look up its ids into `slots` and `statistics`, and then add the row to the table.
 
-    An empty `slots` skips the look-up, and an empty `label` skips the update.
+    An empty `slots` skips the look-up, and an empty `label` skips the update. Unless `sightings` is empty,
+    an id enters the table only when it comes for the second time.
 
     `places` is working space that remembers a row's entries from the look-up, to save probing again in the
     update. It must be empty if a row can have several ids in one region, as they may compete for an entry.
@@ -160,9 +174,11 @@ def visit(
     for row in range(len(offsets) - 1):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
         for t in range(first, end if reads else first):
-            upcoming = homes[np.uint64(min(np.int64(t) + _PREFETCH_IDS, last))] * words
-            prefetch(entries, upcoming)
-            prefetch(entries, upcoming + 2 * words)  # a probe often runs into the next cache line
+            upcoming = homes[np.uint64(min(np.int64(t) + _PREFETCH_IDS, last))]
+            prefetch(entries, upcoming * words)
+            prefetch(entries, (upcoming + 2) * words)  # a probe often runs into the next cache line
+            if len(sightings):
+                prefetch(sightings, upcoming)
             entry = _probe(entries, marks[t], homes[t])
             is_known = entries[entry, MARK] == marks[t]
             if remembers_places:
@@ -177,19 +193,23 @@ def visit(
             if not reads:
                 prefetch(entries, homes[np.uint64(min(np.int64(t) + _PREFETCH_IDS, last))] * words)
             entry = np.uint64(places[t - first]) if remembers_places else _probe(entries, marks[t], homes[t])
-            if not counted:
-                if entries[entry, MARK] != marks[t] and entries[entry, MARK] != 0:
+            if entries[entry, MARK] != marks[t]:
+                if counted or (len(sightings) and not _is_second_sighting(sightings, marks[t], homes[t])):
+                    continue
+                if entries[entry, MARK] != 0:
                     emptied = _evict(entries, numbers, homes[t], np.inf)
                     if emptied < 0:
                         continue
                     entry = np.uint64(emptied)
                 entries[entry, MARK] = marks[t]
+                numbers[entry, COUNT] = len(sightings) > 0
+            if not counted:
                 numbers[entry, COUNT] += NUMBER(1)
                 # Give a frequent id a free slot. The half is slack, since counts decay between sightings.
                 if entries[entry, OWNED] == 0 and free[0] > 0 and numbers[entry, COUNT] > min_count - 0.5:
                     entries[entry, OWNED] = free[free[0]] + 1
                     free[0] -= 1
-            if has_sums and entries[entry, MARK] == marks[t]:
+            if has_sums:
                 keep = NUMBER(0.5) if numbers[entry, SEEN] >= _HALVING_WEIGHT else NUMBER(1)
                 numbers[entry, SEEN] = keep * numbers[entry, SEEN] + weight[row]
                 numbers[entry, CLICKS] = keep * numbers[entry, CLICKS] + weight[row] * label[row]

@@ -19,6 +19,7 @@ LOAD_FACTOR = 0.4
 # Empty arguments, which tell `probing.visit` to skip the update or the look-up.
 _NO_NUMBERS = np.empty(0, NUMBER)
 _NO_SLOTS = np.empty(0, SLOT)
+_NO_SIGHTINGS = np.empty(0, KEY)
 _NO_STATISTICS = np.empty((0, 3), NUMBER)
 
 
@@ -66,6 +67,7 @@ class Vocabulary:
         has_sums: Whether each entry also holds the sums for a target encoding: weight and clicks.
         free: Shape (slots + 1,): the number of free slots, followed by a stack of them.
         pinned: The number of slots, starting from slot 0, that stay with their ids for good.
+        sightings: While `screen` is in force, a byte for each id that has come only once. It is never stored.
     """
 
     def __init__(self, starts: Array, entries: Array, min_count: int) -> None:
@@ -76,6 +78,7 @@ class Vocabulary:
         self.has_sums = entries.shape[1] > SEEN
         self.free = np.zeros(1, SLOT)
         self.pinned = 0
+        self.sightings = _NO_SIGHTINGS
 
     @staticmethod
     def empty(sizes: Array, has_sums: bool, min_count: int) -> "Vocabulary":
@@ -184,6 +187,14 @@ class Vocabulary:
         self.entries[chosen, OWNED] = np.arange(1, len(chosen) + 1) + self.pinned
         self._free_from(self.pinned + len(chosen), max(slots, self.pinned))
 
+    def screen(self, is_on: bool) -> None:
+        """Keep an id out of the table until it comes for the second time, or stop doing so.
+
+        Most ids of a large log come only once, and each then costs a byte in place of an entry. This is the
+        doorkeeper of TinyLFU (Einziger et al. 2017). It suits only a vocabulary that has no sums.
+        """
+        self.sightings = np.zeros(len(self.entries), KEY) if is_on else _NO_SIGHTINGS
+
     def without_rare(self, spare: int) -> "Vocabulary":
         """Return a smaller vocabulary of only the ids that have slots, with `spare` entries for new ones."""
         owners = np.sort(self._owners(self.slots))  # so that both tables are walked in order
@@ -277,7 +288,7 @@ class Vocabulary:
         marks, homes = locate(ids, self.starts)
         probing.visit(
             ids.offsets, marks, homes, label, weight, counted, self.min_count, self.entries,
-            self.entries.view(NUMBER), self.free, slots, statistics,
+            self.entries.view(NUMBER), self.free, self.sightings, slots, statistics,
             np.empty(self.columns if ids.column is None else 0, OFFSET),
         )  # fmt: skip
 
@@ -298,7 +309,7 @@ class Vocabulary:
     def _free_from(self, first: int, slots: int) -> None:
         """Set the number of slots to `slots`, of which those from `first` on are free."""
         self.free = np.zeros(slots + 1, SLOT)
-        self._release(np.arange(first, slots))
+        self._release(np.arange(first, slots, dtype=SLOT))
 
     def _release(self, slots: Array) -> None:
         """Push `slots` onto the stack of free slots, so that the first of them is handed out first."""

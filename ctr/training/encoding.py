@@ -25,6 +25,7 @@ from ctr.training.schedule import count_ids
 VOCABULARY_SHARE = 0.3
 LEARNER_SHARE = 0.25
 _LARGE_VOCABULARY = 1 << 21
+_SCREENED_LOAD_FACTOR = 0.6  # of a table that holds only ids with slots, once every slot is taken
 # Room for a stream to learn new ids, even after training on a few rows.
 _SPARE_ENTRIES = 1 << 16
 _SPARE_SLOT_BYTES = 2 << 20
@@ -133,16 +134,29 @@ def open_slots(encoder: Encoder, settings: Settings) -> None:
     expected = [int(len(block.vocabulary.entries) * LOAD_FACTOR / 2) for block in encoder.id_blocks]
     affordable = _affordable_slots(encoder, settings, expected, 1)
     for block, (_, slots) in zip(encoder.id_blocks, affordable, strict=True):
+        vocabulary = block.vocabulary
+        if _needs_no_rare_ids(vocabulary) and vocabulary.min_count > 1:
+            sizes = np.diff(vocabulary.starts)
+            sizes = np.minimum(sizes, fair_cap(sizes, slots / _SCREENED_LOAD_FACTOR))
+            block.vocabulary = Vocabulary.empty(sizes, False, vocabulary.min_count)
+            block.vocabulary.screen(True)
         block.vocabulary.assign_slots(0, slots)
 
 
 def without_rare(encoder: Encoder) -> Encoder:
-    """Shrink each large vocabulary that has no target encoding, where ids with no slot serve nothing."""
+    """Shrink each vocabulary that needs no rare ids, unless it has kept them out all along."""
     for block in encoder.id_blocks:
         vocabulary = block.vocabulary
-        if not vocabulary.has_sums and len(vocabulary.entries) > _LARGE_VOCABULARY:
+        if len(vocabulary.sightings):
+            vocabulary.screen(False)
+        elif _needs_no_rare_ids(vocabulary):
             block.vocabulary = vocabulary.without_rare(_SPARE_ENTRIES + int(vocabulary.free[0] / LOAD_FACTOR))
     return encoder
+
+
+def _needs_no_rare_ids(vocabulary: Vocabulary) -> bool:
+    """With no target encoding, ids with no slot serve nothing, and in a large table they cost much."""
+    return not vocabulary.has_sums and len(vocabulary.entries) > _LARGE_VOCABULARY
 
 
 def trimmed(encoder: Encoder, settings: Settings) -> Encoder:

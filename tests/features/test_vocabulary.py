@@ -93,3 +93,23 @@ def test_with_too_few_slots_ids_must_be_as_common_as_the_chosen_ones_to_earn_one
     assert vocabulary.look_up(ids_of([32, 31, 30]))[0].tolist() == [0, 1, NO_SLOT]
     vocabulary.update(ids_of(keys), *np.ones((2, len(keys)), NUMBER))
     assert (vocabulary.look_up(ids_of(range(1, 33)))[0] != NO_SLOT).tolist() == [False] * 22 + [True] * 10
+
+
+@given(st.lists(st.integers(1, 60), max_size=200))
+def test_a_screened_table_counts_every_id_that_comes_twice(keys):
+    vocabulary = Vocabulary.empty(np.array([4000]), has_sums=False, min_count=2)
+    vocabulary.screen(True)
+    vocabulary.assign_slots(0, 60)
+    vocabulary.update(ids_of(keys), *np.ones((2, len(keys)), NUMBER))
+    counts = np.bincount(keys, minlength=61)[1:]
+    every_id = ids_of(range(1, 61))
+    assert vocabulary.counts_of(every_id).tolist() == np.where(counts > 1, counts, 0).tolist()
+    assert (vocabulary.look_up(every_id)[0] != NO_SLOT).tolist() == (counts > 1).tolist()
+
+
+def test_few_of_the_ids_that_come_once_get_into_a_screened_table():
+    keys = np.random.default_rng(0).integers(1, 2**32, 100_000)
+    vocabulary = Vocabulary.empty(np.array([20_000]), has_sums=False, min_count=2)
+    vocabulary.screen(True)
+    vocabulary.update(ids_of(keys), *np.ones((2, len(keys)), NUMBER))
+    assert np.count_nonzero(vocabulary.counts_of(ids_of(keys))) < len(keys) / 64

@@ -274,17 +274,34 @@ def test_one_absurd_weight_does_not_wreck_a_learning_model(ads):
     assert np.isfinite(model.predict(ads[1])).all()
 
 
+EARLY_ONE_PASS = {
+    "least_bytes_for_one_pass": 0,
+    "least_rows_for_one_pass": 0,
+    "sample_rows": 20_000,
+    "held_out_of_one_pass": 10_000,
+}
+
+
+def test_one_pass_that_keeps_out_ids_seen_once_gives_an_ordinary_model(tmp_path, monkeypatch):
+    log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((60_000, 0), (20_000, 1)))
+    log.to_csv(tmp_path / "log.csv", index=False)
+    unscreened = train_under(tmp_path / "log.csv", LINEAR, **EARLY_ONE_PASS)
+    monkeypatch.setattr("ctr.training.encoding._LARGE_VOCABULARY", 0)
+    screened = train_under(tmp_path / "log.csv", LINEAR, **EARLY_ONE_PASS)
+    assert screened.summary.plan.regime == "one pass"
+    sizes = [model.ensembles[0].encoder.vocabulary_bytes for model in (screened, unscreened)]
+    assert sizes[0] < sizes[1]
+    assert loss(screened, test) == pytest.approx(loss(unscreened, test), rel=0.001)
+
+    ctr.save(screened, tmp_path / "model.ctr")
+    assert ctr.load(tmp_path / "model.ctr").learn(test).tolist() == screened.learn(test).tolist()
+
+
 def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monkeypatch):
-    limits = {
-        "least_bytes_for_one_pass": 0,
-        "least_rows_for_one_pass": 0,
-        "sample_rows": 20_000,
-        "held_out_of_one_pass": 10_000,
-    }
     log, test = (frame(Simulation(rows, seed, "criteo")) for rows, seed in ((100_000, 0), (20_000, 1)))
     shuffled = loss(train(log, LINEAR), test)
     pd.concat([log[:30_000], log[30_000:].sort_values("click")]).to_csv(tmp_path / "sorted.csv", index=False)
-    restarted = train_under(tmp_path / "sorted.csv", LINEAR, **limits)
+    restarted = train_under(tmp_path / "sorted.csv", LINEAR, **EARLY_ONE_PASS)
     assert restarted.summary.plan.regime == "in memory"
     assert loss(restarted, test) == pytest.approx(shuffled, rel=0.003)
 
@@ -292,13 +309,14 @@ def test_one_pass_over_a_file_stores_no_rows_unless_it_is_sorted(tmp_path, monke
     halves = log.assign(half=np.arange(len(log)) // 60_000)
     for faulty, copies in ((pd.concat([log[:50_000]] * 2), 50_000), (halves, 0)):
         faulty.to_csv(tmp_path / "faulty.csv", index=False)
-        summary = train_under(tmp_path / "faulty.csv", LINEAR, **limits).summary
+        summary = train_under(tmp_path / "faulty.csv", LINEAR, **EARLY_ONE_PASS).summary
         assert (summary.plan.regime, summary.copies) == ("in memory", copies)
 
     log.to_csv(tmp_path / "log.csv", index=False)
     monkeypatch.delattr("ctr.training.data.loading.StoredDataset")
     models = [
-        train_under(tmp_path / "log.csv", LINEAR, LocalBackend(threads), **limits) for threads in (1, 3)
+        train_under(tmp_path / "log.csv", LINEAR, LocalBackend(threads), **EARLY_ONE_PASS)
+        for threads in (1, 3)
     ]
     assert models[0].summary.plan.regime == "one pass"
     assert loss(models[0], test) == pytest.approx(shuffled, rel=0.003)
