@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from ctr._core.jit import kernel
+from ctr._core.newton import minimum_above
 from ctr._core.state import State, checked
 from ctr.dataset.rows import Array
 from ctr.metrics.entropy import logit_losses
@@ -62,34 +63,28 @@ class Stacker:
 
         The optimiser begins from the coefficients of `start`, if that is given.
         """
-        from scipy.optimize import minimize
-
         members = logits.shape[1]
-        inputs = np.column_stack((np.clip(logits, -LOGIT_LIMIT, LOGIT_LIMIT) - base, np.ones(len(logits))))
+        inputs = np.ones((members + 1, len(logits)))
+        inputs[:members] = np.clip(logits.T, -LOGIT_LIMIT, LOGIT_LIMIT) - base
         prior = np.zeros((members + 1, members + 1))
         prior[:members, :members] = _EQUAL * (np.eye(members) - 1 / members) + _SUM
         prior[-1, -1] = _INTERCEPT
         centre = Stacker.equal(members, base).coefficients
 
         # einsum, because BLAS may round differently for each number of threads
-        def loss_and_gradient(coefficients: Array) -> tuple[float, Array]:
-            z = base + np.einsum("ij,j", inputs, coefficients)
+        def loss(coefficients: Array) -> float:
             deviation = coefficients - centre
-            pull = prior @ deviation
-            loss = (weight * logit_losses(label, z)).sum() + deviation @ pull / 2
-            return loss, np.einsum("i,ij", weight * (sigmoid(z) - label), inputs) + pull
+            z = base + np.einsum("i,ij", coefficients, inputs)
+            return (weight * logit_losses(label, z)).sum() + deviation @ prior @ deviation / 2
 
-        fitted = minimize(
-            loss_and_gradient,
-            start.coefficients if start else centre,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(0, None)] * members + [(None, None)],
-            options={"ftol": 1e-12},
-        ).x
-        p = sigmoid(base + np.einsum("ij,j", inputs, fitted))
-        hessian = np.einsum("ij,ik", inputs * (weight * p * (1 - p))[:, None], inputs) + prior
-        return Stacker(base, fitted, np.linalg.inv(hessian))
+        def gradient_and_hessian(coefficients: Array) -> tuple[Array, Array]:
+            p = sigmoid(base + np.einsum("i,ij", coefficients, inputs))
+            gradient = np.einsum("ij,j", inputs, weight * (p - label)) + prior @ (coefficients - centre)
+            return gradient, np.einsum("ik,jk", inputs * (weight * p * (1 - p)), inputs) + prior
+
+        lowest = np.append(np.zeros(members), -np.inf)
+        fitted = minimum_above(lowest, start.coefficients if start else centre, loss, gradient_and_hessian)
+        return Stacker(base, fitted, np.linalg.inv(gradient_and_hessian(fitted)[1]))
 
     @staticmethod
     def fit_for_auc(logits: Array, label: Array, weight: Array, base: float) -> "Stacker":
