@@ -16,7 +16,6 @@ _INFINITY = np.uint64(0x7F800000)
 _WITHOUT_SIGN = np.uint64(0x7FFFFFFF)
 
 _HALF_WORD = np.uint64(32)
-_TILE_ROWS = 32
 
 
 def row_hashes(rows: Rows) -> Array:
@@ -68,19 +67,23 @@ def _canonical(bits: np.uint32) -> np.uint64:
 
 @kernel
 def _hash_cells(keys: Array, numbers: Array, hashes: Array) -> None:
-    # Work down each column of a tile of rows, so that no multiplication waits for the one before.
-    for start in range(0, len(hashes), _TILE_ROWS):
-        tile = range(np.uint64(start), np.uint64(min(start + _TILE_ROWS, len(hashes))))
-        for row in tile:
-            hashes[row] = _SEED
+    # Four rows are hashed side by side, so that no multiplication waits for the one before.
+    last = len(hashes) - 1
+    for row in range(0, len(hashes), 4):
+        a, b, c, d = row, min(row + 1, last), min(row + 2, last), min(row + 3, last)
+        first = second = third = fourth = _SEED
         for column in range(keys.shape[1]):
-            for row in tile:
-                hashes[row] = _absorb(hashes[row], np.uint64(keys[row, column]))
+            first = _absorb(first, np.uint64(keys[a, column]))
+            second = _absorb(second, np.uint64(keys[b, column]))
+            third = _absorb(third, np.uint64(keys[c, column]))
+            fourth = _absorb(fourth, np.uint64(keys[d, column]))
         for column in range(numbers.shape[1]):
-            for row in tile:
-                hashes[row] = _absorb(hashes[row], _canonical(numbers[row, column]))
-        for row in tile:
-            hashes[row] = _finish(hashes[row])
+            first = _absorb(first, _canonical(numbers[a, column]))
+            second = _absorb(second, _canonical(numbers[b, column]))
+            third = _absorb(third, _canonical(numbers[c, column]))
+            fourth = _absorb(fourth, _canonical(numbers[d, column]))
+        hashes[a], hashes[b] = _finish(first), _finish(second)
+        hashes[c], hashes[d] = _finish(third), _finish(fourth)
 
 
 @kernel

@@ -97,19 +97,17 @@ class ColumnsBlock(DenseIdBlock):
     def _lay_out_slots(self, edges: Array) -> None:
         """Give each column its pooled slots: one for each bin if it is a number, and else one rare token."""
         self.edges = edges
-        # Each token column's position in `Rows.numbers` and in `Rows.keys`, or -1 if it is not there.
-        positions = {name: position for position, name in enumerate(self.context.schema.number_names)}
-        number_column = np.array([positions.get(name, -1) for name in self.token_columns], np.int64)
-        key_column = np.arange(len(number_column))
-        key_column[len(self.id_columns) :] = -1
-        # Position -1 picks the appended 1, which is the rare token of a column that is not a number.
-        self.pooled_starts = offsets_of(np.append(bin_counts(edges), 1)[number_column])
-        self._sources = np.column_stack((key_column, number_column, self.pooled_starts[:-1]))
+        positions = {name: position for position, name in enumerate(self.token_columns)}
+        number_names = self.context.schema.number_names
+        self._binned_columns = np.array([positions[name] for name in number_names], np.int64)
+        pooled_slots = np.ones(len(self.token_columns), np.int64)
+        pooled_slots[self._binned_columns] = bin_counts(edges)
+        self.pooled_starts = offsets_of(pooled_slots)
         self._first_id_slot = int(self.pooled_starts[-1])
 
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
         bins = find_bins(rows.numbers, self.edges)
-        return Tokens(column_slots(slots, bins, self._sources, self._first_id_slot))
+        return Tokens(column_slots(slots, bins, self._binned_columns, self.pooled_starts))
 
 
 @register_block

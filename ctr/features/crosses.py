@@ -18,6 +18,7 @@ from ctr.schema import Schema
 
 MAX_PARTS = 4  # the most columns in one cross
 _UNUSED = -1  # pads the columns of a shorter cross
+_NO_COLUMNS = np.empty(0, np.int64)
 _NO_BINS = np.empty((0, 0), KEY)
 
 
@@ -73,11 +74,10 @@ class Crosses(DenseIdBlock):
         self._has_numbers = bool((parts >= len(schema.key_names)).any())
         self.token_columns = tuple(" x ".join(_part_names(cross, names)) for cross in parts)
         self._name_ids(self.token_columns)
-        self._sources = np.array([(index, -1, index) for index in range(len(parts))], np.int64).reshape(-1, 3)
         self.pooled_starts = np.arange(len(parts) + 1)
 
     def _tokens(self, rows: Rows, slots: Array) -> Tokens:
-        return Tokens(column_slots(slots, _NO_BINS, self._sources, len(self.parts)))
+        return Tokens(column_slots(slots, _NO_BINS, _NO_COLUMNS, self.pooled_starts))
 
 
 def padded_parts(crosses: Sequence[tuple[int, ...]]) -> Array:

@@ -58,15 +58,20 @@ class Placement:
     value: float = 1.0
 
 
-def column_slots(id_slots: Array, bins: Array, sources: Array, first_id_slot: int) -> Array:
+def column_slots(id_slots: Array, bins: Array, binned_columns: Array, pooled_starts: Array) -> Array:
     """Return the slots of a block's dense tokens, of shape (rows, token columns).
 
-    `sources` has a row for each token column: its column in `id_slots` or -1, its column in `bins` or -1, and
-    its first pooled slot. An id that has a slot in the vocabulary gets that slot plus `first_id_slot`. Any
-    other value gets a pooled slot: its bin if the column has bins, and otherwise the column's rare token.
+    An id that has a slot in the vocabulary keeps it. Any other value gets a pooled slot: its bin if the
+    column has bins, and otherwise the column's rare token.
+
+    Args:
+        id_slots: The vocabulary's slots for the first token columns, which are those of ids.
+        bins: Shape (rows, binned columns): each number's bin.
+        binned_columns: The token column that each column of `bins` belongs to.
+        pooled_starts: Where each token column's pooled slots begin, and then where the vocabulary's do.
     """
-    slots = np.empty((len(id_slots), len(sources)), SLOT)
-    _column_slots(id_slots, bins, sources, first_id_slot, slots)
+    slots = np.empty((len(id_slots), len(pooled_starts) - 1), SLOT)
+    _column_slots(id_slots, bins, binned_columns, pooled_starts, slots)
     return slots
 
 
@@ -123,17 +128,20 @@ def join(
 
 
 @kernel
-def _column_slots(id_slots: Array, bins: Array, sources: Array, first_id_slot: int, slots: Array) -> None:
-    for start in range(0, len(slots), 64):
-        rows = range(np.uint64(start), np.uint64(min(start + 64, len(slots))))
-        for column in range(len(sources)):
-            key = sources[column, 0]
-            number = sources[column, 1]
-            first_pooled = sources[column, 2]
-            for row in rows:
-                pooled = first_pooled + (np.int64(bins[row, np.uint64(number)]) if number >= 0 else 0)
-                id_slot = id_slots[row, np.uint64(key)] if key >= 0 else -1
-                slots[row, column] = pooled + (id_slot >= 0) * (first_id_slot + id_slot - pooled)
+def _column_slots(
+    id_slots: Array, bins: Array, binned_columns: Array, pooled_starts: Array, slots: Array
+) -> None:
+    first_id_slot = pooled_starts[-1]
+    for row in range(len(slots)):
+        for column in range(slots.shape[1]):
+            slots[row, column] = pooled_starts[column]
+        for number in range(bins.shape[1]):
+            slots[row, np.uint64(binned_columns[number])] += bins[row, number]
+    for row in range(len(slots)):
+        for column in range(id_slots.shape[1]):
+            id_slot = id_slots[row, column]
+            pooled = slots[row, column]
+            slots[row, column] = pooled + (id_slot >= 0) * (first_id_slot + id_slot - pooled)
 
 
 @kernel

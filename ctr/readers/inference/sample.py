@@ -1,6 +1,7 @@
 """The sample of rows from which a schema is inferred."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -63,9 +64,19 @@ class CellSample:
     def keys(self, column: int) -> Array:
         """Return the hash of each cell of a column."""
         if column not in self._keys:
-            by_table = [table.keys(positions[[column]])[:, 0] for table, positions in self.tables]
-            self._keys[column] = np.concatenate(by_table)
+            self._keys[column] = np.concatenate([
+                table.keys(positions[[column]])[:, 0] if hashed is None else hashed[column]
+                for (table, positions), hashed in zip(self.tables, self._hashed_tables, strict=True)
+            ])  # fmt: skip
         return self._keys[column]
+
+    @cached_property
+    def _hashed_tables(self) -> list[Array | None]:
+        """The keys of each table of text, by column. Text lies row by row, and is far quicker read so."""
+        return [
+            table.keys(positions).T.copy() if isinstance(table, Cells) else None
+            for table, positions in self.tables
+        ]
 
     def cells(self, column: int) -> Iterator[Cells]:
         """Yield a column of each table in turn."""
@@ -76,8 +87,11 @@ class CellSample:
         texts: list[str] = []
         decimal = POINT
         examined_bytes = 0
-        for cells in self.cells(column):
-            filled = np.flatnonzero((cells.keys()[:, 0] != MISSING_KEY) | is_native(cells))
+        for cells, hashed in zip(self.cells(column), self._hashed_tables, strict=True):
+            is_filled = (cells.keys()[:, 0] if hashed is None else hashed[column]) != MISSING_KEY
+            blank = np.flatnonzero(~is_filled)
+            is_filled[blank] = is_native(cells.take(blank))  # an empty list is a value
+            filled = np.flatnonzero(is_filled)
             if len(filled) and (not texts or cells.decimal == decimal):
                 decimal = cells.decimal
                 texts += cells.take(filled[:: len(filled) * len(self.tables) // _MOST_EXAMPLES + 1]).texts()

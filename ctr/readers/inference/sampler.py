@@ -74,11 +74,12 @@ class Sampler:
         )
 
     def sample(self, has_reached_end: bool) -> CellSample:
-        """Return the first rows of every kept block, the same share of each."""
+        """Return the first rows of every kept block, the same share of each. Call this only once."""
         share = min(self._most_rows / self.rows, 1) if self._spreads else 1
         tables = []
         places = []
-        for kept in filter(len, self._kept):
+        # Each block is let go of as soon as it has been trimmed.
+        for kept in filter(len, (self._kept.pop(0) for _ in range(len(self._kept)))):
             rows = np.arange(np.ceil(share * len(kept)), dtype=np.int64)
             tables.append((kept.block.table.take(rows) if share < 1 else kept.block.table, kept.positions))
             places.append(kept.first_row + rows)
