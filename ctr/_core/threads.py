@@ -20,6 +20,8 @@ _MAX_DEFAULT_THREADS = 16
 # One event for each pool that this thread works for, set when its results are no longer wanted.
 _stop_events: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 _blas_limit = threading.Lock()
+PIPELINE_DEPTH = 3
+"""Items between two stages of a pipeline. With 1, the stages of a pass waited a sixth of the time."""
 
 
 def stop_if_abandoned() -> None:
@@ -101,8 +103,8 @@ def share_threads(
     return list(ordered_map(lambda item: work(item, threads_per_job), items, min(threads, count)))
 
 
-def in_background(items: Iterable[Item], threads: int) -> Iterator[Item]:
-    """Yield `items`, producing the next one on another thread while the consumer uses the current one.
+def in_background(items: Iterable[Item], threads: int, ahead: int = 1) -> Iterator[Item]:
+    """Yield `items`, producing up to `ahead` more on another thread while the consumer uses the current one.
 
     No item may be `None`, which marks the end.
     """
@@ -110,8 +112,11 @@ def in_background(items: Iterable[Item], threads: int) -> Iterator[Item]:
         yield from items
         return
     source = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(next, source, None)
-        while (item := upcoming.result()) is not None:
-            upcoming = pool.submit(next, source, None)
+    pool = ThreadPoolExecutor(1)
+    try:
+        upcoming = deque(pool.submit(next, source, None) for _ in range(ahead))
+        while (item := upcoming.popleft().result()) is not None:
+            upcoming.append(pool.submit(next, source, None))
             yield item
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -93,7 +93,7 @@ def _exit_status(error: BaseException | None) -> int:
 
 def main() -> None:
     """Run the command line, and turn expected errors and signals into a message and an exit status."""
-    gc.set_threshold(100_000)  # imports make many objects and little garbage
+    gc.set_threshold(500_000)  # imports make many objects and little garbage
     # Unwinding, rather than dying on the spot, removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: _stop("Terminated.", 128 + number))
     try:

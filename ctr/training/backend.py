@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ctr._core import progress
-from ctr._core.threads import in_background
+from ctr._core.threads import PIPELINE_DEPTH, in_background
 from ctr.dataset.rows import NUMBER, Array
 from ctr.features import Encoded
 from ctr.members import Member
@@ -196,7 +196,9 @@ class _LocalTrainer:
         ensemble = self.ensemble
         bytes_per_row = _KEPT_SHARE * ensemble.settings.memory_bytes / self.schedule.log.size
         kept: list[Encoded] = []
-        for piece in in_background(encode_pass(ensemble.encoder, self.schedule), self.threads):
+        for piece in in_background(
+            encode_pass(ensemble.encoder, self.schedule), self.threads, PIPELINE_DEPTH
+        ):
             if "leaves" not in left_out:
                 piece = ensemble.with_leaves(piece)
             if "matrix" in left_out:

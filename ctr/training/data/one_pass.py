@@ -9,7 +9,7 @@ from itertools import chain, islice
 import numpy as np
 
 from ctr._core import progress
-from ctr._core.threads import in_background
+from ctr._core.threads import PIPELINE_DEPTH, in_background
 from ctr.dataset.copies import copied_classes, lowest_hashes
 from ctr.dataset.read_once import ReadOnce
 from ctr.dataset.rows import Array, Rows, regrouped
@@ -44,7 +44,7 @@ def read_once(log: Log, job: Job, threads: int) -> Iterator[Loaded]:
             bytes_read += amount
             show(amount)
 
-        chunks = log.rows(threads, advance)
+        chunks = log.rows(max(threads - 2, 1), advance)  # one thread encodes, and another learns
         assert isinstance(chunks, Generator)
         with closing(chunks):
             pieces = regrouped(statistics.kept(chunks, job), BLOCK_ROWS)
@@ -62,7 +62,7 @@ def read_once(log: Log, job: Job, threads: int) -> Iterator[Loaded]:
             data = ReadOnce(
                 expected,
                 replace(sample, rank=np.arange(len(sample), dtype=np.float64)),
-                lambda: in_background(checked, threads),
+                lambda: in_background(checked, threads, PIPELINE_DEPTH),
                 held_back=limits.held_out_of_one_pass,
             )
             yield Loaded(log.schema, data, statistics, rate, job.settings.features.crosses)
