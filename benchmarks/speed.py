@@ -40,6 +40,7 @@ from ctr.members.ftrl import FTRL, FTRLSettings
 from ctr.simulate import Simulation, chunks, frame
 
 FIELDS, EPOCHS = 39, 10
+VALID, TEST = 1, 2  # places in a list of logs, after the training log
 RARE = 3  # values seen fewer times share one token a field
 Line = tuple[str, ...]
 
@@ -48,19 +49,22 @@ def run(quick: bool) -> str:
     sizes, runs = ((50_000, 10_000, 5_000), 1) if quick else ((4_000_000, 400_000, 1_000_000), 3)
     for_ftrl, for_ffm = (Simulation(rows, shape="criteo") for rows in sizes[:2])
     test = Simulation(sizes[2], seed=1, shape="criteo")
-    truth, tokens = frame(replace(test, truth=True))[["click", "true_probability"]], _tokens(for_ffm, test)
+    valid = replace(test, rows=test.rows // 5, seed=2)
+    truth = frame(replace(test, truth=True))[["click", "true_probability"]]
     with scratch() as folder:
-        lines = _ftrl(for_ftrl, test, truth.click, folder, runs) + _ffm(for_ffm, test, tokens, folder, runs)
+        lines = _ftrl(for_ftrl, test, truth.click, folder, runs)
+        lines += _ffm([for_ffm, valid, test], folder, runs)
         lines += _stack_scoring(folder, quick, runs)
     header = ("Job", "Peer", "ctr, s", "Peer, s", "Ratio", "Our memory", "Peer's", "Our log loss", "Peer's")
     return "\n\n".join(
         [
             f"Whole processes, from file to file: the median of {runs} runs, turn about. We read raw CSV; "
             "Vowpal Wabbit and libffm read their own formats, prepared beforehand. The best possible log "
-            f"loss is {log_loss(truth.click, truth.true_probability):.4f}.",
+            f"loss is {log_loss(truth.click, truth.true_probability):.4f}. FFM's losses are from each side's "
+            "best epoch on validation rows.",
             table(header, lines, text_columns=2),
-            _limits(tokens[0]),
-            _explaining(tokens[0].slot.shape[0] // 4),
+            _limits(_tokens(for_ffm)[0]),
+            _explaining(for_ffm.rows // 4),
         ]
     )
 
@@ -95,31 +99,53 @@ def _ftrl(train: Simulation, test: Simulation, labels: pd.Series, folder: Path, 
     ]
 
 
-def _ffm(train: Simulation, test: Simulation, tokens: list[Tokens], folder: Path, runs: int) -> list[Line]:
+def _ffm(logs: list[Simulation], folder: Path, runs: int) -> list[Line]:
+    """`logs` are for training, validation and the test. The losses are those of each side's best epoch."""
     if not shutil.which("ffm-train"):
         print("FFM is skipped: put libffm's ffm-train and ffm-predict on the PATH.", file=sys.stderr)
         return []
-    model, scores, text, test_text, their_model, their_scores = (folder / name for name in "ghijkl")
-    for own, path in zip(tokens, (text, test_text), strict=True):
+    model, scores, their_model = (folder / name for name in "ghi")
+    tokens = _tokens(*logs)
+    texts = [folder / f"{name}.ffm" for name in ("train", "valid", "test")]
+    for own, path in zip(tokens, texts, strict=True):
         own.write_libffm(path)
-    # It keeps its binary form of the text in the folder that it runs in; the first run makes that.
-    libffm = partial(measure, "env", "-C", folder, "ffm-train", *peers.LIBFFM)
-    libffm("-t", 1, text, their_model)
-    options = ("--label", "click", "--members", "ffm", "--epochs", EPOCHS, "--threads", 1, "-o", model)
-    training = in_turns(
-        runs,
-        partial(run_ctr, "train", simulated(train), *options),
-        partial(libffm, "-t", EPOCHS, text, their_model),
-    )
-    scoring = in_turns(
-        runs,
-        partial(run_ctr, "predict", model, simulated(test), "--threads", 1, "-o", scores),
-        partial(measure, "ffm-predict", test_text, their_model, their_scores),
-    )
-    losses = (log_loss(tokens[1].label, own) for own in (pd.read_csv(scores), np.loadtxt(their_scores)))
+
+    def train_ours(epochs: int) -> Usage:
+        options = ("--label", "click", "--members", "ffm", "--epochs", epochs, "--threads", 1)
+        return run_ctr("train", simulated(logs[0]), *options, "-o", model)
+
+    def train_theirs(epochs: int) -> Usage:
+        # It keeps its binary form of the text in the folder that it runs in; the first run makes that.
+        return measure("env", "-C", folder, "ffm-train", *peers.LIBFFM, "-t", epochs, texts[0], their_model)
+
+    def score_ours(log: int) -> Usage:
+        return run_ctr("predict", model, simulated(logs[log]), "--threads", 1, "-o", scores)
+
+    def score_theirs(log: int) -> Usage:
+        return measure("ffm-predict", texts[log], their_model, scores)
+
+    def best_loss(train: Callable[[int], Usage], score: Callable[[int], Usage], header_lines: int) -> float:
+        """Add epochs until the validation loss rises, and return the test loss from before that."""
+
+        def loss(log: int) -> float:
+            score(log)
+            return log_loss(tokens[log].label, np.loadtxt(scores, skiprows=header_lines))
+
+        best = (np.inf, np.nan)
+        for epochs in range(1, EPOCHS + 1):
+            train(epochs)
+            if (validation_loss := loss(VALID)) >= best[0]:
+                break
+            best = (validation_loss, loss(TEST))
+        return best[1]
+
+    losses = best_loss(train_ours, score_ours, 1), best_loss(train_theirs, score_theirs, 0)
+    training = in_turns(runs, partial(train_ours, EPOCHS), partial(train_theirs, EPOCHS))
+    scoring = in_turns(runs, partial(score_ours, TEST), partial(score_theirs, TEST))
+    job = f"Train FFM on {logs[0].rows:,} rows, {EPOCHS} epochs, one thread"
     return [
-        _line(f"Train FFM on {train.rows:,} rows, {EPOCHS} epochs, one thread", "libffm", training, *losses),
-        _line(f"Score {test.rows:,} rows with it, one thread", "`ffm-predict`", scoring),
+        _line(job, "libffm", training, *losses),
+        _line(f"Score {logs[TEST].rows:,} rows with it, one thread", "`ffm-predict`", scoring),
     ]
 
 
