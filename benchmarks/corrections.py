@@ -52,8 +52,7 @@ def _losses(path: Path, label: str) -> dict[str, float]:
     matrices, tokens, progressive = [], [], []
     waiting = Backlog()
     for piece in rows.chunks(32):
-        now = piece.time[0]
-        if due := waiting.count_leading(lambda rows, now=now: rows.time <= now - DELAY):
+        if waiting and (due := np.count_nonzero(waiting.peek().time <= piece.time[0] - DELAY)):
             model.learn_rows(waiting.pop(due))
         waiting.append(served := model.serve(piece))
         encoded = ensemble.transform(served)

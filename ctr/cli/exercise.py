@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import ctr
+from ctr.evaluation import replay
 from ctr.export import export
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.inference.clocks import find_clock
@@ -39,11 +40,14 @@ def exercise(folder: Path) -> None:
         "features.activity": [["ad_id"]],
         "columns.slate": "page",
     }
+    later = frame(Simulation(rows=300, start=3000))
+    later[["title", "vector"]] = log[["title", "vector"]][:300]
     compared = ctr.train(slates, settings, label="click")
     compared.rank(slates.iloc[0].to_dict(), [{"ad_id": ad} for ad in log["ad_id"][:4]])
     for explore in ({"epsilon": 0.1}, {"temperature": 0.1}):
         compared.choose(slates.iloc[0].to_dict(), [{"bid": 1}], value="bid", explore=explore)
     compared.predict(slates, live=True)
+    replay(compared, later.assign(page=later["id"] // 4), delay=60)
     # A plain table, and trees of more than 32 leaves, take other kernels.
     plain = log.drop(columns=["timestamp", "interests", "title", "vector"])
     model = _train_and_score(folder, plain, {"gbdt.leaves": 40, "gbdt.min_rows": 5, "net.encodings": True})

@@ -1,10 +1,10 @@
 """A queue of rows that wait to be labelled, judged or learned."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from ctr._core.state import State
-from ctr.dataset.rows import Array, Rows
+from ctr.dataset.rows import Rows
 
 
 class Backlog:
@@ -36,15 +36,9 @@ class Backlog:
             wanted -= len(part)
         return Rows.concat(taken)
 
-    def count_leading(self, test: Callable[[Rows], Array]) -> int:
-        """Return how many of the oldest rows pass a test, up to the first that does not."""
-        count = 0
-        for part in self._parts:
-            passes = test(part)
-            if not passes.all():
-                return count + int(passes.argmin())
-            count += len(part)
-        return count
+    def parts(self) -> Iterator[Rows]:
+        """Yield the rows, oldest first, in the pieces in which they are kept."""
+        return iter(self._parts)
 
     def clear(self) -> None:
         self._parts.clear()

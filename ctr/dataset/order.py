@@ -98,10 +98,13 @@ def learning_order(label: Array, seed: int) -> Array:
     return np.arange(len(label))
 
 
-def order_within_requests(rows: Rows) -> Array:
-    """Return the order in which to learn whole requests or instants: the `mixed_order` of each."""
+def order_within_requests(rows: Rows, is_cut: Array | bool = False) -> Array:
+    """Return the order in which to learn whole requests or instants: the `mixed_order` of each.
+
+    A request is taken as two where `is_cut` marks one of its rows.
+    """
     order = np.arange(len(rows))
-    bounds = np.append(np.flatnonzero(request_starts(rows)), len(rows))
+    bounds = np.append(np.flatnonzero(request_starts(rows) | is_cut), len(rows))
     for long in np.flatnonzero(np.diff(bounds) > _SORTED_RATIO):  # No shorter one can count as sorted.
         start, stop = bounds[long : long + 2]
         order[start:stop] = start + mixed_order(rows.labels[start:stop])

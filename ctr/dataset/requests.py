@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctr._core.jit import kernel
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 
 STEP_ROWS = 128
@@ -35,16 +36,16 @@ def alone_in_request(is_first: Array) -> Array:
 
 def step_starts(may_start: Array, rows_in_step: int, least_rows: int = STEP_ROWS) -> list[int]:
     """Return the rows at which steps begin, given those that `may_start` one and the open step's rows."""
-    candidates = np.flatnonzero(may_start)
-    starts: list[int] = []
-    start = -rows_in_step
-    while True:
-        index = candidates.searchsorted(start + least_rows)
-        following = int(candidates[index]) if index < len(candidates) else len(may_start)
-        start = max(min(following, start + MOST_REQUEST_ROWS), 0)
-        if start >= len(may_start):
-            return starts
-        starts.append(start)
+    is_start = may_start.copy()
+    _keep_step_starts(is_start, rows_in_step, least_rows, MOST_REQUEST_ROWS)
+    return np.flatnonzero(is_start).tolist()
+
+
+@kernel
+def _keep_step_starts(is_start: Array, rows_in_step: int, least_rows: int, most_rows: int) -> None:
+    for row in range(len(is_start)):
+        is_start[row] = (is_start[row] and rows_in_step >= least_rows) or rows_in_step >= most_rows
+        rows_in_step = 1 if is_start[row] else rows_in_step + 1
 
 
 def last_request_start(rows: Rows) -> int:

@@ -170,9 +170,10 @@ def _score_online(
         chunks = (replace(rows, time=time[rows.ranks.astype(np.int64)]) for rows in chunks)
     if horizon > delay:
         served = _learn_as_ripening(model, chunks, delay, horizon)
+    elif delay:
+        served = map(LabelDelay(model, delay, {}).serve_and_learn, whole_requests(chunks))
     else:
-        due = _when_due(chunks, LabelDelay(model, delay, {})) if delay else whole_requests(chunks)
-        served = map(model.learn_requests, due)
+        served = map(model.learn_requests, whole_requests(chunks))
     probabilities = [np.empty(0)]
     with progress.step("Replaying", size) as advance:
         for probability in served:

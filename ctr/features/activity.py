@@ -94,13 +94,19 @@ class Activity:
         `counting` says whether each row is then counted as an impression, and with `learning` its label is
         added. Rows of the same second never see each other. With neither, nothing is changed.
         """
-        ids, time = self.ids(rows), self._seconds(rows)
-        # Only here are requests whole. Otherwise a row's time would depend on where its batch began.
-        if rows.request is not None and (self.schema.slate or (learning and self.schema.request_ids)):
-            time = _first_in_request(time, rows.request)
+        ids, time = self.ids(rows), self._serving_seconds(rows, learning)
         impressions = None if counting is False else _impressions(ids, time, rows.are_impressions & counting)
         labels = _labels(ids, time, rows) if learning else None
         return self._features(self.shown.read(ids, time, impressions), self.clicked.read(ids, time, labels))
+
+    def features_while_learning(self, rows: Rows, labelled: Rows, known: Array) -> Array:
+        """Count `rows`, and add `labelled`. Return the features of each row i after `known[i]` labels."""
+        ids, time = self.ids(rows), self._serving_seconds(rows, learning=False)
+        labels = _labels(self.ids(labelled), self._seconds(labelled), labelled)
+        return self._features(
+            self.shown.read(ids, time, _impressions(ids, time, rows.are_impressions)),
+            self.clicked.read(ids, time, labels, known),
+        )
 
     def features_as_of(self, rows: Rows, log: Rows, known: Array) -> Array:
         """Add the labelled rows of `log`. Return the features of each row i after the first `known[i]`."""
@@ -123,6 +129,12 @@ class Activity:
         hash_crosses(rows.keys, self._parts, ids)
         ids[:, -1] = 1
         return ids
+
+    def _serving_seconds(self, rows: Rows, learning: bool) -> Array:
+        # Only here are requests whole. Otherwise a row's time would depend on where its batch began.
+        if rows.request is not None and (self.schema.slate or (learning and self.schema.request_ids)):
+            return _first_in_request(self._seconds(rows), rows.request)
+        return self._seconds(rows)
 
     def _seconds(self, rows: Rows) -> Array:
         seconds = np.full(len(rows), NEVER, np.int32)

@@ -27,7 +27,10 @@ class OnlineLearner(Protocol):
     """A member that learns row by row, and so goes on learning in a stream. Its settings have `epochs`."""
 
     def learn(self, batch: Batch) -> Array:
-        """Learn from each row of `batch` in turn, and return the logit that each had before its update."""
+        """Learn from each row of `batch` in turn, and return the logit that each had before its update.
+
+        A row of weight 0 is only scored, and must change nothing.
+        """
 
 
 @runtime_checkable

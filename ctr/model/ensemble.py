@@ -187,6 +187,32 @@ class Ensemble:
         logits = np.concatenate([np.empty((0, len(self.inputs) + 1)), *pieces(rows, calibration, pool)])
         return self.with_offset(logits, rows)
 
+    def predict_while_learning(
+        self, rows: Rows, labelled: Rows, known: Array, calibration: Array | None = None
+    ) -> Array:
+        """Learn `labelled`, and return the logit that each of `rows` had after the first `known[i]` of them.
+
+        This gives what `predict` and `learn` would in turns. Within a step only the members change, so they
+        take all its rows in one call, with a weight of 0 for those to score. All the rows must have times and
+        their context, and `known` must never fall. The activity is left to the caller.
+        """
+        labelled = self.in_training_units(labelled)
+        weightless = replace(rows, weight=np.zeros(len(rows), NUMBER))
+        logits = np.empty(len(rows))
+        scored = slice(0, 0)
+        for step in self._steps(self._request_starts(labelled), calibration):
+            scored = slice(scored.stop, known.searchsorted(step.stop, "right"))
+            to_learn = labelled.span(step.start, step.stop)
+            turns = np.append(known[scored] - 0.5, np.arange(step.start, step.stop))
+            order = np.argsort(turns, kind="stable")
+            if len(order):
+                both = Rows.concat([weightless.span(scored.start, scored.stop), self._sampled(to_learn)])
+                in_turn = self.member_logits(self.transform(both.take(order)), learn=True)
+                of_scored, of_learned = np.split(in_turn[np.argsort(order)], [len(order) - len(to_learn)])
+                logits[scored] = self.stacker.predict(of_scored)
+                self._add_to_step(to_learn, of_learned)
+        return self.with_offset(logits, rows)
+
     def _learn_row_by_row(
         self, rows: Rows, calibration: Array | None, pool: Executor | None
     ) -> Iterator[Array]:
@@ -208,27 +234,40 @@ class Ensemble:
         self, rows: Rows, calibration: Array | None, pool: Executor | None
     ) -> Iterator[Array]:
         """The members learn each row at once. The encoder and the stacker take it when its step has ended."""
-        previous = self.open_step.peek() if self.open_step else None
-        is_first = request_starts(rows, previous)
+        is_first = self._request_starts(rows)
         is_shared = ~alone_in_request(is_first)
         # A row that was served has its score already.
         needs_score = is_shared if rows.served is None else is_shared & np.isnan(rows.served)
-        bounds = [0, *step_starts(is_first, len(self.open_step)), len(rows)]
+        for step in self._steps(is_first, calibration):
+            if step.start < step.stop:
+                yield self._learn_within_step(rows.span(step.start, step.stop), needs_score[step], pool)
+
+    def _request_starts(self, rows: Rows) -> Array:
+        return request_starts(rows, self.open_step.peek() if self.open_step else None)
+
+    def _steps(self, is_first: Array, calibration: Array | None) -> Iterator[slice]:
+        """Yield the rows of each step, given which begin a request, and end each step before the next.
+
+        The first slice continues the open step, and may be empty.
+        """
+        bounds = [0, *step_starts(is_first, len(self.open_step)), len(is_first)]
         for number, (start, stop) in enumerate(pairwise(bounds)):
             if number:
                 self._end_step(calibration)
-            if start < stop:
-                yield self._learn_within_step(rows.span(start, stop), needs_score[start:stop], pool)
+            yield slice(start, stop)
 
     def _learn_within_step(self, rows: Rows, scored_first: Array, pool: Executor | None) -> Array:
         """Return the logits of each row from just before its update, or if `scored_first`, before any."""
         encoded = self.transform(self._sampled(rows))
         before_any = self.member_logits(encoded, pool=pool) if scored_first.any() else 0.0
         in_turn = self.member_logits(encoded, learn=True, pool=pool)
-        self.open_step.append(open_step.kept_rows(rows, in_turn))
-        self.rows_learned += len(rows)
+        self._add_to_step(rows, in_turn)
         logits = np.where(scored_first[:, None], before_any, in_turn)
         return np.column_stack((logits, self.stacker.predict(logits)))
+
+    def _add_to_step(self, rows: Rows, member_logits: Array) -> None:
+        self.open_step.append(open_step.kept_rows(rows, member_logits))
+        self.rows_learned += len(rows)
 
     def _end_step(self, calibration: Array | None) -> None:
         """Add the step's rows to the encoder, and teach them to the stacker.

@@ -357,7 +357,7 @@ class Model:
         logits = []
         for start in range(0, len(candidates), CHUNK_ROWS):
             piece = candidates.span(start, start + CHUNK_ROWS)
-            logits.append(self._blend([ensemble.rank(piece) for ensemble in self.ensembles]))
+            logits.append(self.combine_logits([ensemble.rank(piece) for ensemble in self.ensembles]))
         return sigmoid(_joined(logits))
 
     def learn_chunks(self, chunks: Iterable[Rows]) -> Array:
@@ -415,7 +415,7 @@ class Model:
         """
         self.require_learning()
         logits = [ensemble.learn(rows, self.calibration, pool)[:, -1] for ensemble in self.ensembles]
-        probability = sigmoid(self._blend(logits))
+        probability = sigmoid(self.combine_logits(logits))
         return (
             probability if rows.served is None else np.where(np.isnan(rows.served), probability, rows.served)
         )
@@ -447,12 +447,17 @@ class Model:
                 for name, column in zip(ensemble.settings.members, logits.T, strict=True):
                     by_member.setdefault(name, []).append(column)
             means = [np.mean(folds, axis=0) for folds in by_member.values()]
-            parts.append(np.column_stack((*means, self._blend(stacks))))
+            parts.append(np.column_stack((*means, self.combine_logits(stacks))))
         return sigmoid(np.concatenate(parts))
 
     def logits(self, rows: Rows) -> Array:
         """Return the logits of parsed `rows`, after any recalibration."""
-        return self._blend([ensemble.predict(rows) for ensemble in self.ensembles])
+        return self.combine_logits([ensemble.predict(rows) for ensemble in self.ensembles])
+
+    def combine_logits(self, logits: list[Array]) -> Array:
+        """Average the `logits` that each ensemble gives some rows, and recalibrate the mean."""
+        mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
+        return mean if self.calibration is None else np.interp(mean, *self.calibration)
 
     def _weighted_for_age(self, chunks: Iterable[Rows], log: Iterable[Rows]) -> Iterable[Rows]:
         """Weight rows that have times of conversions, for their age at the latest time of their `log`."""
@@ -473,11 +478,6 @@ class Model:
         if self.schema.slate:
             rows = self.ensembles[0].encoder.with_context(rows)
         return rows.chunks(CHUNK_ROWS)
-
-    def _blend(self, logits: list[Array]) -> Array:
-        """Average the ensembles' logits, and recalibrate the mean."""
-        mean = logits[0] if len(logits) == 1 else sum(logits[1:], logits[0]) / len(logits)
-        return mean if self.calibration is None else np.interp(mean, *self.calibration)
 
 
 def joint_version(models: Iterable[Model]) -> str:

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -14,8 +15,10 @@ import ctr
 from ctr.errors import SettingError
 from ctr.evaluation import replay
 from ctr.features.activity import shown_width
+from ctr.model.ensemble import Ensemble
 from ctr.model.fresh_counts import FILE_NAME, FreshCounts
 from ctr.model.model import Model
+from ctr.model.stacker import sigmoid
 from tests.online.news import KEYS, SHOWN, as_events, news
 from tests.streaming.running import COMMAND, assert_same, following, run, status, wait_for
 
@@ -41,13 +44,19 @@ def assert_counted_once(model, first_file, rows):
 def served(monkeypatch):
     """The rows that any model in this process serves, with their features."""
     parts = []
-    serve = Model.serve
+    serve, predict_while_learning = Model.serve, Ensemble.predict_while_learning
 
     def recorded(*arguments, **options):
         parts.append(serve(*arguments, **options))
         return parts[-1]
 
+    def recorded_while_learning(ensemble, rows, *arguments):
+        logits = predict_while_learning(ensemble, rows, *arguments)
+        parts.append(replace(rows, served=sigmoid(logits)))
+        return logits
+
     monkeypatch.setattr(Model, "serve", recorded)
+    monkeypatch.setattr(Ensemble, "predict_while_learning", recorded_while_learning)
     return parts
 
 

@@ -35,6 +35,8 @@ def correct_leaves(
         for tree in range(trees):
             logit += values[uint64(first_leaf[tree] + leaves[row, tree])]
         logits[row] = logit
+        if weight[row] == 0:
+            continue
         gradient = weight[row] * (1 / (1 + math.exp(min(-logit, 50.0))) - label[row])
         for tree in range(trees):
             leaf = uint64(first_leaf[tree] + leaves[row, tree])
