@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
+@cache  # Reading the quota takes as long as scoring a row.
 def default_threads() -> int:
     """Return the number of cores that this process may use, within a container's quota and our own cap."""
     from joblib import cpu_count

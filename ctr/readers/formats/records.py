@@ -1,6 +1,6 @@
 """Reads Python dicts as rows, without building a frame."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
@@ -80,7 +80,7 @@ class RecordReader:
         # The fast path is for plain dicts that have every field, with no lists or mappings as values.
         if records and _DICT_TYPE.issuperset(map(type, records)):
             with suppress(KeyError):
-                picked = map(self._pick, records)
+                picked = map(self._pick if len(records) == 1 else self._picker_for(records[0]), records)
                 values = list(chain.from_iterable(picked) if width > 1 else picked)
                 if isinstance(values[0], str):
                     with suppress(TypeError):  # raised unless all the values are text
@@ -88,6 +88,11 @@ class RecordReader:
                 if _PLAIN_OR_NONE.issuperset(map(type, values)):
                     return Cells.of([f"{value!s}" for value in values], width)
         return self._cells_one_by_one(records, range(len(records)), unit, defaults)
+
+    def _picker_for(self, record: Record) -> Callable[[Record], Any]:
+        """Pick the fields by the record's own key objects, which the others share and a dict finds sooner."""
+        own_keys = dict(zip(record, record, strict=True))
+        return itemgetter(*[own_keys[name] for name in self.names or [""]])
 
     def _cells_of_json(self, records: JsonObjects, unit: str, defaults: Record) -> Cells:
         """Take the cells straight from the JSON text, and decode only the objects that are irregular."""

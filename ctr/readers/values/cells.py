@@ -99,16 +99,14 @@ class Cells(CellTable):
     @staticmethod
     def of(texts: list[str], width: int = 1, decimal: int = POINT) -> "Cells":
         """Build a table of `width` columns from the texts of its cells, given row by row."""
-        # UTF-8 never has the byte FF, so that can end each cell whatever the cell contains. Joining with NUL
-        # lets all the cells be encoded at once, unless one of them has a NUL.
-        joined = "\0".join(texts)
-        if joined.count("\0") == len(texts) - 1:
-            text = padded(joined.encode(errors="replace").replace(b"\0", b"\xff") + b"\xff")
-        else:
-            text = padded(b"\xff".join([cell.encode(errors="replace") for cell in texts]) + b"\xff")
         start = np.empty((len(texts) // width, width), POSITION)
         end = np.empty(start.shape, POSITION)
-        _find_cells(text, start, end)
+        # Joining with NUL lets all the cells be encoded at once. The padding ends the last.
+        text = padded("\0".join(texts).encode(errors="replace"))
+        if _find_cells(text, 0, start, end) < len(text) - PADDING:
+            # A cell has a NUL of its own. UTF-8 never has the byte FF, so that can end any cell.
+            text = padded(b"".join([cell.encode(errors="replace") + b"\xff" for cell in texts]))
+            _find_cells(text, 0xFF, start, end)
         return Cells(text, start, end, decimal)
 
     def __len__(self) -> int:
@@ -186,16 +184,17 @@ _TRUE, _FALSE, _YES, _NO, _INF, _INFINITY = map(_word, ("true", "false", "yes", 
 
 
 @kernel
-def _find_cells(text: Array, start: Array, end: Array) -> None:
-    """Fill in the bounds of cells that each end with the byte FF."""
+def _find_cells(text: Array, terminator: int, start: Array, end: Array) -> int:
+    """Fill in the bounds of cells that each end with the byte `terminator`, and return the last one's end."""
     at = 0
     for row in range(start.shape[0]):
         for column in range(start.shape[1]):
             start[row, column] = at
-            while text[U(at)] != 0xFF:
+            while text[U(at)] != terminator:
                 at += 1
             end[row, column] = at
             at += 1
+    return at - 1
 
 
 @kernel
