@@ -16,7 +16,7 @@ NAMES = (
     "accuracy", "effort", "regressions", "invariance", "nightly", "online", "corrections", "conversions",
     "conversion_streams", "ablation", "speed", "leaves", "scale", "counts", "sparse_accuracy",
     "sparse_readers", "text_readers", "evaluation", "streaming", "soak", "feeds", "serving", "ranking",
-    "calls", "estimators", "cluster", "off_policy", "choosing",
+    "calls", "interfaces", "estimators", "cluster", "off_policy", "choosing",
 )  # fmt: skip
 
 
