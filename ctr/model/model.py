@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -267,7 +268,11 @@ class Model:
 
     def explanation(self) -> Explanation:
         """Return an object that explains parsed rows. It is valid until the model learns more."""
-        return Explanation(self.ensembles, self.calibration)
+        version = self.version
+        kept = _explanations.get(self)
+        if kept is None or kept[0] != version:
+            kept = _explanations[self] = version, Explanation(self.ensembles, self.calibration)
+        return kept[1]
 
     def uncertainty(self, data: Data, reading: ReadOptions | None = None) -> Array:
         """Return how unsure the model is of each row. That falls as it sees more of the row's ids.
@@ -478,6 +483,11 @@ class Model:
         if self.schema.slate:
             rows = self.ensembles[0].encoder.with_context(rows)
         return rows.chunks(CHUNK_ROWS)
+
+
+# Each model's latest explanation, with its version. Making one reads every slot, which costs more than
+# explaining a thousand rows. It is not an attribute, so that it is never copied or pickled with the model.
+_explanations: WeakKeyDictionary[Model, tuple[str, Explanation]] = WeakKeyDictionary()
 
 
 def joint_version(models: Iterable[Model]) -> str:

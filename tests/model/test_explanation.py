@@ -110,3 +110,13 @@ def test_the_estimator_ranks_columns_by_their_explanations():
     assert shares["id"] == 0
     assert shares["site"] + shares["price"] > 0.75
     assert sum(shares.values()) == pytest.approx(1)
+
+
+def test_an_explanation_is_kept_until_the_model_changes():
+    (train, _), (later, _) = planted(3000, 0), planted(3000, 1)
+    model = ctr.train(train, {"members": ["gbdt", "ftrl"], "search": False}, label="click", threads=1)
+    assert model.explanation() is model.explanation()
+    before = model.explain(later)
+    model.learn(later.assign(click=1 - later.click))
+    pd.testing.assert_frame_equal(model.explain(later), model.copy().explain(later))
+    assert model.explain(later).base[0] != before.base[0]
