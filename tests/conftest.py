@@ -49,16 +49,24 @@ def learning_as_released(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """Four workers in this process, on loopback sockets, so that results are really serialised."""
+def cluster_workers():
+    return 4
+
+
+@pytest.fixture(scope="module")
+def cluster(cluster_workers):
+    """Workers in this process, on loopback sockets, so that results are really serialised."""
     distributed = pytest.importorskip("distributed")
+    import dask
+
     from ctr.cluster import Cluster
 
     place = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
     place["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),
         distributed.LocalCluster(
-            n_workers=4, threads_per_worker=1, processes=False, memory_limit=0, **place
+            n_workers=cluster_workers, threads_per_worker=1, processes=False, memory_limit=0, **place
         ) as local,
         distributed.Client(local, set_as_default=False) as client,
     ):

@@ -12,6 +12,7 @@ from scipy.special import expit
 
 import ctr
 from ctr.cluster.backend import DaskBackend
+from ctr.cluster.loading import RoundLimits
 from ctr.errors import DataError
 from ctr.evaluation.metrics import log_loss
 from ctr.members.trees import members as tree_members
@@ -23,6 +24,7 @@ from tests.training.planned import job_of, train_with_plan
 
 TWO = {"members": ["gbdt", "ftrl"], "features.auto_crosses": 2, "gbdt.learning_rate": 0.15}
 SAMPLE_ROWS = 4000
+SHARDS = 2
 START = 1_700_000_000
 
 
@@ -47,12 +49,19 @@ class Way:
         return model
 
 
+@pytest.fixture(scope="module")
+def cluster_workers():
+    return SHARDS
+
+
 @pytest.fixture(params=["in memory", "hold-out", "race", "hold-out on a cluster", "race on a cluster"])
 def way(request):
     regime, on_a_cluster, _ = request.param.partition(" on a cluster")
-    return Way(
-        regime, DaskBackend(request.getfixturevalue("cluster"), 2) if on_a_cluster else LocalBackend(1)
-    )
+    if not on_a_cluster:
+        return Way(regime, LocalBackend(1))
+    # On logs this small, the time goes to Dask's scheduling, so they get the fewest rounds that any log does.
+    limits = RoundLimits(usual_rounds=RoundLimits.least_rounds)
+    return Way(regime, DaskBackend(request.getfixturevalue("cluster"), SHARDS, limits))
 
 
 def loss(model, rows):
