@@ -9,7 +9,9 @@ demo: .venv/.has-report
 	$(BIN)/ctr predict out/model.ctr data/synthetic-test.csv.gz --id id --name click -o out/submission.csv
 	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz --report out/report.html
 
+# Many of the tests' processes import the package, and an environment may forbid them to cache its bytecode.
 test: .venv/.has-test
+	$(BIN)/python -m compileall -q ctr
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.has-lint .venv/.has-test

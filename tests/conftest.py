@@ -48,6 +48,12 @@ def learning_as_released(monkeypatch):
     monkeypatch.setattr("ctr.members.trees.correction._STEP", 0)
 
 
+@pytest.fixture
+def threads_for_small_trees(monkeypatch):
+    """Trees grow on all the threads that they are given, however few their rows."""
+    monkeypatch.setattr("ctr.members.trees.growing._CELLS_PER_THREAD", 1)
+
+
 @pytest.fixture(scope="module")
 def cluster_workers():
     return 4

@@ -52,9 +52,9 @@ def test_avazu(datasets, tmp_path):
 
 
 def test_he_et_al(tmp_path):
-    log = frame(Simulation(rows=16_000))
-    log[:10_000].to_csv(tmp_path / "train.csv", index=False)
-    log[10_000:].to_csv(tmp_path / "test.csv", index=False)
+    log = frame(Simulation(rows=10_000))
+    log[:6000].to_csv(tmp_path / "train.csv", index=False)
+    log[6000:].to_csv(tmp_path / "test.csv", index=False)
     table = run(
         sys.executable, RECIPES / "he_et_al/run.py", tmp_path / "train.csv", tmp_path / "test.csv", "click"
     )

@@ -85,6 +85,7 @@ def test_a_three_way_effect_among_integer_ids():
 
 
 @pytest.mark.parametrize("budget", [{}, SMALL])
+@pytest.mark.usefixtures("threads_for_small_trees")
 def test_any_thread_count_gives_the_same_file(large, ads, budget, tmp_path):
     log, settings = (large[0], {"search": False, "gbdt.trees": 30}) if budget else (ads[0][:1500], {})
     assert len({saved(train(log, settings, budget, threads=n), tmp_path / "m") for n in (1, 3)}) == 1

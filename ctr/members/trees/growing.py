@@ -39,6 +39,9 @@ _LEAST_GAIN = 5e-5
 # Bin edges come from a sample, since sorting every column is most of the cost of a Dataset.
 _SAMPLE_PER_BIN = 64
 _LEAST_SAMPLE = 16_384
+# Threads wait for each other several times in every split. On a matrix with fewer cells than this for each,
+# a second thread saved at most 30% on an idle machine, and took 4 to 8 times as long on a busy one.
+_CELLS_PER_THREAD = 1_000_000
 
 
 def grow(
@@ -69,7 +72,7 @@ def grow(
         valid_loss: For the logistic objective, a function of the validation rows' logits that early
             stopping minimises in place of log loss.
         seed: The seed for sampling rows, features and thresholds.
-        threads: The number of threads. A sparse matrix always uses one.
+        threads: The most threads to use. A small or sparse matrix gets only one.
 
     Returns:
         The trees as flat arrays.
@@ -89,6 +92,7 @@ def grow(
     if held_out:
         check_early_stopping(train, held_out)
 
+    threads = min(threads, max(train.X.size // _CELLS_PER_THREAD, 1))
     classes = _count_classes(train, held_out) if objective == "multiclass" else 1
     loss = _custom_loss(settings, objective, train, classes)
     native, metric = _LIGHTGBM_NAMES[objective]

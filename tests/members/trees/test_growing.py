@@ -160,6 +160,7 @@ def test_log_loss_grows_the_trees_of_lightgbms_own(their_objective):
     assert ours.score(X) == pytest.approx(theirs.predict(X, raw_score=True), abs=1e-5)
 
 
+@pytest.mark.usefixtures("threads_for_small_trees")
 def test_threads_change_nothing_though_weights_differ_by_many_powers_of_ten():
     X, y, _ = clicks(20_000)
     weight = 10 ** np.random.default_rng(0).uniform(-9, 3, len(y))
@@ -179,6 +180,7 @@ def test_stops_early_at_the_best_number_of_trees():
 
 
 @pytest.mark.parametrize(("kind", "objective"), TASKS)
+@pytest.mark.usefixtures("threads_for_small_trees")
 def test_the_seed_matters_and_the_thread_count_does_not(kind, objective):
     X, y, weight = clicks(5000)
     settings = TreeSettings(kind, trees=3, leaves=6, row_sample=0.8, column_sample=0.7, random_splits=True)
@@ -277,9 +279,10 @@ X = np.random.default_rng(0).random((3000, 8))
 y = X[:, 0] > X[:, 1]
 
 def leaves():
-    from ctr.members.trees.growing import grow
+    from ctr.members.trees import growing
     from ctr.members.trees.settings import TreeSettings
-    return grow(X, y, TreeSettings(trees=3), threads=2).values.tolist()
+    growing._CELLS_PER_THREAD = 1
+    return growing.grow(X, y, TreeSettings(trees=3), threads=2).values.tolist()
 
 def theirs():
     return lightgbm.train({"num_threads": 2, "verbosity": -1}, lightgbm.Dataset(X, y), 3).num_trees()
