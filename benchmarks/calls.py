@@ -1,4 +1,4 @@
-"""Scoring few and many rows from Python beside LightGBM, and the command's start-up beside CatBoost's."""
+"""Everyday calls on a real log: scoring beside LightGBM, start-up beside CatBoost, and a delayed replay."""
 
 import sys
 import timeit
@@ -34,6 +34,8 @@ def run(quick: bool) -> str:
             partial(run_ctr, "predict", path, few, "-o", folder / "scores.csv"),
             partial(measure, sys.executable, "-c", "import catboost"),
         )
+        replay = partial(run_ctr, "replay", path, test)
+        at_once, delayed = in_turns(3, replay, partial(replay, "--delay", "1s"))
         model = ctr.load(path)
         booster, prepared = _lightgbm(train, test)
         rows = [_compare(model, frame[:size], booster, prepared[:size]) for size in (1, 100, len(frame))]
@@ -44,6 +46,8 @@ def run(quick: bool) -> str:
             table(("Rows", "ctr, frame", "ctr, dicts", "LightGBM, frame", "Its time over our frame's"), rows),
             f"`ctr predict` takes {ours.wall:.2f} s on {ROWS_OF_COMMAND} rows, and `import catboost` alone "
             f"takes {theirs.wall:.2f} s: a ratio of {theirs.wall / ours.wall:.2f}.",
+            f"`ctr replay --delay 1s` takes {delayed.wall:.1f} s, which is {delayed.wall / at_once.wall:.2f} "
+            "times as long as with no delay.",
         ]
     )
 

@@ -116,7 +116,6 @@ def _jobs(model: ctr.Model, peer: GluedPeer, folder: Path, port: int) -> list[Jo
         Job("Explain", model.explain, peer.explain, most_rows_of_peer=MOST_EXPLAINED_BY_PEER),
         Job("Train, `quick`", train, least_rows=100),
         Job("Replay", partial(replay, model), least_rows=100),
-        Job("Replay, `delay=1`", partial(replay, model, delay=1), inputs=("CSV",), least_rows=100),
         Job("Stream", stream_afresh, inputs=("CSV", "JSON Lines")),
     ]
 
