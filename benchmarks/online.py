@@ -143,7 +143,7 @@ def _ranking_time(test: pd.DataFrame, models: dict[Path, dict[str, str]]) -> str
     candidates = [{"article_id": article} for article in test.article_id.unique()[:CANDIDATES]]
     body = json.dumps({"context": context, "candidates": candidates}).encode()
     rounds = [
-        [isolated(rank_seconds, model, body, env=side)[0] for model, side in models.items()] for _ in range(3)
+        [isolated(rank_seconds, model, body, env=side)[0] for model, side in models.items()] for _ in range(7)
     ]
     now, before = np.median(rounds, axis=0)
     return (
