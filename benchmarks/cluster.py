@@ -1,6 +1,5 @@
-"""Training on a local Dask cluster: loss by shards, speed by workers, memory, and an estimate at scale."""
+"""Training on a local Dask cluster: loss by shards, speed by workers, and memory."""
 
-import math
 import resource
 import sys
 import time
@@ -22,18 +21,12 @@ from benchmarks.harness import (
     warm_up,
 )
 from ctr import cluster
-from ctr.cluster.loading import RoundLimits, count_rounds
 from ctr.simulate import Simulation
-from ctr.training.encoding import LEARNER_SHARE, VOCABULARY_SHARE
 
-ROWS, MEMORY_ROWS, QUICK_ROWS = 5_000_000, (500_000, 2_000_000), 4_000
+ROWS, MEMORY_ROWS, QUICK_ROWS = 2_000_000, (500_000, 2_000_000), 4_000
 # A budget that the smaller input already fills; the search and large trees would only add fixed costs.
 LEAN = {"memory": "256MB", "search": False, "gbdt.trees": 20}
 QUICK = LEAN | {"members": ["gbdt", "ftrl"], "leaves.trees": 5}
-BIG_ROWS, BIG_WORKERS, LINK_BYTES = 4_000_000_000, 32, 10e9 / 8
-# Tasks by their function's name. All others cost the same for any number of rows.
-SHUFFLING = ("survey", "_deal_rounds", "_deal_shards", "statistics_of")
-LEARNING, MERGING = ("local_update",), ("total", "merged")
 
 
 @dataclass(frozen=True)
@@ -41,16 +34,12 @@ class Run:
     wall: float
     peak_memory: int
     """Of the largest worker."""
-    seconds: Counter[str]
     tasks: Counter[str]
     nbytes: Counter[str]
     """Of the tasks' results."""
 
     def mean_bytes(self, task: str) -> float:
         return self.nbytes[task] / self.tasks[task]
-
-    def spent(self, tasks: tuple[str, ...]) -> float:
-        return sum(self.seconds[task] for task in tasks)
 
 
 def run(quick: bool) -> str:
@@ -78,7 +67,6 @@ def run(quick: bool) -> str:
             f"Synthetic Criteo-shaped rows in 8 shards on two workers, with `--memory {LEAN['memory']}` "
             "and no search. A round sends the tables to each worker, and each shard's change back.",
             _memory_table(sizes, lean),
-            _estimate(sizes[-1], lean[-1], two),
         )
     )
 
@@ -118,12 +106,9 @@ def train_here(log: Path, settings: dict, workers: int, shards: int, model: Path
             wall = time.perf_counter() - started
         usage = local.client.run(resource.getrusage, resource.RUSAGE_SELF)
     peak = max(each.ru_maxrss for each in usage.values()) * (1 if sys.platform == "darwin" else 1024)
-    found = Run(wall, peak, Counter(), Counter(), Counter())
+    found = Run(wall, peak, Counter(), Counter())
     for task in stream.data:
         name = task["key"].partition("-")[0]
-        found.seconds[name] += sum(
-            t["stop"] - t["start"] for t in task["startstops"] if t["action"] == "compute"
-        )
         found.tasks[name] += 1
         found.nbytes[name] += task["nbytes"]
     return found
@@ -136,36 +121,3 @@ def _memory_table(sizes: tuple[int, ...], runs: list[Run]) -> str:
         tables, change = each.mean_bytes("merged"), each.mean_bytes("local_update")
         rows.append((f"{size:,}", *map(megabytes, (each.peak_memory, tables, change, 7 * (tables + change)))))
     return table(header, rows, text_columns=0)
-
-
-def _estimate(rows: int, measured: Run, with_defaults: Run) -> str:
-    """Rates are those of one thread. Updates and merges cover two passes: target encoding, and an epoch."""
-    spec = ctr.Spec().settings
-    row_bytes = measured.nbytes["take"] / 2 / rows  # each row is dealt twice
-    rounds = 2 * count_rounds(spec, BIG_ROWS, row_bytes * BIG_ROWS, BIG_WORKERS, RoundLimits())
-    # Both passes' mean: the first has no learners. Every change is taken to be as large as the tables.
-    tables = (VOCABULARY_SHARE + LEARNER_SHARE / 2) * spec.memory_bytes
-    in_turn = 2 * math.sqrt(BIG_WORKERS) + 7  # through the relays, then up a tree with four branches
-    merge_rate = (measured.nbytes["local_update"] + measured.nbytes["total"]) / measured.spent(MERGING)
-    shuffling, learning = (rows / measured.spent(tasks) for tasks in (SHUFFLING, LEARNING))
-    share = BIG_ROWS / BIG_WORKERS
-    fixed = max(with_defaults.seconds["search"], with_defaults.seconds["fit_batch_members"])
-    parts = [
-        ("Read twice, shuffle and count", f"{shuffling:,.0f} rows/s a worker", share / shuffling),
-        ("Move the rows", f"{row_bytes:.0f} bytes a row, twice", 2 * row_bytes * share / LINK_BYTES),
-        ("Target encoding, and one epoch", f"{learning:,.0f} rows/s a worker", share / learning),
-        (
-            "Move the tables",
-            f"{rounds} rounds of {in_turn:.0f} x {megabytes(tables)} in turn",
-            rounds * in_turn * tables / LINK_BYTES,
-        ),
-        ("Merge", f"{megabytes(merge_rate)}/s, 11 changes in turn", rounds * 11 * tables / merge_rate),
-        ("Search, or trees", "on a sample; as measured above", fixed),
-    ]
-    lines = [*parts, ("Total", "", sum(seconds for *_, seconds in parts))]
-    return (
-        f"**An estimate, not a measurement:** {BIG_ROWS:,} Criteo-shaped rows on {BIG_WORKERS} one-thread "
-        f"workers with default settings, from the rates above. It assumes {LINK_BYTES * 8 / 1e9:.0f} Gbit/s "
-        "links, storage that keeps up, tables that fill their budget, and changes as large as the tables. "
-        f"Each worker needs about {2 * row_bytes * share / 1e9:.0f} GB of disk.\n\n"
-    ) + table(("Part", "Basis", "Minutes"), [(*text, f"{seconds / 60:.0f}") for *text, seconds in lines], 2)

@@ -18,8 +18,8 @@ from ctr.simulate import Simulation, write
 
 Result = TypeVar("Result")
 
-_RELEASE_COMMITS = {"0.1.0": "e8e69fe", "0.2.0": "d287aa4"}
 LAST_RELEASE = "0.2.0"
+_LAST_RELEASE_COMMIT = "d287aa4"
 ROOT = Path(__file__).parents[1]
 # Linux starts a child's peak memory at its parent's, so commands are started from this small process.
 _LAUNCHER = """
@@ -91,10 +91,10 @@ def run_ctr(*arguments: object, env: Mapping[str, str] | None = None) -> Usage:
 
 
 @cache
-def release_folder(version: str) -> Path:
-    """A folder that holds this release's package, taken from the repository's history."""
+def _release_folder() -> Path:
+    """A folder that holds the last release's package, taken from the repository's history."""
     folder = tempfile.mkdtemp(dir=_inputs().name)
-    archive = subprocess.check_output(["git", "archive", _RELEASE_COMMITS[version], "ctr"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", _LAST_RELEASE_COMMIT, "ctr"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return Path(folder)
 
@@ -103,17 +103,8 @@ def ours_and_released() -> list[dict[str, str]]:
     """The environments in which `ctr` is this code and the last release, whatever the working directory."""
     return [
         {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, (folder, ROOT)))}
-        for folder in (ROOT, release_folder(LAST_RELEASE))
+        for folder in (ROOT, _release_folder())
     ]
-
-
-def released() -> dict[str, str]:
-    """The environment in which `python -P -m ctr` is release 0.1.0."""
-    return {"PYTHONPATH": str(release_folder("0.1.0"))}
-
-
-def run_released(*arguments: object) -> Usage:
-    return measure(sys.executable, "-P", "-m", "ctr", *arguments, env=released())
 
 
 def evaluate(model: Path, data: Path) -> dict[str, Any]:

@@ -25,9 +25,7 @@ from benchmarks.harness import (
     datasets,
     evaluate,
     megabytes,
-    released,
     run_ctr,
-    run_released,
     scratch,
     simulated,
     table,
@@ -102,18 +100,15 @@ def _beside_peers(quick: bool, seconds: float) -> str:
     rounds = [[timeit.timeit(each, number=20) / 20 for each in in_python.values()] for _ in range(ROUNDS)]
     times = dict(zip(in_python, np.median(rounds, axis=0), strict=True))
 
-    with scratch() as folder:
-        run_released("train", both.train, "--label", CRITEO.label, "-o", folder / "old.ctr")
-        with server(both.model) as (port, _), server(folder / "old.ctr", env=released()) as (old_port, _):
-            over_http = {
-                "HTTP, `/rank`": (Client(port), post("rank", **call)),
-                "HTTP, `/predict`": (Client(port), post("predict", rows=whole)),
-                "HTTP, `/predict` of 0.1.0": (Client(old_port), post("predict", rows=whole)),
-            }
-            for _ in range(ROUNDS):
-                for client, request in over_http.values():
-                    asyncio.run(client.send(for_seconds(repeat(request), seconds / 2)))
-                    assert not client.failed
+    with server(both.model) as (port, _):
+        over_http = {
+            "HTTP, `/rank`": (Client(port), post("rank", **call)),
+            "HTTP, `/predict`": (Client(port), post("predict", rows=whole)),
+        }
+        for _ in range(ROUNDS):
+            for client, request in over_http.values():
+                asyncio.run(client.send(for_seconds(repeat(request), seconds / 2)))
+                assert not client.failed
     served = {name: np.median(client.seconds) for name, (client, _) in over_http.items()}
     lines = [
         (name, f"{1e3 * own:.2f}", f"{own / next(iter(group.values())):.1f}")

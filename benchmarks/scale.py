@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sklearn.metrics import log_loss
 
-from benchmarks.harness import evaluate, megabytes, run_ctr, run_released, scratch, simulated, table, warm_up
+from benchmarks.harness import evaluate, megabytes, run_ctr, scratch, simulated, table, warm_up
 from ctr.simulate import Simulation, frame, write
 
 SIZES, QUICK_SIZES, HUGE = (1_000_000, 10_000_000), (5_000, 50_000), 45_000_000
@@ -17,21 +17,16 @@ def run(quick: bool, huge: bool = False) -> str:
     warm_up()
     rows, seconds = [], []
     sizes = (QUICK_SIZES if quick else SIZES) + (HUGE,) * huge
-    small = simulated(Simulation(5_000, shape="criteo"))
-    run_released("train", small, "--label", "click", "-o", small.with_name("warm"))  # compiles its kernels
-    for size, release, run_it in (
-        *((size, "", run_ctr) for size in sizes),
-        (sizes[0], ", release 0.1.0", run_released),
-    ):
+    for size in sizes:
         with scratch() as folder:
             log, model = folder / "train.csv", folder / "model.ctr"
             write(Simulation(size, shape="criteo"), log)
-            used = run_it("train", log, "--label", "click", "-o", model)
+            used = run_ctr("train", log, "--label", "click", "-o", model)
             loss = evaluate(model, simulated(test))["log_loss"]
             taken = (log.stat().st_size, used.peak_memory, used.peak_disk, model.stat().st_size)
         seconds.append(used.wall)
         rows.append(
-            (f"{size:,}{release}", f"{used.wall:.1f}", f"{used.wall / seconds[0]:.1f}",
+            (f"{size:,}", f"{used.wall:.1f}", f"{used.wall / seconds[0]:.1f}",
              *map(megabytes, taken),
              f"{loss:.4f}", f"{loss / best - 1:.1%}")
         )  # fmt: skip
