@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -18,6 +19,7 @@ from ctr.cli.evaluate import evaluate
 from ctr.cli.explain import explain
 from ctr.cli.export import export
 from ctr.cli.flags import Flags, running_flags, use_flags, with_flags
+from ctr.cli.help import CommandHelp, OverviewHelp
 from ctr.cli.inspect import inspect
 from ctr.cli.predict import predict
 from ctr.cli.recalibrate import recalibrate
@@ -35,28 +37,23 @@ _MISTAKE = 2
 _MACHINE_FAULT = 4
 _MACHINE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENFILE, errno.ENOMEM}
 
+_COMMANDS_BY_TASK: dict[str, list[Callable[..., None]]] = {
+    "Train and score": [train, predict, tune, blend],
+    "Judge and understand a model": [evaluate, replay, recalibrate, explain, inspect],
+    "Keep learning, and serve": [stream, rollback, serve, compact],
+    "Other tools": [simulate, export, compile],
+}
+
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=OverviewHelp,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
-for _command in (
-    train,
-    predict,
-    blend,
-    explain,
-    evaluate,
-    replay,
-    recalibrate,
-    stream,
-    rollback,
-    compact,
-    serve,
-    compile,
-    tune,
-    inspect,
-    export,
-    simulate,
-):
-    app.command()(_command)
+for _task, _commands in _COMMANDS_BY_TASK.items():
+    for _command in _commands:
+        app.command(cls=CommandHelp, rich_help_panel=_task)(_command)
 
 
 def _show_version(requested: bool) -> None:
@@ -68,11 +65,12 @@ def _show_version(requested: bool) -> None:
 @app.callback()
 def _start(
     context: typer.Context,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version)] = False,
 ) -> None:
-    """Click-through-rate prediction: from a raw log to a stacked, calibrated model."""
+    """Click-through-rate prediction: from a raw log to a calibrated model.
+
+    To start: ctr train log.csv --label click -o model.ctr
+    """
     command = context.command.commands[context.invoked_subcommand]  # type: ignore[attr-defined]
     use_flags(Flags(command.params, sys.argv[1:]))
 

@@ -4,10 +4,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
-from typer import Option
-
 from ctr._core.output import check_output
 from ctr.cli.console import print_scores
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, split_names, with_reading
 from ctr.errors import SettingError
@@ -20,28 +19,45 @@ if TYPE_CHECKING:
 @with_reading
 def blend(
     data: DataPaths,
-    label: Annotated[str, Option(metavar="COL", help="The column of DATA that says who clicked.")],
-    id: Annotated[str, Option(metavar="COL", help="The column by which the files' rows are matched.")],
+    label: Annotated[str, option("--label COL", Section.MAIN, "The label column of DATA.")],
+    id: Annotated[str, option("--id COL", Section.MAIN, "The column by which the files' rows are matched.")],
     oof: Annotated[
-        list[str], Option(metavar="FILE", help="A model's out-of-fold scores of DATA. Repeat it.")
+        list[str],
+        option(
+            "--oof FILE", Section.MAIN, "One model's out-of-fold scores of DATA. Repeat it for each model."
+        ),
     ],
     test: Annotated[
-        list[str], Option(metavar="FILE", help="Its scores of the test rows: one for each --oof.")
+        list[str], option("--test FILE", Section.MAIN, "The same model's scores of the test rows.")
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The submission to write.")],
+    output: Annotated[Path, option("-o --output FILE", Section.MAIN, "The submission to write.")],
     reading: "ReadOptions",
-    name: Annotated[str, Option(help="The name of the submission's score column.")] = "probability",
+    name: Annotated[
+        str, option("--name COL", Section.MAIN, "The name of the submission's score column.")
+    ] = "probability",
     score: Annotated[
         list[str] | None,
-        Option(metavar="COLS", help="Which column holds the scores, in a file with several."),
+        option("--score COLS", Section.ROLES, "Which column holds the scores, in a file with several."),
     ] = None,
-    weight: Annotated[str | None, Option(metavar="COL", help="A column of DATA with row weights.")] = None,
-    positive: Annotated[str | None, Option(metavar="VALUE", help="The label's positive class.")] = None,
+    weight: Annotated[
+        str | None, option("--weight COL", Section.ROLES, "A column of DATA with row weights.")
+    ] = None,
+    positive: Annotated[
+        str | None, option("--positive VALUE", Section.ROLES, "The label's value for a click.")
+    ] = None,
     metric: Annotated[
-        str, Option(metavar="NAME", help="What the weights aim at: log_loss or auc.")
+        str, option("--metric NAME", Section.MAIN, "What the weights aim at: log_loss or auc.")
     ] = "log_loss",
 ) -> None:
-    """Fit the stacker on any tools' out-of-fold scores of the training rows, and blend their test scores."""
+    """Blend any tools' predictions into one submission.
+
+    It fits the stacker on each model's out-of-fold scores of the training rows, and applies it to their
+    scores of the test rows.
+
+    Examples:
+        ctr blend train.csv --label click --id id -o submission.csv \\
+            --oof a-oof.csv --test a-test.csv --oof b-oof.csv --test b-test.csv
+    """
     from ctr import training
     from ctr.cli.predictions import write_predictions
 

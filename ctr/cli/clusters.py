@@ -3,23 +3,26 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from ctr.cli.help import Section, option
 
 if TYPE_CHECKING:
     from ctr.cluster import Cluster
 
 Address = Annotated[
     str | None,
-    Option(
-        "--cluster",
-        metavar="ADDRESS",
-        help="Work on the Dask scheduler at this address; local starts a worker for each of --threads.",
+    option(
+        "--cluster ADDRESS",
+        Section.RESOURCES,
+        "The address of a Dask scheduler, or local to start a worker for each thread.",
     ),
 ]
 Shards = Annotated[
     int | None,
-    Option(
-        min=1, metavar="N", help="Copies of each learner on --cluster. Default: 8, or one a worker thread."
+    option(
+        "--shards N",
+        Section.RESOURCES,
+        "Copies of each learner on the cluster. Default: 8, or its threads if they are more.",
+        min=1,
     ),
 ]
 

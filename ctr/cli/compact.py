@@ -7,7 +7,13 @@ from ctr.cli.options import ModelPath, OutputModel
 
 
 def compact(model_path: ModelPath, output: OutputModel) -> None:
-    """Write a much smaller model that scores almost alike, and cannot learn."""
+    """Shrink a model for serving.
+
+    The result scores almost the same, and cannot learn.
+
+    Examples:
+        ctr compact model.ctr -o small.ctr
+    """
     from ctr.model import compaction, store
 
     check_output(output, [model_path])

@@ -6,7 +6,11 @@ from pathlib import Path
 
 
 def compile() -> None:
-    """Build every kernel for this machine now, so that no later command waits for the compiler."""
+    """Compile every kernel now, so that no later command waits.
+
+    Examples:
+        NUMBA_CACHE_DIR=/kernels ctr compile
+    """
     from ctr._core.jit import cache_folder
     from ctr.cli.exercise import exercise
     from ctr.errors import CTRError

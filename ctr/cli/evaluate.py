@@ -6,12 +6,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from ctr._core.output import StrPath, check_output
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
-from ctr.cli.options import AsJson, AsOf, Label, Live, Threads, split_names, with_reading
+from ctr.cli.options import DATA_HELP, AsJson, AsOf, Label, Live, Threads, split_names, with_reading
 from ctr.errors import SettingError
 
 if TYPE_CHECKING:
@@ -19,21 +20,37 @@ if TYPE_CHECKING:
     from ctr.readers import Source
     from ctr.schema import ReadOptions
 
-By = Annotated[list[str] | None, Option(metavar="COLS", help="Also measure within each value of these.")]
+By = Annotated[
+    list[str] | None, option("--by COLS", Section.SLICES, "Also measure within each value of these columns.")
+]
 Group = Annotated[
     str | None,
-    Option(metavar="COL", help="The user or request: adds grouped AUC, NDCG, MRR. Default: the model's."),
+    option(
+        "--group COL",
+        Section.SLICES,
+        "The request or user, within which to measure AUC, NDCG and MRR. Default: the model's "
+        "requests. '' means none.",
+    ),
 ]
-Depth = Annotated[int | None, Option("--k", min=1, metavar="N", help="The depth of NDCG. Default: 10.")]
+Depth = Annotated[int | None, option("--k N", Section.SLICES, "The depth of NDCG. Default: 10.", min=1)]
 Unit = Annotated[
     str | None,
-    Option(metavar="COL", help="Cluster intervals by this column, such as the user. Default: --group."),
+    option(
+        "--unit COL",
+        Section.SLICES,
+        "Widen the intervals for rows that share this value, such as a user's. Default: --group, or "
+        "the model's group.",
+    ),
 ]
-Time = Annotated[str | None, Option(metavar="COL", help="The time column. Default: the model's.")]
-Every = Annotated[str | None, Option(metavar="DURATION", help="Measure in windows this long, such as 6h.")]
-Weight = Annotated[str | None, Option(metavar="COL", help="A column of row weights. Default: the model's.")]
-Unweighted = Annotated[bool, Option("--unweighted", help="Pass over the model's weight column.")]
-Report = Annotated[Path | None, Option(metavar="OUT.html", help="Write a report that opens offline.")]
+Time = Annotated[str | None, option("--time COL", Section.SLICES, "The time column. Default: the model's.")]
+Every = Annotated[
+    str | None, option("--every DURATION", Section.SLICES, "Measure in windows of this length, such as 6h.")
+]
+Weight = Annotated[str | None, option("--weight COL", Section.ROLES, "Row weights. Default: the model's.")]
+Unweighted = Annotated[bool, option("--unweighted", Section.ROLES, "Ignore the model's weight column.")]
+Report = Annotated[
+    Path | None, option("--report FILE", Section.MAIN, "Write an HTML page that opens offline.")
+]
 
 
 class Requirement(StrEnum):
@@ -50,16 +67,23 @@ _PASSING_VERDICTS = {Requirement.BETTER: ("better",), Requirement.NOT_WORSE: ("b
 def evaluate(
     reading: "ReadOptions",
     model_path: Annotated[Path | None, Argument(metavar="MODEL", help="A model file.")] = None,
-    data: Annotated[
-        list[str] | None, Argument(metavar="DATA...", help="Files, folders or globs; - is stdin.")
+    data: Annotated[list[str] | None, Argument(metavar="DATA...", help=DATA_HELP)] = None,
+    against: Annotated[
+        Path | None, option("--against MODEL", Section.COMPARING, "A model to compare with.")
     ] = None,
-    against: Annotated[Path | None, Option(metavar="MODEL", help="A model to compare with.")] = None,
     scores: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Any tool's predictions, in place of MODEL and DATA.")
+        list[str] | None,
+        option(
+            "--scores FILE",
+            Section.SCORES,
+            "A file of labels and scores, in place of MODEL and DATA. It needs --label and --score.",
+        ),
     ] = None,
     score: Annotated[
         list[str] | None,
-        Option(metavar="COL", help="The probabilities in --scores. A second one is compared with."),
+        option(
+            "--score COL", Section.SCORES, "The column of probabilities. A second --score is the baseline."
+        ),
     ] = None,
     label: Label = None,
     by: By = None,
@@ -71,29 +95,53 @@ def evaluate(
     weight: Weight = None,
     unweighted: Unweighted = False,
     impressions: Annotated[
-        str | None, Option(metavar="COL", help="The label counts clicks out of these. Default: the model's.")
+        str | None,
+        option(
+            "--impressions COL", Section.ROLES, "The label counts clicks out of these. Default: the model's."
+        ),
     ] = None,
     positive: Annotated[
-        str | None, Option(metavar="VALUE", help="The label's positive class. Default: the model's.")
+        str | None,
+        option("--positive VALUE", Section.ROLES, "The label's value for a click. Default: the model's."),
     ] = None,
     require: Annotated[
-        Requirement | None, Option(help="Exit with status 1 unless the comparison shows this.")
+        Requirement | None,
+        option(
+            "--require VERDICT",
+            Section.COMPARING,
+            "better or not-worse. Exit with status 1 unless the comparison shows this.",
+        ),
     ] = None,
     metric: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME",
-            help="What to judge, such as auc; repeatable. Default: log loss, and no worse a ranking.",
+        option(
+            "--metric NAME",
+            Section.COMPARING,
+            "What the verdict rests on, such as auc. Repeatable. Default: log loss, and the ranking "
+            "must be no worse.",
         ),
     ] = None,
     action: Annotated[
-        str | None, Option(metavar="COL", help="Estimate the click rate if the model had chosen this column.")
+        str | None,
+        option(
+            "--action COL",
+            Section.POLICY,
+            "Estimate the click rate if the model had chosen the value of this column.",
+        ),
     ] = None,
     propensity: Annotated[
-        str | None, Option(metavar="COL", help="The chance that the logged action had. Default: the model's.")
+        str | None,
+        option(
+            "--propensity COL", Section.POLICY, "The chance that the logged action had. Default: the model's."
+        ),
     ] = None,
     candidates: Annotated[
-        str | None, Option(metavar="FILE", help="A table of the actions to choose among. Default: the log's.")
+        str | None,
+        option(
+            "--candidates FILE",
+            Section.POLICY,
+            "A table with a row for each action and its features. Default: the log's own actions.",
+        ),
     ] = None,
     as_of: AsOf = None,
     live: Live = False,
@@ -102,7 +150,15 @@ def evaluate(
     threads: Threads = None,
     address: Address = None,
 ) -> None:
-    """Measure a model, or any tool's scores, on labelled rows."""
+    """Measure a model or any tool's scores, or compare two.
+
+    Give labelled rows that the model has not learned. Every metric has a 95% interval.
+
+    Examples:
+        ctr evaluate model.ctr test.csv --by device --report report.html
+        ctr evaluate new.ctr test.csv --against old.ctr --require better
+        ctr evaluate --scores scored.csv --label click --score probability
+    """
     if scores:
         others = {"MODEL": model_path, "--against": against, "--unweighted": unweighted, "--cluster": address}
         others |= {"--live": live, "--action": action, "--propensity": propensity, "--candidates": candidates}

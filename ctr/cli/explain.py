@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
@@ -21,10 +20,17 @@ def explain(
     data: DataPaths,
     reading: "ReadOptions",
     output: OutputFile = None,
-    id: Annotated[str | None, Option(metavar="COL", help="A column to echo beside each line.")] = None,
+    id: Annotated[str | None, option("--id COL", Section.MAIN, "A column to copy beside each line.")] = None,
     threads: Threads = None,
 ) -> None:
-    """Write each row's probability as CSV, with a base and each column's part, which add up to its logit."""
+    """Write how much each column moves each row's score.
+
+    Each line of the CSV has the row's probability, and then a base and a part for each column, which add up
+    to its logit.
+
+    Examples:
+        ctr explain model.ctr test.csv --id id -o why.csv
+    """
     from ctr.cli.predictions import write_predictions
     from ctr.model.store import load
 

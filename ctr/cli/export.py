@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
-
 from ctr._core.output import atomic_write, check_output
 from ctr._core.threads import default_threads
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, Label, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 from ctr.errors import SettingError
@@ -40,17 +39,35 @@ def export(
     reading: "ReadOptions",
     output: OutputFile = None,
     to: Annotated[
-        _Format | None, Option(help="The format to write. Default: by the output's .ffm, .svm or .vw.")
+        _Format | None,
+        option(
+            "--to FORMAT",
+            Section.MAIN,
+            "libffm, libsvm or vw. Default: by the output's suffix, .ffm, .svm or .vw.",
+        ),
     ] = None,
     label: Label = None,
-    leaves: Annotated[bool, Option(help="Include the leaves of the model's trees.")] = True,
+    leaves: Annotated[
+        bool, option("--leaves/--no-leaves", Section.MAIN, "Leave out the leaves of the model's trees.")
+    ] = True,
     history: Annotated[
         _History,
-        Option(help="The trees' target encodings: frozen for new rows, out-of-fold for training rows."),
+        option(
+            "--history HOW",
+            Section.MAIN,
+            "The target encodings behind the leaves: frozen for new rows, out-of-fold for training "
+            "rows, or auto to find out which they are.",
+        ),
     ] = _History.auto,
     threads: Threads = None,
 ) -> None:
-    """Write each row's encoded features, leaves included, for libffm, libsvm or Vowpal Wabbit."""
+    """Write features for libffm, libsvm or Vowpal Wabbit.
+
+    These are the tokens that the model's own learners get, leaves included.
+
+    Examples:
+        ctr export model.ctr train.csv -o train.vw
+    """
     from ctr.export import export
     from ctr.model.store import load
 

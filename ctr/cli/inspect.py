@@ -5,11 +5,12 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from ctr.cli.console import print_scores, print_table
 from ctr.cli.evaluate import Report, check_report
 from ctr.cli.flags import with_flags
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths
 from ctr.cli.options import AsJson, ModelPath, with_reading
 from ctr.errors import SettingError
@@ -24,16 +25,21 @@ def inspect(
     reading: "ReadOptions",
     model_path: ModelPath,
     data: Annotated[
-        list[str] | None, Argument(metavar="[DATA]...", help="Rows to explain, for importance and --report.")
+        list[str] | None, Argument(metavar="DATA...", help="Rows to explain, for importance and --report.")
     ] = None,
     report: Report = None,
-    top: Annotated[int, Option(min=1, help="How many columns and pairs to list.")] = 15,
+    top: Annotated[int, option("--top N", Section.MAIN, "How many columns and pairs to list.", min=1)] = 15,
     as_json: AsJson = False,
     as_toml: Annotated[
-        bool, Option("--toml", help="Print only the settings, as a spec for ctr train.")
+        bool, option("--toml", Section.MAIN, "Print only the settings, as a spec for ctr train.")
     ] = False,
 ) -> None:
-    """Describe a model: its schema, settings, stack weights, important columns and pairs."""
+    """Describe a model: its columns, settings and importance.
+
+    Examples:
+        ctr inspect model.ctr
+        ctr inspect model.ctr test.csv --report model.html
+    """
     from ctr import readers
     from ctr.model import inspection
     from ctr.model.effects import effects

@@ -7,32 +7,39 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
+
+from ctr.cli.help import Section, option
 
 if TYPE_CHECKING:
     from ctr.model.spec import Spec
     from ctr.schema import ReadOptions
 
-DataPaths = Annotated[
-    list[str], Argument(metavar="DATA...", help="Files, folders, globs or a .sql query; - is stdin.")
-]
+DATA_HELP = "Files, folders, globs, a .sql query, or - for standard input."
+DataPaths = Annotated[list[str], Argument(metavar="DATA...", help=DATA_HELP)]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
-OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: stdout.")]
-OutputModel = Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")]
+OutputFile = Annotated[
+    Path | None, option("-o --output FILE", Section.MAIN, "The file to write. Default: standard output.")
+]
+OutputModel = Annotated[Path, option("-o --output MODEL", Section.MAIN, "The model file to write.")]
 Live = Annotated[
     bool,
-    Option("--live", help="The rows follow the model's in time: let each see the impressions before it."),
+    option(
+        "--live",
+        Section.MAIN,
+        "The rows follow the model's in time, so let each see the impressions before it.",
+    ),
 ]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="Threads to use. Default: one a core.")]
-Label = Annotated[str | None, Option(metavar="COL", help="The label column. Default: the model's.")]
+Threads = Annotated[
+    int | None,
+    option("--threads N", Section.RESOURCES, "Threads to use. Default: one for each core.", min=1, max=1024),
+]
+Label = Annotated[str | None, option("--label COL", Section.ROLES, "The label column. Default: the model's.")]
 AsOf = Annotated[
-    str | None, Option(metavar="TIME", help="When a log of conversions was taken. Default: its latest time.")
+    str | None,
+    option("--as-of TIME", Section.CONVERSIONS, "When the log was taken. Default: its latest time."),
 ]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-def _option(name: str, metavar: str, help: str) -> Any:
-    return Option(name, metavar=metavar, help=help)
+AsJson = Annotated[bool, option("--json", Section.MAIN, "Print JSON.")]
 
 
 def file_or_stdout(output: Path | None) -> Path | None:
@@ -52,18 +59,27 @@ def _given(**settings: Any) -> dict[str, Any]:
 
 def _read_settings(
     format: Annotated[
-        str | None, _option("--format", "NAME", "csv, parquet, jsonl, libsvm, libffm or vw.")
+        str | None, option("--format NAME", Section.READING, "csv, parquet, jsonl, libsvm, libffm or vw.")
     ] = None,
-    separator: Annotated[str | None, _option("--separator", "CHAR", "What stands between columns.")] = None,
+    separator: Annotated[
+        str | None, option("--separator CHAR", Section.READING, "The character between columns.")
+    ] = None,
     encoding: Annotated[
-        str | None, _option("--encoding", "NAME", "The text encoding. Default: UTF-8.")
+        str | None, option("--encoding NAME", Section.READING, "The text encoding. Default: UTF-8.")
     ] = None,
-    decimal: Annotated[str | None, _option("--decimal", "CHAR", "The decimal mark: . or ,")] = None,
-    date_order: Annotated[str | None, _option("--date-order", "ORDER", "dmy or mdy, for 01/02/2024.")] = None,
+    decimal: Annotated[
+        str | None, option("--decimal CHAR", Section.READING, "The decimal mark: a point or a comma.")
+    ] = None,
+    date_order: Annotated[
+        str | None,
+        option("--date-order ORDER", Section.READING, "dmy or mdy, for a date such as 01/02/2024."),
+    ] = None,
     names: Annotated[
-        list[str] | None, _option("--names", "COLS", "Names for a table with no header.")
+        list[str] | None, option("--names COLS", Section.READING, "Column names for a table with no header.")
     ] = None,
-    skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Count bad rows and go on.")] = False,
+    skip_bad_rows: Annotated[
+        bool, option("--skip-bad-rows", Section.READING, "Count bad rows and go on, instead of stopping.")
+    ] = False,
 ) -> dict[str, Any]:
     """Declare the options for reading data, and return those given as `ReadOptions` fields."""
     return _given(
@@ -85,77 +101,147 @@ def _read_options(**given: Any) -> "ReadOptions":
 
 
 def _training_spec(
-    label: Annotated[str | None, _option("--label", "COL", "The column that says who clicked.")] = None,
+    label: Annotated[
+        str | None, option("--label COL", Section.MAIN, "The column that says whether a row was clicked.")
+    ] = None,
     spec_file: Annotated[
-        Path | None, _option("--spec", "FILE.toml", "Settings; options override them.")
+        Path | None, option("--spec FILE", Section.LEARNING, "A TOML file of settings. Options override it.")
     ] = None,
     members: Annotated[
         list[str] | None,
-        _option("--members", "NAMES", "Any of gbdt, ftrl, fm, ffm, net, probit, forest, adaboost."),
+        option(
+            "--members NAMES",
+            Section.LEARNING,
+            "Any of gbdt, ftrl, fm, ffm, net, probit, forest and adaboost. Default: chosen for the log.",
+        ),
     ] = None,
     converted_at: Annotated[
         str | None,
-        _option("--converted-at", "COL", "When the label turned positive; empty if it has not yet."),
+        option(
+            "--converted-at COL",
+            Section.CONVERSIONS,
+            "When the row converted; empty if it has not yet. --label is then optional.",
+        ),
     ] = None,
     as_of: AsOf = None,
     horizon: Annotated[
-        str | None, _option("--horizon", "DURATION", "How long a conversion still counts, such as 7d.")
+        str | None,
+        option("--horizon DURATION", Section.CONVERSIONS, "How long a conversion still counts, such as 7d."),
     ] = None,
     epochs: Annotated[
-        int | None, Option(min=1, help="Make exactly this many passes, with no search.")
+        int | None,
+        option(
+            "--epochs N",
+            Section.LEARNING,
+            "Make exactly this many passes, with no search for settings.",
+            min=1,
+        ),
     ] = None,
     effort: Annotated[
-        str | None, _option("--effort", "LEVEL", "How much to spend: quick, normal (the default) or high.")
+        str | None, option("--effort LEVEL", Section.MAIN, "quick, normal or high. Default: normal.")
     ] = None,
     metric: Annotated[
-        str | None, _option("--metric", "NAME", "What the search and the stacker aim at: log_loss or auc.")
+        str | None,
+        option(
+            "--metric NAME",
+            Section.LEARNING,
+            "What the search and the stacker aim at: log_loss or auc. Default: log_loss.",
+        ),
     ] = None,
-    seed: Annotated[int | None, Option(help="The seed of every random choice. Default: 0.")] = None,
-    time: Annotated[str | None, _option("--time", "COL", "The time column that orders the rows.")] = None,
-    weight: Annotated[str | None, _option("--weight", "COL", "A column of row weights.")] = None,
+    seed: Annotated[
+        int | None, option("--seed N", Section.LEARNING, "The seed of every random choice. Default: 0.")
+    ] = None,
+    time: Annotated[str | None, option("--time COL", Section.ROLES, "The time that orders the rows.")] = None,
+    weight: Annotated[
+        str | None, option("--weight COL", Section.ROLES, "Row weights. Only their ratios matter.")
+    ] = None,
     positive: Annotated[
-        str | None, _option("--positive", "VALUE", "The label's positive class, such as opened.")
+        str | None,
+        option("--positive VALUE", Section.ROLES, "The label's value for a click, such as opened."),
     ] = None,
     impressions: Annotated[
-        str | None, _option("--impressions", "COL", "The label counts clicks out of this many impressions.")
+        str | None,
+        option("--impressions COL", Section.ROLES, "The label counts clicks out of this many impressions."),
     ] = None,
     position: Annotated[
         str | None,
-        _option("--position", "COL", "The ad's slot: its effect is set apart, and scoring needs none."),
+        option(
+            "--position COL",
+            Section.ROLES,
+            "The ad's slot. Its effect is taken out, and scoring does not need it.",
+        ),
     ] = None,
     group: Annotated[
-        str | None, _option("--group", "COL", "Rows that share this value are never split for validation.")
+        str | None,
+        option(
+            "--group COL",
+            Section.VALIDATION,
+            "Never split the rows that share this value between training and validation.",
+        ),
     ] = None,
     slate: Annotated[
-        str | None, _option("--slate", "COL", "Rows that share this value were shown together: compare them.")
+        str | None,
+        option(
+            "--slate COL", Section.ROLES, "Rows that share this value were shown together, so compare them."
+        ),
     ] = None,
     propensity: Annotated[
-        str | None, _option("--propensity", "COL", "The logging policy's chance of the row. Never a feature.")
+        str | None,
+        option(
+            "--propensity COL",
+            Section.ROLES,
+            "The chance that the row had of being shown. It is never a feature.",
+        ),
     ] = None,
     monotone: Annotated[
         list[str] | None,
-        _option("--monotone", "COL:+,COL:-", "The score never falls, or never rises, as this number grows."),
+        option(
+            "--monotone COLS",
+            Section.ROLES,
+            "Numbers that only raise or only lower the score, such as bid:+,price:-",
+        ),
     ] = None,
-    ignore: Annotated[list[str] | None, _option("--ignore", "COLS", "Columns to leave out.")] = None,
+    ignore: Annotated[
+        list[str] | None, option("--ignore COLS", Section.TYPES, "Columns to leave out.")
+    ] = None,
     categorical: Annotated[
-        list[str] | None, _option("--categorical", "COLS", "Columns of categories.")
+        list[str] | None, option("--categorical COLS", Section.TYPES, "Columns of ids or categories.")
     ] = None,
-    numeric: Annotated[list[str] | None, _option("--numeric", "COLS", "Columns of numbers.")] = None,
-    lists: Annotated[list[str] | None, _option("--list", "COLS", "Columns with a list in each cell.")] = None,
-    text: Annotated[list[str] | None, _option("--text", "COLS", "Columns of titles or queries.")] = None,
-    vectors: Annotated[list[str] | None, _option("--vector", "COLS", "Columns of embeddings.")] = None,
+    numeric: Annotated[
+        list[str] | None, option("--numeric COLS", Section.TYPES, "Columns of numbers.")
+    ] = None,
+    lists: Annotated[
+        list[str] | None, option("--list COLS", Section.TYPES, "Columns with a list in each cell.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, option("--text COLS", Section.TYPES, "Columns of titles or queries.")
+    ] = None,
+    vectors: Annotated[
+        list[str] | None, option("--vector COLS", Section.TYPES, "Columns of embeddings.")
+    ] = None,
     negative_rate: Annotated[
-        float | None, Option(help="Keep this share of the rows without a click.")
+        float | None,
+        option(
+            "--negative-rate SHARE",
+            Section.LEARNING,
+            "Train on this share of the rows with no click. Scores stay on the true scale.",
+        ),
     ] = None,
     memory: Annotated[
-        str | None, _option("--memory", "SIZE", "The budget that sizes tables. Default: 2GB.")
+        str | None,
+        option("--memory SIZE", Section.RESOURCES, "The budget for tables and rows. Default: 2GB."),
     ] = None,
     lock_free: Annotated[
         bool,
-        Option("--lock-free", help="Let threads share each learner: quicker on many cores, not repeatable."),
+        option(
+            "--lock-free",
+            Section.RESOURCES,
+            "Let threads share each learner. It is quicker on many cores, but not repeatable.",
+        ),
     ] = False,
     changes: Annotated[
-        list[str] | None, _option("--set", "NAME=VALUE", "Any setting, as ftrl.alpha=0.1.")
+        list[str] | None,
+        option("--set NAME=VALUE", Section.LEARNING, "Any setting, such as ftrl.alpha=0.1. Repeatable."),
     ] = None,
     **reading: Any,
 ) -> "Spec":
@@ -216,7 +302,7 @@ def _option_group(name: str, build: Callable[..., Any], *declared: Callable[...,
     `build`, and the command gets its result as `name`. This works because typer reads a command's signature.
     """
     options = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        parameter
         for function in declared
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind != parameter.VAR_KEYWORD
@@ -228,8 +314,11 @@ def _option_group(name: str, build: Callable[..., Any], *declared: Callable[...,
             group = build(**{option.name: given.pop(option.name) for option in options})
             command(**given, **{name: group})
 
-        command_parameters = inspect.signature(command).parameters.values()
-        parameters = [*(parameter for parameter in command_parameters if parameter.name != name), *options]
+        parameters = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for parameter in inspect.signature(command).parameters.values()
+            for each in (options if parameter.name == name else [parameter])
+        ]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

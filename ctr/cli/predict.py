@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr._core import progress
 from ctr._core.output import check_output
 from ctr._core.threads import default_threads, ordered_map
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import DataPaths, Live, ModelPath, OutputFile, Threads, file_or_stdout, with_reading
 
@@ -25,19 +24,29 @@ def predict(
     data: DataPaths,
     reading: "ReadOptions",
     output: OutputFile = None,
-    id: Annotated[str | None, Option(metavar="COL", help="A column to echo beside each score.")] = None,
+    id: Annotated[str | None, option("--id COL", Section.MAIN, "A column to copy beside each score.")] = None,
     first_id: Annotated[
-        int | None, Option(metavar="N", help="Number the rows from N, in a new column named by --id.")
+        int | None,
+        option("--first-id N", Section.MAIN, "Number the rows from N, in a new column that --id names."),
     ] = None,
-    name: Annotated[str, Option(help="The name of the score column.")] = "probability",
+    name: Annotated[str, option("--name COL", Section.MAIN, "The name of the score column.")] = "probability",
     uncertainty: Annotated[
-        bool, Option("--uncertainty", help="Add how unsure the model is, given the row's ids.")
+        bool,
+        option(
+            "--uncertainty", Section.MAIN, "Add a column that says how unsure the model is of the row's ids."
+        ),
     ] = False,
     live: Live = False,
     threads: Threads = None,
     address: Address = None,
 ) -> None:
-    """Write each row's click probability as CSV, in the order of the input."""
+    """Write each row's click probability as CSV.
+
+    There is one line for each input row, in the same order.
+
+    Examples:
+        ctr predict model.ctr test.csv --id id --name click -o submission.csv
+    """
     from ctr.cli.predictions import numbered, write_predictions
     from ctr.model.store import load
 

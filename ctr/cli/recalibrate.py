@@ -4,10 +4,9 @@ import logging
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr._core.output import check_output
 from ctr.cli.evaluate import Unweighted, Weight
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import AsOf, DataPaths, Label, ModelPath, OutputModel, Threads, with_reading
 
@@ -29,18 +28,29 @@ def recalibrate(
     output: OutputModel,
     reading: "ReadOptions",
     method: Annotated[
-        Method, Option(help="platt fits a line in logits; isotonic fits any rising shape, given many clicks.")
+        Method,
+        option(
+            "--method NAME",
+            Section.MAIN,
+            "platt fits a line in logits. isotonic fits any rising shape, and needs thousands of clicks.",
+        ),
     ] = Method.PLATT,
     label: Label = None,
     weight: Weight = None,
     unweighted: Unweighted = False,
     assume_new: Annotated[
-        bool, Option("--assume-new", help="Go on although the rows look like the training rows.")
+        bool, option("--assume-new", Section.MAIN, "Go on although the rows look like the training rows.")
     ] = False,
     as_of: AsOf = None,
     threads: Threads = None,
 ) -> None:
-    """Correct a model's probabilities on fresh labelled rows, keeping their order."""
+    """Correct a model's probabilities on fresh labelled rows.
+
+    The order of the scores, and so the AUC, stays the same.
+
+    Examples:
+        ctr recalibrate model.ctr fresh.csv -o recalibrated.ctr
+    """
     from ctr import evaluation
     from ctr.model import store
 

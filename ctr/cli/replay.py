@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr.cli.evaluate import By, Depth, Every, Group, Report, Time, Unit, check_report, save_report, show
 from ctr.cli.flags import with_flags
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import input_paths, open_data
 from ctr.cli.options import AsJson, AsOf, DataPaths, Label, ModelPath, Threads, split_names, with_reading
 
@@ -22,7 +21,7 @@ def replay(
     label: Label = None,
     time: Time = None,
     delay: Annotated[
-        str | None, Option(metavar="DURATION", help="How long a label takes to be known, such as 30m.")
+        str | None, option("--delay DURATION", Section.MAIN, "How long a label takes to come, such as 30m.")
     ] = None,
     as_of: AsOf = None,
     every: Every = None,
@@ -34,7 +33,13 @@ def replay(
     as_json: AsJson = False,
     threads: Threads = None,
 ) -> None:
-    """Predict, then learn, through a log, and compare that with leaving the model alone."""
+    """Measure what learning online would have gained on a log.
+
+    Each row is scored, and learned when its label has come. The model file is not changed.
+
+    Examples:
+        ctr replay model.ctr later.csv --delay 10m
+    """
     from ctr import evaluation
     from ctr.model.store import load
 

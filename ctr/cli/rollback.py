@@ -4,18 +4,30 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from ctr.cli.console import print_table
+from ctr.cli.help import Section, option
 from ctr.errors import CTRError, SettingError
 
 
 def rollback(
     state: Annotated[Path, Argument(metavar="DIR", help="A stream's state folder.")],
-    to: Annotated[int | None, Option(metavar="VERSION", help="Default: the one before.")] = None,
-    list_only: Annotated[bool, Option("--list", help="List the versions, and change nothing.")] = False,
+    to: Annotated[
+        int | None, option("--to VERSION", Section.MAIN, "The version to serve. Default: the one before.")
+    ] = None,
+    list_only: Annotated[
+        bool, option("--list", Section.MAIN, "List the versions, and change nothing.")
+    ] = False,
 ) -> None:
-    """Serve an earlier version of a stream's model, and have the stream go on from it."""
+    """Go back to an earlier version of a stream's model.
+
+    It is served at once, and the stream goes on from it.
+
+    Examples:
+        ctr rollback live --list
+        ctr rollback live --to 3
+    """
     from ctr.streaming.versions import Versions
 
     versions = Versions(state)

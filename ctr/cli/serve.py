@@ -3,24 +3,38 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
+from ctr.cli.help import Section, option
 from ctr.cli.options import ModelPath
 
 
 def serve(
     model_path: ModelPath,
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    port: Annotated[
+        int, option("--port N", Section.MAIN, "The port, or 0 for any free one.", min=0, max=65535)
+    ] = 8000,
     host: Annotated[
-        str, Option(metavar="ADDRESS", help="Where to listen. There is no authentication.")
+        str, option("--host ADDRESS", Section.MAIN, "Where to listen. There is no authentication.")
     ] = "127.0.0.1",
-    workers: Annotated[int, Option(min=1, max=1024, metavar="N", help="Processes that share the model.")] = 1,
+    workers: Annotated[
+        int,
+        option("--workers N", Section.MAIN, "Processes, which share one copy of the model.", min=1, max=1024),
+    ] = 1,
     times: Annotated[
         Path | None,
-        Option(metavar="MODEL", help="Multiply by this model's probabilities, as of conversions."),
+        option(
+            "--times MODEL",
+            Section.MAIN,
+            "Multiply each probability by this model's, such as that of a conversion.",
+        ),
     ] = None,
 ) -> None:
-    """Score rows over HTTP, and follow the model file as it is replaced."""
+    """Score and rank over HTTP.
+
+    It needs the serve extra. When the model file is replaced, the server takes up the new one.
+
+    Examples:
+        ctr serve live/model.ctr --port 8000 --workers 4
+    """
     from ctr import serving
 
     serving.serve(model_path, host, port, workers, times)

@@ -2,48 +2,90 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 from ctr._core.durations import seconds
 from ctr._core.output import check_output
+from ctr.cli.help import Section, option
 from ctr.errors import SettingError
 
 
 def simulate(
     output: Annotated[
-        str, Option("--output", "-o", metavar="FILE", help=".csv, .tsv, .jsonl or .parquet; - is stdout.")
+        str,
+        option(
+            "-o --output FILE",
+            Section.MAIN,
+            "A .csv, .tsv, .jsonl or .parquet file, or - for standard output.",
+        ),
     ],
-    rows: Annotated[int | None, Option(help="Default: 10,000.")] = None,
+    rows: Annotated[int | None, option("--rows N", Section.MAIN, "How many rows. Default: 10,000.")] = None,
     seed: Annotated[
-        int | None, Option(help="Picks the rows; another seed gives a matching test set.")
+        int | None,
+        option("--seed N", Section.MAIN, "Picks the rows. Another seed gives a matching test set."),
     ] = None,
-    shape: Annotated[str | None, Option(help="ads (readable columns; the default) or criteo.")] = None,
-    click_rate: Annotated[float | None, Option(help="Default: 0.2.")] = None,
-    drift: Annotated[float | None, Option(help="How often the world turns over in 100,000 rows.")] = None,
-    truth: Annotated[bool, Option("--truth", help="Add the column true_probability.")] = False,
-    world: Annotated[int | None, Option(help="Picks the true effects.")] = None,
-    start: Annotated[int | None, Option(help="The first row's number, to go on from an earlier log.")] = None,
-    rows_per_day: Annotated[int | None, Option(help="The pace of the timestamps. Default: 20,000.")] = None,
+    shape: Annotated[
+        str | None,
+        option(
+            "--shape NAME",
+            Section.MAIN,
+            "ads has readable columns; criteo has 13 numbers and 26 categories. Default: ads.",
+        ),
+    ] = None,
+    click_rate: Annotated[
+        float | None,
+        option("--click-rate SHARE", Section.MAIN, "The share of rows that are clicked. Default: 0.2."),
+    ] = None,
+    drift: Annotated[
+        float | None,
+        option("--drift TIMES", Section.MAIN, "How often effects and ids turn over in 100,000 rows."),
+    ] = None,
+    truth: Annotated[bool, option("--truth", Section.MAIN, "Add the true probabilities.")] = False,
+    world: Annotated[int | None, option("--world N", Section.MAIN, "Picks the true effects.")] = None,
+    start: Annotated[
+        int | None, option("--start N", Section.MAIN, "The first row's number, to go on from an earlier log.")
+    ] = None,
+    rows_per_day: Annotated[
+        int | None, option("--rows-per-day N", Section.MAIN, "The pace of the timestamps. Default: 20,000.")
+    ] = None,
     click_delay: Annotated[
-        str | None, Option(metavar="DURATION", help="With --events, the mean wait for a click. Default: 5m.")
+        str | None,
+        option(
+            "--click-delay DURATION", Section.MAIN, "With --events, the mean wait for a click. Default: 5m."
+        ),
     ] = None,
     events: Annotated[
-        bool, Option("--events", help="Write impressions and delayed clicks as JSON Lines.")
+        bool, option("--events", Section.MAIN, "Write impressions and delayed clicks as JSON Lines.")
     ] = False,
     conversion_rate: Annotated[
-        float | None, Option(help="The share of clicks that convert. Adds the column converted_at.")
+        float | None,
+        option(
+            "--conversion-rate SHARE",
+            Section.CONVERSIONS,
+            "The share of clicks that convert. It adds the column converted_at.",
+        ),
     ] = None,
     conversion_delay: Annotated[
-        str | None, Option(metavar="DURATION", help="The mean wait for a conversion. Default: 1d.")
+        str | None,
+        option(
+            "--conversion-delay DURATION", Section.CONVERSIONS, "The mean wait for a conversion. Default: 1d."
+        ),
     ] = None,
     longest_conversion_delay: Annotated[
-        str | None, Option(metavar="DURATION", help="The longest such wait. Default: 7d.")
+        str | None,
+        option(
+            "--longest-conversion-delay DURATION", Section.CONVERSIONS, "The longest such wait. Default: 7d."
+        ),
     ] = None,
     censored: Annotated[
-        bool, Option("--censored", help="Leave out the conversions that come after the last row.")
+        bool,
+        option("--censored", Section.CONVERSIONS, "Leave out the conversions that come after the last row."),
     ] = False,
 ) -> None:
-    """Write a synthetic click log."""
+    """Write a synthetic click log.
+
+    Examples:
+        ctr simulate --rows 40000 -o log.csv
+        ctr simulate --rows 20000 --start 40000 --events -o events.jsonl
+    """
     from ctr.simulate import Simulation, write, write_events
 
     options: dict[str, Any] = {

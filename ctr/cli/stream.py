@@ -8,9 +8,10 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from ctr.cli.flags import with_flags
+from ctr.cli.help import Section, option
 from ctr.cli.options import Label, ModelPath, Threads, with_reading
 
 if TYPE_CHECKING:
@@ -18,95 +19,174 @@ if TYPE_CHECKING:
     from ctr.streaming import Report
 
 _HOLDING_STATUS = 3  # the exit status of a run that ends while the guard is holding
-_SOURCES = "A file, folder or glob; - is stdin; kafka://HOST:PORT/TOPIC; redis://HOST:PORT/KEY."
+_SOURCES = "A file, folder or glob, - for standard input, kafka://HOST:PORT/TOPIC or redis://HOST:PORT/KEY."
 
 
 @with_reading
 def stream(
     model_path: ModelPath,
     source: Annotated[str, Argument(metavar="SOURCE", help=_SOURCES)],
-    state: Annotated[Path, Option(metavar="DIR", help="Holds the checkpoint, and the current model.ctr.")],
+    state: Annotated[
+        Path, option("--state DIR", Section.MAIN, "The folder for the checkpoint and the current model.ctr.")
+    ],
     reading: "ReadOptions",
-    follow: Annotated[bool, Option("--follow", help="At the end of the source, wait for more.")] = False,
+    follow: Annotated[
+        bool, option("--follow", Section.MAIN, "At the end of the source, wait for more.")
+    ] = False,
     label: Label = None,
     delay: Annotated[
-        str | None, Option(metavar="DURATION", help="For labelled rows: how long a label takes to come.")
+        str | None,
+        option("--delay DURATION", Section.MAIN, "For labelled rows, how long a label takes to come."),
     ] = None,
     window: Annotated[
         str | None,
-        Option(metavar="DURATION", help="Join impressions to clicks this soon after, as 30m."),
+        option(
+            "--window DURATION",
+            Section.JOINING,
+            "Impressions and clicks are separate events, and a click counts for this long, such as 30m.",
+        ),
     ] = None,
     horizon: Annotated[
         str | None,
-        Option(metavar="DURATION", help="Positives still count this late, as 7d. Default: the model's."),
+        option(
+            "--horizon DURATION",
+            Section.CONVERSIONS,
+            "How long a conversion still counts, such as 7d. Default: the model's.",
+        ),
     ] = None,
     positive_event: Annotated[
-        str | None, Option(metavar="NAME", help="What a positive is called, as purchase. Default: click.")
+        str | None,
+        option(
+            "--positive-event NAME",
+            Section.CONVERSIONS,
+            "What a positive event is called, such as purchase. Default: click.",
+        ),
     ] = None,
     row_event: Annotated[
-        str | None, Option(metavar="NAME", help="What a row to learn is called. Default: impression.")
+        str | None,
+        option(
+            "--row-event NAME",
+            Section.CONVERSIONS,
+            "What an event with features is called. Default: impression.",
+        ),
     ] = None,
     id: Annotated[
-        str | None, Option(metavar="COLS", help="The key to join on, as A or A,B. Default: id.")
+        str | None,
+        option("--id COLS", Section.JOINING, "The columns that tie a click to its impression. Default: id."),
     ] = None,
     lateness: Annotated[
         str | None,
-        Option(metavar="DURATION", help="The longest wait for events that are late. Default: 3h."),
+        option(
+            "--lateness DURATION",
+            Section.MAIN,
+            "The longest wait for events that are out of order. Default: 3h.",
+        ),
     ] = None,
     complete: Annotated[
-        bool, Option("--complete", help="No more clicks will come, so close every window at the end.")
+        bool,
+        option("--complete", Section.JOINING, "No more clicks will come, so close every window at the end."),
     ] = False,
     start: Annotated[
         str | None,
-        Option("--from", metavar="WHERE", help="Where a new stream begins: earliest, latest or a time."),
+        option(
+            "--from WHERE",
+            Section.STARTING,
+            "Where a new stream begins: earliest, latest or a time. Default: earliest.",
+        ),
     ] = None,
-    adopt: Annotated[bool, Option("--adopt", help="Go on with another MODEL, from the same place.")] = False,
-    compact: Annotated[bool, Option("--compact", help="Also publish DIR/compact.ctr, to serve.")] = False,
-    time: Annotated[str | None, Option(metavar="COL", help="The event time. Default: the model's.")] = None,
+    adopt: Annotated[
+        bool, option("--adopt", Section.STARTING, "Go on from the same place with another MODEL.")
+    ] = False,
+    compact: Annotated[
+        bool, option("--compact", Section.MAIN, "Also publish a small copy to serve, as DIR/compact.ctr.")
+    ] = False,
+    time: Annotated[
+        str | None, option("--time COL", Section.JOINING, "The events' time. Default: the model's.")
+    ] = None,
     event: Annotated[
-        str | None, Option(metavar="COL", help="Says impression or click. Default: event.")
+        str | None,
+        option("--event COL", Section.JOINING, "The column that says impression or click. Default: event."),
     ] = None,
     max_pending: Annotated[
-        int | None, Option(metavar="N", help="The most open windows. Default: 5,000,000.")
+        int | None,
+        option("--max-pending N", Section.JOINING, "The most impressions that may wait. Default: 5,000,000."),
     ] = None,
     checkpoint_rows: Annotated[
-        int | None, Option(metavar="N", help="Save and publish every N events. Default: as cost allows.")
+        int | None,
+        option(
+            "--checkpoint-rows N",
+            Section.STARTING,
+            "Save and publish after about N events. Default: as often as is cheap.",
+        ),
     ] = None,
     report_rows: Annotated[
-        int | None, Option(metavar="N", help="Print metrics for every N rows. Default: 10,000.")
+        int | None,
+        option("--report-rows N", Section.MONITORING, "Print metrics for every N rows. Default: 10,000."),
     ] = None,
     refresh_rows: Annotated[
         int | None,
-        Option(metavar="N", help="Try new trees every N rows; 0 is never. Default: as drift needs."),
+        option(
+            "--refresh-rows N",
+            Section.DRIFT,
+            "Try new trees every N rows. 0 turns all trials off. Default: as often as pays.",
+        ),
     ] = None,
     half_life: Annotated[
-        int | None, Option(metavar="N", help="Evidence fades by half in N rows. Default: as drift needs.")
+        int | None,
+        option("--half-life N", Section.DRIFT, "Evidence fades by half in N rows. Default: found by trials."),
     ] = None,
-    guard: Annotated[bool, Option(help="Withhold rows while the feed looks broken.")] = True,
+    guard: Annotated[
+        bool, option("--guard/--no-guard", Section.GUARD, "Learn and publish even if the feed looks broken.")
+    ] = True,
     accept_rate: Annotated[
-        float | None, Option(metavar="RATE", help="Tell the guard that this click rate is the new normal.")
+        float | None, option("--accept-rate RATE", Section.GUARD, "This click rate is the new normal.")
     ] = None,
     accept: Annotated[
-        int | None, Option(metavar="N", help="Tell the guard that the rows of hold N are sound.")
+        int | None, option("--accept N", Section.GUARD, "The rows of hold N are sound, so learn them.")
     ] = None,
     accept_column: Annotated[
         str | None,
-        Option(metavar="COLS", help="Tell the guard that values of these really lose their clicks."),
+        option(
+            "--accept-column COLS", Section.GUARD, "Values of these columns have really lost their clicks."
+        ),
     ] = None,
     metrics_port: Annotated[
-        int | None, Option(metavar="N", help="Serve Prometheus metrics on this port.")
+        int | None,
+        option(
+            "--metrics-port N",
+            Section.MONITORING,
+            "Serve Prometheus metrics on this port. It needs the serve extra.",
+        ),
     ] = None,
-    metrics_host: Annotated[str | None, Option(metavar="ADDRESS", help="Where. Default: 127.0.0.1.")] = None,
+    metrics_host: Annotated[
+        str | None,
+        option("--metrics-host ADDRESS", Section.MONITORING, "Where to serve them. Default: 127.0.0.1."),
+    ] = None,
     new_source: Annotated[
-        bool, Option("--new-source", help="Go on although the source is another, or was replaced.")
+        bool,
+        option(
+            "--new-source", Section.STARTING, "Go on although the source has another name, or was replaced."
+        ),
     ] = False,
     kafka_config: Annotated[
-        str | None, Option(metavar="FILE", help="librdkafka properties, such as credentials.")
+        str | None,
+        option(
+            "--kafka-config FILE",
+            Section.STARTING,
+            "librdkafka's name=value properties, such as credentials.",
+        ),
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
+    as_json: Annotated[bool, option("--json", Section.MONITORING, "Print JSON lines.")] = False,
     threads: Threads = None,
 ) -> None:
-    """Keep a model learning from live events. After any crash, run the same command again."""
+    """Keep a model learning from live events.
+
+    After a crash, run the same command again: it goes on where it was.
+
+    Examples:
+        ctr stream model.ctr clicks.csv --state live
+        ctr stream model.ctr events.jsonl --state live --window 30m --follow
+    """
     # Every parameter but these is the field of `StreamSettings` with the same name.
     given = {name: value for name, value in locals().items() if value is not None}
     for name in ("model_path", "source", "state", "reading", "as_json", "threads"):

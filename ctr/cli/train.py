@@ -7,11 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr._core.output import check_output
 from ctr.cli.clusters import Address, Shards, optional_cluster
 from ctr.cli.console import print_scores
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import given_memory, input_paths, open_data
 from ctr.cli.options import DataPaths, OutputModel, Threads, with_spec
 from ctr.errors import CTRError, SettingError
@@ -28,28 +27,54 @@ def train(
     threads: Threads = None,
     valid: Annotated[
         list[str] | None,
-        Option(metavar="DATA", help="Your own validation rows. They steer training, and are not learned."),
+        option(
+            "--valid DATA",
+            Section.VALIDATION,
+            "Your own validation rows. They steer training, and are not learned.",
+        ),
     ] = None,
     unlabelled: Annotated[
         list[str] | None,
-        Option(metavar="DATA", help="The rows that will be scored. Their ids are counted; no label is read."),
+        option(
+            "--unlabelled DATA",
+            Section.LEARNING,
+            "The rows that will be scored. Their ids are counted, and no label is read.",
+        ),
     ] = None,
     folds: Annotated[
-        int | None, Option(min=2, max=100, help="Train this many fold models, and average them.")
+        int | None,
+        option(
+            "--folds N", Section.VALIDATION, "Train this many fold models, and average them.", min=2, max=100
+        ),
     ] = None,
     fold_by: Annotated[
         str | None,
-        Option(metavar="HOW", help="label (stratified; the default), time, or a column of groups."),
+        option(
+            "--fold-by HOW",
+            Section.VALIDATION,
+            "label (stratified), time, or a column of groups. Default: label.",
+        ),
     ] = None,
-    oof: Annotated[Path | None, Option(metavar="FILE", help="Write out-of-fold predictions here.")] = None,
-    id: Annotated[str | None, Option(metavar="COL", help="A column to echo in the --oof file.")] = None,
+    oof: Annotated[
+        Path | None, option("--oof FILE", Section.VALIDATION, "Write the out-of-fold predictions here.")
+    ] = None,
+    id: Annotated[
+        str | None, option("--id COL", Section.VALIDATION, "A column to copy into the --oof file.")
+    ] = None,
     address: Address = None,
     shards: Shards = None,
     as_json: Annotated[
-        bool, Option("--json", help="Print the schema, the plan and the closing table as JSON.")
+        bool, option("--json", Section.MAIN, "Print the schema, the plan and the scores as JSON.")
     ] = False,
 ) -> None:
-    """Fit a model on a click log."""
+    """Train a model on a click log.
+
+    It works out the columns' types, tunes each member, and stacks them.
+
+    Examples:
+        ctr train log.csv --label click -o model.ctr
+        ctr train log.csv --label click --effort high --ignore id -o model.ctr
+    """
     from ctr import training
     from ctr.cli.predictions import write_predictions
     from ctr.model import store

@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from ctr._core.output import atomic_write, check_output
 from ctr.cli.clusters import Address, optional_cluster
+from ctr.cli.help import Section, option
 from ctr.cli.inputs import given_memory, input_paths, open_data
 from ctr.cli.options import DataPaths, Threads, with_spec
 from ctr.errors import SettingError
@@ -21,22 +20,38 @@ _DEFAULT_TRIALS = 30
 @with_spec
 def tune(
     data: DataPaths,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE.toml", help="The spec to write.")],
+    output: Annotated[Path, option("-o --output FILE", Section.MAIN, "The TOML spec to write.")],
     spec: "Spec",
     trials: Annotated[
-        int | None, Option(min=1, help=f"Trials in all, with earlier runs'. Default: {_DEFAULT_TRIALS}.")
+        int | None,
+        option(
+            "--trials N",
+            Section.MAIN,
+            f"Trials in all, counting earlier runs. Default: {_DEFAULT_TRIALS}.",
+            min=1,
+        ),
     ] = None,
     timeout: Annotated[
-        str | None, Option(metavar="DURATION", help="Start no trial after this long, as 10m.")
+        str | None, option("--timeout DURATION", Section.MAIN, "Start no trial after this long, such as 10m.")
     ] = None,
     study: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Where trials are kept, to resume. Default: beside the output."),
+        option(
+            "--study FILE",
+            Section.MAIN,
+            "Where trials are kept, so that the same command resumes. Default: beside the output.",
+        ),
     ] = None,
     threads: Threads = None,
     address: Address = None,
 ) -> None:
-    """Search settings with Optuna, and write the best as a spec for ctr train --spec."""
+    """Search widely for settings, and write them as a spec.
+
+    It needs the tune extra. Give the result to ctr train --spec.
+
+    Examples:
+        ctr tune log.csv --label click --trials 50 -o best.toml
+    """
     from ctr.training.tune import METRIC_NAMES
     from ctr.training.tune import tune as search
 
