@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +16,10 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: bench\r\n\r\n"
 
 
 @contextmanager
-def server(path: Path, *options: object, env: Mapping[str, str] | None = None) -> Iterator[tuple[int, int]]:
-    """Its port and process id. `env` may point Python at another release."""
-    command = [sys.executable, *["-P"] * bool(env), "-m", "ctr", "serve", path, "--port", 0, *options]
-    with subprocess.Popen(
-        list(map(str, command)), stderr=subprocess.PIPE, text=True, env={**os.environ, **(env or {})}
-    ) as process:
+def server(path: Path, *options: object) -> Iterator[tuple[int, int]]:
+    """Its port and process id."""
+    command = [sys.executable, "-m", "ctr", "serve", path, "--port", 0, *options]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
             said = next(line for line in process.stderr if "Compiling" not in line)

@@ -21,6 +21,8 @@ from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
+from ctr import __version__
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parents[1]
@@ -102,14 +104,23 @@ def cache_folder() -> Path | None:
 
 
 class _CompileNotice(event.Listener):
-    """Logs one message when the first of our kernels starts to compile, to explain the wait."""
+    """Explains the wait when our kernels first compile. A file in the cache records that this was said."""
 
-    logged = False
+    is_done = False
 
     def on_start(self, started: event.Event) -> None:
-        if not self.logged and started.data["dispatcher"].py_func.__module__.startswith("ctr."):
-            self.logged = True
-            logging.getLogger("ctr").info("Compiling kernels for this machine; later runs reuse them.")
+        log = logging.getLogger("ctr")
+        is_ours = started.data["dispatcher"].py_func.__module__.startswith("ctr.")
+        if self.is_done or not is_ours or not log.isEnabledFor(logging.INFO):
+            return
+        self.is_done = True
+        if folder := cache_folder():
+            record = folder / f"announced-{__version__}"
+            if record.exists():
+                return
+            with suppress(OSError):
+                record.touch()
+        log.info("Compiling kernels. Each command does this once; ctr compile does it for all of them.")
 
     def on_end(self, ended: event.Event) -> None:
         pass
