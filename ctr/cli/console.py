@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from ctr._core import progress
 from ctr.cli.flags import with_flags
 
 if TYPE_CHECKING:
-    from ctr.model.summary import Score, Summary
+    from ctr.model.summary import Summary
 
 
 class _StderrHandler(logging.Handler):
@@ -84,43 +84,14 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def print_scores(summary: "Summary") -> None:
     """Print what a model was trained on, and the validation scores of its members and its stack."""
-    from ctr.metrics.estimates import HARDLY_RANKS
-
-    title = f"Trained on {summary.rows:,} rows with {summary.positives:,} positives"
-    if summary.impressions:
-        title += f" in {summary.impressions:,} impressions"
-    if summary.copies:
-        title += f", less {summary.copies:,} copies"
-    if not summary.scores:
-        print(f"{title}: too few to hold any out.")
-        return
-    verdict = "No better than the base rate, within chance, on" if summary.beats_base_rate is False else "On"
-    title += f". {verdict} {summary.held_out_rows:,} held-out rows ({summary.validation}):"
-    columns: dict[str, Callable[[Score], Any]] = {
-        "member": lambda score: score.name,
-        "log loss": lambda score: score.log_loss,
-        "normalized entropy": lambda score: score.normalized_entropy,
-        "AUC": lambda score: score.auc,
-        "AUC in requests": lambda score: score.grouped_auc,
-        "calibration": lambda score: score.calibration,
-        "stack weight": lambda score: score.weight,
-        "log loss, 95%": lambda score: _interval_text(score.log_loss_interval),
-    }
-    grouped_auc = summary.scores[-1].grouped_auc
-    if grouped_auc is None:
-        del columns["AUC in requests"]
-    print_table(
-        title, list(columns), ([cell(score) for cell in columns.values()] for score in summary.scores)
-    )
-    if grouped_auc is not None and grouped_auc < HARDLY_RANKS:
-        print(
-            f"The frozen model hardly ranks: within each {summary.request!r} its AUC is {grouped_auc:.2f}, "
-            "where chance gives 0.5."
-        )
-
-
-def _interval_text(interval: tuple[float, float] | None) -> str | None:
-    return None if interval is None else f"{interval[0]:.5f} to {interval[1]:.5f}"
+    table = summary.closing_table()
+    title = f"{table.title}. {table.caption}"
+    if table.rows:
+        print_table(title, table.header, table.rows)
+    else:
+        print(title)
+    if table.warning:
+        print(table.warning)
 
 
 def _cell(value: Any, digits: int) -> str:

@@ -137,7 +137,12 @@ def evaluate(
         loss = statistics["log_loss"]
         del statistics  # they hold each row's rank: free that memory before the slices are sorted
         sliced = slices.evaluate_slices(
-            outcomes, score, baseline_score, [*slicings.values(), *windows], is_raw
+            outcomes,
+            score,
+            baseline_score,
+            [*slicings.values(), *windows],
+            is_raw,
+            result.metrics["calibration"],
         )
         return replace(
             checked.with_given_counts(result),

@@ -15,7 +15,7 @@ from ctr.metrics.estimates import MIN_POSITIVES, Estimate
 from ctr.metrics.intervals import ALPHA, Statistic, holm, verdict_of
 from ctr.metrics.outcomes import Outcomes, partition
 from ctr.metrics.ranking import Ranking
-from ctr.metrics.reliability import bias_p_value
+from ctr.metrics.reliability import bias_p_value, overall_corrections
 from ctr.readers.inference.integers import is_quantity
 from ctr.readers.inference.names import Hint
 
@@ -130,14 +130,23 @@ def by_time(time: np.ndarray, window: float | str | timedelta | None, positives:
 
 
 def evaluate_slices(
-    outcomes: Outcomes, score: np.ndarray, against: np.ndarray | None, slicings: list[Slicing], is_raw: bool
+    outcomes: Outcomes,
+    score: np.ndarray,
+    against: np.ndarray | None,
+    slicings: list[Slicing],
+    is_raw: bool,
+    calibration: Estimate,
 ) -> list[tuple[Slice, ...]]:
     """Return the slices of each slicing, each measured, and tested for bias and against any baseline.
 
     Holm's correction spans the slices of all the slicings, including those with too few clicks to test.
+    If `calibration`, that of all the rows, shows a bias, each slice is also tested with that bias taken out.
     """
+    is_biased = calibration.has_interval and not calibration.low <= 1 <= calibration.high
+    corrections = overall_corrections(outcomes, score) if is_biased and slicings else []
     measured: list[tuple[int, Slice]] = []  # each slice, after the index of its slicing
     bias_p_values = []
+    own_bias_p_values = []
     loss_p_values = []
     for index, slicing in enumerate(slicings):
         for code, rows in partition(slicing.codes):
@@ -149,16 +158,20 @@ def evaluate_slices(
                 slice_ = replace(slice_, start=slicing.starts[code])
             measured.append((index, slice_))
             bias_p_values.append(math.nan if is_raw else bias_p_value(slice_outcomes, slice_score))
+            corrected_scores = [correct(slice_score) for correct in corrections]
+            own_bias_p_values.append(_own_bias_p_value(slice_, slice_outcomes, corrected_scores))
             loss_p_values.append(slice_.log_loss_difference.p_value if slice_.log_loss_difference else 1)
 
     corrected_bias = holm(bias_p_values)
+    corrected_own_bias = holm(own_bias_p_values)
     corrected_loss = holm(loss_p_values)
     judged: list[list[Slice]] = [[] for _ in slicings]
     for test, (index, slice_) in enumerate(measured):
         bias = "too few" if math.isnan(bias_p_values[test]) else _bias(slice_, corrected_bias[test])
         difference = slice_.log_loss_difference
         verdict = verdict_of(difference, corrected_loss[test]) if difference else None
-        judged[index].append(replace(slice_, bias=bias, verdict=verdict))
+        stands_out = bias in ("over", "under") and bool(corrected_own_bias[test] < ALPHA)
+        judged[index].append(replace(slice_, bias=bias, verdict=verdict, stands_out=stands_out))
     return [tuple(slices) for slices in judged]
 
 
@@ -196,6 +209,16 @@ def _measure_slice(
         "normalized_entropy": losses.normalized_entropy(baseline_loss).estimate(),
     }
     return replace(slice_, against=NamedMetrics(baseline), log_loss_difference=loss.minus(baseline_loss))
+
+
+def _own_bias_p_value(slice_: Slice, outcomes: Outcomes, corrected_scores: list[np.ndarray]) -> float:
+    """Test whether a slice's bias remains, in the same direction, after every correction of all the rows."""
+    p_values = [0.0]
+    for score in corrected_scores:
+        error = outcomes.mean(score.__getitem__) - slice_.click_rate
+        remains = error * (slice_.predicted_rate - slice_.click_rate) > 0
+        p_values.append(bias_p_value(outcomes, score) if remains else 1.0)
+    return float(np.max(p_values))
 
 
 def _bias(slice_: Slice, p_value: float) -> Bias:

@@ -47,6 +47,7 @@ class Slice(NamedMetrics):
         too_few: Whether there are too few positives, negatives or clusters for intervals.
         bias: "over" or "under" if the model predicts significantly more or fewer clicks than happened.
             Otherwise "none", or "too few" if there is too little data to say.
+        stands_out: Whether that bias is the slice's own, and more than its share of a bias in all the rows.
         against: In a comparison, the baseline's log loss and normalized entropy on these rows.
         log_loss_difference: In a comparison, the model's log loss minus the baseline's.
         verdict: In a comparison, whether the model's log loss is significantly better or worse.
@@ -64,6 +65,7 @@ class Slice(NamedMetrics):
     log_loss_difference: Difference | None = None
     verdict: Verdict | None = None
     start: float | None = None
+    stands_out: bool = False
 
     @property
     def is_dead(self) -> bool:
@@ -196,7 +198,7 @@ class JsonResult:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation(NamedMetrics, JsonResult):
     """The result of `evaluate`, `evaluate_model` or `evaluate_scores`.
 
@@ -241,13 +243,24 @@ class Evaluation(NamedMetrics, JsonResult):
     judged: tuple[str, ...] = ()
     comparison: Comparison | None = None
     policy: PolicyEvaluation | None = None
-    bins: tuple[CalibrationBin, ...] = field(default=(), repr=False)
-    slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict, repr=False)
-    windows: tuple[Slice, ...] = field(default=(), repr=False)
-    members: tuple[MemberEvaluation, ...] = field(default=(), repr=False)
-    importance: dict[str, float] = field(default_factory=dict, repr=False)
-    shift: tuple[Shift, ...] = field(default=(), repr=False)
-    curve: RankingCurve | None = field(default=None, repr=False)
+    bins: tuple[CalibrationBin, ...] = ()
+    slices: dict[str, tuple[Slice, ...]] = field(default_factory=dict)
+    windows: tuple[Slice, ...] = ()
+    members: tuple[MemberEvaluation, ...] = ()
+    importance: dict[str, float] = field(default_factory=dict)
+    shift: tuple[Shift, ...] = ()
+    curve: RankingCurve | None = None
+
+    def __repr__(self) -> str:
+        text = f"log_loss={self.log_loss:.5f}, auc={self.auc:.4f}, calibration={self.calibration:.3f}"
+        if self.comparison:
+            text += f"; against {self.comparison.against.name!r}: {self.comparison.verdict}"
+        return f"Evaluation({self.name!r} on {self.rows:,} rows: {text})"
+
+    def _repr_html_(self) -> str:
+        from ctr.evaluation.report.notebook import render_notebook
+
+        return render_notebook(self)
 
 
 @dataclass(frozen=True)
@@ -276,7 +289,7 @@ class DecayPoint:
     difference: Difference
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Replay(JsonResult):
     """The result of `replay`, which compares an online model that learns with a frozen one that does not.
 
@@ -294,9 +307,15 @@ class Replay(JsonResult):
     gain: float
     difference: Difference
     delay_seconds: float
-    decay: tuple[DecayPoint, ...] = field(repr=False)
-    online: Evaluation = field(repr=False)
-    frozen: Evaluation = field(repr=False)
+    decay: tuple[DecayPoint, ...]
+    online: Evaluation
+    frozen: Evaluation
+
+    def __repr__(self) -> str:
+        return f"Replay({self.online.rows:,} rows: verdict={self.verdict!r}, gain={self.gain:.4f})"
+
+    def _repr_html_(self) -> str:
+        return self.online._repr_html_()
 
 
 def _to_plain_data(item: Any) -> Any:

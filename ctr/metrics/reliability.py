@@ -1,6 +1,7 @@
 """Compares predicted and observed click rates: calibration bins, calibration error, and a test for bias."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import special
@@ -69,6 +70,28 @@ def bias_p_value(outcomes: Outcomes, score: np.ndarray) -> float:
     divergence = special.rel_entr([observed, 1 - observed], [predicted, 1 - predicted]).sum()
     size = _kish_size(outcomes) if outcomes.too_few else _effective_size(outcomes, score)
     return two_sided_p_value(math.sqrt(2 * size * max(divergence, 0.0)), outcomes.units - 1)
+
+
+def overall_corrections(outcomes: Outcomes, score: np.ndarray) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """Return two functions of scores, each of which makes the predicted clicks equal the observed in total.
+
+    One multiplies every probability alike, which suits clicks that were lost at random. The other multiplies
+    all the odds, which suits a changed base rate. Both classes must be present.
+    """
+    from scipy.optimize import brentq
+
+    rate = outcomes.click_rate
+    factor = rate / max(outcomes.mean(lambda chunk: score[chunk]), EPSILON)
+    points = grid_points(outcomes, score)
+    shares = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE) / outcomes.total_weight
+    (filled,) = shares.nonzero()
+    grid = (filled + 0.5) / _POINTS_PER_LOGIT - _MAX_LOGIT
+    widest = 3 * _MAX_LOGIT
+    shift = brentq(lambda shift: shares[filled] @ special.expit(grid + shift) - rate, -widest, widest)
+    return [
+        lambda scores: np.minimum(factor * scores, 1),
+        lambda scores: special.expit(logits(scores) + shift),
+    ]
 
 
 def _effective_size(outcomes: Outcomes, score: np.ndarray) -> float:

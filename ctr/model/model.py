@@ -69,6 +69,16 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({', '.join(self.stack_weights)}; trained on {self.summary.rows:,} rows)"
 
+    def _repr_html_(self) -> str:
+        table = self.summary.closing_table()
+        what = (
+            f"Model {self.version} of {self.schema.label!r}, from {len(self.schema.feature_names):,} columns"
+        )
+        learned = int(self.ensembles[0].rows_learned)
+        return table.html(
+            what, f"{table.title}.", f"It has since learned {learned:,} more." if learned else ""
+        )
+
     @property
     def spec(self) -> Spec:
         """The settings that training chose. Training from this spec tunes none of them."""

@@ -1,7 +1,10 @@
 """What training saw and measured, as it is kept in a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from ctr._core.notebook import html_summary
+from ctr.metrics.estimates import HARDLY_RANKS
 from ctr.model.plan import Plan
 
 
@@ -67,6 +70,32 @@ class Conversions:
 
 
 @dataclass(frozen=True)
+class ClosingTable:
+    """The validation scores as they are shown, in a terminal or a notebook.
+
+    Attributes:
+        title: What the model was trained on.
+        caption: Which rows the scores are from.
+        header: The columns' names.
+        rows: One for each member, and last the stack's. None if nothing was held out.
+        warning: A sentence to show after the table, if there is cause.
+    """
+
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[str | float | None]]
+    warning: str = ""
+
+    def html(self, title: str, *sentences: str) -> str:
+        """Return the table for a notebook, under this title and these further sentences."""
+        cells = [
+            [f"{cell:.4f}" if isinstance(cell, float) else cell or "" for cell in row] for row in self.rows
+        ]
+        return html_summary(title, filter(None, [*sentences, self.warning, self.caption]), self.header, cells)
+
+
+@dataclass(frozen=True, repr=False)
 class Summary:
     """What training saw and measured: `Model.summary`. Further learning does not change it.
 
@@ -102,3 +131,50 @@ class Summary:
     request: str | None = None
     is_half_life_given: bool | None = None
     conversions: Conversions | None = None
+
+    def __repr__(self) -> str:
+        text = f"{self.rows:,} rows, {self.positives:,} positives"
+        if self.scores:
+            text += f"; log loss {self.scores[-1].log_loss:.5f} on {self.held_out_rows:,} held-out rows"
+        return f"Summary({text})"
+
+    def _repr_html_(self) -> str:
+        table = self.closing_table()
+        return table.html(table.title, f"Plan: {self.plan}" if self.plan else "")
+
+    def closing_table(self) -> ClosingTable:
+        """Return the table with which training ends."""
+        title = f"Trained on {self.rows:,} rows with {self.positives:,} positives"
+        if self.impressions:
+            title += f" in {self.impressions:,} impressions"
+        if self.copies:
+            title += f", less {self.copies:,} copies"
+        if not self.scores:
+            return ClosingTable(title, "They are too few to hold any out.", [], [])
+        verdict = "No better than the base rate, within chance, on" if self.beats_base_rate is False else "On"
+        caption = f"{verdict} {self.held_out_rows:,} held-out rows ({self.validation}):"
+        columns: dict[str, Callable[[Score], str | float | None]] = {
+            "member": lambda score: score.name,
+            "log loss": lambda score: score.log_loss,
+            "normalized entropy": lambda score: score.normalized_entropy,
+            "AUC": lambda score: score.auc,
+            "AUC in requests": lambda score: score.grouped_auc,
+            "calibration": lambda score: score.calibration,
+            "stack weight": lambda score: score.weight,
+            "log loss, 95%": lambda score: _interval_text(score.log_loss_interval),
+        }
+        warning = ""
+        grouped_auc = self.scores[-1].grouped_auc
+        if grouped_auc is None:
+            del columns["AUC in requests"]
+        elif grouped_auc < HARDLY_RANKS:
+            warning = (
+                f"The frozen model hardly ranks: within each {self.request!r} its AUC is {grouped_auc:.2f}, "
+                "where chance gives 0.5."
+            )
+        rows = [[cell(score) for cell in columns.values()] for score in self.scores]
+        return ClosingTable(title, caption, list(columns), rows, warning)
+
+
+def _interval_text(interval: tuple[float, float] | None) -> str | None:
+    return None if interval is None else f"{interval[0]:.5f} to {interval[1]:.5f}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ctr.evaluation.report.drawing import (
     importance_chart,
     label_rows,
     render_svg,
+    shared_limits,
 )
 from ctr.evaluation.report.wording import chosen_slices, percent, separate_thin
 from ctr.evaluation.summary import Evaluation, Slice
@@ -47,13 +49,36 @@ def draw_charts(result: Evaluation) -> dict[str, str]:
             add("time", _draw_loss_over_time, result, (WIDTH, 2.7))
             if result.comparison:
                 add("gap", _draw_difference_over_time, result, (WIDTH, 2.1))
-        for index, slices in enumerate(result.slices.values()):
-            informative, _ = separate_thin(slices)
-            if shown := chosen_slices(informative, _SHOWN_SLICES):
-                add(f"slices{index}", _draw_slices, shown, (WIDTH, 1.0 + 0.24 * len(shown)))
+        charts |= _slice_charts(result)
     if result.importance:
         charts["importance"] = importance_chart(result.importance)
     return charts
+
+
+def _slice_charts(result: Evaluation) -> dict[str, str]:
+    """Return a chart of the slices of each column. They share one scale."""
+    shown = [chosen_slices(separate_thin(slices)[0], _SHOWN_SLICES) for slices in result.slices.values()]
+    rates = [
+        rate
+        for slices in shown
+        for slice_ in slices
+        for rate in (slice_.predicted_rate, slice_.click_rate, _observed_rate(slice_).high)
+    ]
+    limits = shared_limits([0, *rates])
+    return {
+        f"slices{index}": render_svg(
+            f"slices{index}", partial(_draw_slices, slices, limits[1]), (WIDTH, 1.0 + 0.24 * len(slices))
+        )
+        for index, slices in enumerate(shown)
+        if slices
+    }
+
+
+def _observed_rate(slice_: Slice) -> Estimate:
+    """Calibration is predicted over observed clicks, so its interval gives that of the observed rate."""
+    calibration = slice_.metrics["calibration"]
+    low, high = slice_.predicted_rate / np.array([calibration.high, calibration.low])
+    return Estimate(slice_.click_rate, low, high)
 
 
 def _models_and_colours(result: Evaluation) -> list[tuple[Evaluation, str]]:
@@ -136,20 +161,18 @@ def _draw_windows(
     axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator, tz=UTC))
 
 
-def _draw_slices(axes: Axes, slices: list[Slice]) -> None:
+def _draw_slices(slices: list[Slice], highest_rate: float, axes: Axes) -> None:
     """Draw each slice's predicted click rate as a bar, and its observed rate as a point with an interval."""
     rows = range(len(slices))
     predicted = np.array([slice_.predicted_rate for slice_ in slices])
-    observed = [slice_.click_rate for slice_ in slices]
-    # Calibration is predicted over observed, so its interval gives that of the observed rate.
-    _, low, high = _values_and_ends([slice_.metrics["calibration"] for slice_ in slices])
-    colours = [RED if slice_.bias in ("over", "under") else INK for slice_ in slices]
+    observed, low, high = _values_and_ends([_observed_rate(slice_) for slice_ in slices])
+    colours = [RED if slice_.stands_out or slice_.is_dead else INK for slice_ in slices]
     axes.barh(rows, predicted, 0.6, color=BLUE, alpha=0.3, label="Predicted")
-    axes.hlines(rows, predicted / high, predicted / low, colors=colours, linewidth=1.2)
+    axes.hlines(rows, low, high, colors=colours, linewidth=1.2)
     axes.scatter([], [], 20, INK, label="Observed")  # only for the legend
     axes.scatter(observed, rows, 20, colours, zorder=3, clip_on=False)
     label_rows(axes, [slice_.value for slice_ in slices])
-    axes.set(xlim=(0, None), xlabel="Click rate")
+    axes.set(xlim=(0, highest_rate), xlabel="Click rate")
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda share, _: percent(share)))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 

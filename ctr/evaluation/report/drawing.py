@@ -1,9 +1,10 @@
 """The style that all charts share, and their rendering as SVG text to put inside a page."""
 
 import io
+import math
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import matplotlib as mpl
@@ -59,6 +60,13 @@ def importance_chart(importance: Mapping[str, float]) -> str:
     """Return an SVG bar chart of the first columns of `importance`, which is sorted largest first."""
     shown = dict(list(importance.items())[:_SHOWN_COLUMNS])
     return render_svg("importance", partial(_draw_importance, shown), (WIDTH, 0.6 + 0.24 * len(shown)))
+
+
+def shared_limits(values: Iterable[float]) -> tuple[float, float]:
+    """Return the limits of an axis that holds all the finite `values`, for charts that share a scale."""
+    finite = [value for value in values if math.isfinite(value)] or [0.0]
+    margin = 0.05 * (max(finite) - min(finite)) or 0.01
+    return min(finite) - margin, max(finite) + margin
 
 
 def label_rows(axes: Axes, names: list[str]) -> None:

@@ -37,14 +37,14 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
     parts: list[RenderableType] = []
     if policy := result.policy:
         parts += _headline_lines(policy_wording.headline(result, policy))
-        parts += _table_section(_with_interval_column(policy_wording.table(result, policy)))
+        parts += _table_section(wording.with_interval_column(policy_wording.table(result, policy)))
         parts += [_text(policy_wording.assumptions(policy), "dim"), ""]
     parts += [
         *_headline_lines(wording.headline(result)),
         *(_text(finding.text, _STYLES[finding.tone]) for finding in wording.findings(result)),
         "",
         _text(wording.data_summary(result), "dim"),
-        _UncutTable(_with_interval_column(wording.metric_table(result))),
+        _UncutTable(wording.with_interval_column(wording.metric_table(result))),
     ]
     for column, slices in result.slices.items():
         parts += _slice_section(column, slices, limit=20)
@@ -52,7 +52,7 @@ def render_terminal(result: Evaluation, windows: bool = True) -> RenderableType:
         parts += _slice_section("From (UTC)", result.windows, limit=40)
     if result.members:
         parts += _table_section(wording.member_table(result))
-    if result.shift:
+    if any(shift.change >= wording.NOTABLE_SHIFT for shift in result.shift):
         parts += _table_section(wording.shift_table(result, limit=8))
     return Group(*parts)
 
@@ -76,15 +76,6 @@ def _table_section(table: wording.ReportTable) -> list[RenderableType]:
     if table.footnote:
         parts.append(_text(table.footnote, "dim"))
     return parts
-
-
-def _with_interval_column(table: wording.ReportTable) -> wording.ReportTable:
-    """Return a table with one more column, which holds the interval of each row's last number.
-
-    A line has room for only one interval: that of the metric or, in a comparison, of the difference.
-    """
-    rows = [[*row, wording.ReportCell(row[-1].interval, tone="muted")] for row in table.rows]
-    return wording.ReportTable([*table.header, "95% interval"], rows, ends_in_words=True)
 
 
 @dataclass(frozen=True)

@@ -182,8 +182,9 @@ def findings(result: Evaluation) -> Iterator[ReportCell]:
         )
     if worse := [name for name, slice_ in slices if slice_.verdict == "worse"]:
         yield _bad(f"It is worse than the other model for {_short_list(worse)}.")
+    standing_out = [(name, slice_) for name, slice_ in slices if slice_.stands_out and not slice_.is_dead]
     for bias, amount in (("over", "many"), ("under", "few")):
-        if biased := [name for name, slice_ in slices if slice_.bias == bias and not slice_.is_dead]:
+        if biased := [name for name, slice_ in standing_out if slice_.bias == bias]:
             yield _bad(f"It predicts too {amount} clicks for {_short_list(biased)}.")
     if shifted := [f"column {shift.column}" for shift in result.shift if shift.change >= NOTABLE_SHIFT]:
         yield _bad(f"Unseen or missing values differ from training in {_short_list(shifted)}.")
@@ -335,6 +336,15 @@ def shift_table(result: Evaluation, limit: int) -> ReportTable:
     return ReportTable(header, rows, ends_in_words=True, footnote=footnote)
 
 
+def with_interval_column(table: ReportTable) -> ReportTable:
+    """Return a table with one more column, which holds the interval of each row's last number.
+
+    A line has room for only one interval: that of the metric or, in a comparison, of the difference.
+    """
+    rows = [[*row, ReportCell(row[-1].interval, tone="muted")] for row in table.rows]
+    return ReportTable([*table.header, "95% interval"], rows, ends_in_words=True)
+
+
 def percent(share: float) -> str:
     """Format a share as a percentage with three significant digits."""
     return f"{100 * share:.3g}%" if share == 0 or share >= 1e-6 else "<0.0001%"
@@ -363,10 +373,8 @@ def _remarks(slice_: Slice) -> list[str]:
         remarks.append(slice_.verdict)
     if slice_.is_dead:
         remarks.append(f"dead: {slice_.predicted_rate * slice_.rows:,.0f} predicted")
-    elif slice_.bias == "over":
-        remarks.append("predicts high")
-    elif slice_.bias == "under":
-        remarks.append("predicts low")
+    elif slice_.stands_out:
+        remarks.append("predicts high" if slice_.bias == "over" else "predicts low")
     return remarks
 
 
