@@ -69,11 +69,6 @@ class Source:
         self._known_columns: set[str] | None = None
 
     @property
-    def skipped(self) -> int:
-        """The number of bad rows that the latest pass left out."""
-        return self.skips.rows
-
-    @property
     def columns(self) -> tuple[str, ...]:
         """The names of the first input's columns."""
         with blaming(self.parts[0].name):

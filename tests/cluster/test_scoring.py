@@ -40,7 +40,7 @@ def test_skipped_rows_are_reported_once_as_on_one_machine(
     caplog.clear()
     on.predict(cluster, model, there)
     assert there.skips == here.skips
-    assert there.skipped == len(rows[100::700])
+    assert there.skips.rows == len(rows[100::700])
     assert [message for message in caplog.messages if message.startswith("Skip")] == told
 
 

@@ -104,7 +104,7 @@ def test_a_bad_row_names_its_line_or_is_skipped_and_counted(row, reason, after, 
         read(path, SCHEMA, threads=2)
     source = open_source(path, ReadOptions(skip_bad_rows=True))
     assert sum(map(len, source.rows(SCHEMA, labelled=True))) == 300 + after
-    assert source.skipped == 1
+    assert source.skips.rows == 1
     assert "Skipped 1 bad row" in caplog.text
 
 
