@@ -452,7 +452,7 @@ def _input_parts(data: Data, options: ReadOptions) -> list[InputPart]:
         if hasattr(data, "to_arrow"):
             data = data.to_arrow()
         if not isinstance(data, pa.Table):
-            return [ArrowStream(partial(pa.RecordBatchReader.from_stream, data), "the stream")]
+            return [ArrowStream(data)]
     else:
         raise DataError(
             "expected files, a frame, an array, an Arrow stream or a list of dicts, "

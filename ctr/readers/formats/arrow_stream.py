@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import IO, Any, NoReturn
 
@@ -24,9 +23,10 @@ class ArrowStream(InputPart):
     same rows in the same order.
     """
 
-    def __init__(self, open_reader: Callable[[], AbstractContextManager[Any]], name: str) -> None:
-        self._open_reader = open_reader
-        self.name = name
+    name = "the stream"
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
 
     def header(self, schema: Schema | None = None) -> Header:
         with pa.OSFile(self._spool.name) as file:
@@ -55,7 +55,7 @@ class ArrowStream(InputPart):
 
     def _produce(self, keep: Callable[[Any], None]) -> None:
         """Call `keep` with a reader of the stream."""
-        with self._open_reader() as reader:
+        with pa.RecordBatchReader.from_stream(self._stream) as reader:
             keep(reader)
 
 
