@@ -48,6 +48,11 @@ class Items:
     key: Array
     value: Array
 
+    @staticmethod
+    def empty(rows: int) -> "Items":
+        """Return the items of this many rows that have none."""
+        return Items(np.zeros(rows + 1, OFFSET), np.empty(0, FIELD), np.empty(0, KEY), np.empty(0, NUMBER))
+
     def take(self, index: Array) -> "Items":
         """Return a copy of the items of the rows at the integer positions `index`."""
         return Items(*_take_ragged(index, self.offsets, self.column, self.key, self.value))

@@ -13,7 +13,7 @@ import numpy as np
 
 from ctr._core.jit import kernel
 from ctr.dataset.candidates import Candidates
-from ctr.dataset.rows import FIELD, KEY, NUMBER, OFFSET, Array, Items, Rows
+from ctr.dataset.rows import FIELD, KEY, NUMBER, Array, Items, Rows
 from ctr.errors import DataError
 from ctr.readers.formats.jsonlines import JsonObjects
 from ctr.readers.formats.records import MOST_CACHED_READERS, Record, RecordReader, checked_record
@@ -116,9 +116,7 @@ class _RequestReader:
             matched = self._match_numbers(pair, keys, context_items, candidate_items)
             numbers[:, first : first + len(MATCH_PARTS)] = matched
         if context_items and not candidate_items:
-            candidate_items = Items(
-                np.zeros(count + 1, OFFSET), np.empty(0, FIELD), np.empty(0, KEY), np.empty(0, NUMBER)
-            )
+            candidate_items = Items.empty(count)
         return Candidates(Rows(keys, numbers, candidate_items, time=time), context_items)
 
     def _match_numbers(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctr.dataset.rows import FIELD, KEY, MISSING_KEY, NUMBER, OFFSET, Array, Items, Rows, offsets_of
+from ctr.dataset.rows import FIELD, KEY, MISSING_KEY, Array, Items, Rows, offsets_of
 from ctr.readers.rows.column_reader import keys_of_numbers
 from ctr.schema import Schema
 
@@ -37,9 +37,7 @@ def _no_requests(rows: Rows, schema: Schema) -> Array | None:
 
 def _convert_items(rows: Rows, old: Schema, new: Schema) -> Items:
     """Return the rows' list items with their columns renumbered, less those that `new` does not read."""
-    items = rows.items or Items(
-        np.zeros(len(rows) + 1, OFFSET), np.empty(0, FIELD), np.empty(0, KEY), np.empty(0, NUMBER)
-    )
+    items = rows.items or Items.empty(len(rows))
     column = _positions(old.item_names, new.item_names).astype(FIELD)[items.column]
     kept = column >= 0
     return Items(offsets_of(kept)[items.offsets], column[kept], items.key[kept], items.value[kept])
