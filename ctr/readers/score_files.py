@@ -10,6 +10,7 @@ import numpy as np
 
 from ctr.dataset.rows import Array
 from ctr.errors import DataError
+from ctr.readers.inference.names import PANDAS_INDEX
 from ctr.readers.parts import BadRow, Header, InputPart, blaming
 from ctr.readers.rows.exact_values import ValueColumns, Values
 from ctr.readers.source import Source, top_rows, with_later_columns
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from pandas import Index
 
 _SHOWN_IDS = 3
-_NO_SCORES = re.compile(r"(?i)fold|Unnamed: \d+|__index_level_\d+__")  # the last two are pandas's row numbers
+_NO_SCORES = re.compile(f"(?i)fold|{PANDAS_INDEX}")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ A hint only breaks a tie between readings that the values leave open, so a renam
 import re
 from enum import StrEnum
 
+PANDAS_INDEX = r"Unnamed: \d+|__index_level_\d+__"
+"""A regular expression for the names that pandas gives to an index in a file."""
+
 
 class Hint(StrEnum):
     """What a name may suggest. Each value is a regular expression for one whole word of the name."""
@@ -50,4 +53,4 @@ def words(name: str) -> list[str]:
 
 def is_pandas_index(name: str) -> bool:
     """Return whether this is what pandas calls the index that it has written to a file."""
-    return bool(re.fullmatch(r"Unnamed: \d+|__index_level_\d+__", name))
+    return bool(re.fullmatch(PANDAS_INDEX, name))
