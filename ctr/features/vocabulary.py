@@ -113,7 +113,7 @@ class Vocabulary:
         self._visit(ids, label, weight, counted, _NO_SLOTS, _NO_STATISTICS)
 
     def look_up_then_update(
-        self, ids: Ids, label: Array, weight: Array, counted: bool = False
+        self, ids: Ids, label: Array, weight: Array, counted: bool
     ) -> tuple[Array, Array]:
         """Look up each row's ids and then add them, row by row. The result is as for `look_up`."""
         slots = np.empty(len(ids.key), SLOT)

@@ -102,7 +102,7 @@ class Query:
         return {"read_csv": csv, "read_json": json, "read_ndjson": json}
 
 
-def limit_queries(parts: Iterable[InputPart], threads: int | None, memory: int | None = None) -> None:
+def limit_queries(parts: Iterable[InputPart], threads: int | None, memory: int | None) -> None:
     """Set the threads and bytes of memory that any queries among `parts` may use. None changes nothing."""
     for part in parts:
         if query := getattr(part, "query", None):

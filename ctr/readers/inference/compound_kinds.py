@@ -153,7 +153,7 @@ def _id_fields(texts: list[str]) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if "=" not in name and Hint.ID.ends(name)))
 
 
-def _list_separator(texts: list[str], declared: bool = False) -> str | None:
+def _list_separator(texts: list[str], declared: bool) -> str | None:
     """Return the character that separates the items of these cells, or None if they are not lists."""
     if "".join(texts).isalnum():
         return None

@@ -58,7 +58,7 @@ class ColumnReader:
         rows = totals_rows(self.table, len(self.header.names), count_columns).tolist()
         self.faults += [BadRow(row, "it is a row of totals", "totals") for row in rows]
 
-    def label(self, position: int, positive: str | None = None, negatives: tuple[str, ...] = ()) -> Array:
+    def label(self, position: int, positive: str | None, negatives: tuple[str, ...]) -> Array:
         """Read labels as 0 and 1.
 
         If `positive` names the class of a click, every other class is 0. `negatives` are then the other
