@@ -180,9 +180,9 @@ class Schema:
         weight: The name of the weight column, if there is one.
         time: The name of the time column that orders the rows, if there is one.
         positions: If the training table had no header, the names of all its columns in order.
-        group: The column, such as a request id, whose rows training kept together. Scoring does not read it.
+        group: The column, such as a request id, whose rows training kept together. Scoring does not need it.
         positive: The value of the label that means a click, if the user named one.
-        negatives: With `positive`, the other values of the label in the first training rows.
+        negatives: With `positive`, the other values of the label in the sample of the training rows.
         impressions: The column that counts each row's impressions, if the label counts clicks.
         position: An ignored column that holds the ad's slot. Learning needs it, and scoring does not.
         gaps: Pairs of time columns. Each pair gives a number: the first time minus the second, in seconds.

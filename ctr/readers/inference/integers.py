@@ -6,7 +6,7 @@ from ctr.dataset.rows import Array
 
 _FEWEST_VALUES = 5
 _BINS = 32  # the quantile bins in which click rates are compared
-_MOST_SPIKES = 0.15  # the largest `_spike_share` that a quantity may have
+_MOST_SPIKES = 0.15  # the largest `spike_share` that a quantity may have
 _SIGNIFICANT = 3.0  # standard deviations
 # Among measurements, this many adjacent values would come with equal ones too, all but once in 20,000 times.
 _ADJACENT_IN_A_COUNTER = 20
