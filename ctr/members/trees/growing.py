@@ -18,16 +18,10 @@ from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.from_lightgbm import from_lightgbm
 from ctr.members.trees.objectives import Loss
 from ctr.members.trees.settings import Objective, TreeSettings
-from ctr.members.trees.training_set import RANKING, TreeTrainingSet, check_early_stopping, training_set
+from ctr.members.trees.training_set import RANKING, TreeTrainingSet, training_set
 
-# LightGBM's name for each objective, and the metric that stops it early.
-_LIGHTGBM_NAMES = {
-    "logistic": ("none", "none"),
-    "squared": ("regression", "l2"),
-    "multiclass": ("multiclass", "multi_logloss"),
-    "gbrank": ("none", "ndcg"),
-    "lambdarank": ("lambdarank", "ndcg"),
-}
+# LightGBM's name for each objective that boosting leaves to it.
+_LIGHTGBM_NAMES = {"squared": "regression", "multiclass": "multiclass", "lambdarank": "lambdarank"}
 # The share of distinct rows in a bootstrap sample. LightGBM draws without replacement.
 _BOOTSTRAP = 1 - 1 / math.e
 # Early stopping waits _PATIENCE / learning_rate rounds for a new best, and at least _LEAST_PATIENCE rounds.
@@ -67,10 +61,10 @@ def grow(
         objective: The loss to minimise.
         weight: Each row's weight. By default all rows count alike.
         groups: Each row's query id, for the ranking objectives. A query's rows need not be adjacent.
-        valid: Validation rows as `(X, y, weight)`, or for ranking `(X, y, weight, groups)`. If given,
-            boosting stops early and keeps its best number of trees.
-        valid_loss: For the logistic objective, a function of the validation rows' logits that early
-            stopping minimises in place of log loss.
+        valid: For the logistic objective, validation rows as `(X, y, weight)`. If given, boosting stops
+            early and keeps its best number of trees.
+        valid_loss: A function of the validation rows' logits that early stopping minimises in place of
+            log loss.
         seed: The seed for sampling rows, features and thresholds.
         threads: The most threads to use. A small or sparse matrix gets only one.
 
@@ -89,18 +83,16 @@ def grow(
     _check_choices(settings, objective, valid is not None)
     train = training_set(objective, X, y, weight, groups)
     held_out = training_set(objective, *valid) if valid is not None else None
-    if held_out:
-        check_early_stopping(train, held_out)
+    if held_out and held_out.X.shape[1] != train.X.shape[1]:
+        raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
 
     threads = min(threads, max(train.X.size // _CELLS_PER_THREAD, 1))
-    classes = _count_classes(train, held_out) if objective == "multiclass" else 1
+    classes = _count_classes(train) if objective == "multiclass" else 1
     loss = _custom_loss(settings, objective, train, classes)
-    native, metric = _LIGHTGBM_NAMES[objective]
-    if objective == "logistic" and held_out and not valid_loss:
-        valid_loss = held_out.log_loss
+    stopping_loss = (valid_loss or held_out.log_loss) if held_out else None
     parameters = _parameters(settings, train, loss, seed, threads) | {
-        "objective": "none" if loss else native,
-        "metric": metric if held_out else "none",
+        "objective": "none" if loss else _LIGHTGBM_NAMES[objective],
+        "metric": "none",
         "num_class": classes,
     }
 
@@ -109,7 +101,7 @@ def grow(
         if loss and not any(map(booster.train_set.feature_num_bin, range(train.X.shape[1]))):
             # With a custom loss, LightGBM fails if every feature is constant.
             return Forest.constant(train.X.shape[1], loss.link, loss.start)
-        rounds = _boost(booster, loss, settings, held_out is not None, valid_loss)
+        rounds = _boost(booster, loss, settings, stopping_loss)
         forest = from_lightgbm(booster, rounds)
         if not loss:
             return forest
@@ -126,19 +118,19 @@ def grow(
 
 
 def _check_choices(settings: TreeSettings, objective: str, stops_early: bool) -> None:
-    if objective not in _LIGHTGBM_NAMES:
+    if objective not in get_args(Objective):
         raise SettingError(
             f"objective cannot be {objective!r}; {suggest(str(objective), get_args(Objective))}"
         )
-    if settings.kind != "gbdt" and stops_early:
-        raise SettingError(f"only gbdt stops early; {settings.kind} takes no validation rows")
+    if stops_early and (settings.kind, objective) != ("gbdt", "logistic"):
+        raise SettingError("only gbdt with the logistic objective stops early; give no validation rows")
     ranks_without_gbdt = settings.kind != "gbdt" and objective in RANKING
     if ranks_without_gbdt or (settings.kind == "adaboost" and objective == "squared"):
         raise SettingError(f"{settings.kind} cannot take the objective {objective}; use the kind gbdt")
 
 
-def _count_classes(train: TreeTrainingSet, held_out: TreeTrainingSet | None) -> int:
-    classes = int(max(train.y.max(), held_out.y.max() if held_out else 0, 1)) + 1
+def _count_classes(train: TreeTrainingSet) -> int:
+    classes = int(max(train.y.max(), 1)) + 1
     # Even an absent class costs a tree in each round. A few gaps are allowed, since a fold may lack classes.
     if classes > 2 * len(np.unique(train.y)) + 10:
         raise DataError(f"the labels reach {classes - 1} with many gaps; number the classes 0, 1, 2, ...")
@@ -181,7 +173,6 @@ def _parameters(
         "max_bin": settings.bins,
         "extra_trees": settings.random_splits,
         "feature_pre_filter": False,
-        "eval_at": 10,
         "seed": seed,
         "deterministic": True,
         "verbosity": -1,
@@ -213,13 +204,9 @@ def _booster(parameters: dict[str, Any], train: TreeTrainingSet, held_out: TreeT
 
 
 def _boost(
-    booster: Any,
-    loss: Loss | None,
-    settings: TreeSettings,
-    stops_early: bool,
-    valid_loss: Callable[[np.ndarray], float] | None,
+    booster: Any, loss: Loss | None, settings: TreeSettings, valid_loss: Callable[[np.ndarray], float] | None
 ) -> int:
-    """Add trees to the booster, and return the number of rounds to keep."""
+    """Add trees to the booster, and return the number of rounds to keep. `valid_loss` stops it early."""
 
     def derivatives(scores: np.ndarray, _: Any) -> Any:
         assert loss
@@ -231,7 +218,6 @@ def _boost(
         return "loss", valid_loss(loss.start + scores), False
 
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
-    margin = _LEAST_GAIN if valid_loss else 0
     best_error = math.inf
     best_round = 1
     with progress.step("Growing trees", settings.trees) as advance:
@@ -239,15 +225,14 @@ def _boost(
             stop_if_abandoned()
             booster.update(fobj=derivatives if loss else None)
             advance(1)
-            if stops_early:
-                _, _, value, higher_is_better = booster.eval_valid(valid_loss and custom_metric)[0][:4]
-                error = -value if higher_is_better else value
-                if error * (1 + margin) < best_error:
+            if valid_loss:
+                error = booster.eval_valid(custom_metric)[0][2]
+                if error * (1 + _LEAST_GAIN) < best_error:
                     best_error = error
                     best_round = booster.current_iteration()
                 elif done - best_round >= patience:
                     break
-    return best_round if stops_early else settings.trees
+    return best_round if valid_loss else settings.trees
 
 
 def import_lightgbm() -> ModuleType:

@@ -53,15 +53,6 @@ def training_set(
     return TreeTrainingSet(X[order], y[order], None if weight is None else weight[order], sizes)
 
 
-def check_early_stopping(train: TreeTrainingSet, held_out: TreeTrainingSet) -> None:
-    """Check that the training and validation rows can be used together for early stopping."""
-    if held_out.X.shape[1] != train.X.shape[1]:
-        raise DataError(f"the validation rows have {held_out.X.shape[1]} features, not {train.X.shape[1]}")
-    if train.sizes is not None:
-        for rows in (train, held_out):
-            _check_grades(rows.y, "stopping early by NDCG")
-
-
 def _checked_numbers(values: Any, name: str, rows: int) -> np.ndarray:
     """Return `values` as float64, checking that there is one for each row and that float32 can hold them."""
     try:
@@ -90,13 +81,11 @@ def _check_labels(y: np.ndarray, objective: Objective) -> None:
             y, (y < 0) | (y % 1 != 0), "the multiclass objective needs classes numbered 0, 1, 2, ..."
         )
     elif objective == "lambdarank":
-        _check_grades(y, "lambdarank, unlike gbrank,")
-
-
-def _check_grades(y: np.ndarray, needed_by: str) -> None:
-    wrong = y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]
-    if len(wrong):
-        raise DataError(f"{needed_by} needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}")
+        wrong = y[(y < 0) | (y % 1 != 0) | (y > _MOST_GRADE)]
+        if len(wrong):
+            raise DataError(
+                f"lambdarank, unlike gbrank, needs whole grades from 0 to {_MOST_GRADE}, not {wrong[0]:g}"
+            )
 
 
 def _order_by_group(groups: Any, rows: int, objective: Objective) -> tuple[np.ndarray, np.ndarray]:

@@ -140,11 +140,8 @@ def test_ranking_compares_rows_of_one_group_wherever_they_stand(objective):
     X = (2 * level - better)[:, None]
     grades = 2 * level + better
     groups = [f"q{n % 200}" for n in range(400)]
-    forest = grow(
-        X, grades, TreeSettings(), objective=objective, groups=groups, valid=(X, grades, None, groups)
-    )
+    forest = grow(X, grades, TreeSettings(trees=10), objective=objective, groups=groups)
     assert (forest.score(X[200:]) > forest.score(X[:200])).all()
-    assert len(forest) < 10
 
 
 @pytest.mark.parametrize("their_objective", ["binary", "cross_entropy"])
@@ -251,6 +248,7 @@ def test_tiny_and_constant_data_work_in_silence(kind, objective, capfd):
         ({"groups": [0, 0, 1]}, SettingError, "groups are for"),
         ({"settings": TreeSettings("adaboost"), "objective": "squared"}, SettingError, "gbdt"),
         ({"settings": TreeSettings("forest"), "valid": (np.eye(3), [0, 1, 0], None)}, SettingError, "early"),
+        ({"objective": "squared", "valid": (np.eye(3), [0, 1, 0], None)}, SettingError, "early"),
     ],
 )
 def test_mistakes_are_named(options, error, words):
