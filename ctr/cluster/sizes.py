@@ -15,7 +15,7 @@ sizeof = require("dask.sizeof", "dask").sizeof
 
 @sizeof.register(Encoder)
 def _encoder_bytes(value: Encoder) -> int:
-    return sum(block.vocabulary.entries.nbytes for block in value.id_blocks)
+    return value.vocabulary_bytes
 
 
 @sizeof.register(Ensemble)
