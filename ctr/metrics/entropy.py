@@ -1,4 +1,4 @@
-"""The log loss of single rows, and the entropy of a click rate. This module imports only numpy."""
+"""The log loss of single rows, and the logit and entropy of a click rate. This module imports only numpy."""
 
 import math
 
@@ -26,6 +26,11 @@ def row_losses(label: ArrayLike, probability: ArrayLike) -> np.ndarray:
 def logit_losses(label: ArrayLike, logits: np.ndarray) -> np.ndarray:
     """Return each row's log loss, given its logit. `np.logaddexp` would take several times as long."""
     return np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits))) - np.multiply(label, logits)
+
+
+def log_odds(rate: float) -> float:
+    """Return the logit of a click rate, which must lie strictly between 0 and 1."""
+    return math.log(rate / (1 - rate))
 
 
 def entropy(rate: float) -> float:

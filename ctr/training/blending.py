@@ -12,6 +12,7 @@ from ctr._core.checking import converted
 from ctr.dataset.rows import KEY, NUMBER, Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.metrics import reliability
+from ctr.metrics.entropy import log_odds
 from ctr.model.settings import Metric
 from ctr.model.stacker import Stacker, sigmoid
 from ctr.model.summary import Summary
@@ -122,7 +123,7 @@ def blend(
     logits = _logits(known[is_scored])
     rate = click_rate(rows)
     shifts = np.array([_calibrating_shift(column, rows.weights, rate) for column in logits.T])
-    stacker = fit(logits + shifts, labels, rows.weights, math.log(rate / (1 - rate)))
+    stacker = fit(logits + shifts, labels, rows.weights, log_odds(rate))
     stacked = cross_fitted(stacker, logits + shifts, labels, rows.weights, metric)
     summary = Summary(len(known), int(np.count_nonzero(truth.label)), validation="scored out of fold")
     stack_weights = dict(zip(models, stacker.weights.tolist(), strict=True))

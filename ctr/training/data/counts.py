@@ -1,6 +1,5 @@
 """Logs whose rows count clicks out of impressions: a label is a click rate, and a weight its impressions."""
 
-import math
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ctr.dataset.order import spread_like
 from ctr.dataset.rows import MISSING_KEY, NUMBER, Array, Rows
+from ctr.metrics.entropy import log_odds
 from ctr.model.ensemble import CHUNK_ROWS, Ensemble
 from ctr.model.offsets import LARGEST_EFFECT, IdOffset, without_effect
 from ctr.model.stacker import sigmoid
@@ -50,7 +50,7 @@ def _with_whole_rows(loaded: Loaded, name: str) -> Loaded:
     variance = _variance_between_rows(rows, np.full(len(rows), rate))
     overdispersion = rate * (1 - rate) * variance
     # Large rows may have another click rate than small ones, and the model's must be that of all impressions.
-    shift = _logit(click_rate(_tempered(rows, overdispersion, 0, rate))) - _logit(rate)
+    shift = log_odds(click_rate(_tempered(rows, overdispersion, 0, rate))) - log_odds(rate)
     tempered = loaded.data.reordered(
         partial(_tempered, overdispersion=overdispersion, shift=shift, rate=rate)
     )
@@ -98,10 +98,6 @@ def _variance_between_rows(rows: Rows, expected: Array) -> float:
     for _ in range(_VARIANCE_STEPS):
         variance = max(float(np.average(excess, weights=(variance + by_chance) ** -2)), 0)
     return variance
-
-
-def _logit(rate: float) -> float:
-    return math.log(rate / (1 - rate))
 
 
 def _dealt(rows: Rows, parts: int, places: Array, seed: int) -> Rows:

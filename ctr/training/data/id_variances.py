@@ -7,12 +7,11 @@ Legend, for one id:
 If effects have variance V, the products of two different rows' terms of g are on average V times those of h.
 """
 
-import math
-
 import numpy as np
 
 from ctr.dataset.base import evenly_spaced_sample
 from ctr.dataset.rows import Array, Rows
+from ctr.metrics.entropy import log_odds
 from ctr.model.stacker import sigmoid
 from ctr.model.uncertainty import USUAL_VARIANCE
 from ctr.training.data.loading import click_rate
@@ -30,7 +29,7 @@ def id_variances(sample: Rows) -> Array:
     rows = evenly_spaced_sample(sample, _MOST_CELLS / max(sample.keys.size, 1))
     codes = [np.unique(keys, return_inverse=True)[1] for keys in rows.keys.T]
     rate = click_rate(rows)
-    logit = np.full(len(rows), math.log(rate / (1 - rate)))
+    logit = np.full(len(rows), log_odds(rate))
     variances = np.empty(len(codes))
     for column in np.argsort([each.max() for each in codes], kind="stable"):
         probability = sigmoid(logit)

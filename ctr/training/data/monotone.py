@@ -11,7 +11,7 @@ from ctr._core.threads import one_blas_thread
 from ctr.dataset.rows import Array, Rows
 from ctr.errors import DataError, SettingError
 from ctr.features.encoder import unused_positions, with_columns_emptied
-from ctr.metrics.entropy import logit_losses
+from ctr.metrics.entropy import log_odds, logit_losses
 from ctr.model.monotone import MonotoneCurve
 from ctr.model.offsets import LARGEST_EFFECT, without_offsets
 from ctr.model.settings import Settings
@@ -124,7 +124,7 @@ def _bounded_regression(
 
     def loss_and_gradient(scaled: Array, unit: Array, variance: Array) -> tuple[float, Array]:
         own, rest = np.split(scaled * unit, [size])
-        logit = math.log(rate / (1 - rate)) + ramps @ own + others @ rest
+        logit = log_odds(rate) + ramps @ own + others @ rest
         error = weight * (sigmoid(logit) - label)
         pull = np.append(precision @ own, rest / variance)
         loss = weight @ logit_losses(label, logit) + (scaled * unit) @ pull / 2

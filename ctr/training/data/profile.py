@@ -1,6 +1,5 @@
 """What a log's times and groups mean for training on it."""
 
-import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -9,6 +8,7 @@ import numpy as np
 from ctr.dataset.order import NO_TIME, event_times
 from ctr.dataset.rows import MISSING_KEY, Array, Rows
 from ctr.features.id_tables import IdTable
+from ctr.metrics.entropy import log_odds
 from ctr.schema import Schema
 
 # The seconds of each time feature's cycle, and how many values it takes.
@@ -38,7 +38,7 @@ class Profile:
 
     @property
     def base_logit(self) -> float:
-        return math.log(self.base_rate / (1 - self.base_rate))
+        return log_odds(self.base_rate)
 
     @property
     def causal(self) -> bool:
