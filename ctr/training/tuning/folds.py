@@ -20,7 +20,7 @@ from ctr.training.data.profile import Profile
 from ctr.training.examples import Examples, as_batch, fit_batch_member, grow_leaves
 from ctr.training.schedule import EncodingSchedule, encode_all
 from ctr.training.stacking import REPORTED_ROWS
-from ctr.training.tuning.evaluator import Candidate, FoldBatches
+from ctr.training.tuning.evaluator import Candidate, FoldBatches, FoldEvaluator
 from ctr.training.tuning.trials import Scorer, Trial
 
 _CURVE_POINTS = 20
@@ -60,6 +60,10 @@ class Fold:
         ensemble = self.ensemble
         taken = MemberInputs(inputs, ensemble.encoder, ensemble.settings.leaves, ensemble.rules)
         return FoldBatches(taken.layout, taken.batch(self.train), taken.batch(self.valid))
+
+    def online_evaluator(self) -> FoldEvaluator:
+        """Return an evaluator of online members on this fold alone."""
+        return FoldEvaluator(lambda inputs: [self.batches(inputs)], self.scorer, self.ensemble.settings.seed)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ctr.training.data.profile import Profile
 from ctr.training.data.split import has_both_classes
 from ctr.training.encoding import fit_encoder
 from ctr.training.schedule import LONGEST_LAG_SHARE
-from ctr.training.tuning.evaluator import Candidate, Evaluator, FoldEvaluator
+from ctr.training.tuning.evaluator import Candidate, Evaluator
 from ctr.training.tuning.folds import BatchEvaluator, Fold
 from ctr.training.tuning.search import FOR_TRIALS, SearchTask
 from ctr.training.tuning.trials import CLEAR_WIN, Scorer, Trial
@@ -43,9 +43,8 @@ def choose_lag(task: SearchTask, threads: int) -> float | None:
 
     def attempt(lag: float, threads: int) -> Trial:
         fold = Fold.of(encoder.with_lag(lag), profile, quick.changed({"features.lag": lag}), train, valid)
-        linear = FoldEvaluator(lambda inputs: [fold.batches(inputs)], fold.scorer, quick.seed)
         trees = BatchEvaluator([fold], fold.scorer, threads)
-        evaluators: dict[str, Evaluator] = {"gbdt": trees, "ftrl": linear}
+        evaluators: dict[str, Evaluator] = {"gbdt": trees, "ftrl": fold.online_evaluator()}
         trials = [
             evaluators[name].run([Candidate(quick.of_member(name), False)])[0] for name in quick.members
         ]

@@ -22,7 +22,7 @@ from ctr.training.data.requests import named_in_features
 from ctr.training.data.split import has_both_classes, split_folds
 from ctr.training.encoding import fit_encoder
 from ctr.training.job import Job
-from ctr.training.tuning.evaluator import Candidate, FoldEvaluator
+from ctr.training.tuning.evaluator import Candidate
 from ctr.training.tuning.folds import Fold
 from ctr.training.tuning.search import FOR_TRIALS
 from ctr.training.tuning.trials import CLEAR_WIN, Trial
@@ -96,5 +96,4 @@ def _quick_trial(schema: Schema, profile: Profile, train: Rows, valid: Rows, set
     quick = Settings(members=("ffm",), seed=settings.seed, memory=settings.memory)
     quick = quick.changed(FOR_TRIALS | {"ffm.inputs": "raw", "features.lag": 0})
     fold = Fold.of(fit_encoder(profile, quick, train), profile, quick, train, valid)
-    evaluator = FoldEvaluator(lambda inputs: [fold.batches(inputs)], fold.scorer, quick.seed)
-    return evaluator.run([Candidate(quick.of_member("ffm"), stops_early=True)])[0]
+    return fold.online_evaluator().run([Candidate(quick.of_member("ffm"), stops_early=True)])[0]
