@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ctr.dataset.rows import offsets_of
 from ctr.errors import SettingError
 from ctr.members.trees.forest import Forest, Link
 from ctr.members.trees.traversal import CATEGORICAL, MISSING_RIGHT, TRUNCATED, ZERO, ZERO_IS_MISSING
@@ -40,7 +41,7 @@ def from_lightgbm(booster: Any, rounds: int | None = None) -> Forest:
         raise SettingError("LightGBM's linear trees cannot be flattened; train with linear_tree=False")
     outputs = int(_lines(header, "num_tree_per_iteration")[0])
     sizes = _numbers(trees, "num_leaves", np.int64)
-    leaf_offsets = np.append(0, sizes.cumsum())
+    leaf_offsets = offsets_of(sizes)
     objective = "".join(_lines(header, "objective"))
     scale = float(objective.partition("sigmoid:")[2] or 1)
     if "\naverage_output\n" in header:

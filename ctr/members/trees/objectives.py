@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctr._core.jit import kernel
+from ctr.dataset.rows import offsets_of
 from ctr.members.trees.forest import Link
 
 # Keeps the start finite when a class has no rows.
@@ -99,7 +100,7 @@ def gbrank(grades: np.ndarray, weight: np.ndarray, sizes: np.ndarray) -> Loss:
 
     Within a group, a row's score should exceed that of a worse row by their difference in grade.
     """
-    offsets = np.append(0, sizes.cumsum())
+    offsets = offsets_of(sizes)
 
     def derivatives(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gradient, curvature = np.zeros((2, len(grades)))

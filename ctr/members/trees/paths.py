@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctr._core.jit import kernel
-from ctr.dataset.rows import Array
+from ctr.dataset.rows import Array, offsets_of
 from ctr.members.trees.forest import Forest
 
 _UNSCALED = np.empty((0, 0))
@@ -65,7 +65,7 @@ class Paths:
         # Group the steps by leaf.
         leaf = np.concatenate(step_leaves)
         node = np.concatenate(step_nodes)[np.argsort(leaf, kind="stable")]
-        offsets = np.append(0, np.bincount(leaf, minlength=forest.n_leaves).cumsum())
+        offsets = offsets_of(np.bincount(leaf, minlength=forest.n_leaves))
         change = means[node] - means[parent[node]]
         return Paths(forest, offsets, forest.feature[parent[node]], change, float(means[parent < 0].sum()))
 
