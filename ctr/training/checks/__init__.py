@@ -1,1 +1,1 @@
-"""What is checked and corrected in a log before training: leaks, copies, counts and position effects."""
+"""What is checked and corrected in a log before training: leaks, copies, late labels, position and trend."""
