@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctr.metrics.entropy import entropy, row_losses
+from ctr.metrics.entropy import row_losses
 from ctr.metrics.outcomes import Outcomes
 
 
@@ -20,11 +20,6 @@ def log_loss(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None 
     0.6931
     """
     return _mean(row_losses(label, probability), weight)
-
-
-def normalized_entropy(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:
-    """Return the log loss divided by that of always predicting the rows' click rate. Below 1 is useful."""
-    return _ratio(log_loss(label, probability, weight), entropy(_mean(label, weight)))
 
 
 def auc(label: ArrayLike, probability: ArrayLike, weight: ArrayLike | None = None) -> float:

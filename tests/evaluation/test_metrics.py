@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as peer
 
-from ctr.evaluation.metrics import auc, calibration, log_loss, normalized_entropy
+from ctr.evaluation.metrics import auc, calibration, log_loss
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -19,19 +19,15 @@ def test_point_metrics_match_scikit_learn(weighted):
     loss = peer.log_loss(label, score, sample_weight=weight)
     assert log_loss(label, score, weight) == pytest.approx(loss)
     assert auc(label, score, weight) == pytest.approx(peer.roc_auc_score(label, score, sample_weight=weight))
-    assert normalized_entropy(label, score, weight) == pytest.approx(
-        loss / peer.log_loss(label, np.full(500, rate), sample_weight=weight)
-    )
     assert calibration(label, score, weight) == pytest.approx(np.average(score, weights=weight) / rate)
 
 
 def test_undefined_metrics_are_nan():
-    for metric in (log_loss, normalized_entropy, auc, calibration):
+    for metric in (log_loss, auc, calibration):
         assert math.isnan(metric([], []))
-    for metric in (normalized_entropy, auc, calibration):
+    for metric in (auc, calibration):
         assert math.isnan(metric([0, 0], [0.1, 0.2]))
-    for metric in (normalized_entropy, auc):
-        assert math.isnan(metric([1, 1, 1], [0.1, 0.2, 0.3], [0.1, 0.2, 0.7]))
+    assert math.isnan(auc([1, 1, 1], [0.1, 0.2, 0.3], [0.1, 0.2, 0.7]))
 
 
 def test_importing_the_metrics_is_light():
