@@ -78,13 +78,8 @@ def load(path: StrPath, scoring_only: bool = False) -> Model:
     Raises:
         ModelFileError: If the file is missing, damaged, not a model, or of a newer format.
     """
-    return load_with_attachment(path, scoring_only)[0]
-
-
-def load_with_attachment(path: StrPath, scoring_only: bool = False) -> tuple[Model, Attachment | None]:
-    """Return what `load` does, and the stream's state if the file is a checkpoint."""
     with blaming_file(path), open(path, "rb") as file:
-        return from_contents(container.read(file), scoring_only)
+        return from_contents(container.read(file), scoring_only)[0]
 
 
 @contextmanager

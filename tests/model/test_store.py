@@ -16,6 +16,7 @@ from ctr.errors import CTRError, ModelFileError
 from ctr.members.inputs import TokenRules
 from ctr.model import store
 from ctr.model.container import FORMAT_VERSION
+from tests.streaming.running import load_with_attachment
 
 # The longer run: NUMBA_BOUNDSCHECK=1 CTR_FUZZ_EXAMPLES=2000 pytest tests/test_store.py
 fuzz = settings(max_examples=int(os.environ.get("CTR_FUZZ_EXAMPLES", 60)))
@@ -66,7 +67,7 @@ def test_saving_again_gives_the_same_bytes(data, load, tmp_path):
 
 def test_an_attachment_travels_with_the_model(stack_file, tmp_path):
     store.save(ctr.load(stack_file), tmp_path / "m", store.Attachment({"at": 3}, {"pending": np.arange(4)}))
-    _, attachment = store.load_with_attachment(tmp_path / "m")
+    _, attachment = load_with_attachment(tmp_path / "m")
     assert (attachment.notes, attachment.arrays["pending"].tolist()) == ({"at": 3}, [0, 1, 2, 3])
 
 

@@ -11,9 +11,9 @@ import pytest
 import ctr
 from ctr.dataset.requests import whole_requests
 from ctr.errors import ScoringOnlyError
-from ctr.model.store import load_with_attachment
 from ctr.streaming import StreamSettings, rollback, stream
 from ctr.streaming.reports import QUALITY_FIGURES
+from tests.streaming.running import load_with_attachment
 
 pytestmark = pytest.mark.usefixtures("learning_as_released")
 V1 = Path(__file__).with_name("v1")

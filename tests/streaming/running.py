@@ -11,6 +11,7 @@ from threading import Event, Thread
 import numpy as np
 
 import ctr
+from ctr.model import container, store
 from ctr.simulate import Simulation
 from ctr.streaming import StreamSettings, stream
 
@@ -98,3 +99,9 @@ def assert_outlasts_a_stray(stream, source, send, lines, state, caplog):
         send(lines[:150])
         published(151)
     assert (status(state)["bad_events"], status(state)["rows"] + status(state)["waiting"]) == (1, 150)
+
+
+def load_with_attachment(path):
+    """A file's model, and the stream's state as it was stored, with its notes not migrated."""
+    with open(path, "rb") as file:
+        return store.from_contents(container.read(file), scoring_only=False)

@@ -11,6 +11,7 @@ from ctr.model.store import Attachment
 from ctr.streaming import StreamSettings
 from ctr.streaming.bookmarks import KafkaBookmark, PipeBookmark, RedisBookmark
 from ctr.streaming.checkpoint import VERSION, JoinSettings, read_checkpoint, write_checkpoint
+from tests.streaming.running import load_with_attachment
 
 RELEASED = Path(__file__).parents[1] / "released"
 JOINING = {"window": 900.03125, "refresh_rows": 0, "new_source": True}
@@ -27,7 +28,7 @@ def unpack(name, state):
 
 def rewrite(path, change):
     """Change a checkpoint's notes and arrays, and save it under a valid checksum."""
-    model, saved = store.load_with_attachment(path)
+    model, saved = load_with_attachment(path)
     change(saved.notes, saved.arrays)
     store.save(model, path, Attachment(saved.notes, saved.arrays))
 
@@ -61,7 +62,7 @@ def test_a_migrated_checkpoint_is_saved_whole_in_the_present_version(name, tmp_p
     path = unpack(name, tmp_path / "state")
     migrated = read_checkpoint(path, StreamSettings())
     write_checkpoint(migrated, path)
-    assert store.load_with_attachment(path)[1].notes["version"] == VERSION
+    assert load_with_attachment(path)[1].notes["version"] == VERSION
     assert read_checkpoint(path, StreamSettings()).notes == migrated.notes
 
 

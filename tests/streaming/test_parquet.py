@@ -15,7 +15,7 @@ from ctr.streaming import StreamSettings
 from ctr.streaming import stream as run_stream
 from ctr.streaming.sources import parquet
 from tests.released.test_released import EXPECTED, LEARNING, V1
-from tests.streaming.running import assert_same, taught
+from tests.streaming.running import assert_same, load_with_attachment, taught
 
 
 def stop_early(trained, source, state, **settings):
@@ -109,7 +109,7 @@ def test_a_checkpoint_of_the_first_release_is_resumed(layout, tmp_path):
         (logs / "2.parquet").unlink()
     if layout != "in the middle":
         (logs / "1.parquet").rename(logs / "3.parquet")
-    model, saved = store.load_with_attachment(state / "checkpoint.ctr")
+    model, saved = load_with_attachment(state / "checkpoint.ctr")
     (mark,) = saved.notes["source"]["position"].values()
     saved.notes["source"] |= {"name": str(logs), "position": {str(logs / "1.parquet"): mark}}
     store.save(model, state / "checkpoint.ctr", saved)
