@@ -1,6 +1,5 @@
 """What a stream tells its user: rolling metrics, and the decisions that it takes."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -64,20 +63,15 @@ class Meter:
         self.corrections += len(rows) - impressions
         self.positives += int(np.count_nonzero(rows.labels))
 
-    @property
-    def log_loss(self) -> float:
-        """The mean log loss, or infinity if no row has any weight."""
-        return self.loss / self.weight if self.weight else math.inf
-
     def figures(self) -> dict[str, Any]:
         """Return the metrics under the names that `ctr evaluate` uses, with None where one is undefined."""
         normalized_entropy = None
         if 0 < self.clicks < self.weight:
-            normalized_entropy = float(self.log_loss / entropy(self.clicks / self.weight))
+            normalized_entropy = float(self.loss / self.weight / entropy(self.clicks / self.weight))
         return {
             "rows": self.rows,
             "positives": self.positives,
-            "log_loss": self.log_loss if self.weight else None,
+            "log_loss": self.loss / self.weight if self.weight else None,
             "normalized_entropy": normalized_entropy,
             "calibration": self.predicted / self.clicks if self.clicks else None,
         }
