@@ -62,7 +62,7 @@ class ExtraColumns:
     as_of: float | None = None
     actions: Actions | None = None
 
-    def with_model_defaults(self, source: Source, schema: Schema, weighted: bool = True) -> "ExtraColumns":
+    def with_model_defaults(self, source: Source, schema: Schema, weighted: bool) -> "ExtraColumns":
         """Return a copy in which whatever the caller did not choose is taken from a model's schema.
 
         The schema's columns other than the label are used only if the source's first part has them.

@@ -103,7 +103,7 @@ class Ensemble:
         return kind(self.settings.of_member(name), self.inputs[name].layout, self.settings.seed)
 
     def with_members(
-        self, settings: Settings, untrained: Iterable[str] = (), fitted: Mapping[str, Member] | None = None
+        self, settings: Settings, untrained: Iterable[str], fitted: Mapping[str, Member] | None
     ) -> "Ensemble":
         """Return an ensemble of other `settings` that shares this one's encoder and any leaf trees.
 
@@ -188,7 +188,7 @@ class Ensemble:
         return self.with_offset(logits, rows)
 
     def predict_while_learning(
-        self, rows: Rows, labelled: Rows, known: Array, calibration: Array | None = None
+        self, rows: Rows, labelled: Rows, known: Array, calibration: Array | None
     ) -> Array:
         """Learn `labelled`, and return the logit that each of `rows` had after the first `known[i]` of them.
 

@@ -33,7 +33,7 @@ class ScoringService:
         reload_error: Why a model file is not the model being served, or None if each is.
     """
 
-    def __init__(self, served: ServedModels, metrics: ServerMetrics, paths: Sequence[StrPath] = ()) -> None:
+    def __init__(self, served: ServedModels, metrics: ServerMetrics, paths: Sequence[StrPath]) -> None:
         self.served = served
         self._paths = paths
         self._fresh_counts = list(map(_counts_of, served.parts, paths))

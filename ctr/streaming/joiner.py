@@ -139,7 +139,7 @@ class Joiner:
             return None
         return max(float(impressions.max() - clicks.min()), 0.0)
 
-    def join(self, events: Events, serve: Callable[[Rows], Rows] = lambda rows: rows) -> Rows | None:
+    def join(self, events: Events, serve: Callable[[Rows], Rows]) -> Rows | None:
         """Take the next events, and return the labelled rows whose windows they close.
 
         The impressions that open a window go through `serve`, so it meets no second delivery of any.

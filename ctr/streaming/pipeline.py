@@ -90,7 +90,7 @@ class Pipeline:
     def __init__(
         self, model: Model, first: Model, settings: StreamSettings, notes: PipelineNotes,
         arrays: State, withheld: Withheld, segments: SegmentStore, threads: int,
-        report: Callable[[Report], None], has_many_files: bool = False,
+        report: Callable[[Report], None], has_many_files: bool,
     ) -> None:  # fmt: skip
         if settings.refresh_rows and not model.settings.batch_members:
             raise SettingError("`refresh_rows` regrows trees, and this model has none")
@@ -164,7 +164,7 @@ class Pipeline:
         if self.settings.accept_rate:
             self._learn(self.guard.accept_rate(self.settings.accept_rate))
 
-    def feed(self, arrived: Rows | Events, begins_file: bool = False) -> None:
+    def feed(self, arrived: Rows | Events, begins_file: bool) -> None:
         """Take labelled rows, or impressions and clicks, and learn whatever they make ready.
 
         With `begins_file`, they are the first of a file, which may repeat the events of earlier files.

@@ -73,7 +73,7 @@ class Versions:
         """Return the served version: the latest that no rollback has undone."""
         return next((version for version in reversed(self.all()) if not version.is_undone), None)
 
-    def publish(self, model: Model, rows: int, with_compact: bool = False) -> bool:
+    def publish(self, model: Model, rows: int, with_compact: bool) -> bool:
         """Serve a model as the next version. Return False, and serve nothing, if a rollback is waiting."""
         self.folder.mkdir(exist_ok=True)
         draft = self.folder / "draft"
@@ -102,7 +102,7 @@ class Versions:
                     version.path.unlink()
         return True
 
-    def roll_back(self, to: int | None = None) -> Version:
+    def roll_back(self, to: int | None) -> Version:
         """Serve an earlier version now, and leave a request that the stream go on from it."""
         if not self.folder.is_dir():
             raise CTRError(f"{self.state}: no stream has published a model there")

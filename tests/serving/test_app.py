@@ -21,9 +21,10 @@ from ctr.serving.service import ScoringService
 
 @pytest.fixture(scope="module")
 def service(published):
-    with PublishedFile(published.folder / "old.ctr").snapshot() as snapshot:
+    path = published.folder / "old.ctr"
+    with PublishedFile(path).snapshot() as snapshot:
         served = ServedModels((MappedModel.of(snapshot, 1, 0, is_verified=False),))
-        return ScoringService(served, ServerMetrics(shared_records(1), 0))
+        return ScoringService(served, ServerMetrics(shared_records(1), 0), [path])
 
 
 def request(published, count):

@@ -130,5 +130,5 @@ def test_few_versions_are_kept_and_some_are_old(tmp_path):
     rows = pd.DataFrame({"click": np.arange(8) % 2, "site": "a"})
     model, versions = ctr.train(rows, LINEAR, label="click"), Versions(tmp_path)
     for number in range(150):
-        versions.publish(model, number)
+        versions.publish(model, number, with_compact=False)
     assert [version.number for version in versions.all()] == [96, 128, 136, 144, 148, 149, 150]

@@ -33,7 +33,8 @@ def join(events, cuts=(), flush=True, max_pending=10**6, lateness=0, ads=None):
     for piece in np.split(table, sorted(cuts)):
         rows = Rows(piece[:, [0, 4]].astype(np.uint32, order="C"), np.empty((len(piece), 0), np.float32))
         ids, partitions = piece[:, 0].astype(np.uint64), piece[:, 3].astype(int)
-        out.append(joiner.join(Events(ids, piece[:, 1].copy(), piece[:, 2] > 0, rows, partitions)))
+        arrived = Events(ids, piece[:, 1].copy(), piece[:, 2] > 0, rows, partitions)
+        out.append(joiner.join(arrived, serve=lambda rows: rows))
         joiner = Joiner(WINDOW, lateness, max_pending, {k: v.copy() for k, v in joiner.state().items()})
     out.append(joiner.flush() if flush else None)
     emitted = [
@@ -141,7 +142,7 @@ def test_memory_follows_the_window_and_not_the_stream():
     for start in range(0, 50_000, 500):
         ids = np.arange(start, start + 500, dtype=np.uint64)
         rows = Rows(np.ones((500, 1), np.uint32), np.empty((500, 0), np.float32))
-        joiner.join(Events(ids, ids.astype(float), ids % 5 == 0, rows))
+        joiner.join(Events(ids, ids.astype(float), ids % 5 == 0, rows), serve=lambda rows: rows)
     assert len(joiner.state()["id"]) < 2.5 * WINDOW
 
 
