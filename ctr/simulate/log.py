@@ -128,9 +128,13 @@ def conversions(simulation: Simulation, row: Array) -> tuple[Array, Array, Array
 
 
 def _draw_conversions(simulation: Simulation, row_draws: Draws, row: Array) -> tuple[Array, Array]:
-    turns = row * (simulation.drift / DRIFT_ROWS)
+    world, turns = _world_and_turns(simulation, row)
     delays = simulation.conversion_delay, simulation.longest_conversion_delay
-    return ads.draw_conversions(Draws(f"world {simulation.world}"), row_draws, row, turns, *delays)
+    return ads.draw_conversions(world, row_draws, row, turns, *delays)
+
+
+def _world_and_turns(simulation: Simulation, row: Array) -> tuple[Draws, Array]:
+    return Draws(f"world {simulation.world}"), row * (simulation.drift / DRIFT_ROWS)
 
 
 def _row_draws(simulation: Simulation) -> Draws:
@@ -157,8 +161,7 @@ def _draw(
     simulation: Simulation, row_draws: Draws, row: Array, ad: Array | None = None
 ) -> tuple[dict[str, pa.Array], Array]:
     """Return the feature columns of these rows, and their true logits without the intercept."""
-    world = Draws(f"world {simulation.world}")
-    turns = row * (simulation.drift / DRIFT_ROWS)
+    world, turns = _world_and_turns(simulation, row)
     if simulation.shape == "criteo":
         return criteo.draw(world, row_draws, row, turns)
     return ads.draw(world, row_draws, row, turns, ads.seconds(row_draws, row, simulation.rows_per_day), ad)
