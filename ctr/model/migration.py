@@ -19,13 +19,13 @@ _V1_READING_KEY = "reads_as_version_1"
 
 
 def schema_from_header(stored: dict[str, Any]) -> Schema:
-    """Return the `Schema` that the `schema` entry of a version 2 header describes."""
+    """Return the `Schema` that the `schema` entry of a header describes, from version 2 on."""
     rules = dict.fromkeys(_V1_READING_RULES, stored.get(_V1_READING_KEY, False))
     return msgspec.convert(stored | rules, Schema)
 
 
 def schema_to_header(schema: Schema) -> dict[str, Any]:
-    """Return the `schema` entry of a version 2 header. This is the inverse of `schema_from_header`."""
+    """Return the `schema` entry of a new file's header. This is the inverse of `schema_from_header`."""
     stored = asdict(schema)
     rules = {stored.pop(name) for name in _V1_READING_RULES}
     ensure(len(rules) == 1, f"a model file holds all or none of {', '.join(_V1_READING_RULES)}")

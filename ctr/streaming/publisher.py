@@ -22,7 +22,8 @@ class Publisher:
     Attributes:
         version: The served version.
         time: When it was published, in epoch seconds.
-        rows: The rows that the stream had learned by then. None if the operator's model has yet to be served.
+        rows: The rows and corrections that the stream had learned by then. None if the operator's model has
+            yet to be served.
         verdict: The verdict on the last model that was to be published.
     """
 

@@ -31,7 +31,7 @@ class Version:
 
     Attributes:
         number: Its place in the order of publishing.
-        rows: How many rows the stream had learned when it was published.
+        rows: How many rows the stream had learned when it was published. Each correction counts as one.
         is_undone: Whether a rollback had gone back past it when it was listed.
         path: Its file when it was listed. A rollback renames the files whose `is_undone` it changes.
     """
