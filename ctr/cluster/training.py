@@ -58,7 +58,7 @@ def train(
         raise SettingError(f"`shards` must be from 1 to {MOST_SHARDS}, not {backend.shards}")
     if job.settings.lock_free:
         raise SettingError("`lock_free` does not apply on a cluster, where each shard has its own learners")
-    log = Log.open(data, job.settings).with_unlabelled(unlabelled, job.settings)
+    log = Log.open(data, job.settings, memory=job.given_memory).with_unlabelled(unlabelled, job.settings)
     loaded = load_checked(log, job, backend, log.validation_log(valid, job.settings))
     plan = reported_plan(loaded, job)
     if shards is None and loaded.data.in_memory and plan.rows < job.thresholds.least_rows_to_shard:

@@ -24,7 +24,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "withheld": "Rows that the guard has set aside.",
-    "waiting": "Rows that wait for the guard.",
+    "waiting": "Rows that have been read, and wait to be learned.",
     "pending": "Open windows.",
     "ripening": "Rows that have been learned, and may yet convert.",
     "lag_seconds": "How long ago the latest event happened.",

@@ -94,8 +94,7 @@ def with_context(loaded: Loaded, job: Job) -> tuple[Loaded, Job, RowContext]:
     settings = job.settings.features
     compared = settings.compared
     if schema.slate and compared is None:
-        varying = columns_that_vary(schema, loaded.data.sample)
-        compared = tuple(name for name in varying if name not in schema.monotone_names)
+        compared = columns_that_vary(schema, loaded.data.sample)
     for name in compared or ():
         if name not in schema.feature_names:
             raise SettingError(f"{name!r} cannot be compared; {suggest(name, schema.feature_names)}")

@@ -47,7 +47,7 @@ class Thresholds:
     most_crosses: int = 48
     """On folds of Amazon's access log, 48 crosses gained 0.3% over 24."""
     tries_settings: bool = True
-    """If not, members keep their settings, and validation rows only stop them early."""
+    """If not, the learners keep their settings, and validation rows only stop them early."""
     least_cells_to_hold_out: float = math.inf
     """From this many cells on, a log is trained as a large one even if it is in memory, to fit trees once."""
     tree_step_share: float = 1.0

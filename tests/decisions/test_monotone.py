@@ -92,9 +92,11 @@ def test_it_holds_for_every_member_in_a_stream_that_disagrees_and_after_compacti
     assert_falls(learned, log.head(40))
 
 
-def test_it_holds_within_a_slate():
+@pytest.mark.parametrize("folds", [None, 2])
+def test_it_holds_within_a_slate(folds):
     log = shop(8000).assign(page=np.arange(8000) // 4)
-    model = ctr.train(log, FALLING | {"columns.slate": "page"}, label="click")
+    spec = FALLING | {"columns.slate": "page", "columns.label": "click"}
+    model = ctr.train_folds(log, spec, folds=folds).model if folds else ctr.train(log, spec)
     others = log.head(3).to_dict("records")
     first = [model.rank({}, [{"item": "i1", "price": price}, *others])[0] for price in PRICES]
     assert (np.diff(first) <= 0).all()
@@ -124,6 +126,18 @@ def test_folds_the_classifier_and_the_models_own_spec_keep_it(model):
     assert_falls(ctr.train(log, model.spec), log.head(20))
     classifier = ctr.CTRClassifier(monotone=["price:-"], spec=QUICK).fit(log[["item", "price"]], log.click)
     assert_falls(classifier.model_, log.head(20))
+
+
+def test_a_field_of_an_ignored_object_can_be_monotone():
+    rows = [
+        {"item": row.item, "click": row.click, "ad": {"price": row.price, "note": "ab"[row.Index % 2]}}
+        for row in shop(2000).itertuples()
+    ]
+    model = ctr.train(
+        rows, QUICK | {"columns.monotone": ["ad.price:-"], "columns.ignore": ["ad"]}, label="click"
+    )
+    assert model.schema.monotone == (("ad.price", -1),)
+    assert "ad.note" not in model.schema.feature_names
 
 
 def test_an_export_that_would_lack_the_number_is_refused(model):

@@ -169,3 +169,11 @@ def test_a_url_is_taken_as_it_is_written_and_otherwise_decoded(tmp_path, write):
     assert names(f"file://{tmp_path}/site=x%2Fy") == names(f"file://{tmp_path}/*%2Fy/*") == ["escaped.csv"]
     assert names((tmp_path / "site=x%2Fy").as_uri()) == ["escaped.csv"]
     assert names(f"file://{tmp_path}/é #1") == names((tmp_path / "é #1").as_uri()) == ["plain.csv"]
+
+
+def test_a_pipe_in_a_partition_is_known_to_be_one(tmp_path):
+    for site in "ab":
+        (tmp_path / f"site={site}").mkdir()
+    (tmp_path / "site=a/log.csv").write_text("ad,click\nx,1\n")
+    os.mkfifo(tmp_path / "site=b/log.csv")
+    assert open_source([tmp_path / f"site={site}/log.csv" for site in "ab"]).has_pipe

@@ -65,7 +65,8 @@ def with_records_split(sample: CellSample, roles: Roles) -> tuple[CellSample, Ro
 
 
 def _named_columns(roles: Roles) -> set[str]:
-    options = astuple(replace(roles, positive=None, derived=None))
+    monotone = tuple(entry.rpartition(":")[0] for entry in roles.monotone)
+    options = astuple(replace(roles, positive=None, derived=None, monotone=monotone))
     return {
         name for option in options if option for name in ([option] if isinstance(option, str) else option)
     }

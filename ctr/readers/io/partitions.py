@@ -84,6 +84,10 @@ class PartitionedFile(InputPart):
         self.size = self.part.size
         self.unit = self.part.unit
 
+    @property
+    def is_read_once(self) -> bool:  # type: ignore[override]
+        return self.part.is_read_once
+
     def header(self, schema: Schema | None = None) -> Header:
         return with_folder_columns(self.part.header(schema), self.file.path, schema, self.keys)
 

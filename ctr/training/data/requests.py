@@ -77,7 +77,10 @@ def _request_ids(schema: Schema, settings: Settings, sample: Rows) -> tuple[str,
 
 
 def columns_that_vary(schema: Schema, sample: Rows) -> tuple[str, ...]:
-    """Return the columns of ids and plain numbers whose values differ within requests, most often first."""
+    """Return the columns of ids and plain numbers whose values differ within requests, most often first.
+
+    Monotone numbers are left out, because the members must not see them.
+    """
     assert sample.request is not None
     order = np.argsort(sample.request, kind="stable")
     request = sample.request[order]
@@ -91,7 +94,7 @@ def columns_that_vary(schema: Schema, sample: Rows) -> tuple[str, ...]:
         differing = (values[first] != values[second]).sum(axis=0) / max(len(pairs), 1)
         for name, share in zip(names, differing.tolist(), strict=True):
             for source in schema.sources(name):
-                if source not in (schema.time, *schema.names("vector")):
+                if source not in (schema.time, *schema.names("vector"), *schema.monotone_names):
                     shares[source] = max(share, shares.get(source, 0.0))
     varying = [name for name in shares if shares[name] >= _LEAST_VARYING]
     return tuple(sorted(varying, key=lambda name: -shares[name])[:_MOST_COMPARED])
