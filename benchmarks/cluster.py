@@ -23,7 +23,7 @@ from benchmarks.harness import (
 from ctr import cluster
 from ctr.simulate import Simulation
 
-ROWS, MEMORY_ROWS, QUICK_ROWS = 2_000_000, (500_000, 2_000_000), 4_000
+ROWS, MEMORY_ROWS, QUICK_ROWS = 1_000_000, (500_000, 2_000_000), 4_000
 # A budget that the smaller input already fills; the search and large trees would only add fixed costs.
 LEAN = {"memory": "256MB", "search": False, "gbdt.trees": 20}
 QUICK = LEAN | {"members": ["gbdt", "ftrl"], "leaves.trees": 5}
@@ -45,7 +45,8 @@ class Run:
 def run(quick: bool) -> str:
     warm_up()
     settings, rows = (QUICK, QUICK_ROWS) if quick else ({}, ROWS)
-    log, test = simulated(Simulation(rows)), simulated(Simulation(rows // 10, seed=1))
+    log = simulated(Simulation(rows, shape="criteo"))
+    test = simulated(Simulation(rows // 10, seed=1, shape="criteo"))
     _trained(simulated(Simulation(QUICK_ROWS)), QUICK, 1, 2)  # compiles the kernels that merge
     simulation, two = _losses(f"{rows:,} synthetic rows", log, test, settings)
     losses = [simulation]
@@ -58,7 +59,7 @@ def run(quick: bool) -> str:
         (
             "Test log loss, and its change from one machine's. One shard alone is an eighth of the rows.",
             table(("Data", "One machine", "8 shards", "32 shards", "One shard alone"), losses),
-            f"{rows:,} synthetic rows in 8 shards, on one-thread workers, including their start.",
+            f"{rows:,} synthetic Criteo-shaped rows in 8 shards, on one-thread workers, including their start.",
             table(
                 ("Workers", "Seconds", "Speed-up"),
                 [(n, f"{each.wall:.0f}", f"{one.wall / each.wall:.2f}") for n, each in ((1, one), (2, two))],
