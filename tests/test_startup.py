@@ -98,4 +98,8 @@ def test_a_read_only_install_compiles_once_and_says_so(tmp_path, writable):
     assert first.stdout == second.stdout == "[1 2]\n"
     assert "Compiling kernels" in first.stderr
     assert second.stderr == ""
+    kernels = set(tmp_path.rglob("*.nbc"))
+    another = python(ONE_KERNEL.replace("uint32", "uint64"), cwd=tmp_path, env=env)
+    assert set(tmp_path.rglob("*.nbc")) > kernels
+    assert another.stderr == ""
     assert {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.nbc")} == {writable}

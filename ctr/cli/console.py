@@ -1,7 +1,9 @@
-"""Prints the command line's messages, progress bars and tables. Users' text is never parsed as markup."""
+"""Prints the command line's messages and tables. Users' text is never parsed as markup."""
 
 import logging
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,15 @@ if TYPE_CHECKING:
     from ctr.model.summary import Summary
 
 
+# With these, the closing table fits in 80 columns.
+_SHORT_HEADINGS = {
+    "normalized entropy": "NE",
+    "AUC in requests": "in requests",
+    "calibration": "calib.",
+    "stack weight": "weight",
+}
+
+
 class _StderrHandler(logging.Handler):
     """Prints log messages to stderr. In warnings and advice, the names of settings become their flags."""
 
@@ -22,48 +33,48 @@ class _StderrHandler(logging.Handler):
             message = f"warning: {with_flags(message)}"
         elif getattr(record, "names_settings", False):
             message = with_flags(message)
-        # Look up sys.stderr each time, because rich replaces it while progress bars are shown.
+        if sys.stderr.isatty():
+            message = _wrapped(message)
+        # Look up sys.stderr each time, because rich replaces it while a progress bar is shown.
         print(message, file=sys.stderr)
 
 
-class _ProgressBars:
-    """Shows a progress bar for each running step, and stops the display when none is left."""
-
-    def __init__(self) -> None:
-        from rich.console import Console
-        from rich.progress import Progress
-
-        self.display = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-
-    @contextmanager
-    def __call__(self, name: str, total: float | None) -> Iterator[progress.Advance]:
-        task = self.display.add_task(name, total=total)
-        self.display.start()
-        try:
-            yield lambda amount: self.display.advance(task, amount)
-        finally:
-            self.display.remove_task(task)
-            if not self.display.tasks:
-                self.display.stop()
+def _wrapped(message: str) -> str:
+    """Break lines that are wider than the terminal between words, keeping their indentation."""
+    width = shutil.get_terminal_size().columns
+    return "\n".join(
+        textwrap.fill(
+            line,
+            width,
+            subsequent_indent=" " * (len(line) - len(line.lstrip())),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in message.splitlines()
+    )
 
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Send the library's messages to stderr, with progress bars if that is a terminal."""
+    """Send the library's messages to stderr, with a progress bar if that is a terminal."""
     log = logging.getLogger("ctr")
     log.setLevel(logging.INFO)
     log.handlers = [_StderrHandler()]
     log.propagate = False
     with ExitStack() as stack:
         if sys.stderr.isatty():
-            bars = _ProgressBars()
-            stack.enter_context(progress.shown_by(bars))
-            stack.callback(bars.display.stop)
+            from ctr.cli.progress_bar import ProgressBar
+
+            stack.enter_context(progress.shown_by(ProgressBar()))
         yield
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 5) -> None:
     """Print a plain table to stdout, with numbers aligned right. It is never cut to the terminal's width."""
+    print(title, *_table_lines(header, rows, digits), sep="\n")
+
+
+def _table_lines(header: Sequence[str], rows: Iterable[Sequence[Any]], digits: int = 5) -> list[str]:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -79,17 +90,24 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
     console = Console(width=sys.maxsize, height=1)
     with console.capture() as captured:
         console.print(table)
-    print(title, *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+    return [line.rstrip() for line in captured.get().splitlines()]
 
 
 def print_scores(summary: "Summary") -> None:
     """Print what a model was trained on, and the validation scores of its members and its stack."""
     table = summary.closing_table()
     title = f"{table.title}. {table.caption}"
-    if table.rows:
-        print_table(title, table.header, table.rows)
-    else:
-        print(title)
+    lines = _table_lines(table.header, table.rows) if table.rows else []
+    if sys.stdout.isatty():
+        title = _wrapped(title)
+        short = [_SHORT_HEADINGS.get(heading, heading) for heading in table.header]
+        for kept in (
+            len(short),
+            -1,
+        ):  # in a narrow terminal, shorten the headings, and then drop the interval
+            if lines and len(lines[-1]) > shutil.get_terminal_size().columns:
+                lines = _table_lines(short[:kept], [row[:kept] for row in table.rows])
+    print(title, *lines, sep="\n")
     if table.warning:
         print(table.warning)
 

@@ -109,7 +109,7 @@ class OverviewHelp(TyperGroup):
 
 def _write_sections(formatter: Any, sections: dict[str, list[tuple[str, str]]]) -> None:
     """Write the sections, with the meanings of all of them starting in one column."""
-    width = max(len(term) for entries in sections.values() for term, _ in entries)
+    width = max((len(term) for entries in sections.values() for term, _ in entries), default=0)
     for heading, entries in sections.items():
         with formatter.section(heading):
             formatter.write_dl([(term.ljust(width), meaning) for term, meaning in entries], col_max=width)

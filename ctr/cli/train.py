@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from ctr._core import progress
 from ctr._core.output import check_output
 from ctr.cli.clusters import Address, Shards, optional_cluster
 from ctr.cli.console import print_scores
@@ -97,7 +98,7 @@ def train(
         raise CTRError(f"{oof}: --oof and --output name the same file")
     if spec.settings.uses_matrix:
         _import_lightgbm_alone()
-    with optional_cluster(address, threads) as cluster:
+    with progress.job(), optional_cluster(address, threads) as cluster:
         if folds:
             result = training.train_folds(
                 source,

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from ctr._core import progress
 from ctr._core.output import atomic_write, check_output
 from ctr.cli.clusters import Address, optional_cluster
 from ctr.cli.help import Section, option
@@ -63,7 +64,7 @@ def tune(
         check_output(path, input_paths(source, spec.origin))
     if not trials and not timeout:
         trials = _DEFAULT_TRIALS
-    with optional_cluster(address, threads) as cluster:
+    with progress.job(), optional_cluster(address, threads) as cluster:
         best = search(
             source, spec, trials=trials, timeout=timeout, study=study,
             jobs=cluster.threads if cluster else 1, threads=threads, cluster=cluster,

@@ -173,7 +173,8 @@ class _LocalTrainer:
         ordered = zip(self._reported(step, pieces), orders, strict=False)
         blocks = (block for piece, order in ordered for block in in_order(batches_of(inputs, piece), order))
         learners = {name: ensemble.members[name] for name in members}
-        fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
+        with progress.step(step, schedule.log.size):  # which lasts until the last piece has been learned
+            fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
 
     def fit_batch_members(
         self, settings: Settings, stopping: StoppingRows | None = None

@@ -6,11 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from ctr._core import progress
 from ctr.dataset.rows import NUMBER, Batch, Rows
 from ctr.features import Encoded, Encoder
 from ctr.features.tokens import join
 from ctr.members import MEMBERS, BatchLearner, Layout, Member, Validation
 from ctr.members.trees import Forest, grow
+from ctr.members.trees.growing import GROWING_STEP
 from ctr.model.ensemble import Ensemble
 from ctr.model.settings import Settings
 from ctr.training.schedule import EncodingSchedule, encode_in_new_order
@@ -20,6 +22,7 @@ _EXAMPLES_SHARE = 0.15  # of the memory budget
 # Little beside what the libraries take, and enough for all the rows of most tables of 60,000.
 _LEAST_EXAMPLES_BYTES = 48 << 20
 _MOST_EXAMPLES = {"quick": 100_000, "normal": 600_000, "high": 2_000_000}
+_USUAL_EARLY_STOP = 250  # trees
 
 
 @dataclass(frozen=True)
@@ -91,14 +94,28 @@ def fit_batch_members(
 ) -> dict[str, Member]:
     """Fit the batch members of `settings`, on examples that the ensemble's encoder has encoded."""
     fitted = {}
-    for name in settings.batch_members:
-        assert examples
-        valid = None
-        if stopping and name in stopping.members:
-            valid = stopping.scorer.validation(as_batch(ensemble.encoder.transform(stopping.rows)))
-        member_settings = settings.of_member(name)
-        fitted[name] = fit_batch_member(member_settings, settings, ensemble.encoder, examples, valid, threads)
+    encoder = ensemble.encoder
+    with progress.step(GROWING_STEP, _expected_trees(settings, stopping)):
+        for name in settings.batch_members:
+            assert examples
+            valid = None
+            if stopping and name in stopping.members:
+                valid = stopping.scorer.validation(as_batch(encoder.transform(stopping.rows)))
+            fitted[name] = fit_batch_member(
+                settings.of_member(name), settings, encoder, examples, valid, threads
+            )
     return fitted
+
+
+def _expected_trees(settings: Settings, stopping: StoppingRows | None) -> int:
+    """Return about how many trees the batch members will grow, for the progress bar."""
+    total = 0
+    for name in settings.batch_members:
+        trees = getattr(settings.of_member(name), "trees", 0)  # a plug-in may have none
+        if stopping and name in stopping.members:
+            trees = min(trees, _USUAL_EARLY_STOP)
+        total += trees * (settings.bags if settings.kind_of(name).tuning.takes_bags else 1)
+    return total
 
 
 def fit_batch_member(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
+from ctr._core import progress
 from ctr.dataset.fingerprint import Fingerprint
 from ctr.dataset.rows import Rows
 from ctr.model.ensemble import Ensemble, default_half_life
@@ -37,6 +38,9 @@ from ctr.training.tuning.search import FOR_TRIALS, SearchResult, SearchTask, cho
 from ctr.training.tuning.slate_gain import suggest_slates
 from ctr.training.tuning.trials import Scorer
 
+# For the progress bar. On real logs, a bag of the final trees took as long as 1 to 5 of the learners' passes.
+_PASSES_OF_TREES = 3
+
 
 def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     """Train a model on loaded rows, as the plan says."""
@@ -69,6 +73,7 @@ def fit(loaded: Loaded, job: Job, plan: Plan, backend: Backend) -> Model:
     # Fit the online members, and then the others to complement them. Any held-out rows are learned last.
     _fit_online_members(trainer, schedule, chosen.settings)
     if chosen.predictions or plan.validation == "none":
+        progress.next_step_takes(0.95)
         trainer.set_members(chosen.settings, fitted=trainer.fit_batch_members(chosen.settings))
     else:
         chosen = _fit_trees_and_validate(trainer, chosen, task, validation_rows(), split.description)
@@ -83,7 +88,9 @@ def _fit_online_members(trainer: Trainer, schedule: EncodingSchedule, settings: 
     epochs = {name: settings.of_member(name).epochs for name in settings.online_members}
     passes = max(epochs.values(), default=1)
     trainer.set_members(settings, untrained=settings.online_members)
+    later_work = _PASSES_OF_TREES * settings.bags * len(settings.batch_members)
     for epoch in range(1, passes + 1):
+        progress.next_step_takes(1 / (passes - epoch + 1 + later_work))
         due = tuple(name for name in epochs if epochs[name] >= epoch)
         trainer.learn(schedule, due, f"Learning, pass {epoch} of {passes}", will_repeat=passes > 1)
 
@@ -104,6 +111,7 @@ def _fit_trees_and_validate(
         logits = trainer.read(step, partial(validation_logits, rows=rows, members=settings.online_members))
     scorer = Scorer.of(rows, settings.metric, partner=blended(logits, rows, task.profile.base_logit))
     stopping = tuple(name for name in settings.batch_members if task.job.stops_early(name, settings))
+    progress.next_step_takes(0.15 if is_trial else 0.9)
     fitted = trainer.fit_batch_members(
         settings.changed(FOR_TRIALS) if is_trial else settings, StoppingRows(stopping, rows, scorer)
     )

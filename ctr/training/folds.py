@@ -121,6 +121,7 @@ def train_folds(
     models: list[Model] = []
     probabilities: dict[str, Array] = defaultdict(partial(np.full, len(fold), np.nan))
     weight = rows.weights.copy()
+    progress.next_step_takes(0.6 if by_time else 1)
     with progress.step("Training folds", folds) as advance:
         calls = [(log, job, fold, number, by_time) for number in range(folds)]
         for number, (model, table, fold_weight) in enumerate(parallel.run(_fit_fold, calls)):
@@ -133,7 +134,9 @@ def train_folds(
                 models.append(model)
             advance(1)
     if by_time:  # the folds' models are stale
-        models = list(parallel.run(_fit_all, [(log, job)]))
+        progress.next_step_takes(1)
+        with progress.step("Training on all the rows"):
+            models = list(parallel.run(_fit_all, [(log, job)]))
 
     counted = (
         originals(outline.hashes, rows.labels, outline.copied) if outline.copied else np.ones(len(fold), bool)

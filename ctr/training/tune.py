@@ -118,10 +118,12 @@ def tune(
     def finished() -> list[Any]:
         return [trial for trial in record.trials if trial.state.name in ("COMPLETE", "PRUNED")]
 
-    if not finished():
-        ((loss, notes),) = run(_run_trial, [(task,)])
-        record.add_trial(optuna.trial.create_trial(value=loss, user_attrs=notes))
-    with progress.step("Trials", trials and max(trials - len(finished()), 0)) as advance:
+    progress.next_step_takes(1)
+    with progress.step("Trying settings", trials and max(trials - len(finished()), 0)) as advance:
+        if not finished():
+            ((loss, notes),) = run(_run_trial, [(task,)])
+            record.add_trial(optuna.trial.create_trial(value=loss, user_attrs=notes))
+            advance(1)
         while (trials is None or len(finished()) < trials) and time.monotonic() < deadline:
             seed = (job.settings.seed + len(record.trials)) % 2**32
             record.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=3)

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import pty
+import re
 import resource
 import signal
 import subprocess
@@ -162,7 +163,7 @@ def test_progress_bars_show_only_on_a_terminal(run, log, tmp_path):
             shown += os.read(screen, 65536)
     os.close(screen)
     os.close(terminal)
-    assert b"Reading" in shown
+    assert re.search(rb"Reading.*\d%", shown)
 
 
 def test_valid_and_group_and_a_model_that_finds_nothing(run, ads, tmp_path):

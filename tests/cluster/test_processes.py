@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -59,21 +58,23 @@ def test_a_worker_killed_during_training_changes_nothing(dask, cluster, log, tmp
     (tmp_path / "tmp").mkdir()
     victim, *_ = [dask.worker(TMPDIR=str(tmp_path / "tmp")) for _ in range(workers)]
 
-    @contextmanager
-    def sabotage(name, total):
-        rounds = []
+    class Sabotage:
+        """Kills a worker after the third round of learning."""
 
-        def advance(amount):
-            rounds.append(amount)
-            if name.startswith("Learning") and len(rounds) == 3:
+        reports = 0
+
+        def show(self, step, done):
+            self.reports += step.startswith("Learning")
+            if step.startswith("Learning") and self.reports == 4:
                 victim.kill()
                 assert not list((tmp_path / "tmp").glob("*.rows"))
                 if workers == 1:
                     dask.worker()
 
-        yield advance
+        def hide(self):
+            pass
 
-    with on.connect(dask.address) as real, progress.shown_by(sabotage):
+    with on.connect(dask.address) as real, progress.shown_by(Sabotage()):
         real.client.wait_for_workers(workers, 60)
         survived = on.train(real, log, SETTINGS, label="click", shards=2)
         assert real.threads == 1

@@ -20,6 +20,8 @@ from ctr.members.trees.objectives import Loss
 from ctr.members.trees.settings import Objective, TreeSettings
 from ctr.members.trees.training_set import RANKING, TreeTrainingSet, training_set
 
+GROWING_STEP = "Growing trees"
+"""The name of the progress step, under which the rounds of several forests add up."""
 # LightGBM's name for each objective that boosting leaves to it.
 _LIGHTGBM_NAMES = {"squared": "regression", "multiclass": "multiclass", "lambdarank": "lambdarank"}
 # The share of distinct rows in a bootstrap sample. LightGBM draws without replacement.
@@ -220,7 +222,7 @@ def _boost(
     patience = max(_PATIENCE / settings.learning_rate, _LEAST_PATIENCE)
     best_error = math.inf
     best_round = 1
-    with progress.step("Growing trees", settings.trees) as advance:
+    with progress.step(GROWING_STEP, settings.trees) as advance:
         for done in range(1, settings.trees + 1):
             stop_if_abandoned()
             booster.update(fobj=derivatives if loss else None)

@@ -37,7 +37,8 @@ def read_once(log: Log, job: Job, threads: int) -> Iterator[Loaded]:
     limits = job.thresholds
     statistics = LabelStatistics()
     bytes_read = 0.0
-    with progress.step("Reading", log.source.size) as show:
+    progress.next_step_takes(0.95)
+    with progress.step("Reading and learning", log.source.size) as show:
 
         def advance(amount: float) -> None:
             nonlocal bytes_read

@@ -50,6 +50,7 @@ def choose_lag(task: SearchTask, threads: int) -> float | None:
         ]
         return Scorer.of(valid, "log_loss").trial(lag, np.mean([trial.logits for trial in trials], axis=0))
 
+    progress.next_step_takes(0.08)
     with progress.step("Choosing the lag"):
         encoder = fit_encoder(profile, quick, train)
         best, *shorter = share_threads(attempt, lags, len(lags), threads)

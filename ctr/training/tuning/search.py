@@ -142,9 +142,11 @@ def _search_folds(task: SearchTask, settings: Settings, rows: Rows, threads: int
     if not has_both_classes(valid.labels):  # a search would only learn to be sure of the one class
         task = replace(task, job=task.job.fixing({"search": False}))
     lean = settings.changed(FOR_TRIALS)
+    progress.next_step_takes(0.08)
     with progress.step("Preparing validation rows"):
         folds = share_threads(lambda pair, each: _encode(task, lean, *pair, each), pairs, len(pairs), threads)
     trials: dict[str, Trial] = {}
+    progress.next_step_takes(0.55 if task.plan.regime == "in memory" else 0.18)
     with progress.step("Tuning members", len(settings.members)) as advance:
         for name in settings.batch_members:
             evaluator = BatchEvaluator(folds, Scorer.of(valid, settings.metric), threads)
@@ -160,11 +162,13 @@ def _search_folds(task: SearchTask, settings: Settings, rows: Rows, threads: int
             layout = folds[0].ensemble.inputs[name].layout
             return -settings.kind_of(name).tuning.token_cost(settings.of_member(name), layout)
 
-        names = sorted(settings.online_members, key=slowest_first)
-        tuned = ordered_map(lambda name: _finished(_online_search(name, task, folds, scorer)), names, threads)
-        for name, trial in zip(names, tuned, strict=True):
-            trials[name] = trial
+        def tuned(name: str) -> Trial:
+            trial = _finished(_online_search(name, task, folds, scorer))
             advance(1)
+            return trial
+
+        names = sorted(settings.online_members, key=slowest_first)
+        trials |= zip(names, ordered_map(tuned, names, threads), strict=True)
     logits = {name: trial.logits for name, trial in trials.items()}
     has_live_copies = bool(task.context.new_counters) and task.plan.regime == "in memory"
     predictions = Predictions(
