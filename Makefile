@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup bench clean
+.PHONY: demo test lint reference setup bench clean
 
 demo: .venv/.has-report
 	mkdir -p out
 	$(BIN)/ctr train data/synthetic-train.csv.gz --label click -o out/model.ctr
 	$(BIN)/ctr predict out/model.ctr data/synthetic-test.csv.gz --id id --name click -o out/submission.csv
-	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz --report out/report.html
+	$(BIN)/ctr inspect out/model.ctr data/synthetic-test.csv.gz --report out/model.html >out/model.txt
+	$(BIN)/ctr evaluate out/model.ctr data/synthetic-test.csv.gz --report out/report.html >out/report.txt
+	@echo; sed '/^$$/q' out/report.txt
+	@echo "Open out/report.html for the evaluation, and out/model.html for what the model has learned."
+	@echo "The scores are in out/submission.csv. To go on, see docs/walkthrough.md."
 
 # Many of the tests' processes import the package, and an environment may forbid them to cache its bytecode.
 test: .venv/.has-test
@@ -20,8 +24,11 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+reference: .venv/.has-test
+	$(BIN)/python docs/make_reference.py
+
 # Every extra. Some benchmark peers build from source, with cmake and a C++ compiler.
-setup: .venv/.has-test .venv/.has-lint .venv/.has-bench
+setup: .venv/.has-test .venv/.has-lint .venv/.has-recipes .venv/.has-bench
 
 bench: setup .venv/.has-autogluon
 	CTR_AUTOGLUON_PYTHON=$(CURDIR)/.venv/autogluon/bin/python $(BIN)/python -m benchmarks

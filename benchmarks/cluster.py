@@ -59,7 +59,7 @@ def run(quick: bool) -> str:
         (
             "Test log loss, and its change from one machine's. One shard alone is an eighth of the rows.",
             table(("Data", "One machine", "8 shards", "32 shards", "One shard alone"), losses),
-            f"{rows:,} synthetic Criteo-shaped rows in 8 shards, on one-thread workers, including their start.",
+            f"{rows:,} synthetic Criteo-shaped rows in 8 shards, on one-thread workers, with their start.",
             table(
                 ("Workers", "Seconds", "Speed-up"),
                 [(n, f"{each.wall:.0f}", f"{one.wall / each.wall:.2f}") for n, each in ((1, one), (2, two))],

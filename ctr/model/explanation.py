@@ -1,4 +1,16 @@
-"""Splits each row's logit among its input columns. docs/explaining.md states the method."""
+"""Splits each row's logit among its input columns.
+
+Each member's parts are weighted as the stack weighs it. A column's part is:
+
+- in FTRL, its weights less their mean over the training rows; in probit, the same, stretched by the link;
+- in FM and FFM, its exact Shapley value, against a row whose columns each have their mean embedding;
+- in trees, the change in the mean score at each split on the row's path (Saabas 2014). A leaf's weight in a
+  learner is followed down its path in the same way;
+- in the network, its integrated gradients from the mean embeddings (Sundararajan et al. 2017).
+
+A feature made of two columns is halved between them, and a cross is shared as its columns' own parts are. A
+recalibration stretches all the parts alike. A plug-in member with no `explainer` stays in the base.
+"""
 
 from collections.abc import Iterable
 

@@ -24,10 +24,25 @@ _MEMBER_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
 @dataclass(frozen=True)
 class Settings(Checked):
-    """Every setting of a model. docs/training.md describes them, and `Spec` is how users give them.
+    """Every setting of a model. `Spec` is how users give them.
 
     A setting has a dotted name, such as `seed`, `features.bins` or `ftrl.alpha`. A member's table has the
     member's name, which is also its kind unless the table gives another.
+
+    Attributes:
+        members, effort, metric, seed, negative_rate, memory, lock_free, as_of, horizon: As the options of
+            `ctr train`.
+        columns: A table of the options that name columns, such as `label`, `time` and `ignore`. `--list` is
+            `lists`, and `--vector` is `vectors`. `derived` lists the features to compute within a row.
+        reading: A table of the options for reading files.
+        search: With false, every setting keeps its default.
+        trend: With false, a timed log is not reweighted to a forecast of its click rate.
+        late_labels: With false, a timed log keeps its last rows although their clicks have collapsed.
+        bags: How many forests `gbdt` averages. Every second one splits at random.
+        half_life: In later learning, the rows after which evidence counts half. By default it is the number
+            of training rows, or a million if that is more.
+        features: How columns become tokens and numbers.
+        leaves: The trees whose leaves feed the learners.
     """
 
     columns: Roles = field(default_factory=Roles)
@@ -115,14 +130,9 @@ class Settings(Checked):
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """Return a copy with these changes, which are nested tables or have dotted names."""
-        values: dict[str, Any] = {}
-        tables: dict[str, dict[str, Any]] = {}
-        for name, value in flattened(changes).items():
-            table, _, key = name.partition(".")
-            if key:
-                tables.setdefault(table, {})[key] = value
-            else:
-                values[name] = value
+        flat = flattened(changes)
+        values = {name: value for name, value in flat.items() if "." not in name}
+        tables = nested({name: value for name, value in flat.items() if "." in name})
         member_tables = dict(self.member_tables)
         for table, entries in tables.items():
             if table not in GENERAL_NAMES:

@@ -37,7 +37,7 @@ class Spec:
 
     Any setting or table can be read as an attribute, such as `spec.seed` or `spec.ftrl.alpha`. One that
     was not given has its default. Two specs are equal if they agree on every value, and on which settings
-    were given. docs/training.md lists the settings.
+    were given. docs/reference.md lists the settings.
 
     Args:
         settings, overrides, origin: The state of another spec to start from; see the attributes.

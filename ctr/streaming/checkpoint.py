@@ -1,4 +1,4 @@
-"""A stream's checkpoint: a model file that also holds all that a restart needs. See docs/streaming.md.
+"""A stream's checkpoint: a model file that also holds all that a restart needs. See docs/model-file.md.
 
 The notes are stored as JSON under their field names. A change to any record within them needs a new
 `VERSION`, and a step in `ctr.streaming.migration`.

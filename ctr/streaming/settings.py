@@ -15,7 +15,7 @@ _JOIN_OPTIONS = ("id", "time", "event", "max_pending", "complete", "horizon", "p
 
 @dataclass(frozen=True)
 class StreamSettings(Checked):
-    """The options of a stream, as `ctr stream` takes them. docs/streaming.md gives the details.
+    """The options of a stream, as `ctr stream` takes them.
 
     Attributes:
         label: The label column of labelled rows, if it is not the model's. It does not go with `window`.

@@ -1,6 +1,5 @@
-"""The recipes for ensembles and ranking, and the examples of docs/python.md."""
+"""The recipes for ensembles and ranking."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -41,10 +40,3 @@ def test_ranking_on_synthetic_queries(tmp_path, capsys):
 def test_ranking_on_real_queries(datasets, capsys):
     ndcg = first_figures("ranking", capsys, datasets / "ranking/rank.train", datasets / "ranking/rank.test")
     assert min(ndcg["gbrank"], ndcg["lambdarank"]) >= 0.73
-
-
-def test_the_api_page_runs_and_names_every_export(tmp_path, monkeypatch):
-    page = (ROOT / "docs/python.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert [name for name in ctr.__all__ if not re.search(rf"`(ctr\.)?{name}\b", page)] == []

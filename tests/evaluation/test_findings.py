@@ -24,18 +24,18 @@ def evaluated(bias, error_of_site_7=1.0):
     truth = expit(-3 + site / 12 + random.uniform(-0.5, 0.5, len(site)))
     score = bias(truth) * np.where(site == 7, error_of_site_7, 1)
     time = np.linspace(0, 864_000, len(site), endpoint=False)
-    return ctr.evaluate(random.random(len(site)) < truth, score, by={"site": site.astype(str)}, time=time)
+    return ctr.evaluate(random.random(len(site)) < truth, score, by={"site_id": site}, time=time)
 
 
 def remarks(result):
-    table = wording.slice_table("site", result.slices["site"], 30)
+    table = wording.slice_table("site", result.slices["site_id"], 30)
     return {row[0].text: row[-1].text for row in table.rows if row[-1].text}
 
 
 @pytest.mark.parametrize("bias", BIASES.values(), ids=BIASES)
 def test_a_bias_in_all_the_rows_is_one_finding(bias):
     result = evaluated(bias)
-    assert all(each.bias in ("over", "under") for each in result.slices["site"])
+    assert all(each.bias in ("over", "under") for each in result.slices["site_id"])
     (finding,) = wording.findings(result)
     assert "clicks than happened" in finding.text
     assert not remarks(result)
@@ -52,7 +52,7 @@ def test_a_bias_in_all_the_rows_is_one_finding(bias):
 def test_a_slice_with_a_bias_of_its_own_still_stands_out(bias, error, remark):
     result = evaluated(bias, error)
     assert remarks(result) == {"7": remark}
-    assert list(wording.findings(result))[-1].text.endswith("clicks for site = 7.")
+    assert list(wording.findings(result))[-1].text.endswith("clicks for site_id = 7.")
 
 
 @pytest.fixture
