@@ -24,13 +24,13 @@ Keys = tuple[tuple[str, ...], ...]
 HALF_LIVES = 4
 _SHORTEST_HALF_LIFE = 600.0  # seconds, unless the log is shorter than a week
 # A share of the traffic holds steady as traffic rises and falls. It was 0.5% better there than a count.
-SHOWN_STATISTICS = (
+SHOWN_STATISTICS: tuple[str, ...] = (
     *(f"share of traffic {number + 1}" for number in range(HALF_LIVES)),
     "impressions",
     "time since first shown",
     "time since last shown",
 )
-CLICKED_STATISTICS = tuple(f"recent rate {number + 1}" for number in range(HALF_LIVES))
+CLICKED_STATISTICS: tuple[str, ...] = tuple(f"recent rate {number + 1}" for number in range(HALF_LIVES))
 _RATE_PRIOR = 10.0  # rows at the base rate; 5 and 20 did about as well
 _MOST_SECONDS = 2**31 - 1
 _WORDS_PER_ID = 2 * 4 + 3 * (HALF_LIVES + 1)
