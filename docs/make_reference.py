@@ -96,7 +96,8 @@ def settings() -> Iterator[str]:
     yield "## Settings"
     yield (
         "Give these in a [spec](training.md#settings), or as `--set table.name=value`. Training chooses many "
-        "of those that you leave out; `ctr inspect MODEL --toml` shows what it chose."
+        "of those that you leave out; `ctr inspect MODEL --toml` shows what it chose. `[leaves]` is the "
+        "small ensemble whose leaves feed the learners, and its `kind` is `gbdt`, `forest` or `adaboost`."
     )
     yield "### Top level"
     yield bullets(documented(Settings(), skipped={"features", "leaves", "member_tables"}))

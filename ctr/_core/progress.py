@@ -65,6 +65,11 @@ class _Tracker:
             if is_outermost and self.is_in_job:
                 self.done = running.end
                 self.display.show(name, self.done)
+        except Exception:
+            if is_outermost:  # a job that goes on after a failed step is starting again
+                self.done = 0.0
+                self.display.hide()
+            raise
         finally:
             if is_outermost:
                 self.running = None

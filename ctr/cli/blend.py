@@ -28,7 +28,12 @@ def blend(
         ),
     ],
     test: Annotated[
-        list[str], option("--test FILE", Section.MAIN, "The same model's scores of the test rows.")
+        list[str],
+        option(
+            "--test FILE",
+            Section.MAIN,
+            "One model's scores of the test rows. The first goes with the first --oof, and so on.",
+        ),
     ],
     output: Annotated[Path, option("-o --output FILE", Section.MAIN, "The submission to write.")],
     reading: "ReadOptions",

@@ -27,7 +27,7 @@ Live = Annotated[
     option(
         "--live",
         Section.MAIN,
-        "The rows follow the model's in time, so let each see the impressions before it.",
+        "Update the counts of recent activity from these rows, in time order. No label is read.",
     ),
 ]
 Threads = Annotated[
@@ -133,7 +133,7 @@ def _training_spec(
         option(
             "--epochs N",
             Section.LEARNING,
-            "Make exactly this many passes, with no search for settings.",
+            "Make this many passes, with no search for settings or crosses. Held-out rows get one.",
             min=1,
         ),
     ] = None,

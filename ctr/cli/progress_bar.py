@@ -31,9 +31,11 @@ class ProgressBar:
                 transient=True,
                 redirect_stdout=False,
             )
-            self.task = self.progress.add_task(step, total=None if done is None else 1)
+            self.progress.add_task(step, total=None if done is None else 1, moved_at=0)
             self.progress.start()
-        self.progress.update(self.task, description=step, completed=done)
+        (task,) = self.progress.tasks
+        moved_at = task.elapsed if done != task.completed else task.fields["moved_at"]
+        self.progress.update(task.id, description=step, completed=done, moved_at=moved_at)
 
     def hide(self) -> None:
         if self.progress:
@@ -45,12 +47,16 @@ class _TimeLeftColumn(TextColumn):
     """The time left, at the pace of the whole job. rich's own column would go by the latest step alone."""
 
     def render(self, task: Task) -> Text:
-        return Text(time_left(task.elapsed or 0, task.completed))
+        return Text(time_left(task.elapsed or 0, task.completed, task.fields["moved_at"]))
 
 
-def time_left(elapsed: float, done: float) -> str:
-    """Return the time left in round words, given the seconds so far and the share that is done."""
-    if elapsed < _LEAST_SECONDS or done < _LEAST_DONE:
+def time_left(elapsed: float, done: float, moved_at: float) -> str:
+    """Return the time left in round words, given the seconds so far and the share that is done.
+
+    `moved_at` is the seconds at which that share last rose. If it has stood still for most of the job, as it
+    does until a first fold ends, nothing is known of the pace, and there is no estimate.
+    """
+    if elapsed < _LEAST_SECONDS or done < _LEAST_DONE or elapsed > 2 * moved_at:
         return ""
     seconds = elapsed * (1 - done) / done
     if seconds > 90:

@@ -79,7 +79,7 @@ def stream(
         option(
             "--lateness DURATION",
             Section.MAIN,
-            "The longest wait for events that are out of order. Default: 3h.",
+            "The longest wait for events that are out of order, or for clicks that lag. Default: 3h.",
         ),
     ] = None,
     complete: Annotated[
@@ -147,7 +147,9 @@ def stream(
     accept_column: Annotated[
         str | None,
         option(
-            "--accept-column COLS", Section.GUARD, "Values of these columns have really lost their clicks."
+            "--accept-column COLS",
+            Section.GUARD,
+            "Keep publishing even if one value of these columns stops getting clicks.",
         ),
     ] = None,
     metrics_port: Annotated[

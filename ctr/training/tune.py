@@ -104,7 +104,8 @@ def tune(
     optuna = require("optuna", "tune")
     if trials is None and timeout is None:
         raise SettingError("give a budget: a number of trials, a time, or both")
-    deadline = time.monotonic() + (np.inf if timeout is None else seconds(timeout))
+    started = time.monotonic()
+    allowed_seconds = np.inf if timeout is None else seconds(timeout)
     job = Job.of(spec, label)
     if not job.settings.search:
         raise SettingError("tuning is a search, so it cannot go with `epochs` or search = false")
@@ -118,13 +119,26 @@ def tune(
     def finished() -> list[Any]:
         return [trial for trial in record.trials if trial.state.name in ("COMPLETE", "PRUNED")]
 
+    earlier_trials = len(finished())
+
+    def share_spent() -> float:
+        """Return the share of this run's trials or of its time that is spent, whichever is more."""
+        of_time = (time.monotonic() - started) / allowed_seconds if allowed_seconds else 1
+        if trials is None:
+            return of_time
+        if len(finished()) >= trials:
+            return 1
+        return max(of_time, (len(finished()) - earlier_trials) / (trials - earlier_trials))
+
     progress.next_step_takes(1)
-    with progress.step("Trying settings", trials and max(trials - len(finished()), 0)) as advance:
+    with progress.step("Trying settings", 1) as advance:
         if not finished():
             ((loss, notes),) = run(_run_trial, [(task,)])
             record.add_trial(optuna.trial.create_trial(value=loss, user_attrs=notes))
-            advance(1)
-        while (trials is None or len(finished()) < trials) and time.monotonic() < deadline:
+        shown = 0.0
+        while (spent := share_spent()) < 1:
+            advance(spent - shown)
+            shown = spent
             seed = (job.settings.seed + len(record.trials)) % 2**32
             record.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=3)
             asked = [
@@ -137,7 +151,6 @@ def tune(
                     _tell(record, trial, *result, METRIC_NAMES[job.settings.metric])
                 else:
                     record.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                advance(1)
     best, first = record.best_trial.user_attrs, finished()[0].user_attrs
     tuned = _spec_to_train_with(job.settings.changed(best["spec"]), job, plan, task.size)
     return Tuned(tuned, best["log_loss"], first["log_loss"], len(finished()), best["auc"], first["auc"])

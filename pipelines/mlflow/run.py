@@ -28,7 +28,8 @@ def log_model(path: str, test: str) -> str:
             name="model",
             python_model=str(Path(__file__).with_name("model.py")),
             artifacts={"model": path},
-            pip_requirements=[f"ctr-stack=={ctr.__version__}"],
+            pip_requirements=[],  # ctr-stack is installed from its source, so MLflow cannot fetch it
+            metadata={"ctr-stack": ctr.__version__},
         )
     return logged.model_uri
 

@@ -29,7 +29,7 @@ def with_probability(frame: DataFrame, model_path: str) -> DataFrame:
 
     def score_together(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if held := list(batches):
-            yield from score([pa.concat_batches(held)])
+            yield from score(pa.Table.from_batches(held).combine_chunks().to_batches())
 
     schema = StructType([*frame.schema, StructField("probability", DoubleType())])
     if slate := ctr.load(model_path, scoring_only=True).schema.slate:

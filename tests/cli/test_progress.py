@@ -1,6 +1,8 @@
 """A job has one bar, which never goes back."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,20 +66,32 @@ def test_steps_of_one_name_add_up_across_threads_and_others_are_hidden():
     assert only_bar(work) == [("trees", 0), ("trees", 0.125), ("trees", 0.25), ("trees", 0.5)]
 
 
-def test_a_step_that_fails_leaves_the_rest_of_the_bar_to_the_next():
-    def work():
+def test_a_job_that_starts_again_after_a_failed_step_gets_a_whole_bar():
+    recorder = Recorder()
+    with progress.shown_by(recorder), progress.job():
         progress.next_step_takes(1)
         with pytest.raises(KeyError), progress.step("one pass", 4) as advance:
-            raise KeyError(advance(1))
+            raise KeyError(advance(4))
         with progress.step("reading"):
             pass
+    assert [bar[0] for bar in recorder.bars if bar] == [("one pass", 0), ("reading", 0)]
 
-    assert ("reading", 0.25) in only_bar(work)
+
+def test_tuning_for_a_time_moves_with_the_clock(ads, monkeypatch):
+    monkeypatch.setattr("ctr.training.tune.time", SimpleNamespace(monotonic=count(0, 15).__next__))
+    bar = only_bar(lambda: tune(ads[0], FTRL, trials=None, timeout="1m"))
+    start, *shares = [done for step, done in bar if step == "Trying settings"]
+    assert [(done - start) / (1 - start) for done in shares] == pytest.approx([0.25, 0.5, 0.75, 1])
 
 
 @pytest.mark.parametrize(
-    ("elapsed", "done", "text"),
-    [(0.2, 0.5, ""), (9, 0, ""), (10, 0.25, "about 30 s left"), (600, 0.5, "about 10 min left")],
+    ("elapsed", "done", "moved_at", "text"),
+    [
+        (0.2, 0.5, 0.2, ""),
+        (300, 0.035, 2, ""),
+        (10, 0.25, 9, "about 30 s left"),
+        (600, 0.5, 590, "about 10 min left"),
+    ],
 )
-def test_the_time_left_follows_from_the_pace_so_far(elapsed, done, text):
-    assert time_left(elapsed, done) == text
+def test_the_time_left_follows_from_the_pace_so_far(elapsed, done, moved_at, text):
+    assert time_left(elapsed, done, moved_at) == text
