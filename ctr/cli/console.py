@@ -87,7 +87,7 @@ def _table_lines(header: Sequence[str], rows: Iterable[Sequence[Any]], digits: i
     for row in rows:
         table.add_row(*(Text(_cell(value, digits)) for value in row))
     # On a dumb terminal, rich ignores the width and uses 80 columns unless it is given a height too.
-    console = Console(width=sys.maxsize, height=1)
+    console = Console(width=sys.maxsize, height=1, color_system=None)
     with console.capture() as captured:
         console.print(table)
     return [line.rstrip() for line in captured.get().splitlines()]

@@ -32,8 +32,8 @@ class Settings(Checked):
     Attributes:
         members, effort, metric, seed, negative_rate, memory, lock_free, as_of, horizon: As the options of
             `ctr train`.
-        columns: A table of the options that name columns, such as `label`, `time` and `ignore`. `--list` is
-            `lists`, and `--vector` is `vectors`. `derived` lists the features to compute within a row.
+        columns: A table of the options that name columns, such as `label`, `time` and `ignore`. Those for
+            lists and vectors are `lists` and `vectors`. `derived` has the features to compute within a row.
         reading: A table of the options for reading files.
         search: With false, every setting keeps its default.
         trend: With false, a timed log is not reweighted to a forecast of its click rate.
