@@ -64,7 +64,7 @@ class CommandHelp(TyperCommand):
     @property
     def sections(self) -> dict[str, list[tuple[str, str]]]:
         """Each heading's arguments or options, as pairs of a spelling and its meaning."""
-        sections = {"Arguments": [(each.metavar, each.help) for each in self._parameters("argument")]}
+        sections = {"Arguments": [(each.metavar, each.help or "") for each in self._parameters("argument")]}
         for section in Section:
             options = [each for each in self._parameters("option") if each.rich_help_panel == section]
             sections[section] = [(_spelling(each), _meaning(each)) for each in options]
