@@ -72,22 +72,29 @@ def bias_p_value(outcomes: Outcomes, score: np.ndarray) -> float:
     return two_sided_p_value(math.sqrt(2 * size * max(divergence, 0.0)), outcomes.units - 1)
 
 
+def calibrating_shift(logit: np.ndarray, weight: np.ndarray, rate: float) -> float:
+    """Return what must be added to every `logit` to make the weighted mean probability equal `rate`."""
+    from scipy.optimize import brentq
+
+    widest = 3 * _MAX_LOGIT
+    return brentq(
+        lambda shift: np.average(special.expit(logit + shift), weights=weight) - rate, -widest, widest
+    )
+
+
 def overall_corrections(outcomes: Outcomes, score: np.ndarray) -> list[Callable[[np.ndarray], np.ndarray]]:
     """Return two functions of scores, each of which makes the predicted clicks equal the observed in total.
 
     One multiplies every probability alike, which suits clicks that were lost at random. The other multiplies
     all the odds, which suits a changed base rate. Both classes must be present.
     """
-    from scipy.optimize import brentq
-
     rate = outcomes.click_rate
     factor = rate / max(outcomes.mean(lambda chunk: score[chunk]), EPSILON)
     points = grid_points(outcomes, score)
-    shares = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE) / outcomes.total_weight
-    (filled,) = shares.nonzero()
+    weights = outcomes.totals(lambda chunk: points[chunk], GRID_SIZE)
+    (filled,) = weights.nonzero()
     grid = (filled + 0.5) / _POINTS_PER_LOGIT - _MAX_LOGIT
-    widest = 3 * _MAX_LOGIT
-    shift = brentq(lambda shift: shares[filled] @ special.expit(grid + shift) - rate, -widest, widest)
+    shift = calibrating_shift(grid, weights[filled], rate)
     return [
         lambda scores: np.minimum(factor * scores, 1),
         lambda scores: special.expit(logits(scores) + shift),

@@ -122,7 +122,8 @@ def blend(
     )
     logits = _logits(known[is_scored])
     rate = click_rate(rows)
-    shifts = np.array([_calibrating_shift(column, rows.weights, rate) for column in logits.T])
+    # The stacker expects calibrated members, which class weights or sampled negatives undo.
+    shifts = np.array([reliability.calibrating_shift(column, rows.weights, rate) for column in logits.T])
     stacker = fit(logits + shifts, labels, rows.weights, log_odds(rate))
     stacked = cross_fitted(stacker, logits + shifts, labels, rows.weights, metric)
     summary = Summary(len(known), int(np.count_nonzero(truth.label)), validation="scored out of fold")
@@ -148,16 +149,6 @@ def _check_scores(out_of_fold: Sequence[ScoreFile], tests: Sequence[ScoreFile], 
                 f"The mean of {new.title} is {means[1]:.3g}, and out of fold it is {means[0]:.3g}. "
                 "If they are on different scales, as ranks and probabilities are, the blend is wrong."
             )
-
-
-def _calibrating_shift(logits: Array, weight: Array, rate: float) -> float:
-    """Return what makes a model's mean probability the click rate, when added to its logits.
-
-    The stacker expects that of its members, and class weights or sampled negatives undo it.
-    """
-    from scipy.optimize import brentq
-
-    return brentq(lambda shift: np.average(sigmoid(logits + shift), weights=weight) - rate, -50, 50)
 
 
 def _logits(probability: Array) -> Array:
