@@ -1,8 +1,9 @@
-"""Progress of long work, as one share that never falls. The command line decides how it looks.
+"""Progress of long work, as one share that falls only if a job starts again.
 
-The library marks its long steps. Inside a `job` they share one bar, and each takes a part of what is left of
-it, since which steps will follow is not known. A step that is opened while another runs, on any thread, is
-part of that one: it counts towards it if they have the same name, and is otherwise not shown.
+The library marks its long steps, and the command line decides how they look. Inside a `job` they share one
+bar, and each takes a part of what is left of it, since which steps will follow is not known. A step that is
+opened while another runs, on any thread, is part of that one: it counts towards it if they have the same
+name, and is otherwise not shown.
 """
 
 import threading

@@ -100,13 +100,12 @@ def print_scores(summary: "Summary") -> None:
     lines = _table_lines(table.header, table.rows) if table.rows else []
     if sys.stdout.isatty():
         title = _wrapped(title)
+        width = shutil.get_terminal_size().columns
         short = [_SHORT_HEADINGS.get(heading, heading) for heading in table.header]
-        for kept in (
-            len(short),
-            -1,
-        ):  # in a narrow terminal, shorten the headings, and then drop the interval
-            if lines and len(lines[-1]) > shutil.get_terminal_size().columns:
-                lines = _table_lines(short[:kept], [row[:kept] for row in table.rows])
+        if lines and len(lines[-1]) > width:
+            lines = _table_lines(short, table.rows)
+        if lines and len(lines[-1]) > width:  # still too wide, so leave out the interval
+            lines = _table_lines(short[:-1], [row[:-1] for row in table.rows])
     print(title, *lines, sep="\n")
     if table.warning:
         print(table.warning)

@@ -77,7 +77,7 @@ class ClosingTable:
         title: What the model was trained on.
         caption: Which rows the scores are from.
         header: The columns' names.
-        rows: One for each member, and last the stack's. None if nothing was held out.
+        rows: One for each member, and last the stack's. It is empty if nothing was held out.
         warning: A sentence to show after the table, if there is cause.
     """
 

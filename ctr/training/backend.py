@@ -142,8 +142,9 @@ class _LocalTrainer:
             self.kept = [encode_all(encoder, schedule)]
             self.examples = Examples.of_all(self.kept[0], encoder, schedule)
         elif settings.uses_matrix:
-            pieces = self._reported("Encoding rows for the trees", encode_pass(encoder, schedule))
-            self.examples = draw_evenly(pieces, schedule.log.size, encoder, settings)
+            with progress.step("Encoding rows for the trees", schedule.log.size) as advance:
+                pieces = _counted(encode_pass(encoder, schedule), advance)
+                self.examples = draw_evenly(pieces, schedule.log.size, encoder, settings)
         self.ensemble = Ensemble(settings, encoder, grow_leaves(settings, self.examples, self.threads))
         self.kept = [self.ensemble.with_leaves(piece) for piece in self.kept]
 
@@ -170,10 +171,12 @@ class _LocalTrainer:
             pieces = [self.kept[number] for number in self.random.permutation(len(self.kept))]
             orders = map(self.random.permutation, map(len, pieces))
         self.passes += 1
-        ordered = zip(self._reported(step, pieces), orders, strict=False)
-        blocks = (block for piece, order in ordered for block in in_order(batches_of(inputs, piece), order))
         learners = {name: ensemble.members[name] for name in members}
-        with progress.step(step, schedule.log.size):  # which lasts until the last piece has been learned
+        with progress.step(step, schedule.log.size) as advance:
+            ordered = zip(_counted(pieces, advance), orders, strict=False)
+            blocks = (
+                block for piece, order in ordered for block in in_order(batches_of(inputs, piece), order)
+            )
             fit_epoch(learners, blocks, self.threads, ensemble.settings.lock_free)
 
     def fit_batch_members(
@@ -210,8 +213,9 @@ class _LocalTrainer:
         self.kept = kept
         self.left_out = left_out
 
-    def _reported(self, step: str, pieces: Iterable[Encoded]) -> Iterator[Encoded]:
-        with progress.step(step, self.schedule.log.size) as advance:
-            for piece in pieces:
-                yield piece
-                advance(len(piece))
+
+def _counted(pieces: Iterable[Encoded], advance: progress.Advance) -> Iterator[Encoded]:
+    """Yield the pieces, and report the rows of each once it has been taken."""
+    for piece in pieces:
+        yield piece
+        advance(len(piece))

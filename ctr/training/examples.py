@@ -22,7 +22,8 @@ _EXAMPLES_SHARE = 0.15  # of the memory budget
 # Little beside what the libraries take, and enough for all the rows of most tables of 60,000.
 _LEAST_EXAMPLES_BYTES = 48 << 20
 _MOST_EXAMPLES = {"quick": 100_000, "normal": 600_000, "high": 2_000_000}
-_USUAL_EARLY_STOP = 250  # trees
+# For the progress bar. On two real logs and a synthetic one, early stopping kept from 81 to 325 trees.
+_USUAL_EARLY_STOP = 250
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,12 @@ def _expected_trees(settings: Settings, stopping: StoppingRows | None) -> int:
         trees = getattr(settings.of_member(name), "trees", 0)  # a plug-in may have none
         if stopping and name in stopping.members:
             trees = min(trees, _USUAL_EARLY_STOP)
-        total += trees * (settings.bags if settings.kind_of(name).tuning.takes_bags else 1)
+        total += trees * _bag_count(settings.kind_of(name), settings)
     return total
+
+
+def _bag_count(kind: type[Member], settings: Settings) -> int:
+    return settings.bags if kind.tuning.takes_bags else 1
 
 
 def fit_batch_member(
@@ -128,7 +133,7 @@ def fit_batch_member(
 ) -> Member:
     """Fit one batch member, with the seed and the bags of `settings`. Given `valid`, it stops early."""
     member = MEMBERS[member_settings.kind](member_settings, Layout.of_matrix(encoder), settings.seed)
-    count = settings.bags if member.tuning.takes_bags else 1
+    count = _bag_count(type(member), settings)
     bags = (examples.redraw(bag) if bag and examples.redraw else examples.encoded for bag in range(count))
     cast(BatchLearner, member).fit(map(as_batch, bags), count, valid, threads)
     return member
