@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.pipelines.running import PATH
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "data/README.md", ROOT / "pipelines/README.md"]
 
@@ -23,7 +25,6 @@ def outline(text):
 def test_a_task_page_runs_as_shown(name, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         page = re.sub(r"\b8000\b", str(free.getsockname()[1]), (ROOT / f"docs/{name}.md").read_text())
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     blocks = re.findall(r"```(sh|python|text)\n(.*?)```", page, re.DOTALL)
     assert "text" in dict(blocks)
     printed = ""
@@ -35,7 +36,7 @@ def test_a_task_page_runs_as_shown(name, tmp_path):
         done = subprocess.run(
             ["bash", "-ec", block] if kind == "sh" else [sys.executable, "-c", block],
             cwd=tmp_path,
-            env=os.environ | {"no_proxy": "127.0.0.1", "PATH": path},
+            env=os.environ | {"no_proxy": "127.0.0.1", "PATH": PATH},
             capture_output=True,
             text=True,
             timeout=600,

@@ -1,26 +1,16 @@
 """The Kaggle recipes, the paper's comparison and the news recipe, each on a small input."""
 
-import os
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pandas as pd
 
 from ctr.evaluation.metrics import auc
 from ctr.simulate import Simulation, frame
 from tests.online.news import news
+from tests.pipelines.running import RECIPES, run
 
-RECIPES = Path(__file__).parents[2] / "pipelines"
 QUICK = ["--epochs", "2", "--threads", "1", "--set", "gbdt.trees=40"]
-
-
-def run(*command):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_criteo_on_synthetic_rows_in_kaggles_layout(tmp_path):

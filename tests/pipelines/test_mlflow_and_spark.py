@@ -1,13 +1,10 @@
 """The recipes for MLflow, on a local database, and for Spark, in local mode. They need the recipes extra."""
 
-import os
 import shutil
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,16 +12,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import ctr
-
-RECIPES = Path(__file__).parents[2] / "pipelines"
-
-
-def run(command, folder, **environment):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path} | environment
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.pipelines.running import RECIPES, run
 
 
 @pytest.mark.skipif(not find_spec("mlflow"), reason="needs MLflow")
@@ -32,7 +20,9 @@ def test_mlflow_gives_back_the_model_its_scores_and_its_metrics(ads, stack_file,
     test = ads[1]
     test.to_csv(tmp_path / "test.csv", index=False)
     command = [sys.executable, RECIPES / "mlflow/run.py", stack_file, "test.csv"]
-    printed = run(command, tmp_path, MLFLOW_TRACKING_URI="sqlite:///runs.db", MLFLOW_DISABLE_TELEMETRY="true")
+    printed = run(
+        *command, cwd=tmp_path, MLFLOW_TRACKING_URI="sqlite:///runs.db", MLFLOW_DISABLE_TELEMETRY="true"
+    )
 
     model = ctr.load(stack_file)
     scores = model.predict(test)
@@ -73,7 +63,7 @@ def test_spark_gives_the_models_own_scores(ads, tmp_path, slate):
         *(word for each in settings for word in ("--conf", each)),
     ]
     command += [RECIPES / "spark/run.py", "model.ctr", "rows.parquet", "scored.parquet"]
-    run(command, tmp_path, SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost")
+    run(*command, cwd=tmp_path, SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost")
 
     scored = pd.read_parquet(tmp_path / "scored.parquet").set_index("id")
     assert len(scored) == len(test)
